@@ -1,0 +1,1 @@
+"""Attacks on the shipped mechanisms, which give lower bounds on ε."""

@@ -1,0 +1,177 @@
+"""From mechanisms to ε, and from ε to noise.
+
+Full batches compose exactly as Gaussian DP (Dong, Roth and Su, 2022). With subsampling we take the smaller
+of two upper bounds from Opacus: PRV (Gopi, Lee and Wutschitz, 2021), which is tight, and Rényi DP, which
+never fails. Opacus imports torch, so it is imported only when it is needed.
+"""
+
+from __future__ import annotations
+
+import math
+import warnings
+from collections.abc import Iterable
+from functools import lru_cache
+
+import numpy as np
+from numpy.typing import NDArray
+from scipy.optimize import brentq
+from scipy.special import log_ndtr, ndtr
+
+from mixmin.privacy.mechanism import GaussianMechanism
+
+RDP_ORDERS = (*(1 + tenth / 10 for tenth in range(1, 100)), *range(11, 64), 80, 96, 128, 192, 256, 512, 1024)
+COUNT_SHARE = 0.02
+"""The share of μ² that buys a noisy count. It raises all other noise by 1%."""
+
+# Calibrating a little below the target keeps another accountant's rounding from landing above it.
+_MARGIN = 0.999
+_PRV_RELATIVE_ERROR = 0.004
+# Beyond these PRV's grid takes gigabytes.
+_PRV_MIN_NOISE = 0.4
+_PRV_MAX_GRID = 2e7
+
+
+def gaussian_delta(mu: float, epsilon: float) -> float:
+    """The δ of μ-Gaussian DP at `epsilon`."""
+    return float(ndtr(mu / 2 - epsilon / mu) - math.exp(epsilon + log_ndtr(-mu / 2 - epsilon / mu)))
+
+
+def gaussian_epsilon(mu: float, delta: float) -> float:
+    """The ε of μ-Gaussian DP at `delta`."""
+    if mu == math.inf:
+        return math.inf
+    if mu == 0 or gaussian_delta(mu, 0) <= delta:
+        return 0.0
+    return float(brentq(lambda epsilon: gaussian_delta(mu, epsilon) - delta, 0, mu * (mu / 2 + 40)))
+
+
+@lru_cache(maxsize=256)
+def budget_mu(epsilon: float, delta: float) -> float:
+    """The μ of Gaussian DP that full-batch mechanisms may share, in squares, and stay within (ε, δ)."""
+    _require_budget(epsilon, delta)
+    if epsilon == math.inf:
+        return math.inf
+    target = epsilon * _MARGIN
+    return float(brentq(lambda mu: gaussian_delta(mu, target) - delta, 1e-9, 2 * math.sqrt(epsilon) + 40))
+
+
+def full_batch(mu: float, steps: int) -> GaussianMechanism:
+    """The mechanism that spends exactly `mu` on `steps` full batches."""
+    return GaussianMechanism(math.sqrt(steps) / mu, 1.0, steps)
+
+
+def epsilon_spent(mechanisms: Iterable[GaussianMechanism], delta: float) -> float:
+    """An upper bound on ε for a unit that takes part in all of `mechanisms`, fixed beforehand."""
+    return _epsilon_spent(tuple(mechanisms), delta)
+
+
+@lru_cache(maxsize=256)
+def calibrate(
+    epsilon: float, delta: float, sample_rate: float, steps: int, alongside: tuple[GaussianMechanism, ...] = ()
+) -> GaussianMechanism:
+    """The mechanism with the least noise that, composed with `alongside`, stays within (ε, δ)."""
+    _require_budget(epsilon, delta)
+    if epsilon == math.inf:
+        return GaussianMechanism(0.0, sample_rate, steps)
+    target = epsilon * _MARGIN
+    if not epsilon_spent(alongside, delta) < target * _MARGIN:
+        raise ValueError(f"the other mechanisms leave nothing of ε = {epsilon}")
+    if sample_rate == 1 and _all_full_batch(alongside):
+        return full_batch(math.sqrt(budget_mu(epsilon, delta) ** 2 - _mu(alongside) ** 2), steps)
+
+    def excess(noise: float) -> float:
+        return epsilon_spent((*alongside, GaussianMechanism(noise, sample_rate, steps)), delta) / target - 1
+
+    # The central limit theorem (Bu et al., 2020) starts the search close, which saves slow PRV calls.
+    scaled_mu = budget_mu(epsilon, delta) / (sample_rate * math.sqrt(steps))
+    low = high = 1 / math.sqrt(math.log1p(scaled_mu**2))
+    while excess(high) > 0:
+        low, high = high, high * 1.2
+    while excess(low) <= 0:
+        low, high = low / 1.2, low
+    noise = float(brentq(excess, low, high, rtol=2e-4))
+    while excess(noise) > 0:
+        noise *= 1 + 2e-4
+    return GaussianMechanism(noise, sample_rate, steps)
+
+
+def renyi_divergence(
+    mechanisms: Iterable[GaussianMechanism], orders: tuple[float, ...] = RDP_ORDERS
+) -> NDArray[np.float64]:
+    """Rényi DP at each order. At an order fixed beforehand these add up, however the mechanisms are chosen."""
+    total = np.zeros(len(orders))
+    for mechanism in mechanisms:
+        total += _renyi_divergence(mechanism, orders)
+    return total
+
+
+def renyi_epsilon(
+    divergence: NDArray[np.float64], delta: float, orders: tuple[float, ...] = RDP_ORDERS
+) -> NDArray[np.float64]:
+    """The ε that Rényi DP gives at each order (Balle et al., 2020, theorem 21)."""
+    alpha = np.asarray(orders, dtype=np.float64)
+    return np.maximum(0, divergence + np.log1p(-1 / alpha) - np.log(delta * alpha) / (alpha - 1))
+
+
+def _require_budget(epsilon: float, delta: float) -> None:
+    if not epsilon > 0:
+        raise ValueError(f"epsilon must be above 0, not {epsilon}")
+    if not 0 < delta < 1:
+        raise ValueError(f"delta must be between 0 and 1, not {delta}")
+
+
+def _all_full_batch(mechanisms: tuple[GaussianMechanism, ...]) -> bool:
+    return all(mechanism.sample_rate == 1 for mechanism in mechanisms)
+
+
+def _mu(mechanisms: tuple[GaussianMechanism, ...]) -> float:
+    """Gaussian DP's μ. It ignores subsampling, so it is exact for full batches and valid for all."""
+    return math.sqrt(sum(mechanism.steps / mechanism.noise_multiplier**2 for mechanism in mechanisms))
+
+
+@lru_cache(maxsize=1024)
+def _epsilon_spent(mechanisms: tuple[GaussianMechanism, ...], delta: float) -> float:
+    if any(mechanism.noise_multiplier == 0 for mechanism in mechanisms):
+        return math.inf
+    bound = gaussian_epsilon(_mu(mechanisms), delta)
+    if _all_full_batch(mechanisms) or bound == 0:
+        return bound
+    bound = min(bound, float(renyi_epsilon(renyi_divergence(mechanisms), delta).min()))
+    return min(bound, _prv_epsilon(mechanisms, delta, bound))
+
+
+@lru_cache(maxsize=1024)
+def _renyi_divergence(mechanism: GaussianMechanism, orders: tuple[float, ...]) -> NDArray[np.float64]:
+    noise, rate, steps = mechanism.noise_multiplier, mechanism.sample_rate, mechanism.steps
+    if noise == 0:
+        return np.full(len(orders), math.inf)
+    if rate == 1:
+        return np.asarray(orders, dtype=np.float64) * steps / (2 * noise**2)
+    from opacus.accountants.analysis.rdp import compute_rdp
+
+    return np.asarray(compute_rdp(q=rate, noise_multiplier=noise, steps=steps, orders=list(orders)))
+
+
+def _prv_epsilon(mechanisms: tuple[GaussianMechanism, ...], delta: float, bracket: float) -> float:
+    """PRV's upper bound, with its tolerance scaled to `bracket`, or infinity where PRV cannot be run."""
+    # Full batches merge exactly into one step, which keeps the grid small.
+    sampled = [mechanism for mechanism in mechanisms if mechanism.sample_rate < 1]
+    if unsampled := tuple(mechanism for mechanism in mechanisms if mechanism.sample_rate == 1):
+        sampled.append(full_batch(_mu(unsampled), 1))
+    error, delta_error = bracket * _PRV_RELATIVE_ERROR, delta / 1000
+    steps = sum(mechanism.steps for mechanism in sampled)
+    if bracket == 0 or any(one.noise_multiplier < _PRV_MIN_NOISE for one in sampled if one.sample_rate < 1):
+        return math.inf
+    if 2 * (2 * bracket + 3) / error * math.sqrt(steps * math.log(12 / delta_error) / 2) > _PRV_MAX_GRID:
+        return math.inf
+    from opacus.accountants import PRVAccountant
+
+    accountant = PRVAccountant()
+    accountant.history = [(one.noise_multiplier, one.sample_rate, one.steps) for one in sampled]
+    try:
+        with warnings.catch_warnings(), np.errstate(all="ignore"):
+            warnings.simplefilter("ignore")
+            epsilon = float(accountant.get_epsilon(delta, eps_error=error, delta_error=delta_error))
+    except (ValueError, RuntimeError, MemoryError):
+        return math.inf
+    return max(epsilon, 0.0) if math.isfinite(epsilon) else math.inf

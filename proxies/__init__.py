@@ -1,0 +1,1 @@
+"""Cheap models of public sources, which score records by their likelihood."""
