@@ -1,0 +1,18 @@
+"""Mixture weights: learned privately, solved exactly, and capped."""
+
+from mixmin.mixture.caps import cap_weights
+from mixmin.mixture.exact import exact_optimum, mixture_loss
+from mixmin.mixture.learner import descend, plan_learner
+from mixmin.mixture.scores import Likelihood
+from mixmin.mixture.standalone import Mixture, learn_mixture
+
+__all__ = [
+    "Likelihood",
+    "Mixture",
+    "cap_weights",
+    "descend",
+    "exact_optimum",
+    "learn_mixture",
+    "mixture_loss",
+    "plan_learner",
+]

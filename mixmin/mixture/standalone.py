@@ -1,0 +1,94 @@
+"""The learner as one call, for people who bring their own log-likelihoods."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from mixmin.mixture.learner import descend, plan_learner
+from mixmin.mixture.scores import Array, Likelihood, as_cells, as_floats, number_units, require_likelihood
+from mixmin.privacy.accounting import COUNT_SHARE, budget_mu, full_batch
+from mixmin.privacy.keys import SecretKey
+from mixmin.privacy.mechanism import GaussianMechanism, noisy_count
+
+
+@dataclass(frozen=True, eq=False)
+class Mixture:
+    """Learned weights, [k] or [outputs, k], with the guarantee and the mechanisms that it covers."""
+
+    weights: Array
+    epsilon: float
+    delta: float
+    mechanisms: tuple[GaussianMechanism, ...]
+
+
+def learn_mixture(
+    log_likelihoods: Any,
+    *,
+    epsilon: float,
+    delta: float,
+    units: Any = None,
+    num_units: float | None = None,
+    likelihood: Likelihood = "label",
+    prior: Any = None,
+    insecure_seed: int | None = None,
+) -> Mixture:
+    """Learn how to mix k public sources from how well their proxies explain private records.
+
+    Guarantee: the result is (`epsilon`, `delta`)-DP for adding or removing all records of one unit, provided
+    that the proxies, `num_units` and `prior` owe nothing to the private data. No ledger is kept here: each
+    call on the same data spends its budget again.
+
+    Args:
+        log_likelihoods: [records, k] or [records, outputs, k], as a list, an array or a tensor. A row of
+            equal values stands for an unknown label. All outputs together cost `epsilon`.
+        epsilon: `inf` learns without noise, and without privacy.
+        delta: well below one over the number of units.
+        units: an id for each record, such as its patient. Left out, each record is a unit.
+        num_units: a public, rough count of the units. Left out, a noisy count is bought within the budget.
+        likelihood: "label" for log p(y | x), "sequence" for the log-probability of a whole text.
+        prior: [k] or [outputs, k] weights to start from, by default uniform. A weight of 0 stays 0.
+        insecure_seed: fixes the noise, for tests. Whoever guesses it can undo the privacy.
+    """
+    require_likelihood(likelihood)
+    mu = budget_mu(float(epsilon), float(delta))
+    if num_units is not None and not 0 < num_units < math.inf:
+        raise ValueError(f"num_units must be finite and above 0, not {num_units}")
+    cells, shape = as_cells(log_likelihoods)
+    num_records, num_outputs, num_sources = cells.shape
+    unit_numbers = number_units(units, num_records)
+    start = _read_prior(prior, num_outputs, num_sources)
+    key = SecretKey.generate() if insecure_seed is None else SecretKey.insecure(insecure_seed)
+
+    counting: tuple[GaussianMechanism, ...] = ()
+    if num_units is None:
+        counting = (full_batch(mu * math.sqrt(COUNT_SHARE), 1),)
+        num_units = noisy_count(len(np.unique(unit_numbers)), counting[0], key.derive("count"))
+        mu *= math.sqrt(1 - COUNT_SHARE)
+    mechanism = plan_learner(
+        mu, num_units=num_units, num_outputs=num_outputs, num_sources=num_sources, likelihood=likelihood
+    )
+    weights = descend(
+        cells,
+        unit_numbers,
+        mechanism=mechanism,
+        key=key.derive("weights"),
+        num_units=num_units,
+        prior=start,
+        likelihood=likelihood,
+    )
+    return Mixture(weights.reshape(shape), float(epsilon), float(delta), (*counting, mechanism))
+
+
+def _read_prior(prior: Any, num_outputs: int, num_sources: int) -> Array:
+    weights = np.ones(num_sources) if prior is None else as_floats(prior, "prior")
+    if weights.shape not in ((num_sources,), (num_outputs, num_sources)):
+        raise ValueError(
+            f"prior must have shape [{num_sources}] or [{num_outputs}, {num_sources}], not {list(weights.shape)}"
+        )
+    if not (np.isfinite(weights).all() and (weights >= 0).all() and weights.any(axis=-1).all()):
+        raise ValueError("prior must be finite and at least 0, with a weight above 0 for each output")
+    return np.broadcast_to(weights / weights.sum(axis=-1, keepdims=True), (num_outputs, num_sources))
