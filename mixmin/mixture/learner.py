@@ -1,24 +1,58 @@
-"""DP-SGD on the simplex."""
+"""The private learner: full-batch DP-SGD on the simplex. All that touches private data is in this file."""
 
 from __future__ import annotations
 
 import math
+from typing import Protocol
 
 import numpy as np
 from numpy.typing import ArrayLike
 
+from mixmin.mixture.label_rule import LabelRule
 from mixmin.mixture.scores import Array, Likelihood, Scores, require_likelihood
+from mixmin.mixture.sequence_rule import SequenceRule
+from mixmin.mixture.simplex import normalise
 from mixmin.privacy.accounting import full_batch
 from mixmin.privacy.keys import SecretKey
 from mixmin.privacy.mechanism import GaussianMechanism, Observer
+
+CLIP_NORM = 1.0
+"""The most that a unit adds to a step's sum. A rule clips harder or softer by choosing its `scale`."""
+
+# The rules' settings are powers of the noise level. Without noise they get one too small to matter.
+_LEAST_NOISE = 1e-12
+_STEPS_WITHOUT_NOISE = 400
+
+
+class StepRule(Protocol):
+    """Turns noisy sums into weights. It is given nothing private, so no rule can break the guarantee."""
+
+    weights: Array
+    """[outputs, k]: where the next step is taken; above 0 for each source on offer."""
+    scale: Array
+    """[outputs, k]: what a unit's gradient is multiplied by before it is clipped."""
+    centre: float
+    """What is subtracted from each likelihood ratio."""
+
+    def update(self, step: int, noisy_mean: Array) -> None: ...
+
+    def result(self) -> Array: ...
+
+
+_RULES: dict[Likelihood, type[LabelRule | SequenceRule]] = {"label": LabelRule, "sequence": SequenceRule}
 
 
 def plan_learner(
     mu: float, *, num_units: float, num_outputs: int, num_sources: int, likelihood: Likelihood
 ) -> GaussianMechanism:
-    """The full-batch mechanism that spends exactly `mu`, from public values alone."""
+    """The full-batch mechanism that spends exactly `mu` of Gaussian DP, chosen from public values alone."""
     require_likelihood(likelihood)
-    return full_batch(mu, 300 if mu == math.inf else 4 if likelihood == "sequence" else 30)
+    require_num_units(num_units)
+    if not (mu > 0 and num_outputs >= 1 and num_sources >= 1):
+        raise ValueError("mu must be above 0, and there must be an output and a source")
+    if mu == math.inf:
+        return full_batch(mu, _STEPS_WITHOUT_NOISE)
+    return full_batch(mu, _RULES[likelihood].plan_steps(1 / (mu * num_units), num_outputs, num_sources))
 
 
 def descend(
@@ -32,24 +66,66 @@ def descend(
     likelihood: Likelihood,
     observer: Observer | None = None,
 ) -> Array:
-    """Learn [outputs, k] weights. Guarantee: that of `mechanism`, for adding or removing one unit."""
-    weights = np.asarray(prior, dtype=np.float64)
-    offered = weights > 0
-    scores = Scores.read(log_likelihoods, units, offered)
-    clip_norm = 1.0 if likelihood == "sequence" else math.sqrt(weights.size) / 2
+    """Learn [outputs, k] weights from [records, outputs, k] log-likelihoods.
+
+    Guarantee: that of `mechanism`, for adding or removing all records of one unit, whatever they hold. It
+    covers the result and all that `observer` sees, provided that the other arguments are public and that
+    `key` is secret and used once.
+
+    Args:
+        units: an integer for each record.
+        num_units: the expected number of units. It sets step sizes only, and may be wrong by a factor of 2.
+        prior: [outputs, k] weights to start from. A source with a weight of 0 is not on offer, and keeps it.
+        observer: gets each step's noisy sum, [outputs, k], to which a unit adds a norm of at most 1.
+    """
+    rule = step_rule(mechanism, num_units=num_units, prior=prior, likelihood=likelihood)
+    scores = Scores.read(log_likelihoods, units, offered=rule.weights > 0)
     for step in range(mechanism.steps):
-        ratios = scores.relative / (scores.relative @ weights[..., None])
-        pulls = ratios * weights[:, None] if likelihood == "sequence" else (ratios - 1) * offered[:, None]
-        pulls = scores.sum_by_unit(pulls * (scores.informative * scores.record_shares)[..., None])
-        norms = np.sqrt(np.einsum("tuk,tuk->u", pulls, pulls))
-        total = (clip_norm / np.maximum(norms, clip_norm)) @ pulls
-        noisy = mechanism.add_noise(total, clip_norm, key, step)
-        if observer:
+        total = np.einsum("tuk->tk", clipped_contributions(scores, rule))
+        noisy = mechanism.add_noise(total, CLIP_NORM, key, step)
+        rule.update(step, noisy / num_units)
+        if observer is not None:
             observer(step, noisy)
-        if likelihood == "sequence":
-            weights = np.maximum(noisy / num_units, 1e-4) * offered
-        else:
-            rate = min(1, num_units / (1 + 10 * mechanism.noise_multiplier * clip_norm))
-            weights = np.maximum(weights * np.exp(np.clip(rate * noisy / num_units, -2, 2)), 1e-9) * offered
-        weights /= weights.sum(axis=1, keepdims=True)
-    return weights
+    return rule.result()
+
+
+def clipped_contributions(scores: Scores, rule: StepRule) -> Array:
+    """[outputs, units, k]: what each unit adds to the sum at the rule's present weights.
+
+    Guarantee: a unit's matrix has a norm of at most `CLIP_NORM`, and depends on no other unit.
+    """
+    # The best source on offer has a relative likelihood of 1 and a weight above 0, so this is never 0.
+    mixed = scores.relative @ rule.weights[..., None]
+    ratios = scores.relative * (scores.shares / mixed)
+    gradients = scores.sum_by_unit(ratios)
+    gradients -= rule.centre * scores.sum_by_unit(scores.shares)
+    gradients *= rule.scale[:, None]
+    norms = np.sqrt(np.einsum("tuk,tuk->u", gradients, gradients))
+    gradients *= (CLIP_NORM / np.maximum(norms, CLIP_NORM))[:, None]
+    return gradients
+
+
+def step_rule(
+    mechanism: GaussianMechanism, *, num_units: float, prior: ArrayLike, likelihood: Likelihood
+) -> StepRule:
+    """The rule that `descend` starts with. An audit replays the noisy sums through it to follow a run."""
+    require_likelihood(likelihood)
+    require_num_units(num_units)
+    if mechanism.sample_rate != 1:
+        raise ValueError("the learner reads every unit at every step, so its mechanism must be a full batch")
+    noise_level = max(mechanism.noise_multiplier / math.sqrt(mechanism.steps) / num_units, _LEAST_NOISE)
+    return _RULES[likelihood](_read_prior(prior), noise_level, mechanism.steps)
+
+
+def require_num_units(num_units: float) -> None:
+    if not 0 < num_units < math.inf:
+        raise ValueError(f"num_units must be finite and above 0, not {num_units}")
+
+
+def _read_prior(prior: ArrayLike) -> Array:
+    weights = np.asarray(prior, dtype=np.float64)
+    if weights.ndim != 2:
+        raise ValueError(f"prior must have shape [outputs, k], not {list(weights.shape)}")
+    if not (np.isfinite(weights).all() and (weights >= 0).all() and weights.any(axis=1).all()):
+        raise ValueError("prior must be finite and at least 0, with a weight above 0 for each output")
+    return normalise(weights / weights.max(axis=1, keepdims=True), weights > 0)

@@ -8,8 +8,9 @@ from typing import Any
 
 import numpy as np
 
+from mixmin.mixture.inputs import as_cells, as_floats, number_units
 from mixmin.mixture.learner import descend, plan_learner
-from mixmin.mixture.scores import Array, Likelihood, as_cells, as_floats, number_units, require_likelihood
+from mixmin.mixture.scores import Array, Likelihood
 from mixmin.privacy.accounting import COUNT_SHARE, budget_mu, full_batch
 from mixmin.privacy.keys import SecretKey
 from mixmin.privacy.mechanism import GaussianMechanism, noisy_count
@@ -53,14 +54,11 @@ def learn_mixture(
         prior: [k] or [outputs, k] weights to start from, by default uniform. A weight of 0 stays 0.
         insecure_seed: fixes the noise, for tests. Whoever guesses it can undo the privacy.
     """
-    require_likelihood(likelihood)
     mu = budget_mu(float(epsilon), float(delta))
-    if num_units is not None and not 0 < num_units < math.inf:
-        raise ValueError(f"num_units must be finite and above 0, not {num_units}")
     cells, shape = as_cells(log_likelihoods)
     num_records, num_outputs, num_sources = cells.shape
     unit_numbers = number_units(units, num_records)
-    start = _read_prior(prior, num_outputs, num_sources)
+    start = _prior_for_each_output(prior, num_outputs, num_sources)
     key = SecretKey.generate() if insecure_seed is None else SecretKey.insecure(insecure_seed)
 
     counting: tuple[GaussianMechanism, ...] = ()
@@ -83,12 +81,9 @@ def learn_mixture(
     return Mixture(weights.reshape(shape), float(epsilon), float(delta), (*counting, mechanism))
 
 
-def _read_prior(prior: Any, num_outputs: int, num_sources: int) -> Array:
+def _prior_for_each_output(prior: Any, num_outputs: int, num_sources: int) -> Array:
     weights = np.ones(num_sources) if prior is None else as_floats(prior, "prior")
     if weights.shape not in ((num_sources,), (num_outputs, num_sources)):
-        raise ValueError(
-            f"prior must have shape [{num_sources}] or [{num_outputs}, {num_sources}], not {list(weights.shape)}"
-        )
-    if not (np.isfinite(weights).all() and (weights >= 0).all() and weights.any(axis=-1).all()):
-        raise ValueError("prior must be finite and at least 0, with a weight above 0 for each output")
-    return np.broadcast_to(weights / weights.sum(axis=-1, keepdims=True), (num_outputs, num_sources))
+        expected = f"[{num_sources}] or [{num_outputs}, {num_sources}]"
+        raise ValueError(f"prior must have shape {expected}, not {list(weights.shape)}")
+    return np.broadcast_to(weights, (num_outputs, num_sources))

@@ -1,0 +1,98 @@
+"""The step for labels: exponentiated gradient with momentum, as far from the prior as the noise allows.
+
+`noise_level` is 1 / (μ · num_units): the noise on a mean over units and steps, for a clip norm of 1.
+The constants were fitted on other targets and seeds than those of `python -m experiments learner`.
+"""
+
+from __future__ import annotations
+
+import math
+
+import numpy as np
+
+from mixmin.mixture.scores import Array
+from mixmin.mixture.simplex import normalise
+
+_MOMENTUM = 0.5
+# The loss has a curvature of at most 1 in the log-weights, where steps below 2 (1 + momentum) / (1 - momentum)
+# are stable. This one still is when there are twice as many units as expected.
+_LARGEST_STEP = 2.5
+_LARGEST_MOVE = 1.0
+_FEWEST_STEPS, _MOST_STEPS = 8, 100
+_AVERAGED_SHARE = 0.3
+
+
+class LabelRule:
+    """Follows the centred gradient L / (L·w) - 1, which is 0 for a record that prefers no source."""
+
+    centre = 1.0
+
+    def __init__(self, prior: Array, noise_level: float, steps: int) -> None:
+        self.weights = prior
+        self._offered = prior > 0
+        self._num_offered = self._offered.sum(axis=1, keepdims=True)
+        shape = len(prior), float(self._num_offered.mean())
+        self._threshold = _clip_threshold(noise_level, *shape)
+        self._reach_per_step = _reach(noise_level, *shape) / steps
+        self._first_averaged = int(steps * (1 - _AVERAGED_SHARE))
+        self._velocity = np.zeros_like(prior)
+        self._averaged = np.zeros_like(prior)
+        self._aim()
+
+    @staticmethod
+    def plan_steps(noise_level: float, num_outputs: int, num_sources: int) -> int:
+        """Enough stable steps to go as far as the noise allows. More would cost time, but no accuracy."""
+        shape = num_outputs, num_sources
+        needed = _reach(noise_level, *shape) / _clip_threshold(noise_level, *shape) / _LARGEST_STEP
+        return round(min(max(1.25 * needed, _FEWEST_STEPS), _MOST_STEPS))
+
+    def update(self, step: int, noisy_mean: Array) -> None:
+        gradient = np.divide(noisy_mean, self.scale, out=np.zeros_like(noisy_mean), where=self._offered)
+        # The true gradient is orthogonal to the weights, so what is not is noise.
+        gradient -= (gradient * self.weights).sum(axis=1, keepdims=True)
+        step_size = np.minimum(self._step_size, _LARGEST_STEP)
+        self._velocity = _MOMENTUM * self._velocity + (1 - _MOMENTUM) * step_size * gradient
+        np.clip(self._velocity, -_LARGEST_MOVE, _LARGEST_MOVE, out=self._velocity)
+        self.weights = normalise(self.weights * np.exp(self._velocity), self._offered)
+        if step >= self._first_averaged:
+            self._averaged += self.weights
+        self._aim()
+
+    def result(self) -> Array:
+        return normalise(self._averaged, self._offered)
+
+    def _aim(self) -> None:
+        """Spend more of the clip norm on the sources that have weight, so that theirs is measured best.
+
+        Sources without weight have the largest ratios, and would otherwise get the records clipped that
+        keep an overconfident source from taking all.
+        """
+        emphasis = (self._num_offered * self.weights + 2) * self._offered
+        emphasis /= np.sqrt(np.square(emphasis).sum(axis=1, keepdims=True) / self._num_offered)
+        # A threshold above every possible gradient would add noise for nothing. The largest gradient is
+        # that of a record which one source alone explains: its ratio is 1 / w there and 0 elsewhere.
+        ratio = np.divide(1, self.weights, out=np.ones_like(emphasis), where=self._offered)
+        squares = np.square(emphasis)
+        largest = math.sqrt(max(squares.sum() + (squares * ratio * (ratio - 2)).max(axis=1).sum(), 1))
+        threshold = min(self._threshold, largest)
+        self.scale = emphasis / threshold
+        self._step_size = self._reach_per_step / threshold * np.sqrt(emphasis)
+
+
+def _clip_threshold(noise_level: float, num_outputs: int, num_sources: float) -> float:
+    """The norm above which a gradient is clipped. Less noise makes it worth paying for less bias.
+
+    It grows slowly with the size of the matrix, since a unit's gradient is large on few outputs and sources.
+    """
+    per_entry = max(0.6, 1.5 * math.pow(0.002 / noise_level, 0.3))
+    return 2.4 * per_entry * math.pow(num_outputs, 0.13) * math.pow(num_sources, 0.25)
+
+
+def _reach(noise_level: float, num_outputs: int, num_sources: float) -> float:
+    """The sum of the step sizes, for gradients of norm 1.
+
+    Noise alone then moves a log-weight by about 1.7. Where the noise is longer than any mean gradient can
+    be, it moves it less and less, and the prior comes back.
+    """
+    noise_norm = noise_level * math.sqrt(num_outputs * num_sources)
+    return 1.7 / noise_level / (1 + noise_norm / 0.7)

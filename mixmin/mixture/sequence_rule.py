@@ -1,0 +1,55 @@
+"""The step for texts: expectation-maximisation on noisy responsibilities.
+
+One source explains almost all of a text, so the responsibilities w · L / (L·w) hardly depend on the weights,
+and every step measures nearly the same thing. The steps are therefore pooled, and the pool is denoised.
+`noise_level` is 1 / (μ · num_units): the noise on a mean over units and steps, for a clip norm of 1.
+"""
+
+from __future__ import annotations
+
+import math
+
+import numpy as np
+
+from mixmin.mixture.scores import Array
+from mixmin.mixture.shrinkage import expected_masses
+from mixmin.mixture.simplex import normalise
+
+_FEWEST_STEPS, _MOST_STEPS = 3, 100
+
+
+class SequenceRule:
+    """Sets the weights to the mean responsibilities: a gradient step, preconditioned by the weights."""
+
+    centre = 0.0
+
+    def __init__(self, prior: Array, noise_level: float, steps: int) -> None:
+        self._prior = self.weights = prior
+        self._offered = prior > 0
+        # A responsibility has a norm of at most 1, and a unit whose texts differ has less. Clipping below 1
+        # gives such units more say, which pays while the noise is large.
+        self._threshold = math.sqrt(len(prior)) * min(
+            max(0.6 * math.pow(0.0025 / noise_level, 0.25), 0.35), 1
+        )
+        self._step_noise = noise_level * math.sqrt(steps) * self._threshold
+        # Late steps, taken at better weights, count most; the more so, the less noise there is to average.
+        self._say = np.linspace(1 / steps, 1, steps) ** (steps / 8)
+        self._pooled = np.zeros_like(prior)
+        self.scale = self.weights / self._threshold
+
+    @staticmethod
+    def plan_steps(noise_level: float, num_outputs: int, num_sources: int) -> int:
+        """More steps converge further, but each is taken at weights that are noisier."""
+        noise_norm = noise_level * math.sqrt(num_outputs * num_sources)
+        return round(min(max(1.4 / math.sqrt(noise_norm), _FEWEST_STEPS), _MOST_STEPS))
+
+    def update(self, step: int, noisy_mean: Array) -> None:
+        self._pooled += self._say[step] * self._threshold * noisy_mean
+        say = self._say[: step + 1]
+        noise = self._step_noise * float(np.linalg.norm(say / say.sum()))
+        masses = expected_masses(self._pooled / say.sum(), noise, self._prior)
+        self.weights = normalise(masses, self._offered)
+        self.scale = self.weights / self._threshold
+
+    def result(self) -> Array:
+        return self.weights
