@@ -1,0 +1,96 @@
+"""One step of DP-SGD per unit: sample, clip, sum, add noise, divide by a public number."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Protocol
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from mixmin.privacy.clipping import Batch, Clipper
+from mixmin.privacy.keys import SecretKey, UnitTags
+from mixmin.privacy.mechanism import GaussianMechanism, Observer
+
+Rows = NDArray[np.int64]
+
+
+@dataclass(frozen=True)
+class UnitExamples:
+    """Training examples, each of which holds the data of one unit and of no other."""
+
+    tags: UnitTags
+    owners: Rows
+    """For each example, its unit's place in `tags`."""
+    load: Callable[[Rows, NDArray[np.float64]], Batch]
+    """Examples by number, given [examples, num_draws] uniform numbers with which to augment them."""
+    num_draws: int = 0
+
+    @cached_property
+    def by_unit(self) -> list[Rows]:
+        ends = np.cumsum(np.bincount(self.owners, minlength=len(self.tags)))
+        return np.split(np.argsort(self.owners, kind="stable"), ends)[:-1]
+
+
+class Peers(Protocol):
+    """The processes that share a step."""
+
+    @property
+    def rank(self) -> int: ...
+
+    @property
+    def size(self) -> int: ...
+
+    def sum(self, tensor: torch.Tensor) -> torch.Tensor: ...
+
+
+@dataclass(frozen=True)
+class PrivateGradient:
+    """The noisy mean gradient of a step, as one flat tensor.
+
+    Guarantee: that of `mechanism`, for the gradients of all steps together. A sampled unit goes to one
+    process, where all its examples and their augmentations are averaged and clipped once. The divisor
+    follows from `expected_units`, which is public, and never from the number that was drawn.
+    """
+
+    mechanism: GaussianMechanism
+    key: SecretKey
+    examples: UnitExamples
+    clipper: Clipper
+    expected_units: float
+    peers: Peers
+    max_examples: int | None = None
+    augmentations: int = 1
+    observer: Observer | None = None
+
+    def __call__(self, step: int) -> torch.Tensor:
+        sampled = np.flatnonzero(self.mechanism.sample(self.examples.tags, self.key, step))
+        rows, draws = self._draw(sampled[self.peers.rank :: self.peers.size], step)
+        total = self.clipper.sum(
+            self.examples.owners[rows], lambda chosen: self.examples.load(rows[chosen], draws[chosen])
+        )
+        if self.peers.rank == 0:
+            noisy = self.mechanism.add_noise(total.cpu().numpy(), self.clipper.clip_norm, self.key, step)
+            total = torch.from_numpy(noisy).to(total.device)
+        total = self.peers.sum(total)
+        if self.observer is not None:
+            self.observer(step, total.clone())
+        return total.div_(self.mechanism.sample_rate * self.expected_units)
+
+    def _draw(self, units: Rows, step: int) -> tuple[Rows, NDArray[np.float64]]:
+        """Each unit's examples for this step, and their augmentations, from that unit's own stream."""
+        num_draws = self.examples.num_draws
+        rows, draws = [np.empty(0, dtype=np.int64)], [np.empty((0, num_draws))]
+        for unit in units:
+            own, tag = self.examples.by_unit[unit], self.examples.tags[unit].tobytes()
+            if self.max_examples is not None and len(own) > self.max_examples:
+                own = self.key.generator("examples", step, tag).choice(own, self.max_examples, replace=False)
+            if num_draws:
+                own = own.repeat(self.augmentations)
+                draws.append(self.key.generator("augment", step, tag).random((len(own), num_draws)))
+            rows.append(own)
+        chosen = np.concatenate(rows)
+        return chosen, np.concatenate(draws) if num_draws else np.empty((len(chosen), 0))

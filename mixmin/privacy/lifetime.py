@@ -1,0 +1,49 @@
+"""The total ε of all runs on a data set, when later runs are chosen in the light of earlier ones.
+
+Tight accountants assume that every mechanism was fixed beforehand, which holds inside a run and not across
+runs. Rényi DP at one order, fixed before any result is seen, adds up in either case (Feldman and Zrnic,
+2021), so a cap on that sum is a valid privacy filter.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from mixmin.privacy.accounting import RDP_ORDERS, epsilon_spent, renyi_divergence, renyi_epsilon
+from mixmin.privacy.plan import Query, worst_case_positions
+
+_EXPECTED_RUNS = 4
+
+
+def choose_order(first_run: Sequence[Query], lifetime_epsilon: float | None, delta: float) -> float:
+    """The order that suits runs like the first: the most of them under the cap, or else a handful."""
+    divergence = np.max(
+        [
+            renyi_divergence(query.mechanism for query in first_run if position in query.interval)
+            for position in worst_case_positions(first_run)
+        ],
+        axis=0,
+    )
+    runs = float(_EXPECTED_RUNS)
+    if lifetime_epsilon is not None and math.isfinite(lifetime_epsilon):
+        room = lifetime_epsilon - renyi_epsilon(np.zeros_like(divergence), delta)
+        runs = max(2.0, float(np.max(room / divergence)))
+    return float(RDP_ORDERS[int(np.argmin(renyi_epsilon(runs * divergence, delta)))])
+
+
+def total_epsilon(charges: Sequence[tuple[str, Query]], order: float, delta: float) -> float:
+    """The ε of the worst-off unit, over (run, query) pairs."""
+    total = 0.0
+    for position in worst_case_positions(query for _, query in charges):
+        seen = [(run, query) for run, query in charges if position in query.interval]
+        mechanisms = [query.mechanism for _, query in seen]
+        if len({run for run, _ in seen}) == 1 and len({query.name for _, query in seen}) == len(seen):
+            # One plan, made before anything read these units: nothing was chosen from their results.
+            epsilon = epsilon_spent(mechanisms, delta)
+        else:
+            epsilon = float(renyi_epsilon(renyi_divergence(mechanisms, (order,)), delta, (order,))[0])
+        total = max(total, epsilon)
+    return total

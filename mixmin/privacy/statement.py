@@ -1,0 +1,121 @@
+"""The guarantee of a release, for programs and for people."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import asdict, dataclass
+from typing import Any
+
+from mixmin.privacy.ledger import Total
+from mixmin.privacy.plan import Query, run_epsilon
+
+RECORD = "record"
+ACCOUNTANT = "Gaussian DP in closed form for full batches; otherwise the lesser of Opacus's PRV and RDP bounds"
+NOT_COVERED = (
+    "Choices that people made after looking at private data or at test metrics, such as settings or which run "
+    "to publish.",
+    "Whether the data passed validation: a malformed record stops a run, and its operator sees that.",
+    "People who appear in another unit's records, or under more than one id.",
+    "Private records that are also in a public source or in the base model's training data.",
+    "Floating-point effects: the proof is for real numbers, and the noise is drawn in floating point.",
+)
+_PARTITIONS = (
+    "Units are placed in partitions by a keyed hash of their id. `weights`, `finetune` and `test` share no unit; "
+    "`train` is the first two together and `all` is every unit. A unit pays only for the mechanisms that read "
+    "its partition."
+)
+
+
+@dataclass(frozen=True)
+class Statement:
+    """What is promised of everything in a release. It holds public values only."""
+
+    epsilon: float
+    delta: float
+    unit: str
+    queries: tuple[Query, ...]
+    all_runs: Total | None = None
+    not_private_because: str | None = None
+
+    @property
+    def neighbours(self) -> str:
+        if self.unit == RECORD:
+            return "adding or removing one record"
+        return f"adding or removing all records with one value of {self.unit}"
+
+    def as_json(self) -> dict[str, Any]:
+        """Enough to recompute ε with another accountant. JSON has no infinity, so no guarantee is null."""
+        spent = run_epsilon(self.queries, self.delta)
+        total = self.all_runs
+        return {
+            "format": 1,
+            "private": self.not_private_because is None,
+            "epsilon": self.epsilon if math.isfinite(self.epsilon) else None,
+            "delta": self.delta,
+            "epsilon_spent": spent if math.isfinite(spent) else None,
+            "unit": self.unit,
+            "neighbours": self.neighbours,
+            "accountant": ACCOUNTANT,
+            "mechanisms": [
+                {"name": query.name, "partition": query.partition, **asdict(query.mechanism)}
+                for query in self.queries
+            ],
+            "all_runs": total and {"epsilon": total.epsilon, "delta": total.delta},
+            "not_private_because": self.not_private_because,
+            "not_covered": NOT_COVERED,
+        }
+
+    def headline(self) -> str:
+        if self.not_private_because:
+            return f"NOT PRIVATE: {self.not_private_because}. Do not publish this."
+        return f"(ε = {self.epsilon:g}, δ = {self.delta:g})-differentially private for {self.neighbours}."
+
+    def as_markdown(self) -> str:
+        table = [
+            "| Mechanism | Partition | Noise multiplier | Poisson sample rate | Steps |",
+            "| --- | --- | --- | --- | --- |",
+            *(
+                f"| {query.name} | {query.partition} | {query.mechanism.noise_multiplier:.4g} "
+                f"| {query.mechanism.sample_rate:.4g} | {query.mechanism.steps} |"
+                for query in self.queries
+            ),
+        ]
+        mechanisms = "\n".join(table) if self.queries else "No mechanism has read private data yet."
+        if self.not_private_because:
+            return f"**{self.headline()}**\n\n{mechanisms}"
+        paragraphs = [f"Everything in this folder, taken together, is **{self.headline()}**"]
+        if self.all_runs:
+            paragraphs.append(
+                "All released runs on the same private data, up to and including this one, together have "
+                f"ε = {round_up(self.all_runs.epsilon):g} at δ = {self.all_runs.delta:g}."
+            )
+        return "\n\n".join(
+            [
+                *paragraphs,
+                membership_risk(self.epsilon, self.delta),
+                mechanisms,
+                f"{_PARTITIONS} Accountant: {ACCOUNTANT}. `privacy.json` has the exact values.",
+                "The guarantee does not cover:",
+                "\n".join(f"- {limit}" for limit in NOT_COVERED),
+            ]
+        )
+
+
+def membership_risk(epsilon: float, delta: float) -> str:
+    """What (ε, δ) allows the best possible membership attack (Kairouz, Oh and Viswanath, 2015)."""
+    false_alarms, odds = 0.01, math.exp(min(epsilon, 50))
+    found = min(1.0, odds * false_alarms + delta, 1 - (1 - false_alarms - delta) / odds)
+    accuracy = (odds + delta) / (1 + odds)
+    return (
+        "An attacker who knows all the other data and asks whether one unit was in it, at even odds, is right "
+        f"at most {round_up(100 * accuracy):g}% of the time. One who wrongly accuses {false_alarms:.0%} of "
+        f"outsiders finds at most {round_up(100 * found):g}% of members."
+    )
+
+
+def round_up(bound: float) -> float:
+    """Three significant digits, never below `bound`."""
+    if not 0 < bound < math.inf:
+        return bound
+    scale = 10.0 ** (2 - math.floor(math.log10(bound)))
+    return math.ceil(round(bound * scale, 9)) / scale
