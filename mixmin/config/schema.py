@@ -1,0 +1,194 @@
+"""The keys of a run's config. Their docstrings are the help, and the config reference is made from them."""
+
+from __future__ import annotations
+
+import math
+from pathlib import Path
+from typing import Annotated, Literal, Self
+
+from pydantic import Field, model_validator
+
+from mixmin.config.data import Private, Public
+from mixmin.config.section import Arguments, Count, Epsilon, Fraction, Positive, Section, Share, Text, Weight
+
+Optimizer = Literal["adam", "sgd"]
+Augmentation = Literal["none", "jitter", "jitter_flip"]
+WeightTable = dict[str, Weight] | dict[str, dict[str, Weight]]
+
+
+class Privacy(Section):
+    epsilon: Epsilon
+    """The budget of this run. `inf` trains without privacy, as a baseline."""
+    delta: Fraction
+    """The δ of this run. Keep it well below 1 / the number of units."""
+    composition: Literal["parallel", "sequential"] = "parallel"
+    """`parallel` gives the two private stages disjoint units; `sequential` gives both all units and shares the budget."""
+    ledger: Path | None = None
+    """The ledger's file, which a team shares. Left out, $MIXMIN_LEDGER or a file in your state folder."""
+    lifetime_epsilon: Epsilon | None = None
+    """Refuse a run that would take the data set's total past this. The ledger remembers it."""
+    lifetime_delta: Fraction | None = None
+    """The δ at which the total is stated. Left out, the ledger's, which starts as the first run's `delta`."""
+    insecure_seed: int | None = None
+    """Fix the split, the sampling and the noise, for tests and experiments. The result is not private."""
+
+
+class Split(Section):
+    weights: Fraction = 0.2
+    """The share of the units for learning the weights; under sequential composition, the share of μ²."""
+    validation: Share = 0.0
+    """The share of the units held out for choosing settings."""
+    test: Share = 0.2
+    """The share of the units held out for `evaluate`. The ledger pins it."""
+
+
+class Mixture(Section):
+    method: Literal["learned", "uniform", "natural", "fixed"] = "learned"
+    """`learned` from private data, `uniform`, `natural` (in proportion to size), or `fixed` at the prior."""
+    prior: Literal["uniform", "by_name"] | WeightTable = "uniform"
+    """Where learning starts: `uniform`, `by_name` (favour a class's namesakes), or weights by source, or by class and source."""
+    max_repeats: Positive | None = None
+    """Pretraining passes over no set of public records more often than this."""
+
+
+class Model(Section):
+    name: Text
+    """A timm model, a transformers model, a model's folder, `resnet9`, `resnet9_3d`, or `module:factory`."""
+    pretrained: bool = False
+    """Start from the named model's published weights."""
+    image_size: Annotated[int, Field(ge=1, le=4096)] | None = None
+    """Images are resized to this many pixels a side. Left out, the model's own size, or 64 if it has none."""
+    args: Arguments = {}
+    """Arguments for the model's constructor, such as `{in_chans: 1}` or `{norm_layer: groupnorm}`."""
+
+
+class Proxies(Section):
+    kind: Text | None = None
+    """`probe`, `network` or `module:factory`. Left out, `probe` for a pretrained model and otherwise `network`."""
+    steps: Count = 300
+    """Training steps of a trained proxy."""
+    args: Arguments = {}
+    """Arguments for the proxy: `{width: 16}` for `network`, or those of your factory."""
+
+
+class Pretrain(Section):
+    method: Literal["full", "head"] = "full"
+    """Train all parameters, or only the head on cached features."""
+    steps: Annotated[int, Field(ge=0)] = 300
+    """Training steps. 0 leaves the model as it starts."""
+    batch_size: Count = 32
+    """Records in a step, over all devices."""
+    learning_rate: Positive | None = None
+    """The peak step size. Left out, one that suits the method and the start."""
+    optimizer: Optimizer = "adam"
+    """`adam`, or `sgd` with momentum."""
+    augmentation: Augmentation = "none"
+    """`jitter` zooms, shifts, turns and brightens a little; `jitter_flip` also mirrors. `head` uses none."""
+
+
+class Finetune(Section):
+    method: Literal["full", "head", "lora"] = "head"
+    """Train all parameters, only the head (on cached features), or low-rank adapters and the head."""
+    steps: Count = 50
+    """DP-SGD steps."""
+    sample_rate: Annotated[float, Field(gt=0, le=1)] = 0.25
+    """The chance that a unit is in a step's batch."""
+    learning_rate: Positive | None = None
+    """The step size. Left out, it follows from the noise and from how much noise the model bears on public data."""
+    optimizer: Optimizer = "adam"
+    """`adam`, or `sgd` with momentum."""
+    clip_norm: Positive = 1.0
+    """The largest norm of one unit's gradient."""
+    averaging: Annotated[float, Field(ge=0, le=1)] = 0.5
+    """The released weights are the mean over this last share of the steps."""
+    class_weights: Literal["none", "public"] | dict[str, Positive] = "none"
+    """The weight of each class's positives in the loss: `none`, `public` (from the mixture's rates), or by class."""
+    augmentation: Augmentation = "none"
+    """As in `pretrain`. With one, `head` cannot use cached features."""
+    augmentations: Count = 1
+    """Augmented copies of each record, averaged before clipping."""
+    max_records_per_unit: Count | None = None
+    """A step draws at most this many of a unit's records. It saves time and leaves the guarantee as it is."""
+    head_learning_rate: Positive | None = None
+    """A step size for the head alone, under `full` or `lora`."""
+    head_clip_share: Fraction | None = None
+    """Clip the head apart from the rest, with this share of the squared clip norm."""
+    lora_rank: Count = 8
+    """The rank of the adapters."""
+
+    @model_validator(mode="after")
+    def _settings_apply(self) -> Self:
+        if self.augmentations > 1 and self.augmentation == "none":
+            raise ValueError("augmentations above 1 needs an augmentation, such as jitter")
+        if self.method == "head" and (self.head_clip_share or self.head_learning_rate):
+            raise ValueError("head_clip_share and head_learning_rate need method full or lora")
+        return self
+
+
+class Compute(Section):
+    device: Literal["auto", "cpu", "cuda"] = "auto"
+    """`auto` takes CUDA where there is one."""
+    precision: Literal["auto", "fp32", "bf16"] = "auto"
+    """`bf16` autocasts training; norms, sums and noise stay in fp32. `auto` takes it on GPUs that have it."""
+    physical_batch_size: Count = 32
+    """Records on a device at once in private training and scoring. It changes memory and speed, not the result."""
+    cache: Path | None = None
+    """Where public images, features and proxies are kept. Left out, $MIXMIN_CACHE or your cache folder."""
+
+
+class Config(Section):
+    """One run, from the data to the released model."""
+
+    task: Literal["binary", "multiclass", "multilabel"]
+    """What the model predicts."""
+    output: Path
+    """The run's folder."""
+    seed: Annotated[int, Field(ge=0, lt=2**63)] = 0
+    """Fixes public randomness only: initial weights, proxies and pretraining."""
+    private: Private
+    """The data to protect."""
+    public: Annotated[dict[Text, Public], Field(min_length=1)]
+    """The public sets, by name."""
+    privacy: Privacy
+    """The guarantee."""
+    split: Split = Split()
+    """Shares of the private units. `finetune` gets the rest."""
+    mixture: Mixture = Mixture()
+    """How the public sources are weighted."""
+    model: Model
+    """The model to train."""
+    proxies: Proxies = Proxies()
+    """The cheap models that stand for the sources while the weights are learned."""
+    pretrain: Pretrain = Pretrain()
+    """Training on the public mixture."""
+    finetune: Finetune = Finetune()
+    """DP-SGD on the private data."""
+    compute: Compute = Compute()
+    """Speed and memory. These may change while a stage is unfinished."""
+
+    @property
+    def not_private_because(self) -> str | None:
+        if self.privacy.epsilon == math.inf:
+            return "privacy.epsilon is inf, so nothing was clipped or noised"
+        if self.privacy.insecure_seed is not None:
+            return "privacy.insecure_seed fixed the noise, so it can be rebuilt and taken away"
+        return None
+
+    @property
+    def test_share(self) -> float:
+        return 0.0 if self.private.test else self.split.test
+
+    @model_validator(mode="after")
+    def _sections_agree(self) -> Self:
+        fewest, most = {"binary": (1, 1), "multiclass": (2, math.inf), "multilabel": (1, math.inf)}[self.task]
+        if not fewest <= len(self.private.classes) <= most:
+            wanted = "exactly one, the positive class" if most == 1 else f"at least {fewest}"
+            raise ValueError(f"private.classes: a {self.task} task declares {wanted}")
+        own_units = self.mixture.method == "learned" and self.privacy.composition == "parallel"
+        if not (self.split.weights if own_units else 0) + self.split.validation + self.test_share < 1 - 1e-9:
+            raise ValueError("split: the shares must add up to less than 1, to leave units for finetune")
+        if self.mixture.method == "fixed" and self.mixture.prior == "uniform":
+            raise ValueError("mixture.prior: method fixed takes its weights from here; give them, or by_name")
+        if slashed := [name for name in self.public if "/" in name]:
+            raise ValueError(f"public.{slashed[0]}: a set's name cannot hold '/', which joins it to a source's")
+        return self

@@ -1,0 +1,29 @@
+"""What all sections of the config share: strictness, and the types of their values."""
+
+from typing import Annotated, Any
+
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field
+
+from mixmin.config.values import as_list, plain_values, positive_or_infinite, require_distinct
+
+Text = Annotated[str, Field(min_length=1)]
+Names = Annotated[tuple[Text, ...], BeforeValidator(as_list), AfterValidator(require_distinct)]
+Filter = dict[Text, Annotated[tuple[str, ...], BeforeValidator(as_list)]]
+Arguments = Annotated[dict[str, Any], BeforeValidator(plain_values)]
+Count = Annotated[int, Field(ge=1)]
+Positive = Annotated[float, Field(gt=0)]
+Weight = Annotated[float, Field(ge=0)]
+Fraction = Annotated[float, Field(gt=0, lt=1)]
+Share = Annotated[float, Field(ge=0, lt=1)]
+Epsilon = Annotated[float, Field(allow_inf_nan=True), BeforeValidator(positive_or_infinite)]
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(
+        frozen=True,
+        extra="forbid",
+        allow_inf_nan=False,
+        coerce_numbers_to_str=True,
+        str_strip_whitespace=True,
+        use_attribute_docstrings=True,
+    )

@@ -1,0 +1,24 @@
+"""The two errors that users meet. The commands turn them into exit status 2 and 3."""
+
+from collections.abc import Iterable
+from difflib import get_close_matches
+
+from mixmin.privacy.errors import PrivacyRefusal
+
+__all__ = ["InputError", "PrivacyRefusal", "suggest"]
+
+_MAX_LISTED = 12
+
+
+class InputError(ValueError):
+    """A config, a file or an argument cannot be used. The message names the cause."""
+
+
+def suggest(name: str, choices: Iterable[str]) -> str:
+    """The end of a message about an unknown name: the nearest choice, or else what there is."""
+    known = {choice.casefold(): choice for choice in choices}
+    if close := get_close_matches(name.casefold(), known, n=1, cutoff=0.7):
+        return f"did you mean {known[close[0]]!r}?"
+    listed = [repr(choice) for choice in known.values()]
+    more = ", ..." if len(listed) > _MAX_LISTED else ""
+    return f"there are {', '.join(listed[:_MAX_LISTED]) or 'none'}{more}"
