@@ -1,0 +1,1 @@
+"""Files in, records with unit ids out."""

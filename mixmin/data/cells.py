@@ -1,0 +1,58 @@
+"""What one cell means. Each is read by itself, so no row can change how another is read."""
+
+from __future__ import annotations
+
+import math
+import re
+import unicodedata
+from decimal import Decimal
+from typing import Any
+
+from mixmin.errors import InputError
+
+_INVISIBLE = dict.fromkeys(map(ord, "\N{ZERO WIDTH SPACE}\N{ZERO WIDTH NO-BREAK SPACE}\N{WORD JOINER}"))
+_WHOLE_NUMBER = re.compile(r"(-?\d+)[.,]0{1,2}")
+_ROUNDED_NUMBER = re.compile(r"\d[.,]\d+E\+\d+", re.IGNORECASE)
+_SPREADSHEET_TEXT = re.compile(r'="(.*)"')
+_MISSING_IDS = frozenset({"", "nan", "n/a", "#n/a", "#ref!", "#value!", "<na>", "\\n"})
+_LARGEST_EXACT_FLOAT = 2**53
+
+
+def text(cell: Any) -> str:
+    """The cell as trimmed text. An empty one is "", and a spreadsheet's 7.0 is "7"; "007" stays "007"."""
+    if cell is None or (isinstance(cell, float) and math.isnan(cell)):
+        return ""
+    if isinstance(cell, float | Decimal) and math.isfinite(cell) and cell == int(cell):
+        return str(int(cell))
+    written = cell.decode("utf-8", "backslashreplace") if isinstance(cell, bytes) else str(cell)
+    written = unicodedata.normalize("NFC", written).translate(_INVISIBLE).strip()
+    match = _SPREADSHEET_TEXT.fullmatch(written) or _WHOLE_NUMBER.fullmatch(written)
+    return match[1] if match else written
+
+
+def folded(cell: Any) -> str:
+    """The form in which names are compared: letter case, spacing and underscores do not matter."""
+    return " ".join(text(cell).replace("_", " ").casefold().split())
+
+
+def unit_id(cell: Any) -> str:
+    """An id is text. One that is missing, or that was rounded, would merge different people into one unit."""
+    written = text(cell)
+    if written.casefold() in _MISSING_IDS:
+        raise InputError("the unit id is missing")
+    if isinstance(cell, list | dict) or "\n" in written:
+        raise InputError(f"{written!r:.60} is not one unit id")
+    if _ROUNDED_NUMBER.fullmatch(written) or (isinstance(cell, float) and abs(cell) >= _LARGEST_EXACT_FLOAT):
+        raise InputError(f"the unit id {written} was rounded as a number; save the column as text")
+    return written
+
+
+def number(cell: Any) -> float:
+    """A number, written with a decimal point or a decimal comma."""
+    if isinstance(cell, int | float):
+        return float(cell)
+    written = text(cell).replace("\N{MINUS SIGN}", "-")
+    try:
+        return float(written if "." in written else written.replace(",", "."))
+    except ValueError:
+        raise InputError(f"{written!r:.60} is not a number") from None

@@ -1,0 +1,108 @@
+"""Labelled public sets as sources: a whole set, each of its labels, or each value of a column."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from mixmin.config.data import Public
+from mixmin.data.cells import folded
+from mixmin.data.image_records import Images
+from mixmin.data.labels import POSITIVE
+from mixmin.data.sources import MAX_SOURCES, SINGLE_OUTPUT, Sources
+from mixmin.errors import InputError
+
+NO_LABEL = -1
+
+
+@dataclass(frozen=True)
+class LabelSources:
+    sources: Sources
+    pools: list[Images]
+    teaches: NDArray[np.int64]
+    """[classes, sources]: the label of the source's pool that stands in for the class, or NO_LABEL."""
+
+    @property
+    def shared_classes(self) -> bool:
+        """A multiclass task whose sources all have its classes has one weight vector, not one a class."""
+        return len(self.sources.outputs) < len(self.teaches)
+
+
+def splits_by_label(spec: Public) -> bool:
+    own_names = ["labels", *([spec.labels] if isinstance(spec.labels, str) else [])]
+    return spec.split_by is not None and folded(spec.split_by) in map(folded, own_names)
+
+
+def label_sources(
+    sets: Mapping[str, tuple[Public, Images]], classes: tuple[str, ...], *, exclusive: bool
+) -> LabelSources:
+    names: list[str] = []
+    pool_of: list[int] = []
+    teaches: list[list[int]] = []
+    pools: list[Images] = []
+    for set_name, (spec, records) in sets.items():
+        for pool_name, pool in _pools(set_name, spec, records):
+            for name, labels in _sources(pool_name, spec, pool, classes):
+                names.append(name)
+                pool_of.append(len(pools))
+                teaches.append(labels)
+            pools.append(pool)
+            if len(names) > MAX_SOURCES:
+                raise InputError(f"public.{set_name}: there are more than {MAX_SOURCES:,} sources")
+
+    taught = np.array(teaches).T
+    offered = taught != NO_LABEL
+    namesakes = np.array(
+        [
+            [label != NO_LABEL and pools[pool].label_names[label] == name for label, pool in zip(row, pool_of, strict=True)]
+            for name, row in zip(classes, taught, strict=True)
+        ]
+    )
+    outputs = classes
+    if exclusive and all(_has_only(classes, spec, records) for spec, records in sets.values()):
+        outputs, offered = (SINGLE_OUTPUT,), np.ones((1, len(names)), dtype=np.bool_)
+        namesakes = offered
+    elif untaught := [name for name, row in zip(classes, offered, strict=True) if not row.any()]:
+        raise InputError(
+            f"public: no source has the class {untaught[0]!r}; give a set `split_by: labels`, so that its other "
+            "labels can stand in, or an alias"
+        )
+    sizes = np.array([len(pool) for pool in pools])
+    return LabelSources(Sources(outputs, tuple(names), offered, namesakes, np.array(pool_of), sizes), pools, taught)
+
+
+def _pools(name: str, spec: Public, records: Images) -> Iterator[tuple[str, Images]]:
+    if spec.split_by is None or splits_by_label(spec):
+        yield name, records
+        return
+    written = records.attributes[spec.split_by]
+    values, first, groups = np.unique([folded(value) for value in written], return_index=True, return_inverse=True)
+    for group in range(len(values)):
+        yield f"{name}/{written[first[group]] or '(empty)'}", records.select(groups == group)
+
+
+def _sources(name: str, spec: Public, pool: Images, classes: tuple[str, ...]) -> Iterator[tuple[str, list[int]]]:
+    """A label stands in for every class. A whole pool teaches the classes that it has by name."""
+    labels = pool.label_names
+    if not labels:
+        raise InputError(f"public.{name}: no row has a label")
+    if splits_by_label(spec):
+        for index, label in enumerate(labels):
+            yield f"{name}/{label}", [index] * len(classes)
+    elif set(labels) & set(classes):
+        yield name, [labels.index(label) if label in labels else NO_LABEL for label in classes]
+    elif len(labels) == 1:
+        yield name, [0] * len(classes)
+    else:
+        raise InputError(
+            f"public.{name}: none of its labels ({', '.join(labels[:5])}, ...) is in private.classes; give it "
+            "`split_by: labels` to make each label a source, or `aliases`"
+        )
+
+
+def _has_only(classes: tuple[str, ...], spec: Public, records: Images) -> bool:
+    single = bool(((records.labels == POSITIVE).sum(axis=1) <= 1).all())
+    return single and not splits_by_label(spec) and set(records.label_names) <= set(classes)

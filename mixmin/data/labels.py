@@ -1,0 +1,139 @@
+"""From label cells to a matrix of positive, negative and unknown."""
+
+from __future__ import annotations
+
+import logging
+import re
+from dataclasses import dataclass, field
+from difflib import get_close_matches
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from mixmin.config.data import Data
+from mixmin.data.cells import folded, text
+from mixmin.data.row import Column, Row
+from mixmin.errors import InputError, suggest
+
+log = logging.getLogger("mixmin")
+
+POSITIVE, NEGATIVE, UNKNOWN = 1, 0, -1
+Labels = NDArray[np.int8]
+
+_MEANINGS = {"positive": POSITIVE, "negative": NEGATIVE, "unknown": UNKNOWN}
+_FLAGS = dict.fromkeys(("1", "true", "yes", "y", "t", "positive"), POSITIVE) | dict.fromkeys(
+    ("0", "false", "no", "n", "f", "negative"), NEGATIVE
+)
+_BLANKS = frozenset({"", "na", "n/a", "#n/a", "nan", "null", "unknown"})
+_WRITTEN_LIST = re.compile(r"\[(.*)\]")
+
+
+@dataclass
+class LabelReader:
+    """Collects a table's labels, one row at a time.
+
+    `classes` are the names that the config declares. They fix the spelling of labels, and with `exclusive`
+    each row must have one of them or none.
+    """
+
+    spec: Data
+    classes: tuple[str, ...]
+    exclusive: bool = False
+    _rows: list[tuple[int, dict[str, int]]] = field(default_factory=list)
+    """Each row's value for the labels that it does not mention, and for those that it does."""
+
+    def __post_init__(self) -> None:
+        self._spelling = {folded(name): name for name in self.classes}
+        self._declared = frozenset(self._spelling)
+        self._aliases = {folded(written): meant for written, meant in self.spec.aliases.items()}
+        labels = self.spec.labels
+        # A lone column that is named after a class holds that class's 0 and 1.
+        lone_flag = isinstance(labels, str) and self._is_declared(labels)
+        self._flag_columns = (labels,) if isinstance(labels, str) and lone_flag else labels
+        self._names_column: Column = labels if isinstance(labels, str) else ("labels", "label")
+
+    @property
+    def columns(self) -> list[Column]:
+        return list(self._flag_columns) if isinstance(self._flag_columns, tuple) else [self._names_column]
+
+    def add(self, row: Row) -> None:
+        if isinstance(self._flag_columns, tuple):
+            rest, stated = UNKNOWN, self._read_flags(row, self._flag_columns)
+        else:
+            rest, stated = row.read(self._names_column, self._read_names)
+        if self.exclusive:
+            self._require_one_class(row, [name for name, value in stated.items() if value == POSITIVE])
+        self._rows.append((rest, stated))
+
+    def names_seen(self) -> tuple[str, ...]:
+        return tuple(sorted({name for _, stated in self._rows for name in stated}))
+
+    def matrix(self, names: tuple[str, ...]) -> Labels:
+        """[rows, names]."""
+        column = {name: index for index, name in enumerate(names)}
+        labels = np.empty((len(self._rows), len(names)), dtype=np.int8)
+        for values, (rest, stated) in zip(labels, self._rows, strict=True):
+            values[:] = rest
+            for name in stated.keys() & column.keys():
+                values[column[name]] = stated[name]
+        return labels
+
+    def warn_of_misspellings(self, names: tuple[str, ...]) -> None:
+        """Tell the operator of a declared class that never occurs, and of a label that nearly is one."""
+        for name, occurs in zip(names, (self.matrix(names) == POSITIVE).any(axis=0), strict=True):
+            if not occurs:
+                log.warning("%s: no row has the class %r; check its spelling, or add an alias", self.spec.path, name)
+        for seen in self.names_seen():
+            if seen not in names and (near := get_close_matches(seen, names, n=1, cutoff=0.85)):
+                log.warning("%s: the label %r is not read as %r; add an alias if it is", self.spec.path, seen, near[0])
+
+    def _is_declared(self, written: str) -> bool:
+        return folded(self._aliases.get(folded(written), written)) in self._declared
+
+    def _name(self, written: str) -> str:
+        meant = self._aliases.get(folded(written), written)
+        return self._spelling.setdefault(folded(meant), meant)
+
+    def _read_flags(self, row: Row, columns: tuple[str, ...]) -> dict[str, int]:
+        stated: dict[str, int] = {}
+        for column in columns:
+            name, value = self._name(column), row.read(column, self._read_flag)
+            # Aliases may join columns: one positive is enough, and a negative needs them all.
+            stated[name] = max(value, stated.get(name, NEGATIVE), key=(NEGATIVE, UNKNOWN, POSITIVE).index)
+        return stated
+
+    def _read_flag(self, cell: Any) -> int:
+        written = folded(cell)
+        if written in _BLANKS:
+            return _MEANINGS[self.spec.blank or "unknown"]
+        if written == "-1":
+            return _MEANINGS[self.spec.uncertain]
+        if written not in _FLAGS:
+            raise InputError(f"{text(cell)!r:.60} is not 0, 1, -1 or empty")
+        return _FLAGS[written]
+
+    def _read_names(self, cell: Any) -> tuple[int, dict[str, int]]:
+        parts = [text(item) for item in cell] if isinstance(cell, list) else self._split(text(cell))
+        names = [self._name(part) for part in parts if folded(part) not in _BLANKS or self._is_declared(part)]
+        if names:
+            return NEGATIVE, dict.fromkeys(names, POSITIVE)
+        empty_list = isinstance(cell, str | list) and not any(parts)
+        return _MEANINGS[self.spec.blank or ("negative" if empty_list else "unknown")], {}
+
+    def _split(self, written: str) -> list[str]:
+        if self._is_declared(written):
+            return [written]
+        if listed := _WRITTEN_LIST.fullmatch(written):
+            return [text(part.strip(" '\"")) for part in re.split(r",|(?<=['\"])\s+(?=['\"])", listed[1])]
+        # A comma may be part of a name, so it separates only where that brings out a declared class.
+        loose = [text(part) for part in re.split(r"[|;,\n]", written)]
+        strict = [text(part) for part in written.split("|")]
+        return loose if sum(map(self._is_declared, loose)) > sum(map(self._is_declared, strict)) else strict
+
+    def _require_one_class(self, row: Row, positives: list[str]) -> None:
+        if len(positives) > 1:
+            raise InputError(f"{row.place}: a multiclass row has one class, and this has {positives}")
+        if positives and positives[0] not in self.classes:
+            hint = suggest(positives[0], self.classes)
+            raise InputError(f"{row.place}: {positives[0]!r} is not in private.classes; {hint}")

@@ -1,0 +1,49 @@
+"""The private records, with a fixed test set held apart."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Generic
+
+import numpy as np
+
+from mixmin.config.data import Private
+from mixmin.data.cells import folded
+from mixmin.data.records import Records, Store, warn_of_similar_ids
+from mixmin.errors import InputError
+
+
+@dataclass(frozen=True)
+class PrivateData(Generic[Store]):
+    records: Records[Store]
+    """What the keyed hash divides into partitions."""
+    fixed_test: Records[Store] | None = None
+
+
+def read_private(spec: Private, read: Callable[[Private, Sequence[str]], Records[Store]]) -> PrivateData[Store]:
+    """`read` takes a description of the data, and the further columns to keep."""
+    test_rows = spec.test.where if spec.test else {}
+    records = read(spec, list(test_rows))
+    if records.ids is not None:
+        warn_of_similar_ids(records.ids, spec.path)
+    if spec.test is None:
+        return PrivateData(records)
+
+    if spec.test.path:
+        test = read(spec.model_copy(update={"path": spec.test.path}), [])
+    else:
+        in_test = np.ones(len(records), dtype=np.bool_)
+        for column, wanted in test_rows.items():
+            values = set(map(folded, wanted))
+            in_test &= [folded(value) in values for value in records.attributes[column]]
+        if not in_test.any() or in_test.all():
+            raise InputError(f"private.test.where: {'every' if in_test.any() else 'no'} row has {test_rows}")
+        records, test = records.select(~in_test), records.select(in_test)
+    if shared := sorted(set(records.split_ids) & set(test.split_ids)):
+        which = f"the units {', '.join(map(repr, shared[:3]))}" if spec.unit else "records with the same input"
+        raise InputError(
+            f"private.test: {which}{', ...' if len(shared) > 3 else ''} are in both the test set and the training "
+            "data; a test set must share no unit with it"
+        )
+    return PrivateData(records, test)

@@ -1,0 +1,89 @@
+"""Records, and the units that they belong to."""
+
+from __future__ import annotations
+
+import logging
+import re
+from collections import Counter
+from dataclasses import dataclass, field, replace
+from typing import Any, Generic, Self, TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+from mixmin.data.disk_array import Rows
+from mixmin.data.labels import Labels
+from mixmin.storage import digest
+
+log = logging.getLogger("mixmin")
+
+Store = TypeVar("Store")
+Texts = NDArray[np.object_]
+
+
+@dataclass(frozen=True)
+class Records(Generic[Store]):
+    """Some rows of a store of inputs. Every array here has one entry a record."""
+
+    store: Store
+    rows: Rows
+    contents: Texts
+    """A hash of each input, as its file or cell holds it."""
+    ids: Texts | None
+    """Each record's unit id, or None where each record is its own unit."""
+    labels: Labels
+    label_names: tuple[str, ...] = ()
+    attributes: dict[str, Texts] = field(default_factory=dict)
+    """Other columns that were asked for, as text."""
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    @property
+    def split_ids(self) -> Texts:
+        """What places a record in a partition: its unit id, or else its input, and never its row number."""
+        return self.contents if self.ids is None else self.ids
+
+    def units(self) -> tuple[list[str], Rows]:
+        """The distinct units, and each record's place among them."""
+        ids = self.ids
+        if ids is None:
+            # Equal inputs share a partition, but each record is sampled and clipped by itself.
+            copies: Counter[str] = Counter()
+            ids = np.empty(len(self), dtype=object)
+            for index, content in enumerate(self.contents):
+                copies[content] += 1
+                ids[index] = f"{content}/{copies[content]}"
+        distinct, owners = np.unique(ids, return_inverse=True)
+        return distinct.tolist(), owners
+
+    def select(self, chosen: NDArray[Any]) -> Self:
+        return replace(
+            self,
+            rows=self.rows[chosen],
+            contents=self.contents[chosen],
+            ids=None if self.ids is None else self.ids[chosen],
+            labels=self.labels[chosen],
+            attributes={name: values[chosen] for name, values in self.attributes.items()},
+        )
+
+    def digest(self) -> str:
+        """Changes with any input, label or id, and not with where the files lie."""
+        return digest(self.contents.tolist(), self.split_ids.tolist(), self.label_names, self.labels.tobytes())
+
+
+def texts(values: list[str]) -> Texts:
+    return np.array(values, dtype=object)
+
+
+def warn_of_similar_ids(ids: Texts, origin: str) -> None:
+    """One person under two ids is two units, and has a weaker guarantee than the one that is stated."""
+    first_spelling: dict[str, str] = {}
+    pairs = []
+    for written in dict.fromkeys(ids):
+        plain = re.sub(r"[\W_]+", "", re.sub(r"(?<!\d)0+(?=\d)", "", written.casefold()))
+        if first_spelling.setdefault(plain, written) != written:
+            pairs.append(f"{first_spelling[plain]!r} and {written!r}")
+    if pairs:
+        more = ", and more" if len(pairs) > 3 else ""
+        log.warning("%s: these ids look alike but count as different units: %s%s", origin, "; ".join(pairs[:3]), more)

@@ -1,0 +1,61 @@
+"""What every reader yields."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
+from functools import lru_cache
+from pathlib import Path
+from typing import Any, TypeVar
+
+from mixmin.data.cells import folded
+from mixmin.errors import InputError, suggest
+
+Value = TypeVar("Value")
+Column = str | tuple[str, ...]
+"""A column's name, or several names of which the first that is there counts."""
+
+
+@dataclass(frozen=True)
+class Row:
+    cells: Mapping[str, Any]
+    place: str
+    """The file and the row, for messages."""
+    folder: Path
+    """Where relative file names start."""
+
+    def read(self, column: Column, parse: Callable[[Any], Value]) -> Value:
+        """Parse one cell. A complaint about it gains the file, the row and the column."""
+        name = _find(tuple(self.cells), column)
+        if name is None:
+            wanted = spellings(column)[0]
+            raise InputError(f"{self.place}: there is no column {wanted!r}; {suggest(wanted, self.cells)}")
+        try:
+            return parse(self.cells[name])
+        except InputError as error:
+            raise InputError(f"{self.place}, column {name!r}: {error}") from error
+
+    def matches(self, wanted: Mapping[str, Iterable[str]]) -> bool:
+        return all(self.read(column, folded) in map(folded, values) for column, values in wanted.items())
+
+
+def spellings(column: Column) -> tuple[str, ...]:
+    return (column,) if isinstance(column, str) else column
+
+
+def require_distinct_columns(header: Iterable[str], place: str) -> None:
+    for name, count in Counter(name.strip() for name in header).items():
+        if name and count > 1:
+            raise InputError(f"{place}: {count} columns are named {name!r}")
+
+
+@lru_cache(maxsize=4096)
+def _find(header: tuple[str, ...], column: Column) -> str | None:
+    for spelling in spellings(column):
+        if spelling in header:
+            return spelling
+        for name in header:
+            if folded(name) == folded(spelling):
+                return name
+    return None

@@ -1,0 +1,72 @@
+"""Log-likelihoods that users computed themselves: a row for each record, a column for each source."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from mixmin.config.data import Data
+from mixmin.data import cells
+from mixmin.data.readers import read_rows
+from mixmin.data.records import Records, texts, warn_of_similar_ids
+from mixmin.data.row import Row
+from mixmin.data.sources import SINGLE_OUTPUT, Sources
+from mixmin.errors import InputError
+from mixmin.storage import digest
+
+
+def read_scores(path: Path, unit: str, cache: Path) -> tuple[Records[NDArray[np.float64]], Sources]:
+    """Columns are the unit's, then `SOURCE` for one weight vector or `OUTPUT|SOURCE` for one an output."""
+    ids, values = [], []
+    columns: list[str] = []
+    for row in read_rows(Data(path=str(path.absolute())), [unit], cache):
+        ids.append(row.read(unit, cells.unit_id))
+        names = _score_columns(row, unit)
+        columns = columns or names
+        if set(names) != set(columns):
+            raise InputError(f"{row.place}: every row needs the same columns, and this has {names}")
+        values.append(np.array([row.read(column, _log_likelihood) for column in columns]))
+    warn_of_similar_ids(texts(ids), str(path))
+
+    pairs = [[cells.text(part) for part in column.rpartition("|")[::2]] for column in columns]
+    if not pairs or len({bool(output) for output, _ in pairs}) != 1:
+        raise InputError(f"{path}: beside {unit!r}, name every column SOURCE, or every column OUTPUT|SOURCE")
+    outputs = list(dict.fromkeys(output for output, _ in pairs))
+    sources = list(dict.fromkeys(source for _, source in pairs))
+    offered = np.zeros((len(outputs), len(sources)), dtype=np.bool_)
+    scores = np.full((len(ids), *offered.shape), -np.inf)
+    for (output, source), column in zip(pairs, np.transpose(values), strict=True):
+        offered[outputs.index(output), sources.index(source)] = True
+        scores[:, outputs.index(output), sources.index(source)] = column
+    blank = np.isnan(scores)
+    unknown = (blank == offered).all(axis=2)
+    if partly := np.flatnonzero((blank.any(axis=2) & ~unknown).any(axis=1)).tolist():
+        raise InputError(
+            f"{path}, record {partly[0] + 1}: some scores are empty; leave all of an output's empty, for an "
+            "unknown label, or none"
+        )
+    scores[unknown] = 0
+    records = Records(
+        store=scores,
+        rows=np.arange(len(ids)),
+        contents=texts([digest(record.tobytes()) for record in scores]),
+        ids=texts(ids),
+        labels=np.empty((len(ids), 0), dtype=np.int8),
+        label_names=tuple(columns),
+    )
+    return records, Sources.unsized([output or SINGLE_OUTPUT for output in outputs], sources, offered)
+
+
+def _score_columns(row: Row, unit: str) -> list[str]:
+    """A column without a name is a spreadsheet's margin or a data frame's index."""
+    return [name for name in row.cells if cells.folded(name) not in ("", cells.folded(unit))]
+
+
+def _log_likelihood(cell: Any) -> float:
+    value = cells.number(cell) if cells.text(cell) else np.nan
+    if value == np.inf:
+        raise InputError("a log-likelihood cannot be +inf")
+    return value

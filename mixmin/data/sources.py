@@ -1,0 +1,45 @@
+"""What a mixture is made of, whatever the task."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from mixmin.data.cells import folded
+
+SINGLE_OUTPUT = "all"
+MAX_SOURCES = 10_000
+
+Weights = NDArray[np.float64]
+"""[outputs, sources], each row on the simplex."""
+
+
+@dataclass(frozen=True)
+class Sources:
+    """The sources, and the outputs that each get a weight vector over them. All of this is public."""
+
+    outputs: tuple[str, ...]
+    names: tuple[str, ...]
+    offered: NDArray[np.bool_]
+    """[outputs, sources]: whether the source has anything to teach the output."""
+    namesakes: NDArray[np.bool_]
+    """[outputs, sources]: whether what it teaches goes by the output's name."""
+    pools: NDArray[np.int64]
+    """Each source's pool. A pool is a set of records, which several sources may share."""
+    pool_sizes: NDArray[np.int64]
+
+    @classmethod
+    def unsized(cls, outputs: Sequence[str], names: Sequence[str], offered: NDArray[np.bool_]) -> Sources:
+        """Sources that are known by name alone."""
+        last_parts = [folded(name.rpartition("/")[2]) for name in names]
+        namesakes = np.array([[part == folded(output) for part in last_parts] for output in outputs])
+        pools = np.arange(len(names))
+        return cls(tuple(outputs), tuple(names), offered, namesakes & offered, pools, np.ones_like(pools))
+
+    def pool_shares(self, weights: Weights) -> NDArray[np.float64]:
+        """How often pretraining draws from each pool: its sources' weight, averaged over the outputs."""
+        shares = np.bincount(self.pools, weights.mean(axis=0), minlength=len(self.pool_sizes))
+        return np.asarray(shares / shares.sum())
