@@ -5,6 +5,7 @@ from __future__ import annotations
 import numpy as np
 from numpy.typing import ArrayLike
 
+from mixmin.errors import InputError
 from mixmin.mixture.scores import Array
 
 _SLACK = 1e-9
@@ -24,14 +25,14 @@ def cap_weights(
     start, pools = np.asarray(weights, dtype=np.float64), np.asarray(pools)
     limits = np.asarray(max_shares, dtype=np.float64)
     if limits.ndim != 1 or not (limits >= 0).all():
-        raise ValueError("max_shares must hold a number of at least 0 for each pool")
+        raise InputError("max_shares must hold a number of at least 0 for each pool")
     if start.ndim != 2 or pools.shape != start.shape[1:] or not np.isin(pools, range(len(limits))).all():
-        raise ValueError("weights must be [outputs, k], and pools an index into max_shares for each source")
+        raise InputError("weights must be [outputs, k], and pools an index into max_shares for each source")
     members = np.eye(len(limits))[pools.astype(np.intp)]
     if (start.mean(axis=0) @ members <= limits + _SLACK).all():
         return start
     if limits.sum() < 1 - _SLACK:
-        raise ValueError(f"max_shares add up to {limits.sum():.3g}, so no mixture fits them; they need 1")
+        raise InputError(f"max_shares add up to {limits.sum():.3g}, so no mixture fits them; they need 1")
     allowed = np.broadcast_to(True if offered is None else offered, start.shape).astype(np.float64)
     return _project(start, members, np.minimum(limits, 1), allowed)
 
@@ -44,7 +45,7 @@ def _project(start: Array, members: Array, limits: Array, allowed: Array) -> Arr
     constraints = [cp.sum(capped, axis=1) == 1, capped <= allowed, shares <= limits]
     cp.Problem(cp.Minimize(cp.sum_squares(capped - start)), constraints).solve(solver=cp.CLARABEL)
     if capped.value is None:
-        raise ValueError("no mixture of the sources on offer fits max_shares")
+        raise InputError("no mixture of the sources on offer fits max_shares")
     # The solver stops just inside its bounds; what it leaves there is a weight of 0.
     solution: Array = np.where(capped.value > 1e-7, capped.value, 0) * allowed
     solution /= solution.sum(axis=1, keepdims=True)

@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy.special import logsumexp
 
+from mixmin.errors import InputError
 from mixmin.mixture.inputs import as_cells, as_floats, number_units
 from mixmin.mixture.scores import Array, Likelihood, Scores, blank_unreadable, require_likelihood
 
@@ -26,7 +27,7 @@ def mixture_loss(
     cells, unit_numbers, shape = _read(log_likelihoods, units, likelihood)
     mixture = as_floats(weights, "weights")
     if mixture.shape not in (shape, cells.shape[1:], shape[-1:]):
-        raise ValueError(f"weights must have shape {list(shape)}, not {list(mixture.shape)}")
+        raise InputError(f"weights must have shape {list(shape)}, not {list(mixture.shape)}")
     with np.errstate(divide="ignore", over="ignore"):
         losses = -logsumexp(blank_unreadable(cells) + np.log(mixture), axis=2).mean(axis=1)
     return float(np.mean(np.bincount(unit_numbers, losses) / np.bincount(unit_numbers)))
@@ -48,7 +49,7 @@ def _read(
     require_likelihood(likelihood)
     cells, shape = as_cells(log_likelihoods)
     if not len(cells):
-        raise ValueError("log_likelihoods holds no records, so there is no loss")
+        raise InputError("log_likelihoods holds no records, so there is no loss")
     return cells, number_units(units, len(cells)), shape
 
 

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from mixmin.errors import InputError
 from mixmin.mixture.scores import Array
 
 
@@ -17,14 +18,14 @@ def as_floats(values: Any, name: str) -> Array:
         with np.errstate(all="ignore"):
             return np.asarray(values, dtype=np.float64)
     except (TypeError, ValueError, OverflowError):
-        raise ValueError(f"{name} must be a rectangular array of numbers") from None
+        raise InputError(f"{name} must be a rectangular array of numbers") from None
 
 
 def as_cells(log_likelihoods: Any) -> tuple[Array, tuple[int, ...]]:
     """A user's log-likelihoods as [records, outputs, k], and the shape of the weights that they expect."""
     cells = as_floats(log_likelihoods, "log_likelihoods")
     if cells.ndim not in (2, 3) or 0 in cells.shape[1:]:
-        raise ValueError("log_likelihoods must be [records, k] or [records, outputs, k], with k at least 1")
+        raise InputError("log_likelihoods must be [records, k] or [records, outputs, k], with k at least 1")
     return (cells if cells.ndim == 3 else cells[:, None]), cells.shape[1:]
 
 
@@ -35,7 +36,7 @@ def number_units(units: Any, num_records: int) -> NDArray[np.intp]:
     # Ids stay Python objects: in one array, a single float or string would change how all others are read.
     ids = np.asarray(units.tolist() if hasattr(units, "tolist") else units, dtype=object)
     if ids.shape != (num_records,) or not all(isinstance(one, Hashable) for one in ids):
-        raise ValueError("units must hold one id for each record")
+        raise InputError("units must hold one id for each record")
     numbers: dict[object, int] = {}
     # NaN differs from itself, which would make each record of such a unit count in full.
     return np.array([numbers.setdefault(one if one == one else None, len(numbers)) for one in ids], np.intp)

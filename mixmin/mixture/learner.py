@@ -3,18 +3,23 @@
 from __future__ import annotations
 
 import math
-from typing import Protocol
+from typing import Literal, Protocol, get_args
 
 import numpy as np
 from numpy.typing import ArrayLike
 
+from mixmin.errors import InputError
 from mixmin.mixture.label_rule import LabelRule
+from mixmin.mixture.published_rule import PublishedRule
 from mixmin.mixture.scores import Array, Likelihood, Scores, require_likelihood
 from mixmin.mixture.sequence_rule import SequenceRule
 from mixmin.mixture.simplex import normalise
 from mixmin.privacy.accounting import full_batch
 from mixmin.privacy.keys import SecretKey
 from mixmin.privacy.mechanism import GaussianMechanism, Observer
+
+Rule = Literal["adaptive", "published"]
+"""How to step: with settings that follow from the noise level, or by the published recipe."""
 
 CLIP_NORM = 1.0
 """The most that a unit adds to a step's sum. A rule clips harder or softer by choosing its `scale`."""
@@ -39,20 +44,23 @@ class StepRule(Protocol):
     def result(self) -> Array: ...
 
 
-_RULES: dict[Likelihood, type[LabelRule | SequenceRule]] = {"label": LabelRule, "sequence": SequenceRule}
-
-
 def plan_learner(
-    mu: float, *, num_units: float, num_outputs: int, num_sources: int, likelihood: Likelihood
+    mu: float,
+    *,
+    num_units: float,
+    num_outputs: int,
+    num_sources: int,
+    likelihood: Likelihood,
+    rule: Rule = "adaptive",
 ) -> GaussianMechanism:
     """The full-batch mechanism that spends exactly `mu` of Gaussian DP, chosen from public values alone."""
-    require_likelihood(likelihood)
+    kind = _rule_class(likelihood, rule)
     require_num_units(num_units)
     if not (mu > 0 and num_outputs >= 1 and num_sources >= 1):
-        raise ValueError("mu must be above 0, and there must be an output and a source")
-    if mu == math.inf:
+        raise InputError("mu must be above 0, and there must be an output and a source")
+    if mu == math.inf and rule == "adaptive":
         return full_batch(mu, _STEPS_WITHOUT_NOISE)
-    return full_batch(mu, _RULES[likelihood].plan_steps(1 / (mu * num_units), num_outputs, num_sources))
+    return full_batch(mu, kind.plan_steps(1 / (mu * num_units), num_outputs, num_sources))
 
 
 def descend(
@@ -64,6 +72,7 @@ def descend(
     num_units: float,
     prior: ArrayLike,
     likelihood: Likelihood,
+    rule: Rule = "adaptive",
     observer: Observer | None = None,
 ) -> Array:
     """Learn [outputs, k] weights from [records, outputs, k] log-likelihoods.
@@ -76,17 +85,18 @@ def descend(
         units: an integer for each record.
         num_units: the expected number of units. It sets step sizes only, and may be wrong by a factor of 2.
         prior: [outputs, k] weights to start from. A source with a weight of 0 is not on offer, and keeps it.
+        rule: the one that `mechanism` was planned for.
         observer: gets each step's noisy sum, [outputs, k], to which a unit adds a norm of at most 1.
     """
-    rule = step_rule(mechanism, num_units=num_units, prior=prior, likelihood=likelihood)
-    scores = Scores.read(log_likelihoods, units, offered=rule.weights > 0)
+    stepper = step_rule(mechanism, num_units=num_units, prior=prior, likelihood=likelihood, rule=rule)
+    scores = Scores.read(log_likelihoods, units, offered=stepper.weights > 0)
     for step in range(mechanism.steps):
-        total = np.einsum("tuk->tk", clipped_contributions(scores, rule))
+        total = np.einsum("tuk->tk", clipped_contributions(scores, stepper))
         noisy = mechanism.add_noise(total, CLIP_NORM, key, step)
-        rule.update(step, noisy / num_units)
+        stepper.update(step, noisy / num_units)
         if observer is not None:
             observer(step, noisy)
-    return rule.result()
+    return stepper.result()
 
 
 def clipped_contributions(scores: Scores, rule: StepRule) -> Array:
@@ -106,26 +116,40 @@ def clipped_contributions(scores: Scores, rule: StepRule) -> Array:
 
 
 def step_rule(
-    mechanism: GaussianMechanism, *, num_units: float, prior: ArrayLike, likelihood: Likelihood
+    mechanism: GaussianMechanism,
+    *,
+    num_units: float,
+    prior: ArrayLike,
+    likelihood: Likelihood,
+    rule: Rule = "adaptive",
 ) -> StepRule:
     """The rule that `descend` starts with. An audit replays the noisy sums through it to follow a run."""
-    require_likelihood(likelihood)
+    kind = _rule_class(likelihood, rule)
     require_num_units(num_units)
     if mechanism.sample_rate != 1:
-        raise ValueError("the learner reads every unit at every step, so its mechanism must be a full batch")
+        raise InputError("the learner reads every unit at every step, so its mechanism must be a full batch")
     noise_level = max(mechanism.noise_multiplier / math.sqrt(mechanism.steps) / num_units, _LEAST_NOISE)
-    return _RULES[likelihood](_read_prior(prior), noise_level, mechanism.steps)
+    return kind(_read_prior(prior), noise_level, mechanism.steps)
 
 
 def require_num_units(num_units: float) -> None:
     if not 0 < num_units < math.inf:
-        raise ValueError(f"num_units must be finite and above 0, not {num_units}")
+        raise InputError(f"num_units must be finite and above 0, not {num_units}")
+
+
+def _rule_class(likelihood: Likelihood, rule: Rule) -> type[LabelRule | SequenceRule | PublishedRule]:
+    require_likelihood(likelihood)
+    if rule not in get_args(Rule):
+        raise InputError(f"rule must be 'adaptive' or 'published', not {rule!r}")
+    if rule == "published":
+        return PublishedRule
+    return LabelRule if likelihood == "label" else SequenceRule
 
 
 def _read_prior(prior: ArrayLike) -> Array:
     weights = np.asarray(prior, dtype=np.float64)
     if weights.ndim != 2:
-        raise ValueError(f"prior must have shape [outputs, k], not {list(weights.shape)}")
+        raise InputError(f"prior must have shape [outputs, k], not {list(weights.shape)}")
     if not (np.isfinite(weights).all() and (weights >= 0).all() and weights.any(axis=1).all()):
-        raise ValueError("prior must be finite and at least 0, with a weight above 0 for each output")
+        raise InputError("prior must be finite and at least 0, with a weight above 0 for each output")
     return normalise(weights / weights.max(axis=1, keepdims=True), weights > 0)

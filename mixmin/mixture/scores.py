@@ -8,6 +8,8 @@ from typing import Literal, get_args
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from mixmin.errors import InputError
+
 Array = NDArray[np.float64]
 Likelihood = Literal["label", "sequence"]
 """What was scored: a label, which many sources explain about as well, or a text, which one explains best."""
@@ -29,7 +31,7 @@ class Scores:
         """Read [records, outputs, k] cells, of which only those `offered` ([outputs, k]) count."""
         cells, units = np.asarray(log_likelihoods), np.asarray(units)
         if cells.shape[1:] != offered.shape or units.shape != cells.shape[:1]:
-            raise ValueError(
+            raise InputError(
                 f"expected log-likelihoods of shape [records, {offered.shape[0]}, {offered.shape[1]}] "
                 "and one unit for each record"
             )
@@ -56,4 +58,4 @@ def blank_unreadable(cells: Array) -> Array:
 
 def require_likelihood(likelihood: str) -> None:
     if likelihood not in get_args(Likelihood):
-        raise ValueError(f"likelihood must be 'label' or 'sequence', not {likelihood!r}")
+        raise InputError(f"likelihood must be 'label' or 'sequence', not {likelihood!r}")

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from mixmin.errors import InputError
 from mixmin.mixture.inputs import as_cells, as_floats, number_units
 from mixmin.mixture.learner import descend, plan_learner
 from mixmin.mixture.scores import Array, Likelihood
@@ -85,5 +86,5 @@ def _prior_for_each_output(prior: Any, num_outputs: int, num_sources: int) -> Ar
     weights = np.ones(num_sources) if prior is None else as_floats(prior, "prior")
     if weights.shape not in ((num_sources,), (num_outputs, num_sources)):
         expected = f"[{num_sources}] or [{num_outputs}, {num_sources}]"
-        raise ValueError(f"prior must have shape {expected}, not {list(weights.shape)}")
+        raise InputError(f"prior must have shape {expected}, not {list(weights.shape)}")
     return np.broadcast_to(weights, (num_outputs, num_sources))

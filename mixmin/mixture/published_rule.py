@@ -1,0 +1,37 @@
+"""The step as published: 100 exponentiated steps of size 1 (Thudi et al., 2025), on gradients clipped at 1."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from mixmin.mixture.scores import Array
+from mixmin.mixture.simplex import normalise
+
+_STEPS = 100
+
+
+class PublishedRule:
+    """Follows the raw gradient L / (L·w), whatever the noise.
+
+    That gradient's norm is never below 1, so clipping leaves a bias that more data does not remove.
+    """
+
+    centre = 0.0
+
+    def __init__(self, prior: Array, noise_level: float, steps: int) -> None:
+        self.weights = prior
+        self.scale = np.ones_like(prior)
+        self._offered = prior > 0
+        self._log_weights = np.log(prior, out=np.full_like(prior, -np.inf), where=self._offered)
+
+    @staticmethod
+    def plan_steps(noise_level: float, num_outputs: int, num_sources: int) -> int:
+        return _STEPS
+
+    def update(self, step: int, noisy_mean: Array) -> None:
+        self._log_weights += noisy_mean
+        self._log_weights -= self._log_weights.max(axis=1, keepdims=True)
+        self.weights = normalise(np.exp(self._log_weights), self._offered)
+
+    def result(self) -> Array:
+        return self.weights
