@@ -1,26 +1,114 @@
-"""Try a model before it sees private data."""
+"""Try a model on made-up or public records, before it sees private ones."""
+
+from __future__ import annotations
 
 from dataclasses import dataclass
 
+import numpy as np
 import torch
-from torch import nn
+from torch import Tensor, nn
 
-from mixmin.privacy.clipping.clipper import Batch, Loss
+from mixmin.privacy.clipping.mixing import find_mixing
+from mixmin.privacy.clipping.objective import Batch, Loss, Objective, count_records, select
+from mixmin.privacy.clipping.one_pass import add_in_one_pass
+from mixmin.privacy.clipping.probe import Plan, make_plan, probe_records
+from mixmin.privacy.clipping.total import ClippedTotal
 from mixmin.privacy.errors import PrivacyRefusal
+
+_UNIT_SIZES = np.array([1, 1, 2])
+_TOLERANCE = 1e-3
+# A gradient that is zero in theory, as for the bias of attention keys, is all rounding error.
+_SHARE_OF_WHOLE = 0.05
 
 
 @dataclass(frozen=True)
 class ModelCheck:
-    """What a model that passed will cost."""
+    """What was learned of a model that passed."""
 
     slow_parameters: tuple[str, ...]
+    """Those with no fast rule. While one of them is trained, each unit takes a pass of its own."""
 
 
 def check_model(model: nn.Module, loss: Loss, batch: Batch) -> ModelCheck:
-    """Refuse a model that keeps statistics of its records."""
-    before = {name: buffer.clone() for name, buffer in model.named_buffers()}
-    loss(model, batch)
-    for name, buffer in model.named_buffers():
-        if not torch.equal(buffer, before[name]):
-            raise PrivacyRefusal(f"{name} keeps statistics of the records")
-    return ModelCheck(tuple(name for name, p in model.named_parameters() if p.requires_grad))
+    """Raise PrivacyRefusal, naming the layer, unless the model is fit for private training as it stands.
+
+    It must keep its buffers, compute each record by itself, and give the same clipped sum on the fast path
+    as by autograd. `batch` holds two or more different records, which must not be private. The model is
+    left as it was.
+    """
+    num_records = count_records(batch)
+    if num_records < 2:
+        raise ValueError("a model is checked on at least 2 different records")
+    objective = Objective(model, loss)
+    batch = select(batch, [index % num_records for index in range(_UNIT_SIZES.sum())])
+    batch = {name: value.to(objective.device) for name, value in batch.items()}
+    with torch.enable_grad():
+        _require_fixed_buffers(objective, batch)
+        if (layer := find_mixing(objective, batch)) is not None:
+            raise PrivacyRefusal(
+                f"{layer} makes one record's output depend on another's, so clipping cannot bound what a "
+                "unit contributes. Compute each record by itself, as GroupNorm and LayerNorm do."
+            )
+        plan = make_plan(objective, probe_records(batch))
+        if not plan.uncovered:
+            _require_agreement(objective, plan, batch)
+    return ModelCheck(tuple(objective.names[position] for position in sorted(plan.uncovered)))
+
+
+def _require_fixed_buffers(objective: Objective, batch: Batch) -> None:
+    with objective.repeatable_randomness(), objective.buffers_kept() as values:
+        losses = objective.losses(batch)
+        before = dict(values)
+        changed = [
+            name
+            for name, buffer in objective.model.named_buffers()
+            if name not in before or not _same(before[name], buffer)
+        ]
+    if changed:
+        raise PrivacyRefusal(
+            f"the buffer {changed[0]} changes with the records, and would be released without noise. "
+            "Keep its layer in eval() mode, or use one that keeps no statistics, such as GroupNorm."
+        )
+    if not losses.isfinite().all():
+        raise ValueError("the model cannot be checked: its loss on the given records is not finite")
+
+
+def _same(first: Tensor, second: Tensor) -> bool:
+    return first.shape == second.shape and bool(((first == second) | (first.isnan() & second.isnan())).all())
+
+
+def _require_agreement(objective: Objective, plan: Plan, batch: Batch) -> None:
+    groups = [0] * len(objective.parameters)
+    with objective.repeatable_randomness(), objective.buffers_kept():
+        # One forward pass for all units, as on the fast path, so that no ReLU falls the other way.
+        means = [part.mean() for part in objective.losses(batch).split(_UNIT_SIZES.tolist())]
+        if not means[0].requires_grad:
+            raise ValueError("the loss does not depend on any trained parameter")
+        units = []
+        for mean in means:
+            found = torch.autograd.grad(mean, objective.parameters, retain_graph=True, materialize_grads=True)
+            units.append(
+                {position: part.to_dense().to(objective.dtype) for position, part in enumerate(found)}
+            )
+
+    # Every unit is clipped, so that a wrong norm shows as well as a wrong gradient.
+    norms = [float(nn.utils.get_total_norm(unit.values())) for unit in units]
+    limit = min((norm for norm in norms if norm > 0), default=1.0) / 2
+    expected, actual = ClippedTotal(objective, groups, [limit]), ClippedTotal(objective, groups, [limit])
+    with objective.repeatable_randomness():
+        left_out = add_in_one_pass(objective, plan, batch, _UNIT_SIZES, actual)
+    for index, unit in enumerate(units):
+        if index not in left_out:
+            expected.add_unit(unit)
+
+    tolerance = max(_TOLERANCE, *(8 * torch.finfo(parameter.dtype).eps for parameter in objective.parameters))
+    errors = {
+        name: float((ours - theirs).norm() / (theirs.norm() + _SHARE_OF_WHOLE * limit))
+        for name, ours, theirs in zip(objective.names, actual.parts, expected.parts, strict=True)
+    }
+    worst = max(errors, key=errors.__getitem__)
+    if errors[worst] > tolerance:
+        raise PrivacyRefusal(
+            f"the clipped gradient of {worst} differs from autograd's by {errors[worst]:.1%}, so its norm "
+            "cannot be trusted. Look for a hook on its gradient, or freeze it."
+        )

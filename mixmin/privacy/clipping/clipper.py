@@ -1,9 +1,11 @@
-"""The sum over units of clipped gradients, by one backward pass a unit."""
+"""The sum over units of clipped gradients."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Collection
+from collections.abc import Collection, Iterable, Sequence
+from itertools import islice
+from numbers import Integral, Real
 from typing import Any
 
 import numpy as np
@@ -11,12 +13,26 @@ import torch
 from numpy.typing import ArrayLike, NDArray
 from torch import Tensor, nn
 
-Batch = dict[str, Tensor]
-Loss = Callable[[nn.Module, Batch], Tensor]
+from mixmin.privacy.clipping.batches import Load, pack_units, read_ahead
+from mixmin.privacy.clipping.objective import Batch, Loss, Objective, count_records, select
+from mixmin.privacy.clipping.one_pass import add_in_one_pass
+from mixmin.privacy.clipping.probe import Prober
+from mixmin.privacy.clipping.total import ClippedTotal
 
 
 class Clipper:
-    """Guarantee: adding or removing one unit moves `sum` by at most `clip_norm`."""
+    """Sums, over the units of a logical batch, the clipped gradient of each unit's mean loss.
+
+    Guarantee: adding or removing one unit moves `sum` by at most `clip_norm` in L2 norm, up to rounding,
+    whatever its records hold and however many they are. A gradient that is not finite counts as zero. The
+    model's buffers and `.grad`s are left as they were. This holds for a model that computes each record by
+    itself, and for one that a probe finds mixing them, which is then shown one unit at a time.
+
+    With `head_share`, the parameters named in `head` are clipped to sqrt(head_share) × clip_norm and the
+    rest to sqrt(1 - head_share) × clip_norm. With `autocast`, the forward pass is in bf16; norms and sums
+    are in fp32 (or fp64, for a model in fp64). A `clip_norm` of infinity clips nothing and guarantees
+    nothing: it is for baselines without privacy.
+    """
 
     def __init__(
         self,
@@ -29,45 +45,107 @@ class Clipper:
         head_share: float | None = None,
         autocast: bool = False,
     ) -> None:
-        self._model, self._loss, self._size, self._autocast = model, loss, physical_batch_size, autocast
-        self._parameters = {name: p for name, p in model.named_parameters() if p.requires_grad}
-        self._device = next(iter(self._parameters.values())).device
-        in_head = torch.cat([torch.full((p.numel(),), n in head) for n, p in self._parameters.items()])
-        shares = [(in_head | ~in_head, 1.0)]
-        if head_share is not None:
-            shares = [(in_head, head_share), (~in_head, 1 - head_share)]
-        self._limits = [(mask.to(self._device), math.sqrt(share) * clip_norm) for mask, share in shares]
+        if not isinstance(clip_norm, Real) or not float(clip_norm) > 0:
+            raise ValueError(f"clip_norm must be a number above 0, not {clip_norm!r}")
+        if not isinstance(physical_batch_size, Integral) or int(physical_batch_size) < 1:
+            raise ValueError(f"physical_batch_size must be an integer above 0, not {physical_batch_size!r}")
+        self._clip_norm = float(clip_norm)
+        self._objective = Objective(model, loss, autocast=autocast)
+        self._prober = Prober(self._objective)
+        self._physical_batch_size = physical_batch_size
+        self._groups, shares = _clipping_groups(self._objective.names, head, head_share)
+        self._limits = [math.sqrt(share) * clip_norm for share in shares]
 
-    def sum(self, units: NDArray[Any], load: Callable[[NDArray[np.intp]], Batch]) -> Tensor:
-        """The flat sum over units of the clipped gradient of the unit's mean loss."""
-        parameters = list(self._parameters.values())
-        total = torch.zeros(sum(p.numel() for p in parameters), device=self._device)
-        for unit in np.unique(units):
-            positions = np.flatnonzero(units == unit)
-            gradient = torch.zeros_like(total)
-            for start in range(0, len(positions), self._size):
-                batch = {
-                    k: v.to(self._device) for k, v in load(positions[start : start + self._size]).items()
-                }
-                with torch.autocast(self._device.type, torch.bfloat16, enabled=self._autocast):
-                    loss = self._loss(self._model, batch).float().sum() / len(positions)
-                parts = torch.autograd.grad(loss, parameters, materialize_grads=True)
-                gradient += torch.cat([part.reshape(-1) for part in parts])
-            if gradient.norm().isfinite():
-                for mask, limit in self._limits:
-                    total += gradient * mask * (limit / (gradient * mask).norm()).clamp(max=1)
-        return total
+    @property
+    def clip_norm(self) -> float:
+        """The most that one unit can move the sum: what the noise must be scaled to."""
+        return self._clip_norm
+
+    def sum(self, units: NDArray[Any], load: Load) -> Tensor:
+        """One flat tensor on the model's device: the trained parameters, in `named_parameters()` order.
+
+        `units[i]` is the unit of record i, and `load(positions)` gives those records. Two physical batches
+        are held at a time, however many there are.
+        """
+        packs = pack_units(_as_unit_ids(units), self._physical_batch_size)
+        batches = read_ahead([read for pack in packs for read in pack.reads], load, self._objective.device)
+        total = ClippedTotal(self._objective, self._groups, self._limits)
+        with torch.enable_grad():
+            for pack in packs:
+                if len(pack.sizes) == 1:
+                    total.add_unit(self._unit_gradient(islice(batches, len(pack.reads)), int(pack.sizes[0])))
+                else:
+                    self._add_units(next(batches), pack.sizes, total)
+        return total.finish()
 
     def unflatten(self, flat: Tensor) -> dict[str, Tensor]:
         """Views of `flat`, by parameter name."""
-        parts = flat.split([p.numel() for p in self._parameters.values()])
-        return {n: part.view(p.shape) for (n, p), part in zip(self._parameters.items(), parts, strict=True)}
+        names, parameters = self._objective.names, self._objective.parameters
+        parts = flat.split([parameter.numel() for parameter in parameters])
+        return {name: part.view(p.shape) for name, part, p in zip(names, parts, parameters, strict=True)}
+
+    def _add_units(self, batch: Batch, sizes: NDArray[np.intp], total: ClippedTotal) -> None:
+        remaining: Sequence[int] = range(len(sizes))
+        if (plan := self._prober.plan_for(batch)) is not None:
+            remaining = add_in_one_pass(self._objective, plan, batch, sizes, total)
+        ends = np.cumsum(sizes)
+        for unit in remaining:
+            records = select(batch, slice(ends[unit] - sizes[unit], ends[unit]))
+            total.add_unit(self._unit_gradient([records], int(sizes[unit])))
+
+    def _unit_gradient(self, batches: Iterable[Batch], num_records: int) -> dict[int, Tensor]:
+        """The gradient of one unit's mean loss by plain autograd, which needs no rule."""
+        objective = self._objective
+        gradients: dict[int, Tensor] = {}
+        for batch in batches:
+            with objective.buffers_kept():
+                loss = objective.losses(batch).to(objective.dtype).sum() / num_records
+                if not loss.requires_grad:
+                    continue
+                found = torch.autograd.grad(loss, objective.parameters, allow_unused=True)
+            for position, gradient in enumerate(found):
+                if gradient is not None:
+                    part = gradient.to_dense().to(objective.dtype)
+                    gradients[position] = gradients[position] + part if position in gradients else part
+        return gradients
 
 
 def clipped_gradient_sum(
     model: nn.Module, loss: Loss, batch: Batch, *, units: ArrayLike | Tensor, clip_norm: float
 ) -> dict[str, Tensor]:
-    """The sum over units of the clipped gradient of the unit's mean loss."""
-    ids = np.asarray(units)
-    clipper = Clipper(model, loss, clip_norm=clip_norm, physical_batch_size=max(1, len(ids)))
-    return clipper.unflatten(clipper.sum(ids, lambda rows: {k: v[rows] for k, v in batch.items()}))
+    """The sum over units of the clipped gradient of the unit's mean loss, by parameter name.
+
+    `batch` is a dict of tensors with the records first, `loss(model, batch)` gives one loss a record, and
+    `units` holds an integer a record, in any order. No noise is added, and no gradient is left on the model.
+
+    Guarantee: that of `Clipper`. Adding or removing one unit moves the sum by at most `clip_norm`.
+    """
+    if not isinstance(clip_norm, Real) or not 0 < float(clip_norm) < math.inf:
+        raise ValueError(f"clip_norm must be a finite number above 0, not {clip_norm!r}")
+    ids, num_records = _as_unit_ids(units), count_records(batch)
+    if len(ids) != num_records:
+        raise ValueError(f"units must hold one integer a record: it has {len(ids)}, the batch {num_records}")
+    clipper = Clipper(model, loss, clip_norm=clip_norm, physical_batch_size=max(1, num_records))
+    return clipper.unflatten(clipper.sum(ids, lambda positions: select(batch, torch.from_numpy(positions))))
+
+
+def _as_unit_ids(units: ArrayLike | Tensor) -> NDArray[Any]:
+    ids = np.asarray(units.detach().cpu() if isinstance(units, Tensor) else units)
+    if ids.ndim != 1 or (ids.size and ids.dtype.kind not in "iu"):
+        raise ValueError(f"units must be one integer a record, not {ids.dtype} of shape {ids.shape}")
+    return ids
+
+
+def _clipping_groups(
+    names: Sequence[str], head: Collection[str], head_share: float | None
+) -> tuple[list[int], list[float]]:
+    """The group of each parameter, and each group's share of the squared clip norm."""
+    if unknown := sorted(set(head) - set(names)):
+        raise ValueError(f"head names parameters that are not trained: {', '.join(unknown)}")
+    if head_share is None:
+        return [0] * len(names), [1.0]
+    if not 0 < head_share < 1:
+        raise ValueError(f"head_share must be above 0 and below 1, not {head_share}")
+    if not head:
+        raise ValueError("head_share needs the names of the head's parameters in head")
+    return [int(name in head) for name in names], [1 - head_share, head_share]

@@ -1,0 +1,88 @@
+"""Each unit's gradient of a convolution's weight, in one, two or three dimensions."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from mixmin.privacy.clipping.gradients import Outer, cheaper_to_form
+
+# Patches repeat each input once for every cell of the kernel, so only this many numbers are copied at a time.
+_PATCH_NUMBERS_ON_CPU = 2**19
+_PATCH_NUMBERS_ON_ACCELERATOR = 2**26
+
+
+@dataclass(frozen=True)
+class Convolution:
+    """The geometry of one call."""
+
+    weight_shape: Sequence[int]
+    stride: Sequence[int]
+    padding: Sequence[tuple[int, int]]
+    """Before and after, for each spatial dimension."""
+    dilation: Sequence[int]
+    groups: int
+
+    def gradients(self, inputs: Tensor, outputs: Tensor, num_units: int) -> Tensor | Outer:
+        """From the inputs and the outputs' gradient, both [records, channels, *space]."""
+        if self.groups > 1:
+            return self._as_groups(inputs, outputs, num_units)
+        height, width = self.weight_shape[0], math.prod(self.weight_shape[1:])
+        left = outputs.movedim(1, -1).reshape(num_units, -1, height)
+        terms = left.shape[1]
+        if not cheaper_to_form(terms, height, width):
+            return Outer(left, self._patches(inputs).reshape(num_units, terms, width), height)
+
+        limit = _PATCH_NUMBERS_ON_CPU if inputs.is_cpu else _PATCH_NUMBERS_ON_ACCELERATOR
+        if terms * width > 4 * limit:
+            pairs = zip(inputs.chunk(num_units), outputs.chunk(num_units), strict=True)
+            return torch.stack([self._weight_gradient(*pair, copies=1) for pair in pairs])
+        patches = self._patches(inputs).unflatten(0, (num_units, -1))
+        formed = left.new_empty(num_units, height, width)
+        step = max(1, limit // (terms * width))
+        for start in range(0, num_units, step):
+            some = slice(start, start + step)
+            torch.bmm(left[some].mT, patches[some].reshape(-1, terms, width), out=formed[some])
+        if len(self.stride) == 1:
+            return formed.view(num_units, *self.weight_shape)
+        return formed.view(num_units, height, *self.weight_shape[2:], -1).movedim(-1, 2)
+
+    def _patches(self, inputs: Tensor) -> Tensor:
+        """A view of [records, *output space, *patch], a patch being ordered as `channels_last` orders it."""
+        patches = inputs.movedim(1, -1)
+        if any(before or after for before, after in self.padding):
+            patches = functional.pad(patches, [0, 0, *self._pad_widths()])
+        patches = patches.contiguous()
+        geometry = zip(self.weight_shape[2:], self.stride, self.dilation, strict=True)
+        for axis, (size, stride, dilation) in enumerate(geometry, start=1):
+            patches = patches.unfold(axis, dilation * (size - 1) + 1, stride)[..., ::dilation]
+        return patches if len(self.stride) == 1 else patches.movedim(len(self.stride) + 1, -1)
+
+    def _as_groups(self, inputs: Tensor, outputs: Tensor, num_units: int) -> Tensor:
+        """Lay the units side by side as further groups of channels, and ask for one weight gradient."""
+        inputs, outputs = (
+            tensor.unflatten(0, (num_units, -1)).transpose(0, 1).flatten(1, 2).contiguous()
+            for tensor in (inputs, outputs)
+        )
+        return self._weight_gradient(inputs, outputs, copies=num_units).unflatten(0, (num_units, -1))
+
+    def _weight_gradient(self, inputs: Tensor, outputs: Tensor, *, copies: int) -> Tensor:
+        padding = [before for before, _ in self.padding]
+        if any(before != after for before, after in self.padding):
+            inputs, padding = functional.pad(inputs, self._pad_widths()), [0] * len(padding)
+        weight = inputs.new_empty(copies * self.weight_shape[0], *self.weight_shape[1:])
+        geometry = (self.stride, padding, self.dilation, False, [0] * len(padding), copies * self.groups)
+        only_weight = (False, True, False)
+        found: Tensor
+        _, found, _ = torch.ops.aten.convolution_backward(
+            outputs, inputs, weight, None, *geometry, only_weight
+        )
+        return found
+
+    def _pad_widths(self) -> list[int]:
+        return [width for pair in reversed(self.padding) for width in pair]

@@ -1,0 +1,160 @@
+"""One parameter's gradient for each of several units, formed only where that is cheaper than not forming it.
+
+A weight's gradient is a sum of outer products, one for each token or pixel. Its norm follows from two Gram
+matrices, and the clipped sum from one product (book-keeping: Bu et al., ICML 2023).
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+# Writing one number of a unit's gradient and reading it twice takes about as long as this many multiply-adds.
+_COST_OF_FORMING = 40
+# A longer sum of squares in single precision can drop its small terms.
+_LONGEST_SUM = 4096
+# Added to squared lengths, so that a huge factor times one whose square underflows is still seen.
+_UNDERFLOW = 1e-30
+
+
+def channels_last(gradient: Tensor, *, leading: int = 0) -> Tensor:
+    """The order in which gradients are held: for a convolution, that in which patches are fastest to copy."""
+    return gradient.movedim(leading + 1, -1) if gradient.ndim - leading >= 4 else gradient
+
+
+def squared_norms(rows: Tensor) -> Tensor:
+    """[units, numbers] to [units], in double precision."""
+    whole = rows.shape[1] // _LONGEST_SUM * _LONGEST_SUM
+    squares: Tensor = torch.linalg.vector_norm(rows[:, whole:], dim=1).double().square()
+    if whole:
+        blocks = rows[:, :whole].unflatten(1, (-1, _LONGEST_SUM))
+        squares += torch.linalg.vector_norm(blocks, dim=2).double().square().sum(1)
+    return squares
+
+
+def cheaper_to_form(terms: int, height: int, width: int) -> bool:
+    """Whether a [height, width] sum of `terms` outer products is cheaper to form than to leave in factors."""
+    return terms * terms * (height + width) > _COST_OF_FORMING * height * width
+
+
+@dataclass
+class Outer:
+    """For each unit, the sum over terms of left ⊗ right."""
+
+    left: Tensor
+    """[units, terms, height]; or [units, terms] of row numbers, which stand for one-hot vectors."""
+    right: Tensor
+    """[units, terms, width]"""
+    height: int
+
+    @property
+    def is_lookup(self) -> bool:
+        return self.left.ndim == 2
+
+    def to(self, dtype: torch.dtype) -> Outer:
+        return Outer(self.left if self.is_lookup else self.left.to(dtype), self.right.to(dtype), self.height)
+
+    def form(self, onto: Tensor | None = None) -> Tensor:
+        """[units, height × width], added in place to `onto` if that is given."""
+        num_units, _, width = self.right.shape
+        if not self.is_lookup:
+            if onto is None:
+                return torch.bmm(self.left.mT, self.right).flatten(1)
+            return onto.view(num_units, self.height, width).baddbmm_(self.left.mT, self.right).flatten(1)
+        if onto is None:
+            onto = self.right.new_zeros(num_units, self.height * width)
+        rows = self.left + self.height * torch.arange(num_units, device=self.left.device)[:, None]
+        onto.view(-1, width).index_add_(0, rows.flatten(), self.right.flatten(0, 1))
+        return onto
+
+    def left_gram(self, other: Outer) -> Tensor:
+        """[units, own terms, other's terms]: the inner products of the left factors."""
+        if self.is_lookup and other.is_lookup:
+            return self.left[:, :, None] == other.left[:, None, :]
+        if self.is_lookup:
+            return other.left_gram(self).mT
+        if other.is_lookup:
+            return self.left.gather(2, other.left[:, None, :].expand(-1, self.left.shape[1], -1))
+        return _gram(self.left, other.left)
+
+    def add_to(self, total: Tensor, weights: Tensor) -> None:
+        """Add the units' gradients, each times its weight, to the flat `total`."""
+        left, right, matrix = self.left, self.right, total.view(self.height, -1)
+        if self.is_lookup or right.shape[2] <= self.height:
+            right = right * weights[:, None, None]
+        else:
+            left = left * weights[:, None, None]
+        if self.is_lookup:
+            matrix.index_add_(0, left.flatten(), right.flatten(0, 1))
+        else:
+            matrix.addmm_(left.flatten(0, 1).T, right.flatten(0, 1))
+
+
+def _gram(first: Tensor, second: Tensor) -> Tensor:
+    if first is second and first.shape[1] == 1:
+        return torch.linalg.vector_norm(first, dim=2, keepdim=True).square_()  # type: ignore[no-any-return]
+    return torch.bmm(first, second.mT)
+
+
+class UnitGradients:
+    """All uses of one parameter, by units that hold equally many records."""
+
+    def __init__(self, dtype: torch.dtype) -> None:
+        self._dtype = dtype
+        self._formed: Tensor | None = None
+        self._factored: list[Outer] = []
+
+    def add(self, part: Tensor | Outer) -> None:
+        """Take in one use: factors, or a tensor of [units, *the parameter's shape] that may be written to."""
+        if isinstance(part, Tensor):
+            rows = channels_last(part, leading=1).reshape(len(part), -1).to(self._dtype).contiguous()
+            self._formed = rows if self._formed is None else self._formed.add_(rows)
+        else:
+            self._factored.append(part)
+        if self._formed is not None or self._cheaper_to_form():
+            for outer in self._factored:
+                self._formed = outer.to(self._dtype).form(self._formed)
+            self._factored.clear()
+
+    def _cheaper_to_form(self) -> bool:
+        terms = sum(outer.right.shape[1] for outer in self._factored)
+        height, width = self._factored[0].height, self._factored[0].right.shape[2]
+        if all(outer.is_lookup for outer in self._factored):
+            return terms * terms > _COST_OF_FORMING * height
+        return cheaper_to_form(terms, height, width)
+
+    def measure(self) -> tuple[Tensor, Tensor | None]:
+        """Each unit's squared norm and, for factors, what it would be if no term cancelled another.
+
+        The rounding error of the first is proportional to the second.
+        """
+        if self._formed is not None:
+            return squared_norms(self._formed), None
+        factored = [outer.to(self._dtype) for outer in self._factored]
+        squares, lengths = [], []
+        for position, outer in enumerate(factored):
+            for other in factored[position:]:
+                left, right = outer.left_gram(other), _gram(outer.right, other.right)
+                if other is outer:
+                    diagonals = [
+                        gram.diagonal(dim1=1, dim2=2).double() + _UNDERFLOW for gram in (left, right)
+                    ]
+                    lengths.append((diagonals[0] * diagonals[1]).sqrt().sum(1))
+                square = right.mul_(left).sum(2).sum(1, dtype=torch.float64)
+                squares.append(square if other is outer else 2 * square)
+        return sum(squares[1:], squares[0]), sum(lengths[1:], lengths[0]).square()
+
+    def keep(self, units: Tensor) -> None:
+        """Drop all other units. A weight of zero would not do: 0 × NaN is NaN."""
+        if self._formed is not None:
+            self._formed = self._formed[units]
+        self._factored = [Outer(o.left[units], o.right[units], o.height) for o in self._factored]
+
+    def add_to(self, total: Tensor, weights: Tensor) -> None:
+        """Add the units' gradients, each times its weight, to the flat `total`."""
+        if self._formed is not None:
+            total.addmv_(self._formed.T, weights)
+        for outer in self._factored:
+            outer.to(self._dtype).add_to(total, weights)

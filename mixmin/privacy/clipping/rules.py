@@ -1,0 +1,289 @@
+"""How each unit's gradient follows from a function's input and the gradient of its output.
+
+Rules belong to torch's functions, not to modules. What `F.linear` computes is known whoever calls it, so a
+subclass with its own `forward`, or a weight used outside its module, cannot make a rule wrong.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from mixmin.privacy.clipping.convolution import Convolution
+from mixmin.privacy.clipping.gradients import Outer
+
+Rule = Callable[[Tensor, Tensor, int], Tensor | Outer]
+"""From the input, the output's gradient and the number of units that share their rows equally, in order.
+
+A tensor that it returns is [units, *the operand's shape], in memory of its own.
+"""
+
+
+@dataclass(frozen=True)
+class Site:
+    """A call in which every row of the output is made from the same row of the input, and from operands."""
+
+    rows: int
+    """The first dimension of the output."""
+    operands: Sequence[tuple[Tensor | None, Rule]]
+    input: Tensor | None = None
+    """Left out where no rule reads it."""
+
+
+def find_site(function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Site | None:
+    """Describe a call, if there is a rule for this function with these arguments."""
+    describe = _SITES.get(function)
+    try:
+        return describe(*args, **kwargs) if describe else None
+    except TypeError:  # An argument that the rule does not know, such as `alpha` or `out`.
+        return None
+
+
+def _sum_to(shape: Sequence[int], rows: Tensor, num_units: int) -> Tensor:
+    """Undo, for each unit, the broadcasting of `shape` to that of `rows`."""
+    padded = (1,) * (rows.ndim - len(shape)) + tuple(shape)
+    axes = [axis + 1 for axis, size in enumerate(padded) if size == 1]
+    return rows.unflatten(0, (num_units, -1)).sum(axes).reshape(num_units, *shape)
+
+
+def _shift(shape: Sequence[int]) -> Rule:
+    return lambda _, outputs, num_units: _sum_to(shape, outputs, num_units)
+
+
+def _channel_sums(rows: Tensor, num_units: int) -> Tensor:
+    per_record = rows.sum(list(range(2, rows.ndim))) if rows.ndim > 2 else rows
+    return per_record.unflatten(0, (num_units, -1)).sum(1)
+
+
+def _channel_shift(_: Tensor, outputs: Tensor, num_units: int) -> Tensor:
+    return _channel_sums(outputs, num_units)
+
+
+def _outer(left: Tensor, right: Tensor, num_units: int) -> Outer:
+    height, width = left.shape[-1], right.shape[-1]
+    return Outer(left.reshape(num_units, -1, height), right.reshape(num_units, -1, width), height)
+
+
+def _product(input: Tensor, weight: Tensor, bias: Tensor | None, rule: Rule) -> Site | None:
+    if input.ndim < 2 or weight.ndim != 2 or (bias is not None and bias.ndim != 1):
+        return None
+    return Site(len(input), [(weight, rule), (bias, _shift(() if bias is None else bias.shape))], input)
+
+
+def _linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Site | None:
+    return _product(
+        input, weight, bias, lambda inputs, outputs, num_units: _outer(outputs, inputs, num_units)
+    )
+
+
+def _addmm(input: Tensor, mat1: Tensor, mat2: Tensor) -> Site | None:
+    return _product(mat1, mat2, input, _outer)
+
+
+def _matmul(input: Tensor, other: Tensor) -> Site | None:
+    return _product(input, other, None, _outer)
+
+
+def _convolution(
+    input: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    stride: int | Sequence[int] = 1,
+    padding: int | Sequence[int] | str = 0,
+    dilation: int | Sequence[int] = 1,
+    groups: int = 1,
+) -> Site | None:
+    if input.ndim != weight.ndim:
+        return None
+
+    def per_axis(value: int | Sequence[int]) -> list[int]:
+        values = [value] if isinstance(value, int) else list(value)
+        return values * (weight.ndim - 2) if len(values) == 1 else values
+
+    if padding == "same":
+        spans = [step * (size - 1) for step, size in zip(per_axis(dilation), weight.shape[2:], strict=True)]
+        sides = [(span // 2, span - span // 2) for span in spans]
+    else:
+        sides = [(side, side) for side in per_axis(0 if isinstance(padding, str) else padding)]
+    geometry = Convolution(weight.shape, per_axis(stride), sides, per_axis(dilation), groups)
+    return Site(len(input), [(weight, geometry.gradients), (bias, _channel_shift)], input)
+
+
+def _embedding(
+    input: Tensor,
+    weight: Tensor,
+    padding_idx: int | None = None,
+    max_norm: float | None = None,
+    norm_type: float = 2.0,
+    scale_grad_by_freq: bool = False,
+    sparse: bool = False,
+) -> Site | None:
+    if input.ndim == 0 or max_norm is not None or scale_grad_by_freq:
+        return None
+
+    def rule(ids: Tensor, outputs: Tensor, num_units: int) -> Outer:
+        if padding_idx is not None:
+            outputs = outputs.masked_fill((ids == padding_idx % len(weight))[..., None], 0)
+        rows = ids.reshape(num_units, -1).long()
+        return Outer(rows, outputs.reshape(*rows.shape, -1), len(weight))
+
+    return Site(len(input), [(weight, rule)], input)
+
+
+def _trailing_norm(
+    normalize: Callable[[Tensor], Tensor],
+    input: Tensor,
+    shape: Sequence[int],
+    weight: Tensor | None,
+    bias: Tensor | None,
+) -> Site | None:
+    if input.ndim <= len(shape):
+        return None
+
+    def scale(inputs: Tensor, outputs: Tensor, num_units: int) -> Tensor:
+        return _sum_to(shape, normalize(inputs).mul_(outputs), num_units)
+
+    return Site(len(input), [(weight, scale), (bias, _shift(shape))], input)
+
+
+def _layer_norm(
+    input: Tensor,
+    normalized_shape: Sequence[int],
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    eps: float = 1e-5,
+) -> Site | None:
+    normalize = partial(functional.layer_norm, normalized_shape=normalized_shape, eps=eps)
+    return _trailing_norm(normalize, input, normalized_shape, weight, bias)
+
+
+def _rms_norm(
+    input: Tensor, normalized_shape: Sequence[int], weight: Tensor | None = None, eps: float | None = None
+) -> Site | None:
+    normalize = partial(functional.rms_norm, normalized_shape=list(normalized_shape), eps=eps)
+    return _trailing_norm(normalize, input, normalized_shape, weight, None)
+
+
+def _channel_norm(
+    normalize: Callable[[Tensor], Tensor], input: Tensor, weight: Tensor | None, bias: Tensor | None
+) -> Site:
+    def scale(inputs: Tensor, outputs: Tensor, num_units: int) -> Tensor:
+        return _channel_sums(normalize(inputs).mul_(outputs), num_units)
+
+    return Site(len(input), [(weight, scale), (bias, _channel_shift)], input)
+
+
+def _group_norm(
+    input: Tensor,
+    num_groups: int,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    eps: float = 1e-5,
+) -> Site:
+    def normalize(inputs: Tensor) -> Tensor:
+        return torch.group_norm(inputs, num_groups, eps=eps)
+
+    return _channel_norm(normalize, input, weight, bias)
+
+
+def _batch_norm(
+    input: Tensor,
+    running_mean: Tensor | None,
+    running_var: Tensor | None,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    training: bool = False,
+    momentum: float = 0.1,
+    eps: float = 1e-5,
+) -> Site | None:
+    if training or running_mean is None or running_var is None:
+        return None
+
+    def normalize(inputs: Tensor) -> Tensor:
+        return functional.batch_norm(inputs, running_mean.to(inputs), running_var.to(inputs), eps=eps)
+
+    return _channel_norm(normalize, input, weight, bias)
+
+
+def _instance_norm(
+    input: Tensor,
+    running_mean: Tensor | None = None,
+    running_var: Tensor | None = None,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    use_input_stats: bool = True,
+    momentum: float = 0.1,
+    eps: float = 1e-5,
+) -> Site | None:
+    if use_input_stats:
+        return _group_norm(input, input.shape[1], weight, bias, eps)
+    return _batch_norm(input, running_mean, running_var, weight, bias, eps=eps)
+
+
+def _rows_and_operand(first: object, second: object) -> tuple[Tensor, Tensor] | None:
+    """Of two arguments, the one that has the rows and the one that is broadcast over them."""
+    if isinstance(first, Tensor) and isinstance(second, Tensor):
+        for rows, operand in (first, second), (second, first):
+            if rows.ndim > operand.ndim or (rows.ndim == operand.ndim > 0 and len(operand) == 1 < len(rows)):
+                return rows, operand
+    return None
+
+
+def _add(input: object, other: object) -> Site | None:
+    if (pair := _rows_and_operand(input, other)) is None:
+        return None
+    return Site(len(pair[0]), [(pair[1], _shift(pair[1].shape))])
+
+
+def _multiply(input: object, other: object) -> Site | None:
+    if (pair := _rows_and_operand(input, other)) is None:
+        return None
+    rows, operand = pair
+
+    def scale(inputs: Tensor, outputs: Tensor, num_units: int) -> Tensor:
+        return _sum_to(operand.shape, inputs * outputs, num_units)
+
+    return Site(len(rows), [(operand, scale)], rows)
+
+
+def _expand(input: Tensor, *sizes: Any) -> Site | None:
+    shape = input.detach().expand(*sizes).shape
+    if len(shape) > input.ndim or (input.ndim > 0 and len(input) == 1):
+        return Site(shape[0], [(input, _shift(input.shape))])
+    return None
+
+
+def _repeat(input: Tensor, *sizes: Any) -> Site | None:
+    counts = sizes if isinstance(sizes[0], int) else sizes[0]
+    if any(count != 1 for count in counts[1:]) or (len(counts) == input.ndim and len(input) != 1):
+        return None
+    return Site(counts[0], [(input, _shift(input.shape))])
+
+
+OUT_OF_PLACE: dict[Callable[..., Any], Callable[..., Any]] = {
+    **dict.fromkeys([Tensor.add_, Tensor.__iadd__], Tensor.add),
+    **dict.fromkeys([Tensor.mul_, Tensor.__imul__], Tensor.mul),
+}
+
+_SITES: dict[Callable[..., Any], Callable[..., Site | None]] = {
+    functional.linear: _linear,
+    torch.addmm: _addmm,
+    **dict.fromkeys([torch.matmul, torch.mm, Tensor.matmul, Tensor.mm, Tensor.__matmul__], _matmul),
+    **dict.fromkeys([functional.conv1d, functional.conv2d, functional.conv3d], _convolution),
+    functional.embedding: _embedding,
+    functional.layer_norm: _layer_norm,
+    **dict.fromkeys([functional.rms_norm, torch.rms_norm], _rms_norm),
+    functional.group_norm: _group_norm,
+    functional.batch_norm: _batch_norm,
+    functional.instance_norm: _instance_norm,
+    **dict.fromkeys([torch.add, Tensor.add, Tensor.__add__, Tensor.__radd__], _add),
+    **dict.fromkeys([torch.mul, Tensor.mul, Tensor.__mul__, Tensor.__rmul__], _multiply),
+    Tensor.expand: _expand,
+    Tensor.repeat: _repeat,
+}

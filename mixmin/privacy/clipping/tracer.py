@@ -1,0 +1,161 @@
+"""Watch a forward pass for the calls in which parameters meet records, and tap their gradients.
+
+A tapped call runs on detached operands, so autograd computes no weight gradient for it. It also means that a
+parameter which autograd can still reach from the loss has a use that no rule covers: none can slip through.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from mixmin.privacy.clipping.objective import Batch, Objective
+from mixmin.privacy.clipping.rules import OUT_OF_PLACE, Rule, Site, find_site
+
+SiteKey = tuple[Callable[..., Any], frozenset[int]]
+"""A function, and the positions of the parameters behind its operands."""
+
+# After one of these, which row is whose may depend on the data, and a probe of a few records cannot tell.
+_REORDERING = frozenset(
+    getattr(owner, name)
+    for owner in (torch, Tensor)
+    for name in ("argsort", "argwhere", "masked_select", "nonzero", "randperm", "sort", "topk", "unique")
+    if hasattr(owner, name)
+)
+
+
+@dataclass(frozen=True)
+class Operand:
+    """A parameter, or a tensor computed from parameters before any tap, such as resized positions."""
+
+    tensor: Tensor
+    sources: frozenset[int]
+    history: object
+    """Its `grad_fn` when it was made. If that has changed, it was since written to."""
+
+
+@dataclass(frozen=True)
+class Tap:
+    """One tapped call."""
+
+    key: SiteKey
+    rows_per_record: int
+    operands: Sequence[tuple[Operand, Rule]]
+
+
+Listener = Callable[[Tap, Tensor | None, Tensor], None]
+"""Called during the backward pass with a tap, its input and the gradient of its output."""
+
+
+class _Listen(torch.autograd.Function):
+    """The identity, whose backward pass is overheard. In-place changes to its output come after it."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, output: Tensor, anchor: Tensor, input: Tensor | None, tap: Tap, to: Listener
+    ) -> Tensor:
+        ctx.save_for_backward(input)
+        ctx.tap, ctx.listener = tap, to
+        return output.detach()
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        with torch.autocast(gradient.device.type, enabled=False):
+            ctx.listener(ctx.tap, ctx.saved_tensors[0], gradient)
+        return gradient, None, None, None, None
+
+
+class Trace(TorchFunctionMode):
+    """One forward pass, with taps at the sites that `may_tap` allows."""
+
+    def __init__(
+        self, objective: Objective, batch: Batch, may_tap: Callable[[SiteKey], bool], listener: Listener
+    ) -> None:
+        super().__init__()
+        self._parameters, self._may_tap, self._listener = objective.parameters, may_tap, listener
+        self._num_records = len(next(iter(batch.values())))
+        self._operands = {id(p): Operand(p, frozenset([i]), None) for i, p in enumerate(self._parameters)}
+        # Every tap depends on the anchor, so asking for the anchor's gradient runs them all.
+        self._anchor = torch.zeros((), device=objective.device, requires_grad=True)
+        self._reordered = False
+        self.layout: list[tuple[SiteKey, int]] = []
+        """Each tap's key and rows for a record, in order."""
+        with self:
+            self.losses = objective.losses(batch)
+        self._operands.clear()
+
+    def backward(self, weights: Tensor, *, retain_graph: bool = False) -> set[int]:
+        """Differentiate the weighted losses. Returns the parameters that have a use without a tap."""
+        if not self.losses.requires_grad:
+            return set()
+        wanted, weights = [*self._parameters, self._anchor], weights.to(self.losses)
+        found = torch.autograd.grad(
+            self.losses, wanted, weights, retain_graph=retain_graph, allow_unused=True
+        )
+        return {position for position, gradient in enumerate(found[:-1]) if gradient is not None}
+
+    def __torch_function__(
+        self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        self._reordered = self._reordered or _reorders(func, args)
+        tensors = list(_tensors_in([*args, *kwargs.values()]))
+        operands = {id(t): o for t in tensors if (o := self._operands.get(id(t))) and t.grad_fn is o.history}
+        if not operands or not torch.is_grad_enabled():
+            return func(*args, **kwargs)
+
+        site = None if self._reordered else find_site(OUT_OF_PLACE.get(func, func), args, kwargs)
+        if site is not None and (tap := self._tap_for(func, site, operands)) is not None:
+            return self._call_tapped(func, args, kwargs, site, tap)
+
+        from_operands_alone = all(id(tensor) in operands or not tensor.requires_grad for tensor in tensors)
+        result = func(*args, **kwargs)
+        if from_operands_alone:
+            sources = frozenset[int]().union(*(operand.sources for operand in operands.values()))
+            for tensor in _tensors_in([result]):
+                if tensor.grad_fn is not None:
+                    self._operands[id(tensor)] = Operand(tensor, sources, tensor.grad_fn)
+        return result
+
+    def _tap_for(self, func: Any, site: Site, operands: dict[int, Operand]) -> Tap | None:
+        covered = [(operands[id(tensor)], rule) for tensor, rule in site.operands if id(tensor) in operands]
+        if not covered or site.rows == 0 or site.rows % self._num_records:
+            return None
+        if any(operand.tensor is site.input for operand, _ in covered):
+            return None
+        key = (func, frozenset[int]().union(*(operand.sources for operand, _ in covered)))
+        return Tap(key, site.rows // self._num_records, covered) if self._may_tap(key) else None
+
+    def _call_tapped(
+        self, func: Any, args: Sequence[Any], kwargs: dict[str, Any], site: Site, tap: Tap
+    ) -> Any:
+        self.layout.append((tap.key, tap.rows_per_record))
+        detached = {id(operand.tensor): operand.tensor.detach() for operand, _ in tap.operands}
+        output = OUT_OF_PLACE.get(func, func)(
+            *(detached.get(id(value), value) for value in args),
+            **{name: detached.get(id(value), value) for name, value in kwargs.items()},
+        )
+        input = None if site.input is None else site.input.detach()
+        if func in OUT_OF_PLACE and input is not None:
+            input = input.clone()
+        output = _Listen.apply(output, self._anchor, input, tap, self._listener)
+        return args[0].copy_(output) if func in OUT_OF_PLACE else output
+
+
+def _tensors_in(values: Sequence[Any]) -> Iterator[Tensor]:
+    for value in values:
+        if isinstance(value, Tensor):
+            yield value
+        elif isinstance(value, list | tuple):
+            yield from _tensors_in(value)
+
+
+def _reorders(func: Any, args: Sequence[Any]) -> bool:
+    if func is Tensor.__getitem__:
+        return any(index.dtype == torch.bool for index in _tensors_in(args[1:]))
+    return func in _REORDERING or (func is torch.where and len(args) == 1)
