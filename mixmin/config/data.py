@@ -5,7 +5,7 @@ from __future__ import annotations
 from pathlib import Path
 from typing import Literal, Self
 
-from pydantic import model_validator
+from pydantic import Field, model_validator
 
 from mixmin.config.section import Count, Filter, Names, Section, Text
 
@@ -16,17 +16,17 @@ class Data(Section):
     input: Text | None = None
     """The column with the image, or with its file name. Left out, `image`."""
     labels: Text | Names | None = None
-    """One column of label names with `|` between them, or a list of 0/1 columns. Left out, `labels` or `label`."""
+    """A column of label names joined by `|`, or a list of 0/1 columns. Left out, `labels` or `label`."""
     unit: Text | None = None
-    """The column that says whose record this is, such as a patient id. Left out, each record is its own unit."""
-    where: Filter = {}
+    """The column that says whose record this is, such as a patient id. Left out, each record is a unit."""
+    where: Filter = Field(default={})
     """Keep only the rows that have one of these values in each of these columns: `{view: [PA, AP]}`."""
-    aliases: dict[Text, Text] = {}
+    aliases: dict[Text, Text] = Field(default={})
     """Other names for labels, from the file's name to yours: `{PNEUMONIA: Pneumonia}`."""
     uncertain: Literal["unknown", "negative", "positive"] = "unknown"
     """What -1 means in a 0/1 column. Unknown labels are masked."""
     blank: Literal["unknown", "negative"] | None = None
-    """What an empty label cell means. Left out, unknown, except that an empty list of names is all negative."""
+    """What an empty label cell means. Left out, unknown, but an empty list of names is all negative."""
     image_root: Path | None = None
     """The folder that image file names start from. Left out, the table's folder."""
     hub_split: Text = "train"
@@ -40,7 +40,7 @@ class Data(Section):
 class FixedTest(Section):
     path: Text | None = None
     """A test set of your own, with the columns of the private data. It replaces `split.test`."""
-    where: Filter = {}
+    where: Filter = Field(default={})
     """The rows of the private data that are the test set: `{split: test}`. It replaces `split.test`."""
 
     @model_validator(mode="after")
@@ -54,15 +54,15 @@ class Private(Data):
     name: Text
     """How the ledger knows this data set. Keep it when the file moves or is corrected."""
     classes: Names = ()
-    """The classes to predict. They are declared, never read off the data. A binary task names its positive class."""
+    """The classes to predict: declared, never read off the data. A binary task names its positive class."""
     num_units: Count | None = None
-    """A rough, public count of the units, apart from a fixed test set. Left out, a noisy count is charged."""
+    """A rough, public count of the units outside a fixed test set. Left out, a noisy count is charged."""
     test: FixedTest | None = None
     """A fixed test set, which must share no unit with the rest."""
 
 
 class Public(Data):
     split_by: Text | None = None
-    """`labels` makes each label a source, and a column's name each of its values. Left out, the set is one source."""
+    """`labels` makes each label a source, and a column each of its values. Left out, the set is one."""
     classes: Names = ()
     """The labels to use, after aliases. Left out, all that occur."""

@@ -24,7 +24,9 @@ def read_document(path: Path) -> dict[str, Any]:
     if len(raw) > MAX_BYTES:
         raise InputError(f"{path} is larger than the {MAX_BYTES:,} bytes that a config may have")
     try:
-        text = raw.decode("utf-16" if raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig")
+        text = raw.decode(
+            "utf-16" if raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig"
+        )
     except UnicodeDecodeError:
         text = raw.decode("cp1252", errors="replace")
     # Text copied from a web page or a word processor brings no-break spaces, which YAML takes for letters.

@@ -46,7 +46,11 @@ def load_config(path: str | os.PathLike[str], overrides: Mapping[str, Any] | Non
 def _anchored(value: Any, place: tuple[str, ...], base: Path) -> Any:
     if isinstance(value, Mapping):
         return {key: _anchored(item, (*place, key), base) for key, item in value.items()}
-    if isinstance(value, str | os.PathLike) and str(value).strip() and (anchor := _ANCHORS.get(_pattern(place))):
+    if (
+        isinstance(value, str | os.PathLike)
+        and str(value).strip()
+        and (anchor := _ANCHORS.get(_pattern(place)))
+    ):
         return anchor(str(value).strip(), base)
     return value
 

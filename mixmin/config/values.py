@@ -1,4 +1,4 @@
-"""Reading single values. YAML scalars reach the schema as text, so that `007`, `No` and `1e-5` keep their sense."""
+"""Single values. YAML scalars reach the schema as text, so that `007`, `No` and `1e-5` keep their sense."""
 
 import math
 from typing import Any

@@ -45,8 +45,8 @@ def read_dataset(spec: Data, cache: Path) -> Iterator[Row]:
             )
     except Exception as error:  # The Hub's client has no one base class for its failures.
         raise InputError(
-            f"{spec.path} is no file here, and it cannot be loaded as a data set: {error}. Data sets that need "
-            "a loading script are not supported; Parquet, CSV, JSON Lines and image folders are"
+            f"{spec.path} is no file here, and it cannot be loaded as a data set: {error}. Data sets that "
+            "need a loading script are not supported; Parquet, CSV, JSON Lines and image folders are"
         ) from error
     batches = dataset.with_format("arrow").iter(_ROWS_AT_ONCE)
     yield from _rows(batches, dataset.features.arrow_schema, spec.path, Path(spec.path))

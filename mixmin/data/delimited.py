@@ -1,4 +1,4 @@
-"""CSV and its kin. Cells stay text: guessing a column's type would let one row change how the rest is read."""
+"""CSV and its kin. Cells stay text: with guessed types, one row could change how the rest is read."""
 
 from __future__ import annotations
 
@@ -45,7 +45,10 @@ def read_delimited(path: Path, columns: Sequence[Column]) -> Iterator[Row]:
 def _find_header(head: list[str], columns: Sequence[Column]) -> tuple[int, str]:
     def fit(candidate: tuple[int, str]) -> tuple[int, bool, int, int]:
         index, delimiter = candidate
-        names = [folded(name) for name in next(csv.reader([head[index]], delimiter=delimiter, skipinitialspace=True))]
+        names = [
+            folded(name)
+            for name in next(csv.reader([head[index]], delimiter=delimiter, skipinitialspace=True))
+        ]
         found = sum(any(folded(spelling) in names for spelling in spellings(column)) for column in columns)
         return found, len(names) > 1, -index, len(names)
 

@@ -45,7 +45,7 @@ class DiskArray:
 
     def __getitem__(self, rows: Rows) -> NDArray[Any]:
         found = np.empty((len(rows), *self.shape[1:]), dtype=self.dtype)
-        target = memoryview(found.reshape(-1).view(np.uint8))
+        target = found.reshape(-1).view(np.uint8).data
         # Neighbouring rows come in one read.
         starts = np.flatnonzero(np.diff(rows, prepend=-2) != 1).tolist()
         with self._file.open("rb", buffering=0) as file:

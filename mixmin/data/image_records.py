@@ -40,7 +40,12 @@ def read_images(
     keep: Sequence[str] = (),
 ) -> Images:
     """Read and check every row. Without `label_names`, the labels are those that occur."""
-    columns = [image_column(spec), *([spec.unit] if spec.unit else []), *(labels.columns if labels else []), *keep]
+    columns = [
+        image_column(spec),
+        *([spec.unit] if spec.unit else []),
+        *(labels.columns if labels else []),
+        *keep,
+    ]
     read = partial(read_rows, spec, columns, cache)
     ids, versions = [], []
     attributes: dict[str, list[str]] = {column: [] for column in keep}

@@ -10,12 +10,14 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
-from PIL import Image, ImageOps
+from PIL import Image, ImageOps, UnidentifiedImageError
 from scipy.ndimage import zoom
 
 from mixmin.errors import InputError
 
-IMAGE_SUFFIXES = frozenset({".png", ".jpg", ".jpeg", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".pgm", ".npy"})
+IMAGE_SUFFIXES = frozenset(
+    {".png", ".jpg", ".jpeg", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".pgm", ".npy"}
+)
 MAX_PIXELS = 150_000_000
 
 Pixels = NDArray[np.uint8]
@@ -57,8 +59,10 @@ def decode(data: bytes, shape: Shape) -> Pixels:
         if len(shape) == 4:
             return _volume(data, shape)
         image = _upright(data)
-        image = image.convert("L" if shape[0] == 1 else "RGB").resize(shape[:0:-1], Image.Resampling.BICUBIC)
-    except Image.UnidentifiedImageError as error:
+        image = image.convert("L" if shape[0] == 1 else "RGB").resize(
+            (shape[2], shape[1]), Image.Resampling.BICUBIC
+        )
+    except UnidentifiedImageError as error:
         raise InputError(f"the image is none of {', '.join(_PILLOW_FORMATS)} or .npy") from error
     except (OSError, ValueError, TypeError, SyntaxError, EOFError, Image.DecompressionBombError) as error:
         raise InputError(f"the image cannot be read ({error})") from error

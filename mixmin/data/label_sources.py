@@ -57,7 +57,10 @@ def label_sources(
     offered = taught != NO_LABEL
     namesakes = np.array(
         [
-            [label != NO_LABEL and pools[pool].label_names[label] == name for label, pool in zip(row, pool_of, strict=True)]
+            [
+                label != NO_LABEL and pools[pool].label_names[label] == name
+                for label, pool in zip(row, pool_of, strict=True)
+            ]
             for name, row in zip(classes, taught, strict=True)
         ]
     )
@@ -67,11 +70,13 @@ def label_sources(
         namesakes = offered
     elif untaught := [name for name, row in zip(classes, offered, strict=True) if not row.any()]:
         raise InputError(
-            f"public: no source has the class {untaught[0]!r}; give a set `split_by: labels`, so that its other "
-            "labels can stand in, or an alias"
+            f"public: no source has the class {untaught[0]!r}; give a set `split_by: labels`, so that its "
+            "other labels can stand in, or an alias"
         )
     sizes = np.array([len(pool) for pool in pools])
-    return LabelSources(Sources(outputs, tuple(names), offered, namesakes, np.array(pool_of), sizes), pools, taught)
+    return LabelSources(
+        Sources(outputs, tuple(names), offered, namesakes, np.array(pool_of), sizes), pools, taught
+    )
 
 
 def _pools(name: str, spec: Public, records: Images) -> Iterator[tuple[str, Images]]:
@@ -79,12 +84,16 @@ def _pools(name: str, spec: Public, records: Images) -> Iterator[tuple[str, Imag
         yield name, records
         return
     written = records.attributes[spec.split_by]
-    values, first, groups = np.unique([folded(value) for value in written], return_index=True, return_inverse=True)
+    values, first, groups = np.unique(
+        [folded(value) for value in written], return_index=True, return_inverse=True
+    )
     for group in range(len(values)):
         yield f"{name}/{written[first[group]] or '(empty)'}", records.select(groups == group)
 
 
-def _sources(name: str, spec: Public, pool: Images, classes: tuple[str, ...]) -> Iterator[tuple[str, list[int]]]:
+def _sources(
+    name: str, spec: Public, pool: Images, classes: tuple[str, ...]
+) -> Iterator[tuple[str, list[int]]]:
     """A label stands in for every class. A whole pool teaches the classes that it has by name."""
     labels = pool.label_names
     if not labels:
@@ -98,8 +107,8 @@ def _sources(name: str, spec: Public, pool: Images, classes: tuple[str, ...]) ->
         yield name, [0] * len(classes)
     else:
         raise InputError(
-            f"public.{name}: none of its labels ({', '.join(labels[:5])}, ...) is in private.classes; give it "
-            "`split_by: labels` to make each label a source, or `aliases`"
+            f"public.{name}: none of its labels ({', '.join(labels[:5])}, ...) is in private.classes; "
+            "give it `split_by: labels` to make each label a source, or `aliases`"
         )
 
 

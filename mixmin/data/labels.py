@@ -83,10 +83,14 @@ class LabelReader:
         """Tell the operator of a declared class that never occurs, and of a label that nearly is one."""
         for name, occurs in zip(names, (self.matrix(names) == POSITIVE).any(axis=0), strict=True):
             if not occurs:
-                log.warning("%s: no row has the class %r; check its spelling, or add an alias", self.spec.path, name)
+                log.warning(
+                    "%s: no row has the class %r; check its spelling, or add an alias", self.spec.path, name
+                )
         for seen in self.names_seen():
             if seen not in names and (near := get_close_matches(seen, names, n=1, cutoff=0.85)):
-                log.warning("%s: the label %r is not read as %r; add an alias if it is", self.spec.path, seen, near[0])
+                log.warning(
+                    "%s: the label %r is not read as %r; add an alias if it is", self.spec.path, seen, near[0]
+                )
 
     def _is_declared(self, written: str) -> bool:
         return folded(self._aliases.get(folded(written), written)) in self._declared

@@ -31,10 +31,15 @@ def format_suffix(path: Path) -> str:
     return (path.with_suffix("") if path.suffix.lower() in _OPENERS else path).suffix.lower()
 
 
+def open_bytes(path: Path) -> Any:
+    opener = _OPENERS.get(path.suffix.lower())
+    return opener(path) if opener else path.open("rb")
+
+
 def read_lines(path: Path) -> Iterator[str]:
     """Lines with their endings. Each is UTF-8 if it can be, and otherwise Windows-1252, by itself."""
     try:
-        with _OPENERS.get(path.suffix.lower(), lambda plain: plain.open("rb"))(path) as raw:
+        with open_bytes(path) as raw:
             encoding = _encoding(raw.peek(4)[:4])
             errors = "surrogateescape" if encoding == "utf-8" else "strict"
             stream = io.TextIOWrapper(raw, encoding=encoding, errors=errors, newline="")

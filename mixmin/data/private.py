@@ -21,7 +21,9 @@ class PrivateData(Generic[Store]):
     fixed_test: Records[Store] | None = None
 
 
-def read_private(spec: Private, read: Callable[[Private, Sequence[str]], Records[Store]]) -> PrivateData[Store]:
+def read_private(
+    spec: Private, read: Callable[[Private, Sequence[str]], Records[Store]]
+) -> PrivateData[Store]:
     """`read` takes a description of the data, and the further columns to keep."""
     test_rows = spec.test.where if spec.test else {}
     records = read(spec, list(test_rows))
@@ -41,9 +43,11 @@ def read_private(spec: Private, read: Callable[[Private, Sequence[str]], Records
             raise InputError(f"private.test.where: {'every' if in_test.any() else 'no'} row has {test_rows}")
         records, test = records.select(~in_test), records.select(in_test)
     if shared := sorted(set(records.split_ids) & set(test.split_ids)):
-        which = f"the units {', '.join(map(repr, shared[:3]))}" if spec.unit else "records with the same input"
+        which = (
+            f"the units {', '.join(map(repr, shared[:3]))}" if spec.unit else "records with the same input"
+        )
         raise InputError(
-            f"private.test: {which}{', ...' if len(shared) > 3 else ''} are in both the test set and the training "
-            "data; a test set must share no unit with it"
+            f"private.test: {which}{', ...' if len(shared) > 3 else ''} are in both the test set and the "
+            "training data; a test set must share no unit with it"
         )
     return PrivateData(records, test)

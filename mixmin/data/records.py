@@ -69,7 +69,9 @@ class Records(Generic[Store]):
 
     def digest(self) -> str:
         """Changes with any input, label or id, and not with where the files lie."""
-        return digest(self.contents.tolist(), self.split_ids.tolist(), self.label_names, self.labels.tobytes())
+        return digest(
+            self.contents.tolist(), self.split_ids.tolist(), self.label_names, self.labels.tobytes()
+        )
 
 
 def texts(values: list[str]) -> Texts:
@@ -86,4 +88,6 @@ def warn_of_similar_ids(ids: Texts, origin: str) -> None:
             pairs.append(f"{first_spelling[plain]!r} and {written!r}")
     if pairs:
         more = ", and more" if len(pairs) > 3 else ""
-        log.warning("%s: these ids look alike but count as different units: %s%s", origin, "; ".join(pairs[:3]), more)
+        log.warning(
+            "%s: these ids look alike but count as different units: %s%s", origin, "; ".join(pairs[:3]), more
+        )
