@@ -6,18 +6,22 @@ import hashlib
 import secrets
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from typing import TypeVar
 
 import numpy as np
 from cryptography.hazmat.primitives.ciphers import Cipher, algorithms, modes
 from numpy.typing import NDArray
 from randomgen import ChaCha
 
+Float = TypeVar("Float", np.float32, np.float64)
 Label = str | int | bytes
 UnitTags = NDArray[np.uint8]
 """[units, 16]: one AES block for each unit, so that a step draws for all units in one call."""
 
 _KEY_BYTES = 32
 _TAG_BYTES = 16
+# Small enough to stay in the cache. It is part of the draw: another size gives other numbers.
+_NORMALS_AT_ONCE = 2**15
 
 
 def tag_units(unit_ids: Iterable[str]) -> UnitTags:
@@ -52,12 +56,43 @@ class SecretKey:
         key = int.from_bytes(self.derive("stream", *labels).material, "little")
         return np.random.Generator(ChaCha(key=key, rounds=20))
 
+    def normals(self, count: int, dtype: np.dtype[Float], *labels: Label) -> NDArray[Float]:
+        """Independent standard normals from an AES-256 stream, several times as fast as `generator`'s."""
+        key = self.derive("normals", *labels).material
+        stream = Cipher(algorithms.AES(key), modes.CTR(bytes(16))).encryptor()
+        normals = np.empty(count + count % 2, dtype)
+        zeros = memoryview(bytes(min(len(normals), _NORMALS_AT_ONCE) // 2 * (8 + dtype.itemsize)))
+        for start in range(0, count, _NORMALS_AT_ONCE):
+            pairs = normals[start : start + _NORMALS_AT_ONCE].reshape(2, -1)
+            _box_muller(stream.update(zeros[: pairs.shape[1] * (8 + dtype.itemsize)]), pairs)
+        return normals[:count]
+
     def uniform_per_unit(self, units: UnitTags, *labels: Label) -> NDArray[np.float64]:
         """A number in [0, 1) for each unit, which no other unit's presence changes."""
         # ECB is AES as a pseudorandom function: each block is one tag, encrypted by itself.
         cipher = Cipher(algorithms.AES(self.derive("per unit", *labels).material), modes.ECB())
         words = np.frombuffer(cipher.encryptor().update(units.tobytes()), dtype="<u8")[::2]
         return (words >> np.uint64(11)) * 2.0**-53
+
+
+def _box_muller(bits: bytes, pairs: NDArray[Float]) -> None:
+    """Fill [2, n] with normals, from n words of 8 bytes for the radii and then n as wide as a float.
+
+    A radius gets 63 bits even in single precision, as floats are dense near 0, where the tail comes from.
+    The tail then reaches 9.4 standard deviations; that of numpy's single-precision sampler ends at 8.2.
+    """
+    count, width = pairs.shape[1], pairs.dtype.itemsize
+    radius = np.abs(np.frombuffer(bits, "<i8", count).astype(pairs.dtype))
+    radius += 0.5
+    radius *= 2.0**-63
+    np.log(radius, out=radius)
+    radius *= -2
+    np.sqrt(radius, out=radius)
+    angle = np.frombuffer(bits, f"<i{width}", count, offset=8 * count).astype(pairs.dtype)
+    angle *= 2 * np.pi * 2.0 ** (-8 * width)
+    np.cos(angle, out=pairs[0])
+    np.sin(angle, out=pairs[1])
+    pairs *= radius
 
 
 def _encode(label: Label) -> bytes:

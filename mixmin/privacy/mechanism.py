@@ -5,14 +5,12 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from mixmin.privacy.keys import SecretKey, UnitTags
-
-Float = TypeVar("Float", np.float32, np.float64)
+from mixmin.privacy.keys import Float, SecretKey, UnitTags
 
 Observer = Callable[[int, Any], None]
 """Called with each step's number and its noisy sum, which the guarantee covers. Audits listen here."""
@@ -48,11 +46,11 @@ class GaussianMechanism:
         return key.uniform_per_unit(units, "sample", step) < self.sample_rate
 
     def add_noise(self, total: NDArray[Float], clip_norm: float, key: SecretKey, step: int) -> NDArray[Float]:
-        """Return `total` plus the step's noise. Call it once a step, with everything that the step releases."""
+        """Return `total` plus the step's noise. Call it once a step, with all that the step releases."""
         self._require_accounted(step)
         if self.noise_multiplier == 0:
             return total
-        noisy: NDArray[Float] = key.generator("noise", step).standard_normal(total.shape, dtype=total.dtype)
+        noisy = key.normals(total.size, total.dtype, "noise", step).reshape(total.shape)
         noisy *= self.noise_multiplier * clip_norm
         noisy += total
         return noisy
