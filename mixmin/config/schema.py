@@ -47,6 +47,8 @@ class Mixture(Section):
     """`learned` from private data, `uniform`, `natural` (in proportion to size), or `fixed` at the prior."""
     prior: Literal["uniform", "by_name"] | WeightTable = "uniform"
     """Where learning starts: `uniform`, `by_name` (favour a class's namesakes), or weights by source, or by class and source."""
+    rule: Literal["adaptive", "published"] = "adaptive"
+    """The learner's steps: `adaptive` follows the noise level; `published` is plain clipped DP-SGD, for comparison."""
     max_repeats: Positive | None = None
     """Pretraining passes over no set of public records more often than this."""
 
@@ -87,8 +89,8 @@ class Pretrain(Section):
 
 
 class Finetune(Section):
-    method: Literal["full", "head", "lora"] = "head"
-    """Train all parameters, only the head (on cached features), or low-rank adapters and the head."""
+    method: Literal["full", "head", "lora"] | None = None
+    """Train all parameters, only the head (on cached features), or low-rank adapters. Left out, `head` for images."""
     steps: Count = 50
     """DP-SGD steps."""
     sample_rate: Annotated[float, Field(gt=0, le=1)] = 0.25
@@ -120,7 +122,7 @@ class Finetune(Section):
     def _settings_apply(self) -> Self:
         if self.augmentations > 1 and self.augmentation == "none":
             raise ValueError("augmentations above 1 needs an augmentation, such as jitter")
-        if self.method == "head" and (self.head_clip_share or self.head_learning_rate):
+        if self.method in (None, "head") and (self.head_clip_share or self.head_learning_rate):
             raise ValueError("head_clip_share and head_learning_rate need method full or lora")
         return self
 

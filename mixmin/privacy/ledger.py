@@ -6,10 +6,11 @@ import json
 import os
 import sqlite3
 from collections.abc import Iterator, Sequence
-from contextlib import closing, contextmanager
-from dataclasses import dataclass
+from contextlib import closing, contextmanager, suppress
+from dataclasses import astuple, dataclass
 from datetime import UTC, datetime
 from pathlib import Path
+from tempfile import NamedTemporaryFile
 
 from mixmin.privacy.errors import PrivacyRefusal
 from mixmin.privacy.keys import SecretKey
@@ -20,18 +21,21 @@ from mixmin.privacy.split import Interval
 
 _FORMAT = 1
 _LOCK_WAIT_SECONDS = 120
-_SCHEMA = (
-    """CREATE TABLE data_sets (
+_SCHEMA = f"""
+    CREATE TABLE data_sets (
         name TEXT PRIMARY KEY, split_key BLOB NOT NULL,
-        unit TEXT, test_share REAL, renyi_order REAL, lifetime_epsilon REAL, lifetime_delta REAL)""",
-    """CREATE TABLE charges (
+        unit TEXT, test_share REAL, renyi_order REAL, lifetime_epsilon REAL, lifetime_delta REAL);
+    CREATE TABLE charges (
         id INTEGER PRIMARY KEY AUTOINCREMENT, data_set TEXT NOT NULL REFERENCES data_sets (name),
-        run TEXT NOT NULL, charged_at TEXT NOT NULL, released INTEGER NOT NULL,
+        run TEXT NOT NULL, stage TEXT NOT NULL, plan TEXT NOT NULL, released INTEGER NOT NULL,
+        inputs TEXT NOT NULL, charged_at TEXT NOT NULL, key BLOB, output TEXT);
+    CREATE TABLE queries (
+        charge INTEGER NOT NULL REFERENCES charges (id),
         name TEXT NOT NULL, partition_name TEXT NOT NULL, low REAL NOT NULL, high REAL NOT NULL,
-        noise_multiplier REAL NOT NULL, sample_rate REAL NOT NULL, steps INTEGER NOT NULL,
-        inputs TEXT NOT NULL, key BLOB, output TEXT)""",
-    f"PRAGMA user_version = {_FORMAT}",
-)
+        noise_multiplier REAL NOT NULL, sample_rate REAL NOT NULL, steps INTEGER NOT NULL);
+    CREATE INDEX queries_by_charge ON queries (charge);
+    PRAGMA user_version = {_FORMAT};
+"""
 
 
 @dataclass(frozen=True)
@@ -47,15 +51,25 @@ class Terms:
 
 
 @dataclass(frozen=True)
-class Charge:
-    """One mechanism in the ledger. It has a key while it runs, and an output's digest once it has ended."""
+class Request:
+    """The mechanisms of one stage of one run."""
+
+    run: str
+    stage: str
+    plan: str
+    """Requests with the same value here were calibrated together, before any of them ran."""
+    released: bool
+    inputs: dict[str, str]
+    """The settings and digests that the result depends on."""
+    queries: tuple[Query, ...]
+
+
+@dataclass(frozen=True)
+class Charge(Request):
+    """A request in the ledger. It has a key while it runs, and its output's digest once it has ended."""
 
     id: int
-    run: str
     charged_at: str
-    released: bool
-    query: Query
-    inputs: dict[str, str]
     key: SecretKey | None
     output: str | None
 
@@ -98,53 +112,35 @@ class Ledger:
             epsilon = total_epsilon(_released(database, data_set), row["renyi_order"], row["lifetime_delta"])
             return Total(epsilon, row["lifetime_delta"], row["lifetime_epsilon"])
 
-    def quote(self, terms: Terms, run: str, queries: Sequence[Query]) -> Total:
+    def quote(self, terms: Terms, plan: str, queries: Sequence[Query]) -> Total:
         """The total that `queries` would bring about, or the refusal that they would meet. Records nothing."""
         with self._transaction() as database:
-            total = _admit(database, terms, run, queries)
+            total = _admit(database, terms, plan, queries)
             database.rollback()
             return total
 
-    def charge(
-        self,
-        terms: Terms,
-        run: str,
-        query: Query,
-        inputs: dict[str, str],
-        *,
-        released: bool,
-        later: Sequence[Query] = (),
-    ) -> Charge:
-        """Record `query` before it runs, and draw its key.
+    def charge(self, terms: Terms, request: Request, later: Sequence[Query] = ()) -> Charge:
+        """Record `request` before it runs, and draw its key.
 
         It is refused unless the run's `later` queries fit under the cap too, since half a run wastes budget.
-        An unreleased query is listed, pins nothing and stays outside the total.
+        An unreleased request is listed, pins nothing and stays outside the total.
         """
         with self._transaction(create=True) as database:
             _register(database, terms.data_set)
-            if released:
-                _admit(database, terms, run, [query, *later])
-            database.execute(
-                "UPDATE charges SET key = NULL WHERE data_set = ? AND run = ? AND name = ?",
-                (terms.data_set, run, query.name),
-            )
-            row = {
-                "data_set": terms.data_set,
-                "run": run,
-                "charged_at": datetime.now(UTC).isoformat(timespec="seconds"),
-                "released": released,
-                "name": query.name,
-                "partition_name": query.partition,
-                "low": query.interval.low,
-                "high": query.interval.high,
-                "noise_multiplier": query.mechanism.noise_multiplier,
-                "sample_rate": query.mechanism.sample_rate,
-                "steps": query.mechanism.steps,
-                "inputs": json.dumps(inputs),
-                "key": SecretKey.generate().material,
-            }
-            marks = ", ".join("?" * len(row))
-            database.execute(f"INSERT INTO charges ({', '.join(row)}) VALUES ({marks})", tuple(row.values()))
+            if request.released:
+                _admit(database, terms, request.plan, [*request.queries, *later])
+            place = (terms.data_set, request.run, request.stage)
+            database.execute("UPDATE charges SET key = NULL WHERE data_set = ? AND run = ? AND stage = ?", place)
+            now, key = datetime.now(UTC).isoformat(timespec="seconds"), SecretKey.generate()
+            charge = database.execute(
+                "INSERT INTO charges VALUES (NULL, ?, ?, ?, ?, ?, ?, ?, ?, NULL)",
+                (*place, request.plan, request.released, json.dumps(request.inputs), now, key.material),
+            ).lastrowid
+            for query in request.queries:
+                database.execute(
+                    "INSERT INTO queries VALUES (?, ?, ?, ?, ?, ?, ?, ?)",
+                    (charge, query.name, query.partition, *astuple(query.interval), *astuple(query.mechanism)),
+                )
             return _charges(database, terms.data_set)[-1]
 
     def finish(self, charge: Charge, output: str) -> None:
@@ -156,7 +152,7 @@ class Ledger:
             )
             if ended.rowcount != 1:
                 raise PrivacyRefusal(
-                    f"the ledger {self.path} no longer has this {charge.query.name} open (was it ended from a "
+                    f"the ledger {self.path} no longer has this {charge.stage} open (was it ended from a "
                     "copy of the run folder?), so this result is not released"
                 )
 
@@ -164,14 +160,17 @@ class Ledger:
     def _transaction(self, *, create: bool = False) -> Iterator[sqlite3.Connection]:
         """Open the file. A ledger that does not exist yet reads as empty, and only `create` makes it."""
         if create and not self.path.exists():
-            self.path.parent.mkdir(parents=True, exist_ok=True)
-            os.close(os.open(self.path, os.O_CREAT | os.O_WRONLY, 0o600))
-        location = self.path if self.path.exists() else ":memory:"
+            self._create()
+        exists = self.path.exists()
         try:
-            with closing(sqlite3.connect(location, _LOCK_WAIT_SECONDS, isolation_level=None)) as database:
+            with closing(sqlite3.connect(self.path if exists else ":memory:", _LOCK_WAIT_SECONDS, isolation_level=None)) as database:
                 database.row_factory = sqlite3.Row
+                if not exists:
+                    database.executescript(_SCHEMA)
                 database.execute("PRAGMA secure_delete = ON")
                 database.execute("BEGIN IMMEDIATE")
+                if (state := database.execute("PRAGMA quick_check").fetchone()[0]) != "ok":
+                    raise sqlite3.DatabaseError(state)
                 self._require_format(database)
                 yield database
                 database.commit()
@@ -181,15 +180,21 @@ class Ledger:
                 "damaged, restore it from a backup"
             ) from error
 
+    def _create(self) -> None:
+        """The file appears whole, so that an empty one is a damaged ledger and is never taken for a new one."""
+        self.path.parent.mkdir(parents=True, exist_ok=True)
+        with NamedTemporaryFile(dir=self.path.parent, prefix=f".{self.path.name}.") as new:
+            with closing(sqlite3.connect(new.name)) as database:
+                database.executescript(_SCHEMA)
+            with suppress(FileExistsError):
+                os.link(new.name, self.path)
+
     def _require_format(self, database: sqlite3.Connection) -> None:
         version = database.execute("PRAGMA user_version").fetchone()[0]
-        if version == 0 and database.execute("SELECT count(*) FROM sqlite_master").fetchone()[0] == 0:
-            for statement in _SCHEMA:
-                database.execute(statement)
-        elif version != _FORMAT:
-            raise PrivacyRefusal(
-                f"{self.path} is not a ledger of format {_FORMAT} (it says {version}); a newer mixmin may read it"
-            )
+        if version == 0:
+            raise sqlite3.DatabaseError("it is empty, or not a ledger")
+        if version != _FORMAT:
+            raise PrivacyRefusal(f"the ledger {self.path} has format {version}; a newer mixmin may read it")
 
 
 def _register(database: sqlite3.Connection, data_set: str) -> sqlite3.Row:
@@ -201,7 +206,7 @@ def _register(database: sqlite3.Connection, data_set: str) -> sqlite3.Row:
     return row
 
 
-def _admit(database: sqlite3.Connection, terms: Terms, run: str, queries: Sequence[Query]) -> Total:
+def _admit(database: sqlite3.Connection, terms: Terms, plan: str, queries: Sequence[Query]) -> Total:
     """Hold `queries` against the pins and the cap, and store both."""
     pinned = _register(database, terms.data_set)
     if pinned["unit"] is not None and pinned["unit"].casefold() != terms.unit.casefold():
@@ -219,7 +224,7 @@ def _admit(database: sqlite3.Connection, terms: Terms, run: str, queries: Sequen
     delta = terms.lifetime_delta or pinned["lifetime_delta"] or terms.delta
     order = pinned["renyi_order"] or choose_order(queries, cap, delta)
     spent = _released(database, terms.data_set)
-    epsilon = total_epsilon([*spent, *((run, query) for query in queries)], order, delta)
+    epsilon = total_epsilon([*spent, *((plan, query) for query in queries)], order, delta)
     if queries and cap is not None and not epsilon <= cap:
         raise PrivacyRefusal(
             f"this would take {terms.data_set!r} from ε = {total_epsilon(spent, order, delta):.3g} to "
@@ -234,7 +239,8 @@ def _admit(database: sqlite3.Connection, terms: Terms, run: str, queries: Sequen
 
 
 def _released(database: sqlite3.Connection, data_set: str) -> list[tuple[str, Query]]:
-    return [(charge.run, charge.query) for charge in _charges(database, data_set) if charge.released]
+    released = (charge for charge in _charges(database, data_set) if charge.released)
+    return [(charge.plan, query) for charge in released for query in charge.queries]
 
 
 def _charges(database: sqlite3.Connection, data_set: str) -> list[Charge]:
@@ -242,17 +248,26 @@ def _charges(database: sqlite3.Connection, data_set: str) -> list[Charge]:
         Charge(
             id=row["id"],
             run=row["run"],
-            charged_at=row["charged_at"],
+            stage=row["stage"],
+            plan=row["plan"],
             released=bool(row["released"]),
-            query=Query(
-                row["name"],
-                row["partition_name"],
-                Interval(row["low"], row["high"]),
-                GaussianMechanism(row["noise_multiplier"], row["sample_rate"], row["steps"]),
-            ),
             inputs=json.loads(row["inputs"]),
+            queries=_queries(database, row["id"]),
+            charged_at=row["charged_at"],
             key=None if row["key"] is None else SecretKey(row["key"]),
             output=row["output"],
         )
         for row in database.execute("SELECT * FROM charges WHERE data_set = ? ORDER BY id", (data_set,))
     ]
+
+
+def _queries(database: sqlite3.Connection, charge: int) -> tuple[Query, ...]:
+    return tuple(
+        Query(
+            row["name"],
+            row["partition_name"],
+            Interval(row["low"], row["high"]),
+            GaussianMechanism(row["noise_multiplier"], row["sample_rate"], row["steps"]),
+        )
+        for row in database.execute("SELECT * FROM queries WHERE charge = ? ORDER BY rowid", (charge,))
+    )

@@ -35,12 +35,12 @@ def choose_order(first_run: Sequence[Query], lifetime_epsilon: float | None, del
 
 
 def total_epsilon(charges: Sequence[tuple[str, Query]], order: float, delta: float) -> float:
-    """The ε of the worst-off unit, over (run, query) pairs."""
+    """The ε of the worst-off unit, over (plan, query) pairs. A plan's queries were fixed together."""
     total = 0.0
     for position in worst_case_positions(query for _, query in charges):
-        seen = [(run, query) for run, query in charges if position in query.interval]
+        seen = [(plan, query) for plan, query in charges if position in query.interval]
         mechanisms = [query.mechanism for _, query in seen]
-        if len({run for run, _ in seen}) == 1 and len({query.name for _, query in seen}) == len(seen):
+        if len({plan for plan, _ in seen}) == 1 and len({query.name for _, query in seen}) == len(seen):
             # One plan, made before anything read these units: nothing was chosen from their results.
             epsilon = epsilon_spent(mechanisms, delta)
         else:

@@ -13,7 +13,9 @@ from mixmin.privacy.split import Interval, Partition, Split
 
 Composition = Literal["parallel", "sequential"]
 
-COUNT, LEARN_WEIGHTS, FINETUNE = "count", "learn_weights", "finetune"
+LEARN_WEIGHTS, FINETUNE = "learn_weights", "finetune"
+COUNT = {LEARN_WEIGHTS: "count_weights", FINETUNE: "count_finetune"}
+"""A stage counts its own units, so that under parallel composition no mechanism reads both partitions."""
 
 
 @dataclass(frozen=True)
@@ -28,14 +30,25 @@ class Query:
 
 @dataclass(frozen=True)
 class Plan:
-    """A run's queries, which together cost each unit at most (ε, δ).
+    """A run's queries by stage, which together cost each unit at most (ε, δ).
 
     The weight learner stands here as one full-batch step. It may cut that into any number of steps of the
     same total μ, even in the light of the noisy count, because Gaussian DP composes adaptively.
     """
 
     split: Split
-    queries: dict[str, Query]
+    stages: dict[str, tuple[Query, ...]]
+
+    @property
+    def queries(self) -> list[Query]:
+        return [query for queries in self.stages.values() for query in queries]
+
+    def query(self, name: str) -> Query:
+        return next(query for query in self.queries if query.name == name)
+
+    def after(self, stage: str) -> list[Query]:
+        later = list(self.stages)[list(self.stages).index(stage) + 1 :]
+        return [query for name in later for query in self.stages[name]]
 
 
 def plan_run(
@@ -54,21 +67,26 @@ def plan_run(
     disjoint = composition == "parallel" and weights_share > 0
     split = Split(weights_share if disjoint else 0.0, validation_share, test_share)
     mu = budget_mu(epsilon, delta)
-    queries: dict[str, Query] = {}
 
-    def add(name: str, partition: Partition, mechanism: GaussianMechanism) -> None:
-        queries[name] = Query(name, partition, split[partition], mechanism)
+    def one_step(name: str, partition: Partition, share: float) -> Query:
+        return Query(name, partition, split[partition], full_batch(mu * math.sqrt(share), 1))
 
-    count_share = COUNT_SHARE if needs_count else 0.0
-    if needs_count:
-        add(COUNT, "all", full_batch(mu * math.sqrt(count_share), 1))
+    def count(stage: str, partition: Partition, share: float) -> tuple[Query, ...]:
+        return (one_step(COUNT[stage], partition, share * COUNT_SHARE),) if needs_count else ()
+
+    stages: dict[str, tuple[Query, ...]] = {}
+    partition: Partition
     if weights_share > 0:
-        share = (1 - count_share) * (1.0 if disjoint else weights_share)
-        add(LEARN_WEIGHTS, "weights" if disjoint else "train", full_batch(mu * math.sqrt(share), 1))
-    partition: Partition = "finetune" if disjoint else "train"
-    alongside = tuple(query.mechanism for query in queries.values() if split[partition].low in query.interval)
-    add(FINETUNE, partition, calibrate(epsilon, delta, sample_rate, steps, alongside))
-    return Plan(split, queries)
+        partition, share = ("weights", 1.0) if disjoint else ("train", weights_share)
+        learner = one_step(LEARN_WEIGHTS, partition, share * (1 - COUNT_SHARE * needs_count))
+        stages[LEARN_WEIGHTS] = (*count(LEARN_WEIGHTS, partition, share), learner)
+
+    partition, share = ("finetune", 1.0) if disjoint else ("train", 1 - weights_share)
+    counted = count(FINETUNE, partition, share)
+    alongside = (*(() if disjoint else stages.get(LEARN_WEIGHTS, ())), *counted)
+    mechanism = calibrate(epsilon, delta, sample_rate, steps, tuple(query.mechanism for query in alongside))
+    stages[FINETUNE] = (*counted, Query(FINETUNE, partition, split[partition], mechanism))
+    return Plan(split, stages)
 
 
 def worst_case_positions(queries: Iterable[Query]) -> list[float]:

@@ -1,0 +1,1 @@
+"""The one training loop, what feeds it gradients, and the processes that share it."""

@@ -1,0 +1,48 @@
+"""What a task hands over to be trained."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from torch import nn
+
+from mixmin.data.records import Records
+from mixmin.privacy.clipping import Batch, Loss
+from mixmin.privacy.dp_sgd import Rows, UnitExamples
+
+
+@dataclass(frozen=True, kw_only=True)
+class Job:
+    module: nn.Module
+    """On its device, in the mode to train in. The parameters that require a gradient are trained."""
+    loss: Loss
+    learning_rate: float
+    """An Adam step size that suits the module when there is no noise."""
+    head: tuple[str, ...] = ()
+    """The names of the head's parameters in `module`."""
+    finish: Callable[[], object] = lambda: None
+    """Writes what was trained back into the model, where `module` stands in for it."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Pretraining(Job):
+    load: Callable[[Rows, Rows, NDArray[np.float64]], Batch]
+    """Records by their pool and their place in it, given `num_draws` uniform numbers each for augmentation."""
+    num_draws: int = 0
+    head_speed_up: float = 1.0
+    """A new head on a trained body takes steps this many times longer."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Finetuning(Job):
+    examples: Callable[[Records[Any]], UnitExamples]
+    public: Batch
+    """Public records in the form of private ones, on which the model is checked and its step size found."""
+    max_examples: int | None = None
+    """The default of `finetune.max_records_per_unit`."""
+    physical_batch_size: int | None = None
+    """Replaces `compute.physical_batch_size`, where examples are far smaller than records."""

@@ -1,0 +1,107 @@
+"""Training on public data, which needs no clipping and no noise."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import nn
+
+from mixmin.config.schema import Pretrain
+from mixmin.data.sources import Sources, Weights
+from mixmin.errors import InputError
+from mixmin.mixture.sampler import MixtureSampler
+from mixmin.privacy.clipping import Batch, Loss
+from mixmin.training.checkpoint import Checkpoint
+from mixmin.training.jobs import Pretraining
+from mixmin.training.loop import Schedule, train, trained_parameters
+from mixmin.training.ranks import Ranks
+from mixmin.training.step_size import plain_learning_rate
+
+_MAX_GRADIENT_NORM = 1.0
+
+
+@contextmanager
+def seeded(seed: int) -> Iterator[None]:
+    """Fix torch's randomness for public work, such as new weights, and leave the caller's as it was."""
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(seed)
+        yield
+
+
+@dataclass(frozen=True)
+class PlainGradient:
+    """The gradient of a batch's mean loss. Each rank loads and computes its own share of the batch."""
+
+    module: nn.Module
+    loss: Loss
+    load: Callable[[int, slice], Batch]
+    """Some records of a step's batch."""
+    batch_size: int
+    ranks: Ranks
+
+    def __call__(self, step: int) -> torch.Tensor:
+        parameters, device = list(trained_parameters(self.module).values()), self.ranks.device
+        if self.ranks.rank < self.batch_size:
+            own = self.load(step, slice(self.ranks.rank, None, self.ranks.size))
+            with torch.enable_grad(), torch.autocast(device.type, torch.bfloat16, enabled=self.ranks.autocast):
+                losses = self.loss(self.module, {name: value.to(device) for name, value in own.items()})
+                mean = losses.float().sum() / self.batch_size
+            parts = torch.autograd.grad(mean, parameters, materialize_grads=True)
+        else:
+            parts = tuple(map(torch.zeros_like, parameters))
+        gradient = self.ranks.sum(torch.cat([part.reshape(-1) for part in parts]))
+        norm = float(gradient.norm())
+        if not np.isfinite(norm):
+            raise InputError(f"training on public data diverged at step {step + 1}; lower its learning_rate")
+        return gradient.mul_(_MAX_GRADIENT_NORM / max(norm, _MAX_GRADIENT_NORM))
+
+
+def train_on_mixture(
+    job: Pretraining,
+    sources: Sources,
+    weights: Weights,
+    settings: Pretrain,
+    *,
+    seed: int,
+    ranks: Ranks,
+    checkpoint: Checkpoint | None = None,
+) -> None:
+    sampler = MixtureSampler(sources.pool_shares(weights), sources.pool_sizes, settings.batch_size, seed)
+
+    def load(step: int, own: slice) -> Batch:
+        pools, places = sampler.batch(step)
+        draws = np.random.default_rng([seed, step, 2]).random((len(pools), job.num_draws))
+        return job.load(pools[own], places[own], draws[own])
+
+    rate = settings.learning_rate or plain_learning_rate(job, settings.optimizer)
+    schedule = Schedule(
+        settings.steps, rate, settings.optimizer, decay=True, head=job.head, head_learning_rate=rate * job.head_speed_up
+    )
+    gradient = PlainGradient(job.module, job.loss, load, settings.batch_size, ranks)
+    train(job.module, gradient, schedule, title="Pretraining", checkpoint=checkpoint)
+    job.finish()
+
+
+def train_proxy(
+    module: nn.Module,
+    loss: Loss,
+    load: Callable[[NDArray[np.int64]], Batch],
+    num_records: int,
+    *,
+    steps: int,
+    seed: int,
+    ranks: Ranks,
+    batch_size: int = 32,
+    learning_rate: float = 3e-3,
+) -> None:
+    """The train function that the proxies are given."""
+    sampler = MixtureSampler(np.ones(1), np.array([num_records]), batch_size, seed)
+    gradient = PlainGradient(
+        module.to(ranks.device), loss, lambda step, own: load(sampler.batch(step)[1][own]), batch_size, ranks
+    )
+    train(module, gradient, Schedule(steps, learning_rate, decay=True), title="Training a proxy")

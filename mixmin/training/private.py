@@ -1,0 +1,103 @@
+"""DP-SGD: the one training loop, fed by the private gradient. `finetune` and the audits both come here."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+
+import torch
+
+from mixmin.config.schema import Config
+from mixmin.errors import PrivacyRefusal
+from mixmin.privacy.clipping import Clipper, ModelCheck, check_model
+from mixmin.privacy.dp_sgd import PrivateGradient, UnitExamples
+from mixmin.privacy.keys import SecretKey
+from mixmin.privacy.mechanism import GaussianMechanism, Observer
+from mixmin.progress import Status
+from mixmin.training.checkpoint import Checkpoint
+from mixmin.training.jobs import Finetuning
+from mixmin.training.loop import Schedule, train
+from mixmin.training.ranks import Ranks
+from mixmin.training.step_size import noise_tolerance, private_learning_rate
+
+
+@dataclass(frozen=True)
+class PrivateTrainer:
+    """A job that has been tried on public records, so that what can fail has failed before any charge."""
+
+    job: Finetuning
+    config: Config
+    ranks: Ranks
+    check: ModelCheck
+    tolerance: float
+
+    @classmethod
+    def prepare(cls, job: Finetuning, config: Config, ranks: Ranks) -> PrivateTrainer:
+        # Dropout would draw from torch's generator, which is no secret, and BatchNorm would mix records.
+        job.module.eval()
+        check = check_model(job.module, job.loss, job.public)
+        measured = config.finetune.learning_rate is None and config.privacy.epsilon < math.inf
+        tolerance = ranks.from_leader(lambda: noise_tolerance(job, config.seed)) if measured else math.inf
+        return cls(job, config, ranks, check, tolerance)
+
+    def learning_rate(self, mechanism: GaussianMechanism, expected_units: float) -> float:
+        settings = self.config.finetune
+        return settings.learning_rate or private_learning_rate(
+            self.job,
+            settings.optimizer,
+            mechanism,
+            clip_norm=settings.clip_norm,
+            expected_units=expected_units,
+            tolerance=self.tolerance,
+        )
+
+    def train(
+        self,
+        examples: UnitExamples,
+        mechanism: GaussianMechanism,
+        key: SecretKey,
+        expected_units: float,
+        *,
+        status: Status | None = None,
+        checkpoint: Checkpoint | None = None,
+        observer: Observer | None = None,
+    ) -> None:
+        """Train the job's module in place. The caller then calls the job's `finish`.
+
+        Guarantee: that of `mechanism`, for the trained module, the checkpoints and all that `observer` sees,
+        provided that `expected_units` is public and `key` is secret and used for nothing else.
+        """
+        job, settings = self.job, self.config.finetune
+        clipper = Clipper(
+            job.module,
+            job.loss,
+            clip_norm=settings.clip_norm if self.config.privacy.epsilon < math.inf else math.inf,
+            physical_batch_size=job.physical_batch_size or self.config.compute.physical_batch_size,
+            head=job.head,
+            head_share=settings.head_clip_share,
+            autocast=self.ranks.autocast,
+        )
+        gradient = PrivateGradient(
+            mechanism,
+            key,
+            examples,
+            clipper,
+            expected_units,
+            self.ranks,
+            max_examples=settings.max_records_per_unit or job.max_examples,
+            augmentations=settings.augmentations,
+            observer=observer,
+        )
+        schedule = Schedule(
+            mechanism.steps,
+            self.learning_rate(mechanism, expected_units),
+            settings.optimizer,
+            averaging=settings.averaging,
+            head=job.head,
+            head_learning_rate=settings.head_learning_rate,
+        )
+        buffers = {name: buffer.clone() for name, buffer in job.module.named_buffers()}
+        train(job.module, gradient, schedule, title="Finetuning", status=status, checkpoint=checkpoint)
+        for name, buffer in job.module.named_buffers():
+            if name not in buffers or not torch.equal(buffer.nan_to_num(), buffers[name].nan_to_num()):
+                raise PrivacyRefusal(f"the buffer {name} changed in private training, so nothing is released")

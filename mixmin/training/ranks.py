@@ -1,0 +1,92 @@
+"""The processes of one job, alone or under torchrun. Rank 0 leads: it alone writes and opens the ledger."""
+
+from __future__ import annotations
+
+import atexit
+import os
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from datetime import timedelta
+from typing import Any, TypeVar
+
+import torch
+from torch import distributed
+
+from mixmin.config.schema import Compute
+from mixmin.errors import InputError
+from mixmin.progress import track
+
+Result = TypeVar("Result")
+
+# The others wait in a collective while the leader works, or while one of them decodes a data set.
+_PATIENCE = timedelta(hours=24)
+
+
+@dataclass(frozen=True)
+class Ranks:
+    """All ranks must call the same methods in the same order."""
+
+    device: torch.device
+    autocast: bool = False
+    rank: int = 0
+    size: int = 1
+    first_on_machine: bool = True
+
+    @classmethod
+    def join(cls, compute: Compute) -> Ranks:
+        """This process's place, from the variables that torchrun sets."""
+        local_rank = int(os.environ.get("LOCAL_RANK", 0))
+        if compute.device == "cuda" and not torch.cuda.is_available():
+            raise InputError("compute.device is cuda, and torch finds no CUDA device")
+        cuda = compute.device != "cpu" and torch.cuda.is_available()
+        device = torch.device("cuda", local_rank) if cuda else torch.device("cpu")
+        if cuda:
+            torch.cuda.set_device(device)
+        has_bf16 = cuda and torch.cuda.is_bf16_supported(including_emulation=False)
+        autocast = has_bf16 if compute.precision == "auto" else compute.precision == "bf16"
+        if int(os.environ.get("WORLD_SIZE", 1)) == 1:
+            return cls(device, autocast)
+        if not distributed.is_initialized():
+            distributed.init_process_group("cpu:gloo,cuda:nccl" if cuda else "gloo", timeout=_PATIENCE)
+            atexit.register(distributed.destroy_process_group)
+        return cls(device, autocast, distributed.get_rank(), distributed.get_world_size(), local_rank == 0)
+
+    @property
+    def leads(self) -> bool:
+        return self.rank == 0
+
+    def sum(self, tensor: torch.Tensor) -> torch.Tensor:
+        if self.size > 1:
+            distributed.all_reduce(tensor)
+        return tensor
+
+    def gather(self, own: Result) -> list[Result]:
+        """Every rank's value, in the order of the ranks."""
+        everyone = [own] * self.size
+        if self.size > 1:
+            distributed.all_gather_object(everyone, own)
+        return everyone
+
+    def from_leader(self, work: Callable[[], Result]) -> Result:
+        """Have the leader alone do `work`. All ranks get its result, or raise its error."""
+        if self.size == 1:
+            return work()
+        result: Any = None
+        error = None
+        if self.leads:
+            try:
+                result = work()
+            except Exception as raised:
+                error = raised
+        result, shared_error = self.gather((result, error))[0]
+        if shared_error is not None:
+            raise error or shared_error
+        return result  # type: ignore[no-any-return]
+
+    def map(self, work: Callable[[slice], Result], length: int, batch_size: int, title: str) -> Iterator[Result]:
+        """`work` on each batch of range(length), in order. The ranks take turns, and each gets every result."""
+        for first in track(range(0, length, batch_size * self.size), title):
+            start = first + self.rank * batch_size
+            own = [work(slice(start, min(start + batch_size, length)))] if start < length else []
+            for results in self.gather(own):
+                yield from results

@@ -1,0 +1,80 @@
+"""Step sizes that need no tuning, since tuning on private data costs privacy.
+
+Where noise outweighs the gradient, Adam moves every weight by about its step size at random, so T steps add
+Gaussian noise of scale `learning_rate × √T` to the model. We measure on public data what such noise does to
+the loss, and allow as much of it as the private signal is likely to repay.
+"""
+
+from __future__ import annotations
+
+import math
+
+import torch
+
+from mixmin.config.schema import Optimizer
+from mixmin.privacy.mechanism import GaussianMechanism
+from mixmin.training.jobs import Finetuning, Job
+from mixmin.training.loop import MOMENTUM, trained_parameters
+
+_MEASURED_RISE = 0.1
+_DIRECTIONS = 2
+_SEARCH_STEPS = 6
+# In a quadratic model the best drift grows in proportion to the signal-to-noise ratio, units × μ. At this
+# ratio we allow the drift that raises the loss by `_MEASURED_RISE`.
+_BREAK_EVEN_RATIO = 500.0
+_SGD_OVER_ADAM = 30.0
+
+
+def plain_learning_rate(job: Job, optimizer: Optimizer) -> float:
+    return job.learning_rate * (1.0 if optimizer == "adam" else _SGD_OVER_ADAM)
+
+
+def private_learning_rate(
+    job: Finetuning,
+    optimizer: Optimizer,
+    mechanism: GaussianMechanism,
+    *,
+    clip_norm: float,
+    expected_units: float,
+    tolerance: float,
+) -> float:
+    """From public values alone. `tolerance` is the job's `noise_tolerance`."""
+    if mechanism.noise_multiplier == 0:
+        return plain_learning_rate(job, optimizer)
+    step_noise = mechanism.noise_multiplier / (mechanism.sample_rate * expected_units)
+    drift = tolerance * math.sqrt(mechanism.steps) / step_noise / _BREAK_EVEN_RATIO
+    adam_rate = min(drift / math.sqrt(mechanism.steps), job.learning_rate)
+    if optimizer == "adam":
+        return adam_rate
+    # Adam divides by the size of a gradient's entries, which is the noise's or, at most, the clip norm's.
+    num_parameters = sum(parameter.numel() for parameter in trained_parameters(job.module).values())
+    return adam_rate * (1 - MOMENTUM) / (clip_norm * math.hypot(step_noise, 0.1 / math.sqrt(num_parameters)))
+
+
+@torch.no_grad()
+def noise_tolerance(job: Finetuning, seed: int) -> float:
+    """The scale of Gaussian noise on the trained weights that raises the public loss by a tenth."""
+    parameters = list(trained_parameters(job.module).values())
+    originals = [parameter.clone() for parameter in parameters]
+    batch = {name: value.to(parameters[0].device) for name, value in job.public.items()}
+
+    def loss_at(scale: float, direction: int) -> float:
+        generator = torch.Generator().manual_seed(seed + direction)
+        for parameter, original in zip(parameters, originals, strict=True):
+            parameter.copy_(original + scale * torch.randn(original.shape, generator=generator).to(original))
+        return float(job.loss(job.module, batch).float().mean())
+
+    start = loss_at(0.0, 0)
+    # A start that fits its public records very well would otherwise bear no noise at all.
+    wanted = _MEASURED_RISE * max(start, 0.2)
+    scale = 5 * job.learning_rate
+    for _ in range(_SEARCH_STEPS):
+        # Opposite directions cancel the gradient's share, which is luck, and leave the curvature's.
+        losses = [loss_at(sign * scale, direction) for direction in range(_DIRECTIONS) for sign in (-1, 1)]
+        excess = (sum(losses) / len(losses) - start) / wanted
+        excess = min(max(excess, 1 / 16), 64) if math.isfinite(excess) else 64
+        scale /= math.sqrt(excess)
+        if 0.5 < excess < 2:
+            break
+    loss_at(0.0, 0)
+    return scale
