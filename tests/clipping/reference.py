@@ -1,0 +1,54 @@
+"""The definition of the clipped sum, as a loop over units that shares no code with the product."""
+
+from contextlib import contextmanager
+
+import numpy as np
+import torch
+
+
+def unit_gradients(model, loss, batch, units):
+    """[units, parameters] in double precision."""
+    parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    rows = []
+    for unit in np.unique(units):
+        records = torch.from_numpy(np.asarray(units) == unit)
+        mean = loss(model, {name: value[records] for name, value in batch.items()}).mean()
+        parts = torch.autograd.grad(mean, parameters, materialize_grads=True)
+        rows.append(torch.cat([part.to_dense().flatten() for part in parts]).double())
+    return torch.stack(rows)
+
+
+def clip_and_sum(rows, clip_norm):
+    return (rows * (clip_norm / rows.norm(dim=1, keepdim=True)).clamp(max=1)).sum(0)
+
+
+def median_clipped_sum(model, loss, batch, units):
+    """A clip norm that some units exceed and some do not, and the sum that it gives."""
+    rows = unit_gradients(model, loss, batch, units)
+    clip_norm = float(rows.norm(dim=1).quantile(0.5))
+    return clip_norm, clip_and_sum(rows, clip_norm)
+
+
+def flatten(gradients):
+    return torch.cat([gradient.flatten() for gradient in gradients.values()]).double()
+
+
+def relative_error(actual, expected):
+    return float((actual - expected).norm() / expected.norm())
+
+
+def loader(batch):
+    return lambda positions: {name: value[positions] for name, value in batch.items()}
+
+
+@contextmanager
+def forward_passes(model):
+    """Yields a list that gets the number of records of each forward pass."""
+    passes = []
+
+    def count(_, args, kwargs):
+        passes.append(len(next(iter([*args, *kwargs.values()]))))
+
+    handle = model.register_forward_pre_hook(count, with_kwargs=True)
+    yield passes
+    handle.remove()

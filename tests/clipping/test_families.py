@@ -1,0 +1,77 @@
+"""Every family of backbone takes the fast path, and gets the loop's result there."""
+
+import numpy as np
+import pytest
+import torch
+from opacus import GradSampleModule
+from opacus.optimizers import DPOptimizer
+
+from mixmin.privacy.clipping import Clipper, check_model, clipped_gradient_sum
+from tests.clipping import reference
+from tests.clipping.families import FAMILIES, UNITS, build
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_one_pass_equals_the_loop(family):
+    model, loss, batch = build(family)
+    clip_norm, expected = reference.median_clipped_sum(model, loss, batch, UNITS)
+    assert check_model(model, loss, batch).slow_parameters == ()
+
+    clipped_gradient_sum(model, loss, batch, units=UNITS, clip_norm=clip_norm)
+    with reference.forward_passes(model) as passes:
+        actual = clipped_gradient_sum(model, loss, batch, units=UNITS, clip_norm=clip_norm)
+
+    assert passes == [len(UNITS)]
+    assert list(actual) == [name for name, parameter in model.named_parameters() if parameter.requires_grad]
+    parts = expected.split([gradient.numel() for gradient in actual.values()])
+    for (name, gradient), part in zip(actual.items(), parts, strict=True):
+        assert (gradient.flatten() - part).norm() <= 1e-4 * part.norm() + 1e-6 * expected.norm(), name
+    assert all(parameter.grad is None for parameter in model.parameters())
+
+
+@pytest.mark.parametrize("family", ["resnet18_group_norm", "gpt2"])
+@pytest.mark.parametrize("physical_batch_size", [1, 2, 5])
+def test_the_physical_batch_size_does_not_change_the_sum(family, physical_batch_size):
+    model, loss, batch = build(family)
+    clip_norm, expected = reference.median_clipped_sum(model, loss, batch, UNITS)
+    clipper = Clipper(model, loss, clip_norm=clip_norm, physical_batch_size=physical_batch_size)
+    assert reference.relative_error(clipper.sum(np.array(UNITS), reference.loader(batch)), expected) < 1e-4
+
+
+@pytest.mark.parametrize("family", ["resnet18", "convnext", "efficientnet"])
+def test_channels_last_models(family):
+    model, loss, batch = build(family)
+    clip_norm, expected = reference.median_clipped_sum(model, loss, batch, UNITS)
+    model.to(memory_format=torch.channels_last)
+    actual = clipped_gradient_sum(model, loss, batch, units=UNITS, clip_norm=clip_norm)
+    assert reference.relative_error(reference.flatten(actual), expected) < 1e-4
+
+
+@pytest.mark.parametrize("family", ["resnet18_group_norm", "vit", "gpt2"])
+def test_autocast_sums_in_single_precision(family):
+    model, loss, batch = build(family)
+    clip_norm, expected = reference.median_clipped_sum(model, loss, batch, UNITS)
+    clipper = Clipper(model, loss, clip_norm=clip_norm, physical_batch_size=8, autocast=True)
+    clipper.sum(np.array(UNITS), reference.loader(batch))
+    with reference.forward_passes(model) as passes:
+        actual = clipper.sum(np.array(UNITS), reference.loader(batch))
+    assert passes == [len(UNITS)]
+    assert actual.dtype == torch.float32
+    assert 1e-4 < reference.relative_error(actual, expected) < 0.25
+
+
+@pytest.mark.filterwarnings("ignore:Full backward hook")
+@pytest.mark.parametrize("family", ["convnext_linear", "vit", "llama"])
+def test_equals_opacus(family):
+    model, loss, batch = build(family)
+    records = range(len(UNITS))
+    clip_norm, _ = reference.median_clipped_sum(model, loss, batch, records)
+    actual = clipped_gradient_sum(model, loss, batch, units=records, clip_norm=clip_norm)
+
+    wrapped = GradSampleModule(model.train(), loss_reduction="sum")
+    settings = {"noise_multiplier": 0, "expected_batch_size": None, "loss_reduction": "sum"}
+    optimizer = DPOptimizer(torch.optim.SGD(model.parameters()), max_grad_norm=clip_norm, **settings)
+    loss(wrapped, batch).sum().backward()
+    optimizer.pre_step()
+    expected = reference.flatten({name: parameter.grad for name, parameter in model.named_parameters()})
+    assert reference.relative_error(reference.flatten(actual), expected) < 1e-4
