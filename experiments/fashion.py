@@ -1,46 +1,37 @@
-"""Fashion-MNIST as a mixing problem: sources and targets are unions of its ten classes."""
+"""Fashion-MNIST (Xiao, Rasul and Vollgraf, 2017) as a mixing problem: sources and targets are unions of classes."""
 
 from __future__ import annotations
 
+import argparse
 import gzip
 import itertools
-from dataclasses import dataclass
 from pathlib import Path
+from typing import Literal
 
 import numpy as np
 from numpy.typing import NDArray
-from scipy.special import log_expit
-from sklearn.decomposition import PCA
-from sklearn.linear_model import LogisticRegression
+
+from mixmin.errors import InputError
 
 DEBIAN_FOLDER = Path("/usr/share/datasets/fashion-mnist")
 """Where Debian's dataset-fashion-mnist installs the four IDX files."""
 
 Classes = tuple[int, ...]
 CLASS_NAMES = ("t-shirt", "trouser", "pullover", "dress", "coat", "sandal", "shirt", "sneaker", "bag", "boot")
-_NUM_FEATURES = 40
 
 
-@dataclass(frozen=True)
-class Images:
-    """Features and classes, a row for each image."""
-
-    features: NDArray[np.float64]
-    classes: NDArray[np.uint8]
-
-    def belongs_to(self, union: Classes) -> NDArray[np.bool_]:
-        return np.isin(self.classes, union)
-
-
-def load_fashion(folder: Path, num_public: int = 4000) -> tuple[Images, Images]:
-    """Public images from the test file and private ones from the training file, in the public PCA basis."""
-    public_pixels, public_classes = _read_split(folder, "t10k")
-    private_pixels, private_classes = _read_split(folder, "train")
-    basis = PCA(_NUM_FEATURES, whiten=True, random_state=0).fit(public_pixels[:num_public])
-    return (
-        Images(basis.transform(public_pixels[:num_public]).astype(np.float64), public_classes[:num_public]),
-        Images(basis.transform(private_pixels).astype(np.float64), private_classes),
+def add_fashion_option(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--fashion", type=Path, default=DEBIAN_FOLDER, help="the folder with Fashion-MNIST's four IDX files"
     )
+
+
+def read_fashion(
+    split: Literal["train", "t10k"], folder: Path = DEBIAN_FOLDER
+) -> tuple[NDArray[np.uint8], NDArray[np.uint8]]:
+    """[images, 28, 28] pixels, and each image's class. "train" has 60,000 images and "t10k" 10,000."""
+    pixels = _read_idx(folder / f"{split}-images-idx3-ubyte.gz", header_bytes=16).reshape(-1, 28, 28)
+    return pixels, _read_idx(folder / f"{split}-labels-idx1-ubyte.gz", header_bytes=8)
 
 
 def choose_sources(count: int, exclude: tuple[Classes, ...], seed: int) -> list[Classes]:
@@ -51,21 +42,9 @@ def choose_sources(count: int, exclude: tuple[Classes, ...], seed: int) -> list[
     return [source for source in singles + shuffled if source not in exclude][:count]
 
 
-def proxy_logits(public: Images, sources: list[Classes], private: Images) -> NDArray[np.float64]:
-    """[private images, sources]: the logit of a linear probe that was fitted to each source's public label."""
-    probes = (LogisticRegression(max_iter=200).fit(public.features, public.belongs_to(s)) for s in sources)
-    return np.stack([probe.decision_function(private.features) for probe in probes], axis=1)
-
-
-def label_log_likelihoods(logits: NDArray[np.float64], labels: NDArray[np.bool_]) -> NDArray[np.float64]:
-    """[records, outputs, k], from [records, k] logits and [records, outputs] labels."""
-    return np.where(labels[..., None], log_expit(logits)[:, None], log_expit(-logits)[:, None])
-
-
-def _read_split(folder: Path, split: str) -> tuple[NDArray[np.float32], NDArray[np.uint8]]:
-    pixels = _read_idx(folder / f"{split}-images-idx3-ubyte.gz", header_bytes=16).reshape(-1, 28 * 28)
-    return pixels.astype(np.float32), _read_idx(folder / f"{split}-labels-idx1-ubyte.gz", header_bytes=8)
-
-
 def _read_idx(path: Path, header_bytes: int) -> NDArray[np.uint8]:
+    if not path.is_file():
+        raise InputError(
+            f"there is no {path}; install Debian's dataset-fashion-mnist, or name another folder"
+        )
     return np.frombuffer(gzip.decompress(path.read_bytes()), dtype=np.uint8, offset=header_bytes)
