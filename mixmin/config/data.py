@@ -13,12 +13,14 @@ from mixmin.config.section import Count, Filter, Names, Section, Text
 class Data(Section):
     path: Text
     """A file, a glob, a folder or a Hub id."""
+    preset: Literal["mail"] | None = None
+    """A known layout, which fills in the other keys. `mail` reads each row or file as a message."""
     input: Text | None = None
-    """The column with the image, or with its file name. Left out, `image`."""
+    """The column with the text, the image or its file name. Left out, `image`, or `text` or `message`."""
     labels: Text | Names | None = None
     """A column of label names joined by `|`, or a list of 0/1 columns. Left out, `labels` or `label`."""
     unit: Text | None = None
-    """The column that says whose record this is, such as a patient id. Left out, each record is a unit."""
+    """The column that says whose record this is, or mail's `sender` or `mailbox`. Left out, each record."""
     where: Filter = Field(default={})
     """Keep only the rows that have one of these values in each of these columns: `{view: [PA, AP]}`."""
     aliases: dict[Text, Text] = Field(default={})
@@ -29,6 +31,10 @@ class Data(Section):
     """What an empty label cell means. Left out, unknown, but an empty list of names is all negative."""
     image_root: Path | None = None
     """The folder that image file names start from. Left out, the table's folder."""
+    sent_only: bool = False
+    """Of mail, read only the folders of sent messages."""
+    skip_unreadable: bool = False
+    """Leave out, with a warning, an image that is missing or damaged and a message without a sender."""
     hub_split: Text = "train"
     """The split of a Hub data set."""
     hub_config: Text | None = None
@@ -66,3 +72,5 @@ class Public(Data):
     """`labels` makes each label a source, and a column each of its values. Left out, the set is one."""
     classes: Names = ()
     """The labels to use, after aliases. Left out, all that occur."""
+    max_tokens: Count | None = None
+    """Stop reading a text set after this many tokens. A Hub set is streamed, so no more is downloaded."""

@@ -27,8 +27,8 @@ def read_parquet(path: Path, columns: Sequence[Column]) -> Iterator[Row]:
         raise InputError(f"cannot read {path} as Parquet: {error}") from error
 
 
-def read_dataset(spec: Data, cache: Path) -> Iterator[Row]:
-    """A Hub id, or a folder from `save_to_disk`. What is downloaded is unpacked under `cache`."""
+def read_dataset(spec: Data, cache: Path, *, stream: bool) -> Iterator[Row]:
+    """A Hub id, or a folder from `save_to_disk`. Unless it is streamed, it is unpacked under `cache`."""
     import datasets
 
     try:
@@ -42,14 +42,17 @@ def read_dataset(spec: Data, cache: Path) -> Iterator[Row]:
                 split=spec.hub_split,
                 revision=spec.hub_revision,
                 cache_dir=str(cache / "hub"),
+                streaming=stream,
             )
+        schema = dataset.features.arrow_schema if dataset.features else pyarrow.schema([])
+        yield from _rows(dataset.with_format("arrow").iter(_ROWS_AT_ONCE), schema, spec.path, Path(spec.path))
+    except InputError:
+        raise
     except Exception as error:  # The Hub's client has no one base class for its failures.
         raise InputError(
             f"{spec.path} is no file here, and it cannot be loaded as a data set: {error}. Data sets that "
             "need a loading script are not supported; Parquet, CSV, JSON Lines and image folders are"
         ) from error
-    batches = dataset.with_format("arrow").iter(_ROWS_AT_ONCE)
-    yield from _rows(batches, dataset.features.arrow_schema, spec.path, Path(spec.path))
 
 
 def _rows(batches: Iterable[Any], schema: Any, origin: str, folder: Path) -> Iterator[Row]:

@@ -17,6 +17,7 @@ import pyarrow
 from mixmin.errors import InputError
 
 MAX_LINE_CHARACTERS = 256 * 2**20
+READ_ERRORS = (OSError, EOFError, UnicodeError, lzma.LZMAError, zlib.error)
 
 _OPENERS: dict[str, Callable[[Path], Any]] = {
     ".gz": gzip.open,
@@ -36,6 +37,16 @@ def open_bytes(path: Path) -> Any:
     return opener(path) if opener else path.open("rb")
 
 
+def read_text(path: Path) -> str:
+    lines, length = [], 0
+    for line in read_lines(path):
+        lines.append(line)
+        length += len(line)
+        if length > MAX_LINE_CHARACTERS:
+            raise InputError(f"{path} is one record of more than {MAX_LINE_CHARACTERS:,} characters")
+    return "".join(lines)
+
+
 def read_lines(path: Path) -> Iterator[str]:
     """Lines with their endings. Each is UTF-8 if it can be, and otherwise Windows-1252, by itself."""
     try:
@@ -46,8 +57,8 @@ def read_lines(path: Path) -> Iterator[str]:
             while line := stream.readline(MAX_LINE_CHARACTERS + 1):
                 if len(line) > MAX_LINE_CHARACTERS:
                     raise InputError(f"{path} has a line of more than {MAX_LINE_CHARACTERS:,} characters")
-                yield _repaired(line).removeprefix("\N{ZERO WIDTH NO-BREAK SPACE}")
-    except (OSError, EOFError, UnicodeError, lzma.LZMAError, zlib.error) as error:
+                yield repaired(line).removeprefix("\N{ZERO WIDTH NO-BREAK SPACE}")
+    except READ_ERRORS as error:
         raise InputError(f"cannot read {path}: {error}") from error
 
 
@@ -59,7 +70,7 @@ def _encoding(start: bytes) -> str:
     return "utf-16-be" if start[::2] == b"\0\0" else "utf-8"
 
 
-def _repaired(line: str) -> str:
+def repaired(line: str) -> str:
     try:
         line.encode()
     except UnicodeEncodeError:

@@ -2,18 +2,22 @@
 
 from __future__ import annotations
 
-import glob
-from collections.abc import Callable, Iterator, Sequence
+import logging
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 
 from mixmin.config.data import Data
 from mixmin.data.arrow import read_dataset, read_parquet
 from mixmin.data.delimited import read_delimited
+from mixmin.data.files import named_files, root_of, walk
 from mixmin.data.images import IMAGE_SUFFIXES
 from mixmin.data.json_lines import read_json_lines
 from mixmin.data.lines import format_suffix
 from mixmin.data.row import Column, Row
 from mixmin.errors import InputError
+
+log = logging.getLogger("mixmin")
 
 Reader = Callable[[Path, Sequence[Column]], Iterator[Row]]
 """Reads one file. It is told the columns that will be asked for, which helps it to find the header."""
@@ -26,12 +30,28 @@ _TABLE_READERS: dict[str, Reader] = {
     ".ndjson": read_json_lines,
     ".json": read_json_lines,
 }
+_ABOUT_A_FOLDER = ("readme", "license", "licence", "dataset_info", "sha256sums")
+
+
+@dataclass(frozen=True)
+class Medium:
+    """What differs between images and text: the files that are records by themselves."""
+
+    description: str
+    is_record: Callable[[Path], bool]
+    read: Callable[[Path, Path], Iterable[Row]]
+    """Takes a file, and the folder that it was found under."""
+    stream: bool
 
 
 def read_rows(spec: Data, columns: Sequence[Column], cache: Path) -> Iterator[Row]:
     """The rows of `spec.path` that pass `spec.where`, one at a time, in a fixed order."""
+    return filtered(all_rows(spec, [*columns, *spec.where], cache, _IMAGES), spec)
+
+
+def filtered(rows: Iterable[Row], spec: Data) -> Iterator[Row]:
     empty = True
-    for row in _all_rows(spec, [*columns, *spec.where], cache):
+    for row in rows:
         if row.matches(spec.where):
             empty = False
             yield row
@@ -39,43 +59,52 @@ def read_rows(spec: Data, columns: Sequence[Column], cache: Path) -> Iterator[Ro
         raise InputError(f"{spec.path} has no rows" + (f" where {spec.where}" if spec.where else ""))
 
 
-def _all_rows(spec: Data, columns: Sequence[Column], cache: Path) -> Iterator[Row]:
+def all_rows(spec: Data, columns: Sequence[Column], cache: Path, medium: Medium) -> Iterator[Row]:
     path = Path(spec.path)
     is_hub_id = not path.is_absolute() and not path.exists() and spec.path.count("/") == 1
     if is_hub_id or (path / "state.json").is_file() or (path / "dataset_dict.json").is_file():
-        yield from read_dataset(spec, cache)
+        yield from read_dataset(spec, cache, stream=medium.stream)
         return
-    for file in _files(path):
+    root = root_of(path)
+    for file in _folder_files(path, medium) if path.is_dir() else named_files(path):
         if reader := _TABLE_READERS.get(format_suffix(file)):
             yield from reader(file, columns)
-        elif file.suffix.lower() in IMAGE_SUFFIXES:
-            yield _image_row(file, path if path.is_dir() else file.parent.parent)
+        elif medium.is_record(file):
+            yield from medium.read(file, root)
         else:
-            raise InputError(f"cannot read {file}: give images, or a table in {', '.join(_TABLE_READERS)}")
+            tables = ", ".join(_TABLE_READERS)
+            raise InputError(f"cannot read {file}: give {medium.description}, or a table in {tables}")
 
 
-def _files(path: Path) -> list[Path]:
-    """A file, a glob's matches, a folder's tables, or else a folder's images."""
-    if path.is_file():
-        return [path]
-    if not path.is_dir():
-        if matches := sorted(filter(Path.is_file, map(Path, glob.glob(str(path), recursive=True)))):  # noqa: PTH207
-            return matches
-        raise InputError(f"{path} does not exist")
-    files = list(_walk(path))
-    tables = [file for file in files if format_suffix(file) in _TABLE_READERS and file.suffix != ".json"]
-    return tables or [file for file in files if file.suffix.lower() in IMAGE_SUFFIXES]
+def _folder_files(folder: Path, medium: Medium) -> Iterator[Path]:
+    """A folder's tables, or else the files in it that are records."""
+    if tables := [file for file in walk(folder) if _is_table(file)]:
+        yield from tables
+        return
+    others, example = 0, folder
+    for file in walk(folder):
+        if file.name.lower().startswith(_ABOUT_A_FOLDER):
+            continue
+        if medium.is_record(file):
+            yield file
+        else:
+            others, example = others + 1, file
+    if others:
+        log.warning(
+            "%s: left out %d files that are not %s, such as %s", folder, others, medium.description, example
+        )
 
 
-def _walk(folder: Path) -> Iterator[Path]:
-    for entry in sorted(folder.iterdir()):
-        if not entry.name.startswith((".", "__MACOSX")):
-            yield from _walk(entry) if entry.is_dir() else [entry]
+def _is_table(file: Path) -> bool:
+    """A plain .json file in a folder is more often about the data than part of it."""
+    return format_suffix(file) in _TABLE_READERS and file.suffix.lower() != ".json"
 
 
-def _image_row(file: Path, root: Path) -> Row:
+def _image_rows(file: Path, root: Path) -> list[Row]:
     """In ROOT/CLASS/.../FOLDER/NAME.png, CLASS is the label, and FOLDER can serve as the unit."""
-    folders = file.relative_to(root).parts[:-1]
-    label = folders[0] if folders else None
+    label = (*file.relative_to(root).parts[:-1], None)[0]
     cells = {"image": str(file.absolute()), "label": label, "labels": label, "folder": file.parent.name}
-    return Row(cells, str(file), root)
+    return [Row(cells, str(file), root)]
+
+
+_IMAGES = Medium("images", lambda file: file.suffix.lower() in IMAGE_SUFFIXES, _image_rows, stream=False)

@@ -36,6 +36,14 @@ class Row:
         except InputError as error:
             raise InputError(f"{self.place}, column {name!r}: {error}") from error
 
+    def has(self, column: Column) -> bool:
+        return _find(tuple(self.cells), column) is not None
+
+    def with_defaults(self, cells: Mapping[str, Any]) -> Row:
+        """Add the columns that the row does not have already."""
+        added = {name: cell for name, cell in cells.items() if not self.has(name)}
+        return Row({**self.cells, **added}, self.place, self.folder)
+
     def matches(self, wanted: Mapping[str, Iterable[str]]) -> bool:
         return all(self.read(column, folded) in map(folded, values) for column, values in wanted.items())
 

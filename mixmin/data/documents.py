@@ -1,0 +1,100 @@
+"""Reading text, one document at a time. Each is read by itself, so no user's text can change another's."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from mixmin.config.data import Data
+from mixmin.data import cells
+from mixmin.data.lines import format_suffix, read_text, repaired
+from mixmin.data.mail.boxes import is_mail
+from mixmin.data.mail.rows import MAIL_COLUMNS, file_rows, holds_mail, looks_like_mail, message_row
+from mixmin.data.readers import Medium, all_rows, filtered
+from mixmin.data.row import Column, Row
+from mixmin.data.skipped import Skipped
+from mixmin.errors import InputError
+
+log = logging.getLogger("mixmin")
+
+_TEXT_SUFFIXES = (".txt", ".text", ".md", ".rst")
+_TEXT_COLUMNS = ("text", "content", "body", "message")
+
+
+@dataclass(frozen=True)
+class Document:
+    text: str
+    """Never empty."""
+    unit: str | None = None
+    """Whose it is, or None where the config names no `unit`."""
+    attributes: dict[str, str] = field(default_factory=dict)
+    """Other columns that were asked for, as text."""
+
+
+def read_documents(spec: Data, cache: Path, *, keep: Sequence[str] = ()) -> Iterator[Document]:
+    """The documents that pass `spec.where`, in a fixed order. No more is read or downloaded than is taken."""
+    found = empty = 0
+    for row in filtered(_text_rows(spec, cache, keep), spec):
+        unit = row.read(spec.unit, cells.unit_id) if spec.unit else None
+        if text := row.read("text", _prose):
+            found += 1
+            yield Document(text, unit, {column: row.read(column, cells.text) for column in keep})
+        else:
+            empty += 1
+    if not found:
+        raise InputError(f"{spec.path}: every document is empty")
+    if empty:
+        log.warning("%s: left out %d documents that are empty or only quote others", spec.path, empty)
+
+
+def _text_rows(spec: Data, cache: Path, keep: Sequence[str]) -> Iterator[Row]:
+    """Rows whose column `text` holds the document."""
+    column: Column = spec.input or _TEXT_COLUMNS
+    others = [
+        name for name in (spec.unit, *keep, *spec.where) if name and cells.folded(name) not in MAIL_COLUMNS
+    ]
+    medium = Medium(
+        "text files or mail",
+        is_record=lambda file: format_suffix(file) in _TEXT_SUFFIXES or is_mail(file),
+        read=lambda file, root: _file_rows(file, root, spec),
+        stream=True,
+    )
+    skipped = Skipped(spec)
+    found = False
+    for row in all_rows(spec, [column, *others], cache, medium):
+        cell = row.read(column, lambda cell: cell)
+        if not holds_mail(row, cell, spec):
+            if not found and looks_like_mail(cell):
+                log.warning("%s starts like a raw message; if this is mail, set `preset: mail`", row.place)
+            found = True
+            yield Row({**row.cells, "text": cell}, row.place, row.folder)
+        elif message := message_row(row, column, spec, skipped):
+            found = True
+            yield message
+    skipped.report()
+    if spec.sent_only and not found:
+        raise InputError(f"{spec.path}: sent_only finds no message in a folder such as Sent or sent_items")
+
+
+def _file_rows(file: Path, root: Path, spec: Data) -> Iterable[Row]:
+    """In ROOT/OWNER/.../FOLDER/NAME.txt, `owner`, `folder` and `file` can serve as the unit."""
+    if format_suffix(file) not in _TEXT_SUFFIXES or spec.preset == "mail":
+        return (row.with_defaults({spec.input or "text": row.cells["text"]}) for row in file_rows(file, root))
+    parts = file.relative_to(root).parts
+    names = {"file": "/".join(parts), "folder": file.parent.name, "owner": (*parts[:-1], None)[0]}
+    return [Row({**names, spec.input or "text": read_text(file)}, str(file), root)]
+
+
+def _prose(cell: Any) -> str:
+    if isinstance(cell, list | dict):
+        raise InputError(f"expected text, not {cell!r:.60}")
+    if isinstance(cell, bytes):
+        cell = repaired(cell.decode(errors="surrogateescape"))
+    if not isinstance(cell, str):
+        return cells.text(cell)
+    # JSON can hold half of a surrogate pair, which no tokenizer takes.
+    whole = cell.encode("utf-16", errors="surrogatepass").decode("utf-16", errors="replace")
+    return whole.replace("\r\n", "\n").replace("\r", "\n").strip()

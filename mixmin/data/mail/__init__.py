@@ -1,0 +1,1 @@
+"""Mail: from files to messages, and from a message to the words of its sender."""
