@@ -3,18 +3,19 @@
 from __future__ import annotations
 
 from pathlib import Path
-from typing import Literal, Self
+from typing import Any, Literal, Self
 
 from pydantic import Field, model_validator
 
+from mixmin.config.presets import PRESET_KEYS, preset_classes
 from mixmin.config.section import Count, Filter, Names, Section, Text
 
 
 class Data(Section):
     path: Text
     """A file, a glob, a folder or a Hub id."""
-    preset: Literal["mail"] | None = None
-    """A known layout, which fills in the other keys. `mail` reads each row or file as a message."""
+    preset: Literal["nih", "chexpert", "mimic_cxr", "medmnist", "mail"] | None = None
+    """A known layout, which fills in other keys: `nih`, `chexpert`, `mimic_cxr`, `medmnist` or `mail`."""
     input: Text | None = None
     """The column with the text, the image or its file name. Left out, `image`, or `text` or `message`."""
     labels: Text | Names | None = None
@@ -31,6 +32,10 @@ class Data(Section):
     """What an empty label cell means. Left out, unknown, but an empty list of names is all negative."""
     image_root: Path | None = None
     """The folder that image file names start from. Left out, the table's folder."""
+    dicom_tag: Text | None = None
+    """Find DICOM files under `image_root` by this tag, such as `AccessionNumber`. `input` holds its value."""
+    sheet: Text | None = None
+    """The sheet of an Excel workbook. Left out, the one that has the columns."""
     sent_only: bool = False
     """Of mail, read only the folders of sent messages."""
     skip_unreadable: bool = False
@@ -41,6 +46,14 @@ class Data(Section):
     """The configuration (subset) of a Hub data set."""
     hub_revision: Text | None = None
     """The commit or tag of a Hub data set."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _fill_in_preset(cls, keys: Any) -> Any:
+        if not isinstance(keys, dict):
+            return keys
+        preset = PRESET_KEYS.get(str(keys.get("preset")), {})
+        return keys | {name: value for name, value in preset.items() if keys.get(name) is None}
 
 
 class FixedTest(Section):
@@ -65,6 +78,15 @@ class Private(Data):
     """A rough, public count of the units outside a fixed test set. Left out, a noisy count is charged."""
     test: FixedTest | None = None
     """A fixed test set, which must share no unit with the rest."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _declare_preset_classes(cls, keys: Any) -> Any:
+        if not isinstance(keys, dict) or keys.get("classes") or not keys.get("preset"):
+            return keys
+        aliases = keys["aliases"] if isinstance(keys.get("aliases"), dict) else {}
+        classes = preset_classes(str(keys["preset"]), str(keys.get("path")))
+        return keys | {"classes": list(dict.fromkeys(str(aliases.get(name, name)) for name in classes))}
 
 
 class Public(Data):

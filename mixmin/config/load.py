@@ -18,7 +18,9 @@ from mixmin.config.schema import Config
 from mixmin.errors import InputError, suggest
 
 _HUB_ID = re.compile(r"[\w-]+/[\w.-]+")
-_DATA_FILE = re.compile(r"\.(parquet|csv|tsv|txt|jsonl?|ndjson|xlsx|gz|bz2|xz|zst|mbox|npz)$", re.IGNORECASE)
+_DATA_FILE = re.compile(
+    r"\.(parquet|csv|tsv|txt|jsonl?|ndjson|xls[xm]?|gz|bz2|xz|zst|mbox|eml|npz)$", re.IGNORECASE
+)
 
 
 def load_config(path: str | os.PathLike[str], overrides: Mapping[str, Any] | None = None) -> Config:

@@ -10,14 +10,14 @@ from typing import Any
 import pyarrow
 import pyarrow.parquet
 
-from mixmin.config.data import Data
+from mixmin.config.data import Data, Private
 from mixmin.data.row import Column, Row, require_distinct_columns
 from mixmin.errors import InputError
 
 _ROWS_AT_ONCE = 64
 
 
-def read_parquet(path: Path, columns: Sequence[Column]) -> Iterator[Row]:
+def read_parquet(path: Path, spec: Data, columns: Sequence[Column]) -> Iterator[Row]:
     try:
         # Without a buffer size a whole row group is read at once, and one group may be the whole file.
         with pyarrow.parquet.ParquetFile(path, buffer_size=2**20, pre_buffer=False) as file:
@@ -28,7 +28,10 @@ def read_parquet(path: Path, columns: Sequence[Column]) -> Iterator[Row]:
 
 
 def read_dataset(spec: Data, cache: Path, *, stream: bool) -> Iterator[Row]:
-    """A Hub id, or a folder from `save_to_disk`. Unless it is streamed, it is unpacked under `cache`."""
+    """A Hub id, or a folder from `save_to_disk`. Unless it is streamed, it is unpacked under `cache`.
+
+    A private set is always streamed, since a download would stay in the Hub client's own cache.
+    """
     import datasets
 
     try:
@@ -42,10 +45,14 @@ def read_dataset(spec: Data, cache: Path, *, stream: bool) -> Iterator[Row]:
                 split=spec.hub_split,
                 revision=spec.hub_revision,
                 cache_dir=str(cache / "hub"),
-                streaming=stream,
+                streaming=stream or isinstance(spec, Private),
             )
         schema = dataset.features.arrow_schema if dataset.features else pyarrow.schema([])
-        yield from _rows(dataset.with_format("arrow").iter(_ROWS_AT_ONCE), schema, spec.path, Path(spec.path))
+        batches = dataset.with_format("arrow").iter(_ROWS_AT_ONCE)
+        if not stream and isinstance(dataset, datasets.IterableDataset):
+            # The images of a streamed folder are only addresses.
+            batches = map(datasets.table.embed_table_storage, batches)
+        yield from _rows(batches, schema, spec.path, Path(spec.path))
     except InputError:
         raise
     except Exception as error:  # The Hub's client has no one base class for its failures.

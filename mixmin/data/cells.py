@@ -5,7 +5,9 @@ from __future__ import annotations
 import math
 import re
 import unicodedata
+from datetime import date
 from decimal import Decimal
+from functools import lru_cache
 from typing import Any
 
 from mixmin.errors import InputError
@@ -15,7 +17,10 @@ _WHOLE_NUMBER = re.compile(r"(-?\d+)[.,]0{1,2}")
 _ROUNDED_NUMBER = re.compile(r"\d[.,]\d+E\+\d+", re.IGNORECASE)
 _SPREADSHEET_TEXT = re.compile(r'="(.*)"')
 _MISSING_IDS = frozenset({"", "nan", "n/a", "#n/a", "#ref!", "#value!", "<na>", "\\n"})
+_AGE = re.compile(r"(\d{1,3}) ?([DWMY])", re.IGNORECASE)
+_IN_A_YEAR = {"D": 365.25, "W": 52.18, "M": 12, "Y": 1}
 _LARGEST_EXACT_FLOAT = 2**53
+_LONGEST_NAME = 200
 
 
 def text(cell: Any) -> str:
@@ -32,7 +37,15 @@ def text(cell: Any) -> str:
 
 def folded(cell: Any) -> str:
     """The form in which names are compared: letter case, spacing and underscores do not matter."""
+    return _folded_name(cell) if isinstance(cell, str) and len(cell) < _LONGEST_NAME else _fold(cell)
+
+
+def _fold(cell: Any) -> str:
     return " ".join(text(cell).replace("_", " ").casefold().split())
+
+
+# The same few labels and column names come up in every row.
+_folded_name = lru_cache(maxsize=4096)(_fold)
 
 
 def unit_id(cell: Any) -> str:
@@ -40,11 +53,19 @@ def unit_id(cell: Any) -> str:
     written = text(cell)
     if written.casefold() in _MISSING_IDS:
         raise InputError("the unit id is missing")
+    if isinstance(cell, date):
+        raise InputError(f"the unit id was turned into the date {written}; save the column as text")
     if isinstance(cell, list | dict) or "\n" in written:
         raise InputError(f"{written!r:.60} is not one unit id")
     if _ROUNDED_NUMBER.fullmatch(written) or (isinstance(cell, float) and abs(cell) >= _LARGEST_EXACT_FLOAT):
         raise InputError(f"the unit id {written} was rounded as a number; save the column as text")
     return written
+
+
+def age(cell: Any) -> str:
+    """An age in years. DICOM, and tables made from it, write 058Y and 018M."""
+    match = _AGE.fullmatch(text(cell))
+    return f"{round(int(match[1]) / _IN_A_YEAR[match[2].upper()], 2):g}" if match else text(cell)
 
 
 def number(cell: Any) -> float:

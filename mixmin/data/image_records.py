@@ -4,9 +4,8 @@ from __future__ import annotations
 
 import hashlib
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from functools import partial
 from itertools import islice
 from pathlib import Path
 
@@ -15,19 +14,23 @@ import numpy as np
 from mixmin.config.data import Data
 from mixmin.data import cells
 from mixmin.data.disk_array import DiskArray
-from mixmin.data.images import Pixels, Shape, decode, locate
+from mixmin.data.image_files import Source
+from mixmin.data.image_rows import ImageRows, described
+from mixmin.data.images import Pixels, Shape, decode
 from mixmin.data.labels import LabelReader
-from mixmin.data.readers import read_rows
 from mixmin.data.records import Records, texts
-from mixmin.data.row import Column, Row
+from mixmin.data.row import Row
+from mixmin.data.skipped import Skipped, Unreadable
 from mixmin.errors import InputError
 from mixmin.progress import track
-from mixmin.storage import cached, digest
+from mixmin.storage import cached, digest, read_json, write_json
 
 Images = Records[DiskArray]
 
+MAX_FILE_BYTES = 2**31
 _DECODED_AT_ONCE = 64
-_CACHE_FORMAT = 1
+_BYTES_AT_ONCE = 2**27
+_CACHE_FORMAT = 2
 
 
 def read_images(
@@ -39,84 +42,110 @@ def read_images(
     label_names: tuple[str, ...] = (),
     keep: Sequence[str] = (),
 ) -> Images:
-    """Read and check every row. Without `label_names`, the labels are those that occur."""
-    columns = [
-        image_column(spec),
-        *([spec.unit] if spec.unit else []),
-        *(labels.columns if labels else []),
-        *keep,
-    ]
-    read = partial(read_rows, spec, columns, cache)
+    """Read and check every row. Without `label_names`, the labels are those that occur.
+
+    `keep` may name `file`: each image's path or, for an embedded one, its row.
+    """
+    skipped = Skipped(spec)
+    columns = [*([spec.unit] if spec.unit else []), *(labels.columns if labels else []), *keep]
+    rows = ImageRows(spec, columns, cache, skipped)
     ids, versions = [], []
     attributes: dict[str, list[str]] = {column: [] for column in keep}
-    for row in read():
-        versions.append(_version(_source(spec, row)))
+    for row, source in rows:
+        versions.append(_version(source))
         if spec.unit:
             ids.append(row.read(spec.unit, cells.unit_id))
         if labels:
             labels.add(row)
         for column, values in attributes.items():
             values.append(row.read(column, cells.text))
+    if not versions:
+        raise InputError(f"{spec.path} has no images" + (f" where {spec.where}" if spec.where else ""))
 
     folder = cache / "images" / digest(_CACHE_FORMAT, shape, versions)
-    cached(folder, lambda partial: _decode_all(partial, spec, read, versions, shape))
+    cached(folder, lambda partial: _decode_all(partial, spec, rows, versions, shape))
+    decoded = read_json(folder / "contents.json")
+    if decoded["faults"]:
+        for index, (row, source) in enumerate(rows):
+            if fault := decoded["faults"].get(str(index)):
+                skipped.add(f"{described(row, source)}: {fault}")
+    skipped.report()
+    if len(decoded["faults"]) == len(versions):
+        raise InputError(f"{spec.path}: no image can be read")
     if labels and label_names:
         labels.warn_of_misspellings(label_names)
     names = label_names or (labels.names_seen() if labels else ())
-    return Records(
+    records = Records(
         store=DiskArray(folder),
         rows=np.arange(len(versions)),
-        contents=texts((folder / "contents.txt").read_text().split()),
+        contents=texts(decoded["contents"]),
         ids=texts(ids) if spec.unit else None,
         labels=labels.matrix(names) if labels else np.empty((len(versions), 0), dtype=np.int8),
         label_names=names,
         attributes={column: texts(values) for column, values in attributes.items()},
     )
+    return records.select(records.contents != "")
 
 
-def image_column(spec: Data) -> Column:
-    return spec.input or ("image", "img", "file_name")
-
-
-def _source(spec: Data, row: Row) -> bytes | Path:
-    return row.read(image_column(spec), partial(locate, folder=spec.image_root or row.folder))
-
-
-def _version(source: bytes | Path) -> str:
+def _version(source: Source) -> str:
     """Tells whether the cache still holds this image, without reading a file."""
     if isinstance(source, bytes):
         return _content(source)
-    status = source.stat()
-    return digest(str(source), status.st_size, status.st_mtime_ns, status.st_ctime_ns)
+    try:
+        status = source.stat()
+    except OSError as error:
+        return digest(str(source), error.errno)
+    return digest([str(source), status.st_size, status.st_mtime_ns, status.st_ctime_ns])
 
 
 def _content(data: bytes) -> str:
     return hashlib.sha256(data).hexdigest()[:32]
 
 
-def _decode_all(
-    folder: Path, spec: Data, read: Callable[[], Iterator[Row]], versions: list[str], shape: Shape
-) -> None:
-    contents: list[str] = []
+def _bytes(source: Source) -> bytes:
+    if isinstance(source, bytes):
+        return source
+    try:
+        if source.stat().st_size > MAX_FILE_BYTES:
+            raise Unreadable(f"the file has more than {MAX_FILE_BYTES:,} bytes")
+        return source.read_bytes()
+    except OSError as error:
+        # A disk's passing failure must not be cached as a fault of the image.
+        lasting = isinstance(error, PermissionError | FileNotFoundError)
+        raise (Unreadable if lasting else InputError)(
+            f"the file cannot be read ({error.strerror})"
+        ) from error
 
-    def load(row: Row) -> tuple[str, str, Pixels]:
-        source = _source(spec, row)
+
+def _decode_all(folder: Path, spec: Data, rows: ImageRows, versions: list[str], shape: Shape) -> None:
+    """An image that is skipped keeps its place, as zeros without a content."""
+    contents: list[str] = []
+    faults: dict[int, str] = {}
+
+    def load(item: tuple[int, tuple[Row, Source]]) -> tuple[str, str, Pixels]:
+        index, (row, source) = item
         try:
-            data = source if isinstance(source, bytes) else source.read_bytes()
+            data = _bytes(source)
             return _version(source), _content(data), decode(data, shape)
-        except (InputError, OSError) as error:
-            named = "" if isinstance(source, bytes) or str(source) == row.place else f", {source}"
-            raise InputError(f"{row.place}{named}: {error}") from error
+        except Unreadable as error:
+            if not spec.skip_unreadable:
+                raise Skipped.refusal(f"{described(row, source)}: {error}") from error
+            faults[index] = str(error)
+            return _version(source), "", np.zeros(shape, dtype=np.uint8)
+        except InputError as error:
+            raise InputError(f"{described(row, source)}: {error}") from error
 
     def blocks() -> Iterator[Pixels]:
-        rows = read()
-        with ThreadPoolExecutor(min(16, os.cpu_count() or 1)) as pool:
-            for start in track(range(0, len(versions), _DECODED_AT_ONCE), f"Decoding {Path(spec.path).name}"):
-                loaded = list(pool.map(load, islice(rows, _DECODED_AT_ONCE)))
-                if [version for version, _, _ in loaded] != versions[start : start + _DECODED_AT_ONCE]:
+        items = enumerate(rows)
+        at_once = int(np.clip(_BYTES_AT_ONCE // np.prod(shape), 1, _DECODED_AT_ONCE))
+        # A volume takes gigabytes while it is decoded.
+        with ThreadPoolExecutor(min(2 if len(shape) == 4 else 16, os.cpu_count() or 1)) as pool:
+            for start in track(range(0, len(versions), at_once), f"Decoding {Path(spec.path).name}"):
+                loaded = list(pool.map(load, islice(items, at_once)))
+                if [version for version, _, _ in loaded] != versions[start : start + at_once]:
                     raise InputError(f"{spec.path} changed while it was being read")
                 contents.extend(content for _, content, _ in loaded)
                 yield np.stack([pixels for _, _, pixels in loaded])
 
     DiskArray.write(folder, blocks())
-    (folder / "contents.txt").write_text("\n".join(contents))
+    write_json(folder / "contents.json", {"format": 1, "contents": contents, "faults": faults})

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from mixmin.config.data import Data
+from mixmin.config.data import Data, Private
 from mixmin.data.cells import folded, text
 from mixmin.data.row import Column, Row
 from mixmin.errors import InputError, suggest
@@ -25,7 +25,9 @@ _MEANINGS = {"positive": POSITIVE, "negative": NEGATIVE, "unknown": UNKNOWN}
 _FLAGS = dict.fromkeys(("1", "true", "yes", "y", "t", "positive"), POSITIVE) | dict.fromkeys(
     ("0", "false", "no", "n", "f", "negative"), NEGATIVE
 )
-_BLANKS = frozenset({"", "na", "n/a", "#n/a", "nan", "null", "unknown"})
+_BLANKS = frozenset({"", "na", "n/a", "#n/a", "nan", "null"})
+_UNKNOWNS = frozenset({"unknown", "?"})
+_NUMBER = re.compile(r"-?\d+([.,]\d+)?")
 _WRITTEN_LIST = re.compile(r"\[(.*)\]")
 
 
@@ -52,6 +54,14 @@ class LabelReader:
         lone_flag = isinstance(labels, str) and self._is_declared(labels)
         self._flag_columns = (labels,) if isinstance(labels, str) and lone_flag else labels
         self._names_column: Column = labels if isinstance(labels, str) else ("labels", "label")
+        self._patterns: dict[object, tuple[int, dict[str, int]]] = {}
+        # With one class, whose name is no number, a column of 0 and 1 can only be about that class.
+        self._takes_flags = (
+            isinstance(self.spec, Private)
+            and len(self.classes) == 1
+            and not self.spec.aliases
+            and not _NUMBER.fullmatch(self.classes[0])
+        )
 
     @property
     def columns(self) -> list[Column]:
@@ -64,10 +74,11 @@ class LabelReader:
             rest, stated = row.read(self._names_column, self._read_names)
         if self.exclusive:
             self._require_one_class(row, [name for name, value in stated.items() if value == POSITIVE])
-        self._rows.append((rest, stated))
+        # Rows with the same labels share one entry, which keeps memory small.
+        self._rows.append(self._patterns.setdefault((rest, *stated.items()), (rest, stated)))
 
     def names_seen(self) -> tuple[str, ...]:
-        return tuple(sorted({name for _, stated in self._rows for name in stated}))
+        return tuple(sorted({name for _, stated in self._patterns.values() for name in stated}))
 
     def matrix(self, names: tuple[str, ...]) -> Labels:
         """[rows, names]."""
@@ -111,6 +122,8 @@ class LabelReader:
         written = folded(cell)
         if written in _BLANKS:
             return _MEANINGS[self.spec.blank or "unknown"]
+        if written in _UNKNOWNS:
+            return UNKNOWN
         if written == "-1":
             return _MEANINGS[self.spec.uncertain]
         if written not in _FLAGS:
@@ -118,6 +131,15 @@ class LabelReader:
         return _FLAGS[written]
 
     def _read_names(self, cell: Any) -> tuple[int, dict[str, int]]:
+        written = "" if isinstance(cell, list) else folded(cell)
+        if written in _UNKNOWNS and not self._is_declared(written):
+            return UNKNOWN, {}
+        if self._takes_flags and (written in _FLAGS or _NUMBER.fullmatch(written)):
+            return UNKNOWN, {
+                self.classes[0]: POSITIVE if self._is_declared(written) else self._read_flag(cell)
+            }
+        if isinstance(cell, dict):
+            raise InputError(f"expected label names, not {cell!r:.60}")
         parts = [text(item) for item in cell] if isinstance(cell, list) else self._split(text(cell))
         names = [self._name(part) for part in parts if folded(part) not in _BLANKS or self._is_declared(part)]
         if names:

@@ -10,16 +10,17 @@ from pathlib import Path
 from mixmin.config.data import Data
 from mixmin.data.arrow import read_dataset, read_parquet
 from mixmin.data.delimited import read_delimited
+from mixmin.data.excel import read_excel
 from mixmin.data.files import named_files, root_of, walk
-from mixmin.data.images import IMAGE_SUFFIXES
 from mixmin.data.json_lines import read_json_lines
 from mixmin.data.lines import format_suffix
+from mixmin.data.npz import read_npz
 from mixmin.data.row import Column, Row
 from mixmin.errors import InputError
 
 log = logging.getLogger("mixmin")
 
-Reader = Callable[[Path, Sequence[Column]], Iterator[Row]]
+Reader = Callable[[Path, Data, Sequence[Column]], Iterator[Row]]
 """Reads one file. It is told the columns that will be asked for, which helps it to find the header."""
 
 _TABLE_READERS: dict[str, Reader] = {
@@ -29,6 +30,9 @@ _TABLE_READERS: dict[str, Reader] = {
     ".jsonl": read_json_lines,
     ".ndjson": read_json_lines,
     ".json": read_json_lines,
+    ".xlsx": read_excel,
+    ".xlsm": read_excel,
+    ".npz": read_npz,
 }
 _ABOUT_A_FOLDER = ("readme", "license", "licence", "dataset_info", "sha256sums")
 
@@ -41,12 +45,15 @@ class Medium:
     is_record: Callable[[Path], bool]
     read: Callable[[Path, Path], Iterable[Row]]
     """Takes a file, and the folder that it was found under."""
-    stream: bool
+    stream: bool = False
+
+
+_TABLES_ONLY = Medium("tables", is_record=lambda file: False, read=lambda file, root: ())
 
 
 def read_rows(spec: Data, columns: Sequence[Column], cache: Path) -> Iterator[Row]:
-    """The rows of `spec.path` that pass `spec.where`, one at a time, in a fixed order."""
-    return filtered(all_rows(spec, [*columns, *spec.where], cache, _IMAGES), spec)
+    """The rows of the tables at `spec.path` that pass `spec.where`, one at a time, in a fixed order."""
+    return filtered(all_rows(spec, [*columns, *spec.where], cache), spec)
 
 
 def filtered(rows: Iterable[Row], spec: Data) -> Iterator[Row]:
@@ -59,7 +66,9 @@ def filtered(rows: Iterable[Row], spec: Data) -> Iterator[Row]:
         raise InputError(f"{spec.path} has no rows" + (f" where {spec.where}" if spec.where else ""))
 
 
-def all_rows(spec: Data, columns: Sequence[Column], cache: Path, medium: Medium) -> Iterator[Row]:
+def all_rows(
+    spec: Data, columns: Sequence[Column], cache: Path, medium: Medium = _TABLES_ONLY
+) -> Iterator[Row]:
     path = Path(spec.path)
     is_hub_id = not path.is_absolute() and not path.exists() and spec.path.count("/") == 1
     if is_hub_id or (path / "state.json").is_file() or (path / "dataset_dict.json").is_file():
@@ -68,12 +77,14 @@ def all_rows(spec: Data, columns: Sequence[Column], cache: Path, medium: Medium)
     root = root_of(path)
     for file in _folder_files(path, medium) if path.is_dir() else named_files(path):
         if reader := _TABLE_READERS.get(format_suffix(file)):
-            yield from reader(file, columns)
+            yield from reader(file, spec, columns)
         elif medium.is_record(file):
             yield from medium.read(file, root)
+        elif format_suffix(file) == ".txt":
+            yield from read_delimited(file, spec, columns)
         else:
             tables = ", ".join(_TABLE_READERS)
-            raise InputError(f"cannot read {file}: give {medium.description}, or a table in {tables}")
+            raise InputError(f"cannot read {file}: give {medium.description}; a table is one of {tables}")
 
 
 def _folder_files(folder: Path, medium: Medium) -> Iterator[Path]:
@@ -98,13 +109,3 @@ def _folder_files(folder: Path, medium: Medium) -> Iterator[Path]:
 def _is_table(file: Path) -> bool:
     """A plain .json file in a folder is more often about the data than part of it."""
     return format_suffix(file) in _TABLE_READERS and file.suffix.lower() != ".json"
-
-
-def _image_rows(file: Path, root: Path) -> list[Row]:
-    """In ROOT/CLASS/.../FOLDER/NAME.png, CLASS is the label, and FOLDER can serve as the unit."""
-    label = (*file.relative_to(root).parts[:-1], None)[0]
-    cells = {"image": str(file.absolute()), "label": label, "labels": label, "folder": file.parent.name}
-    return [Row(cells, str(file), root)]
-
-
-_IMAGES = Medium("images", lambda file: file.suffix.lower() in IMAGE_SUFFIXES, _image_rows, stream=False)

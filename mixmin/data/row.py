@@ -34,15 +34,22 @@ class Row:
         try:
             return parse(self.cells[name])
         except InputError as error:
-            raise InputError(f"{self.place}, column {name!r}: {error}") from error
+            raise type(error)(f"{self.place}, column {name!r}: {error}") from error
 
     def has(self, column: Column) -> bool:
         return _find(tuple(self.cells), column) is not None
 
     def with_defaults(self, cells: Mapping[str, Any]) -> Row:
         """Add the columns that the row does not have already."""
-        added = {name: cell for name, cell in cells.items() if not self.has(name)}
+        header = tuple(self.cells)
+        added = {name: cell for name, cell in cells.items() if _find(header, name) is None}
         return Row({**self.cells, **added}, self.place, self.folder)
+
+    def with_cells(self, cells: Mapping[str, Any]) -> Row:
+        """Replace columns, however the row spells them, or add them."""
+        header = tuple(self.cells)
+        changed = {_find(header, name) or name: cell for name, cell in cells.items()}
+        return Row({**self.cells, **changed}, self.place, self.folder)
 
     def matches(self, wanted: Mapping[str, Iterable[str]]) -> bool:
         return all(self.read(column, folded) in map(folded, values) for column, values in wanted.items())

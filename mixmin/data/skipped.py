@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import logging
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from mixmin.config.data import Data
 from mixmin.errors import InputError
@@ -13,20 +13,27 @@ log = logging.getLogger("mixmin")
 _MAX_NAMED = 20
 
 
+class Unreadable(InputError):
+    """A fault of one image. A faulty table or a missing package is none, and is never skipped."""
+
+
 @dataclass
 class Skipped:
     spec: Data
-    count: int = 0
+    _seen: set[int] = field(default_factory=set)
+    """Images are gone through twice, and each complaint is told once."""
+
+    @staticmethod
+    def refusal(complaint: str) -> InputError:
+        return InputError(f"{complaint}; mend it, or set `skip_unreadable: true` to leave such records out")
 
     def add(self, complaint: str) -> None:
         if not self.spec.skip_unreadable:
-            raise InputError(
-                f"{complaint}; mend it, or set `skip_unreadable: true` to leave such records out"
-            )
-        self.count += 1
-        if self.count <= _MAX_NAMED:
+            raise self.refusal(complaint)
+        if hash(complaint) not in self._seen and len(self._seen) < _MAX_NAMED:
             log.warning("skipped %s", complaint)
+        self._seen.add(hash(complaint))
 
     def report(self) -> None:
-        if self.count > _MAX_NAMED:
-            log.warning("%s: skipped %d unreadable records in all", self.spec.path, self.count)
+        if len(self._seen) > _MAX_NAMED:
+            log.warning("%s: skipped %d unreadable records in all", self.spec.path, len(self._seen))

@@ -73,8 +73,7 @@ def message_row(row: Row, column: Column, spec: Data, skipped: Skipped) -> Row |
             f"{row.place}: {own['mailbox']!r} is one person's folder and not a mailbox; `path` must be the "
             "folder that holds a folder or an mbox for each person"
         )
-    others = {name: cell for name, cell in row.cells.items() if folded(name) not in own}
-    return Row(others | own, row.place, row.folder).with_defaults(message)
+    return row.with_cells(own).with_defaults(message)
 
 
 def _raw(cell: Any) -> bytes:

@@ -1,0 +1,92 @@
+"""Excel workbooks, read as they would be if the sheet were saved as CSV."""
+
+from __future__ import annotations
+
+import re
+import warnings
+import zipfile
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, closing
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+from mixmin.config.data import Data
+from mixmin.data.cells import folded
+from mixmin.data.grid import MAX_TITLE_ROWS, grid_rows, header_fit
+from mixmin.data.row import Column, Row
+from mixmin.errors import InputError, suggest
+
+MAX_UNPACKED_BYTES = 2**31
+_LEADING_ZEROS = re.compile(r"00+")
+
+
+def read_excel(path: Path, spec: Data, columns: Sequence[Column]) -> Iterator[Row]:
+    try:
+        with zipfile.ZipFile(path) as archive:
+            if sum(member.file_size for member in archive.infolist()) > MAX_UNPACKED_BYTES:
+                raise InputError(f"{path} unpacks to more than {MAX_UNPACKED_BYTES:,} bytes; save it as CSV")
+        with closing(_open(path, results=False)) as book:
+            sheet, titles = _find_table(book, path, spec.sheet, columns)
+            yield from grid_rows(islice(_grid(path, sheet), titles, None), path.parent, ragged=True)
+    except InputError:
+        raise
+    except Exception as error:  # openpyxl lets through whatever its zip and XML readers raise.
+        raise InputError(f"cannot read {path} as an Excel workbook without a password: {error}") from error
+
+
+def _open(path: Path, *, results: bool) -> Any:
+    import openpyxl
+
+    with warnings.catch_warnings(action="ignore", category=UserWarning):
+        book = openpyxl.load_workbook(path, read_only=True, data_only=results)
+    for sheet in book.worksheets:
+        # Some programs state a wrong size, and rows past it would be lost.
+        sheet.reset_dimensions()
+    return book
+
+
+def _find_table(book: Any, path: Path, wanted: str | None, columns: Sequence[Column]) -> tuple[Any, int]:
+    """The sheet, and the number of rows above its header."""
+    sheets = [sheet for sheet in book.worksheets if wanted is None or folded(sheet.title) == folded(wanted)]
+    if wanted and not sheets:
+        raise InputError(f"{path} has no sheet {wanted!r}; {suggest(wanted, book.sheetnames)}")
+    tables = []
+    for sheet in sheets:
+        head = enumerate(islice(sheet.iter_rows(values_only=True), MAX_TITLE_ROWS))
+        if fits := [(header_fit(cells, columns), -index) for index, cells in head if any(cells)]:
+            tables.append((*max(fits), sheet))
+    if not tables:
+        raise InputError(f"{path} is empty")
+    fit, above, sheet = max(tables, key=lambda table: table[0])
+    rivals = [other.title for other_fit, _, other in tables if other_fit == fit]
+    if len(rivals) > 1 and fit[0]:
+        raise InputError(
+            f"{path}: the sheets {', '.join(rivals)} all have the columns; choose one with `sheet`"
+        )
+    return sheet, -above
+
+
+def _grid(path: Path, sheet: Any) -> Iterator[tuple[str, list[Any]]]:
+    with ExitStack() as opened:
+        # openpyxl gives formulas or their results, and among results one that was never computed looks empty.
+        results: Iterator[tuple[int, Any]] | None = None
+        for number, cells in enumerate(sheet.iter_rows(), start=1):
+            place = f"{path}, sheet {sheet.title}, row {number}"
+            if formulas := [index for index, cell in enumerate(cells) if cell.data_type == "f"]:
+                if results is None:
+                    book = opened.enter_context(closing(_open(path, results=True)))
+                    results = enumerate(book[sheet.title].iter_rows(), start=1)
+                cells = next(row for at, row in results if at == number)
+                if any(cells[index].value is None and cells[index].data_type == "n" for index in formulas):
+                    raise InputError(
+                        f"{place}: a formula has no result; open the workbook in Excel and save it"
+                    )
+            yield place, [_shown(cell) for cell in cells]
+
+
+def _shown(cell: Any) -> Any:
+    """The number 7 in the format 000 is the id 007."""
+    if type(cell.value) is int and _LEADING_ZEROS.fullmatch(cell.number_format or ""):
+        return str(cell.value).zfill(len(cell.number_format))
+    return cell.value

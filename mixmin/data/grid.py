@@ -1,0 +1,44 @@
+"""What CSV files and spreadsheets share: titles, then a header, then rows, some of them empty."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+from mixmin.data.cells import folded, text
+from mixmin.data.row import Column, Row, require_distinct_columns, spellings
+from mixmin.errors import InputError
+
+MAX_TITLE_ROWS = 50
+
+
+def header_fit(cells: Sequence[Any], columns: Sequence[Column]) -> tuple[int, bool]:
+    """How many of `columns` a row names and, to tell it from a title if none, whether it has several cells.
+
+    Nothing fits better than a header with all the columns, so no row of data can take its place.
+    """
+    names = set(map(folded, cells)) - {""}
+    found = sum(any(folded(spelling) in names for spelling in spellings(column)) for column in columns)
+    return found, len(names) > 1
+
+
+def grid_rows(grid: Iterator[tuple[str, Sequence[Any]]], folder: Path, *, ragged: bool) -> Iterator[Row]:
+    """`grid` has each row's place and cells, from the header on. With `ragged`, rows may stop short."""
+    place, written = next(grid)
+    header = [text(name) for name in written]
+    require_distinct_columns(header, place)
+    named = max((index + 1 for index, name in enumerate(header) if name), default=0)
+    for place, cells in grid:
+        # Files that were joined end to end repeat their header.
+        if not any(map(_is_filled, cells)) or cells == written:
+            continue
+        if ragged:
+            cells = [*cells, *[None] * (named - len(cells))]
+        elif len(cells) < named or any(map(_is_filled, cells[len(header) :])):
+            raise InputError(f"{place}: the header has {named} columns and this row has {len(cells)}")
+        yield Row(dict(zip(header, cells, strict=False)), place, folder)
+
+
+def _is_filled(cell: Any) -> bool:
+    return bool(cell.strip()) if isinstance(cell, str) else cell is not None

@@ -1,0 +1,109 @@
+"""From an image cell to the bytes that it holds or the files that it names."""
+
+from __future__ import annotations
+
+import base64
+import binascii
+import re
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path, PurePosixPath
+from typing import Any
+
+from mixmin.data import cells
+from mixmin.data.dicom import is_dicom, read_tags
+from mixmin.data.files import walk
+from mixmin.data.images import IMAGE_SUFFIXES
+from mixmin.data.skipped import Skipped, Unreadable
+from mixmin.errors import InputError
+
+Source = bytes | Path
+
+# How PNG, JPEG, GIF, WebP and .npy files begin in base64.
+_BASE64_STARTS = ("iVBORw0KGgo", "/9j/", "R0lGOD", "UklGR", "k05VTVBZ")
+_ABSOLUTE = re.compile(r"([A-Za-z]:)?/")
+_ADDRESS = re.compile(r"[a-z][a-z0-9]+://")
+
+
+@dataclass
+class ImageFolder:
+    """Finds the files under `root`. It is searched only if a name is not where the table says."""
+
+    root: Path
+    skipped: Skipped
+    dicom_tag: str | None = None
+
+    def find(self, cell: Any) -> list[Source]:
+        """One source, or under `dicom_tag` each image of the study."""
+        if self.dicom_tag:
+            if files := self._by_tag.get(cells.text(cell)):
+                return [Path(file) for file in files]
+            raise Unreadable(
+                f"no DICOM file under {self.root} has the {self.dicom_tag} {cells.text(cell)!r:.80}"
+            )
+        if isinstance(cell, dict):
+            cell = cell.get("bytes") or cell.get("path")
+        if isinstance(cell, bytes) and cell:
+            return [cell]
+        if isinstance(cell, list) or not (name := cells.text(cell)):
+            raise Unreadable(f"expected an image or its file name, not {cell!r:.60}")
+        if name.startswith(("data:", *_BASE64_STARTS)):
+            try:
+                return [base64.b64decode(name.rpartition(",")[2])]
+            except binascii.Error as error:
+                raise Unreadable(f"the embedded image is not valid base64 ({error})") from error
+        if _ADDRESS.match(name):
+            raise InputError(f"{name!r:.80} is an address; download the images, and give their file names")
+        try:
+            return [self._file(name.replace("\\", "/"))]
+        except OSError as error:
+            raise Unreadable(f"{name!r:.60} is no file name ({error.strerror})") from error
+
+    def _file(self, name: str) -> Path:
+        if (file := self.root / name).is_file():
+            return file
+        parts = PurePosixPath(name).parts
+        if _ABSOLUTE.match(name):
+            # The table was made on another machine: keep the path from the first part that is here too.
+            start = next(
+                (at for at in range(1, len(parts)) if (self.root / parts[at]).exists()), len(parts) - 1
+            )
+            parts = parts[start:]
+        elif len(parts) > 1 and parts[0] == self.root.name:
+            parts = parts[1:]
+        if (moved := self.root.joinpath(*parts)).is_file():
+            return moved
+        matches = self._by_name.get(cells.text("/".join(parts)).casefold(), [])
+        if len(matches) > 1:
+            raise InputError(
+                f"{name!r} may be {matches[0]} or {matches[1]}; set `image_root`, or name its folder"
+            )
+        if not matches:
+            raise Unreadable(f"the image {moved} does not exist")
+        return self.root / matches[0]
+
+    @cached_property
+    def _by_name(self) -> dict[str, list[str]]:
+        """Windows ignores letter case, and many tables give a name without its folder or its ending."""
+        index: dict[str, list[str]] = {}
+        for file in walk(self.root):
+            if suffix := next((end for end in IMAGE_SUFFIXES if file.name.lower().endswith(end)), None):
+                relative = file.relative_to(self.root).as_posix()
+                for key in {relative, file.name, file.name[: -len(suffix)]}:
+                    index.setdefault(cells.text(key).casefold(), []).append(relative)
+        return index
+
+    @cached_property
+    def _by_tag(self) -> dict[str, list[str]]:
+        tag = str(self.dicom_tag)
+        index: dict[str, list[str]] = {}
+        for file in walk(self.root):
+            try:
+                if file.name != "DICOMDIR" and (is_dicom(file) or file.suffix.lower() == ".dcm"):
+                    tags = read_tags(file, [tag, "Rows"])
+                    # A study's reports and annotations carry its tags too.
+                    if tags[tag] and tags["Rows"]:
+                        index.setdefault(tags[tag], []).append(str(file))
+            except Unreadable as error:
+                self.skipped.add(f"{file}: {error}")
+        return index
