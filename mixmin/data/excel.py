@@ -36,7 +36,7 @@ def read_excel(path: Path, spec: Data, columns: Sequence[Column]) -> Iterator[Ro
 
 
 def _open(path: Path, *, results: bool) -> Any:
-    import openpyxl
+    import openpyxl  # type: ignore[import-untyped, unused-ignore]
 
     with warnings.catch_warnings(action="ignore", category=UserWarning):
         book = openpyxl.load_workbook(path, read_only=True, data_only=results)

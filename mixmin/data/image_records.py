@@ -15,7 +15,7 @@ from mixmin.config.data import Data
 from mixmin.data import cells
 from mixmin.data.disk_array import DiskArray
 from mixmin.data.image_files import Source
-from mixmin.data.image_rows import ImageRows, described
+from mixmin.data.image_rows import ImageRows, described, image_column
 from mixmin.data.images import Pixels, Shape, decode
 from mixmin.data.labels import LabelReader
 from mixmin.data.records import Records, texts
@@ -24,6 +24,8 @@ from mixmin.data.skipped import Skipped, Unreadable
 from mixmin.errors import InputError
 from mixmin.progress import track
 from mixmin.storage import cached, digest, read_json, write_json
+
+__all__ = ["Images", "image_column", "read_images"]
 
 Images = Records[DiskArray]
 

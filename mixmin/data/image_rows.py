@@ -9,9 +9,8 @@ from pathlib import Path
 from mixmin.config.data import Data
 from mixmin.data.dicom import is_dicom, keyword, read_tags, required_keyword
 from mixmin.data.image_files import ImageFolder, Source
-from mixmin.data.images import IMAGE_SUFFIXES
 from mixmin.data.presets import preset_rows
-from mixmin.data.readers import Medium, all_rows
+from mixmin.data.readers import all_rows
 from mixmin.data.row import Column, Row
 from mixmin.data.skipped import Skipped, Unreadable
 
@@ -25,7 +24,7 @@ class ImageRows:
     def __init__(self, spec: Data, columns: Sequence[Column], cache: Path, skipped: Skipped) -> None:
         self._spec, self._cache, self._skipped = spec, cache, skipped
         self._tag = required_keyword(spec.dicom_tag) if spec.dicom_tag else None
-        self._input: Column = spec.input or self._tag or _IMAGE_COLUMNS
+        self._input: Column = image_column(spec)
         self._columns = [*columns, *spec.where]
         self._folders: dict[Path, ImageFolder] = {}
 
@@ -45,18 +44,12 @@ class ImageRows:
                     yield full, source
 
     def _table(self) -> Iterator[Row]:
-        spec, medium = self._spec, Medium("images", _is_image, self._file_rows)
+        spec = self._spec
 
         def read(path: Path, columns: Sequence[Column]) -> Iterator[Row]:
-            return all_rows(spec.model_copy(update={"path": str(path)}), columns, self._cache, medium)
+            return all_rows(spec.model_copy(update={"path": str(path)}), columns, self._cache)
 
-        return preset_rows(spec, read) or all_rows(spec, [self._input, *self._columns], self._cache, medium)
-
-    def _file_rows(self, file: Path, root: Path) -> list[Row]:
-        """In ROOT/CLASS/.../FOLDER/NAME.png, CLASS is the label, and FOLDER can serve as the unit."""
-        label = (*file.relative_to(root).parts[:-1], None)[0]
-        cells = {"image": file.absolute(), "label": label, "labels": label, "folder": file.parent.name}
-        return [Row(cells, str(file), root)]
+        return preset_rows(spec, read) or all_rows(spec, [self._input, *self._columns], self._cache)
 
     def _sources(self, row: Row) -> list[Source]:
         if isinstance(file := row.cells.get("image"), Path):
@@ -85,13 +78,9 @@ class ImageRows:
         return row.with_defaults({name: tags[word] for name, word in words.items()})
 
 
+def image_column(spec: Data) -> Column:
+    return spec.input or spec.dicom_tag or _IMAGE_COLUMNS
+
+
 def described(row: Row, source: Source) -> str:
     return row.place if isinstance(source, bytes) or str(source) == row.place else f"{row.place}, {source}"
-
-
-def _is_image(file: Path) -> bool:
-    """Scanners name their DICOM files by number, or by a UID with dots in it."""
-    unnamed = not file.suffix[1:].isalpha() or file.suffix.lower() == ".ima"
-    return file.name.lower().endswith(IMAGE_SUFFIXES) or (
-        unnamed and file.name != "DICOMDIR" and is_dicom(file)
-    )

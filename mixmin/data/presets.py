@@ -1,4 +1,4 @@
-"""The layouts of public X-ray sets. Each gains the columns `age`, `sex`, `view` and `split`, if it has them."""
+"""The layouts of public X-ray sets. They gain the columns `age`, `sex`, `view` and `split`."""
 
 from __future__ import annotations
 

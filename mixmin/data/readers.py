@@ -10,8 +10,10 @@ from pathlib import Path
 from mixmin.config.data import Data
 from mixmin.data.arrow import read_dataset, read_parquet
 from mixmin.data.delimited import read_delimited
+from mixmin.data.dicom import is_dicom
 from mixmin.data.excel import read_excel
 from mixmin.data.files import named_files, root_of, walk
+from mixmin.data.images import IMAGE_SUFFIXES
 from mixmin.data.json_lines import read_json_lines
 from mixmin.data.lines import format_suffix
 from mixmin.data.npz import read_npz
@@ -48,11 +50,26 @@ class Medium:
     stream: bool = False
 
 
-_TABLES_ONLY = Medium("tables", is_record=lambda file: False, read=lambda file, root: ())
+def _is_image(file: Path) -> bool:
+    """Scanners name their DICOM files by number, or by a UID with dots in it."""
+    unnamed = not file.suffix[1:].isalpha() or file.suffix.lower() == ".ima"
+    return file.name.lower().endswith(IMAGE_SUFFIXES) or (
+        unnamed and file.name != "DICOMDIR" and is_dicom(file)
+    )
+
+
+def _image_rows(file: Path, root: Path) -> list[Row]:
+    """In ROOT/CLASS/.../FOLDER/NAME.png, CLASS is the label, and FOLDER can serve as the unit."""
+    label = (*file.relative_to(root).parts[:-1], None)[0]
+    cells = {"image": file.absolute(), "label": label, "labels": label, "folder": file.parent.name}
+    return [Row(cells, str(file), root)]
+
+
+_IMAGES = Medium("images", _is_image, _image_rows)
 
 
 def read_rows(spec: Data, columns: Sequence[Column], cache: Path) -> Iterator[Row]:
-    """The rows of the tables at `spec.path` that pass `spec.where`, one at a time, in a fixed order."""
+    """The rows of `spec.path` that pass `spec.where`, one at a time, in a fixed order."""
     return filtered(all_rows(spec, [*columns, *spec.where], cache), spec)
 
 
@@ -66,9 +83,7 @@ def filtered(rows: Iterable[Row], spec: Data) -> Iterator[Row]:
         raise InputError(f"{spec.path} has no rows" + (f" where {spec.where}" if spec.where else ""))
 
 
-def all_rows(
-    spec: Data, columns: Sequence[Column], cache: Path, medium: Medium = _TABLES_ONLY
-) -> Iterator[Row]:
+def all_rows(spec: Data, columns: Sequence[Column], cache: Path, medium: Medium = _IMAGES) -> Iterator[Row]:
     path = Path(spec.path)
     is_hub_id = not path.is_absolute() and not path.exists() and spec.path.count("/") == 1
     if is_hub_id or (path / "state.json").is_file() or (path / "dataset_dict.json").is_file():
