@@ -21,6 +21,14 @@ def as_floats(values: Any, name: str) -> Array:
         raise InputError(f"{name} must be a rectangular array of numbers") from None
 
 
+def as_number(value: Any, name: str) -> float:
+    """A setting as a float. Settings are public, so the error may quote it."""
+    try:
+        return float(value)
+    except (TypeError, ValueError, OverflowError):
+        raise InputError(f"{name} must be a number, not {value!r}") from None
+
+
 def as_cells(log_likelihoods: Any) -> tuple[Array, tuple[int, ...]]:
     """A user's log-likelihoods as [records, outputs, k], and the shape of the weights that they expect."""
     cells = as_floats(log_likelihoods, "log_likelihoods")
@@ -38,5 +46,10 @@ def number_units(units: Any, num_records: int) -> NDArray[np.intp]:
     if ids.shape != (num_records,) or not all(isinstance(one, Hashable) for one in ids):
         raise InputError("units must hold one id for each record")
     numbers: dict[object, int] = {}
-    # NaN differs from itself, which would make each record of such a unit count in full.
-    return np.array([numbers.setdefault(one if one == one else None, len(numbers)) for one in ids], np.intp)
+    return np.array([numbers.setdefault(_comparable(one), len(numbers)) for one in ids], np.intp)
+
+
+def _comparable(unit_id: object) -> object:
+    """NaN and pandas' NA do not equal themselves, so each of their records would count as a unit in full."""
+    equal: object = unit_id == unit_id
+    return unit_id if equal is True or equal is np.True_ else None

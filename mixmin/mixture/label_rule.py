@@ -1,7 +1,7 @@
-"""The step for labels: exponentiated gradient with momentum, as far from the prior as the noise allows.
+"""The step for labels: exponentiated gradient with momentum, as far from the prior as the evidence allows.
 
 `noise_level` is 1 / (μ · num_units): the noise on a mean over units and steps, for a clip norm of 1.
-The constants were fitted on other targets and seeds than those of `python -m experiments learner`.
+The constants were fitted on other problems and seeds than those of `python -m experiments learner`.
 """
 
 from __future__ import annotations
@@ -9,17 +9,21 @@ from __future__ import annotations
 import math
 
 import numpy as np
+from numpy.typing import NDArray
 
 from mixmin.mixture.scores import Array
-from mixmin.mixture.simplex import normalise
+from mixmin.mixture.simplex import exponentiate, logarithm, normalise
 
 _MOMENTUM = 0.5
 # The loss has a curvature of at most 1 in the log-weights, where steps below 2 (1 + momentum) / (1 - momentum)
 # are stable. This one still is when there are twice as many units as expected.
-_LARGEST_STEP = 2.5
+_LARGEST_STEP = 2.0
 _LARGEST_MOVE = 1.0
 _FEWEST_STEPS, _MOST_STEPS = 8, 100
-_AVERAGED_SHARE = 0.3
+_AVERAGED_SHARE = 0.2
+# Near the optimum a few large gradients balance many small ones, so clipping costs more late than early.
+_THRESHOLD_GROWTH = 1.5
+_DEVIATIONS_OF_DOUBT = 1.5
 
 
 class LabelRule:
@@ -29,15 +33,16 @@ class LabelRule:
 
     def __init__(self, prior: Array, noise_level: float, steps: int) -> None:
         self.weights = prior
-        self._offered = prior > 0
+        self._log_prior, self._offered = logarithm(prior), prior > 0
         self._num_offered = self._offered.sum(axis=1, keepdims=True)
         shape = len(prior), float(self._num_offered.mean())
-        self._threshold = _clip_threshold(noise_level, *shape)
+        growth = _THRESHOLD_GROWTH ** np.linspace(-0.5, 0.5, steps + 1)
+        self._thresholds = _clip_threshold(noise_level, *shape) * growth
         self._reach_per_step = _reach(noise_level, *shape) / steps
         self._first_averaged = int(steps * (1 - _AVERAGED_SHARE))
-        self._velocity = np.zeros_like(prior)
-        self._averaged = np.zeros_like(prior)
-        self._aim()
+        self._evidence = _Evidence(self._offered, step_noise=noise_level * math.sqrt(steps))
+        self._velocity, self._moved, self._averaged = np.zeros((3, *prior.shape))
+        self._aim(0)
 
     @staticmethod
     def plan_steps(noise_level: float, num_outputs: int, num_sources: int) -> int:
@@ -50,33 +55,55 @@ class LabelRule:
         gradient = np.divide(noisy_mean, self.scale, out=np.zeros_like(noisy_mean), where=self._offered)
         # The true gradient is orthogonal to the weights, so what is not is noise.
         gradient -= (gradient * self.weights).sum(axis=1, keepdims=True)
-        step_size = np.minimum(self._step_size, _LARGEST_STEP)
+        step_size = np.minimum(self._reach_per_step * self.scale, _LARGEST_STEP)
         self._velocity = _MOMENTUM * self._velocity + (1 - _MOMENTUM) * step_size * gradient
         np.clip(self._velocity, -_LARGEST_MOVE, _LARGEST_MOVE, out=self._velocity)
-        self.weights = normalise(self.weights * np.exp(self._velocity), self._offered)
+        self._moved += self._velocity
+        self._evidence.add(noisy_mean)
+        self.weights = exponentiate(self._log_prior + self._evidence.trust * self._moved)
         if step >= self._first_averaged:
             self._averaged += self.weights
-        self._aim()
+        self._aim(step + 1)
 
     def result(self) -> Array:
         return normalise(self._averaged, self._offered)
 
-    def _aim(self) -> None:
+    def _aim(self, step: int) -> None:
         """Spend more of the clip norm on the sources that have weight, so that theirs is measured best.
 
         Sources without weight have the largest ratios, and would otherwise get the records clipped that
         keep an overconfident source from taking all.
         """
-        emphasis = (self._num_offered * self.weights + 2) * self._offered
+        emphasis = (self._num_offered * self.weights + 1) * self._offered
         emphasis /= np.sqrt(np.square(emphasis).sum(axis=1, keepdims=True) / self._num_offered)
         # A threshold above every possible gradient would add noise for nothing. The largest gradient is
         # that of a record which one source alone explains: its ratio is 1 / w there and 0 elsewhere.
         ratio = np.divide(1, self.weights, out=np.ones_like(emphasis), where=self._offered)
         squares = np.square(emphasis)
         largest = math.sqrt(max(squares.sum() + (squares * ratio * (ratio - 2)).max(axis=1).sum(), 1))
-        threshold = min(self._threshold, largest)
-        self.scale = emphasis / threshold
-        self._step_size = self._reach_per_step / threshold * np.sqrt(emphasis)
+        self.scale = emphasis / min(float(self._thresholds[step]), largest)
+
+
+class _Evidence:
+    """Whether the steps so far add up to more than noise would. Until they do, the prior stays.
+
+    `trust` is the root of the share of their sum's squared norm that noise does not explain: the James-Stein
+    factor, with a margin. It never falls, since the gradients vanish as the weights come right.
+    """
+
+    def __init__(self, offered: NDArray[np.bool_], step_noise: float) -> None:
+        self.trust = 0.0
+        self._offered = offered
+        size = int(offered.sum())
+        self._sum = np.zeros(size)
+        self._noise_per_step = step_noise**2 * (size + _DEVIATIONS_OF_DOUBT * math.sqrt(2 * size))
+        self._noise = 0.0
+
+    def add(self, noisy_mean: Array) -> None:
+        self._sum += noisy_mean[self._offered]
+        self._noise += self._noise_per_step
+        if (energy := float(self._sum @ self._sum)) > self._noise:
+            self.trust = max(self.trust, math.sqrt(1 - self._noise / energy))
 
 
 def _clip_threshold(noise_level: float, num_outputs: int, num_sources: float) -> float:
@@ -84,15 +111,17 @@ def _clip_threshold(noise_level: float, num_outputs: int, num_sources: float) ->
 
     It grows slowly with the size of the matrix, since a unit's gradient is large on few outputs and sources.
     """
-    per_entry = max(0.6, 1.5 * math.pow(0.002 / noise_level, 0.3))
-    return 2.4 * per_entry * math.pow(num_outputs, 0.13) * math.pow(num_sources, 0.25)
+    return (
+        max(0.87 * math.pow(noise_level, -0.25), 2)
+        * math.pow(num_outputs, 0.1)
+        * math.pow(num_sources, 1 / 6)
+    )
 
 
 def _reach(noise_level: float, num_outputs: int, num_sources: float) -> float:
     """The sum of the step sizes, for gradients of norm 1.
 
-    Noise alone then moves a log-weight by about 1.7. Where the noise is longer than any mean gradient can
-    be, it moves it less and less, and the prior comes back.
+    Noise alone would move a log-weight by about 2, and by less where it is longer than any mean gradient.
     """
     noise_norm = noise_level * math.sqrt(num_outputs * num_sources)
-    return 1.7 / noise_level / (1 + noise_norm / 0.7)
+    return 2.3 / noise_level / (1 + noise_norm / 0.6)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from mixmin.mixture.scores import Array
-from mixmin.mixture.simplex import normalise
+from mixmin.mixture.simplex import exponentiate, logarithm
 
 _STEPS = 100
 
@@ -21,8 +21,7 @@ class PublishedRule:
     def __init__(self, prior: Array, noise_level: float, steps: int) -> None:
         self.weights = prior
         self.scale = np.ones_like(prior)
-        self._offered = prior > 0
-        self._log_weights = np.log(prior, out=np.full_like(prior, -np.inf), where=self._offered)
+        self._log_weights = logarithm(prior)
 
     @staticmethod
     def plan_steps(noise_level: float, num_outputs: int, num_sources: int) -> int:
@@ -30,8 +29,7 @@ class PublishedRule:
 
     def update(self, step: int, noisy_mean: Array) -> None:
         self._log_weights += noisy_mean
-        self._log_weights -= self._log_weights.max(axis=1, keepdims=True)
-        self.weights = normalise(np.exp(self._log_weights), self._offered)
+        self.weights = exponentiate(self._log_weights)
 
     def result(self) -> Array:
         return self.weights

@@ -3,6 +3,7 @@
 One source explains almost all of a text, so the responsibilities w · L / (L·w) hardly depend on the weights,
 and every step measures nearly the same thing. The steps are therefore pooled, and the pool is denoised.
 `noise_level` is 1 / (μ · num_units): the noise on a mean over units and steps, for a clip norm of 1.
+The constants were fitted on other problems and seeds than those of `python -m experiments learner`.
 """
 
 from __future__ import annotations
@@ -26,14 +27,10 @@ class SequenceRule:
     def __init__(self, prior: Array, noise_level: float, steps: int) -> None:
         self._prior = self.weights = prior
         self._offered = prior > 0
-        # A responsibility has a norm of at most 1, and a unit whose texts differ has less. Clipping below 1
-        # gives such units more say, which pays while the noise is large.
-        self._threshold = math.sqrt(len(prior)) * min(
-            max(0.6 * math.pow(0.0025 / noise_level, 0.25), 0.35), 1
-        )
+        self._threshold = _clip_threshold(noise_level, len(prior), self._offered.sum() / len(prior))
         self._step_noise = noise_level * math.sqrt(steps) * self._threshold
         # Late steps, taken at better weights, count most; the more so, the less noise there is to average.
-        self._say = np.linspace(1 / steps, 1, steps) ** (steps / 8)
+        self._say = np.linspace(1 / steps, 1, steps) ** (steps / 12)
         self._pooled = np.zeros_like(prior)
         self.scale = self.weights / self._threshold
 
@@ -41,7 +38,7 @@ class SequenceRule:
     def plan_steps(noise_level: float, num_outputs: int, num_sources: int) -> int:
         """More steps converge further, but each is taken at weights that are noisier."""
         noise_norm = noise_level * math.sqrt(num_outputs * num_sources)
-        return round(min(max(1.4 / math.sqrt(noise_norm), _FEWEST_STEPS), _MOST_STEPS))
+        return round(min(max(0.8 * math.pow(noise_norm, -2 / 3), _FEWEST_STEPS), _MOST_STEPS))
 
     def update(self, step: int, noisy_mean: Array) -> None:
         self._pooled += self._say[step] * self._threshold * noisy_mean
@@ -53,3 +50,12 @@ class SequenceRule:
 
     def result(self) -> Array:
         return self.weights
+
+
+def _clip_threshold(noise_level: float, num_outputs: int, num_sources: float) -> float:
+    """A text's responsibilities have a norm of at most 1, and a unit whose texts differ has less.
+
+    Clipping below 1 gives such units more say, which pays while the noise is large and the sources many.
+    """
+    per_output = 0.15 * math.pow(noise_level, -0.25) * math.pow(num_sources, -0.1)
+    return math.sqrt(num_outputs) * min(max(per_output, 0.2), 1)

@@ -12,11 +12,11 @@ from scipy.special import erfcx, log_ndtr
 from mixmin.mixture.scores import Array
 
 # A mass is taken to be exponential, with a mean of its prior weight times one of these. How common each is,
-# is fitted to the measurements, from a first guess that counts as much as a few sources.
+# is fitted to the measurements, from a first guess that counts as much as a source or two.
 _MULTIPLES = 4.0 ** np.arange(-3, 4)
-_FIRST_GUESS = np.minimum(_MULTIPLES**0.5, _MULTIPLES**-1.5)
+_FIRST_GUESS = np.minimum(1, _MULTIPLES**-1.5)
 _FIRST_GUESS /= _FIRST_GUESS.sum()
-_GUESS_STRENGTH = 2.0
+_GUESS_STRENGTH = 1.5
 _FITTING_ROUNDS = 10
 
 

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from mixmin.errors import InputError
-from mixmin.mixture.inputs import as_cells, as_floats, number_units
+from mixmin.mixture.inputs import as_cells, as_floats, as_number, number_units
 from mixmin.mixture.learner import descend, plan_learner
 from mixmin.mixture.scores import Array, Likelihood
 from mixmin.privacy.accounting import COUNT_SHARE, budget_mu, full_batch
@@ -55,7 +55,11 @@ def learn_mixture(
         prior: [k] or [outputs, k] weights to start from, by default uniform. A weight of 0 stays 0.
         insecure_seed: fixes the noise, for tests. Whoever guesses it can undo the privacy.
     """
-    mu = budget_mu(float(epsilon), float(delta))
+    epsilon, delta = as_number(epsilon, "epsilon"), as_number(delta, "delta")
+    try:
+        mu = budget_mu(epsilon, delta)
+    except ValueError as error:
+        raise InputError(str(error)) from None
     cells, shape = as_cells(log_likelihoods)
     num_records, num_outputs, num_sources = cells.shape
     unit_numbers = number_units(units, num_records)
@@ -67,6 +71,7 @@ def learn_mixture(
         counting = (full_batch(mu * math.sqrt(COUNT_SHARE), 1),)
         num_units = noisy_count(len(np.unique(unit_numbers)), counting[0], key.derive("count"))
         mu *= math.sqrt(1 - COUNT_SHARE)
+    num_units = as_number(num_units, "num_units")
     mechanism = plan_learner(
         mu, num_units=num_units, num_outputs=num_outputs, num_sources=num_sources, likelihood=likelihood
     )
@@ -79,7 +84,7 @@ def learn_mixture(
         prior=start,
         likelihood=likelihood,
     )
-    return Mixture(weights.reshape(shape), float(epsilon), float(delta), (*counting, mechanism))
+    return Mixture(weights.reshape(shape), epsilon, delta, (*counting, mechanism))
 
 
 def _prior_for_each_output(prior: Any, num_outputs: int, num_sources: int) -> Array:
