@@ -45,6 +45,10 @@ class Problem:
     def from_uniform(cls, cells: Array, units: NDArray[np.intp], likelihood: Likelihood = "label") -> Problem:
         return cls(cells, units, np.full(cells.shape[1:], 1 / cells.shape[2]), likelihood)
 
+    @property
+    def num_units(self) -> int:
+        return len(np.unique(self.units))
+
     def of_units(self, chosen: NDArray[np.intp]) -> Problem:
         rows = np.isin(self.units, chosen)
         return Problem(self.cells[rows], self.units[rows], self.prior, self.likelihood)
@@ -73,11 +77,20 @@ class FashionProbes:
         probes = (LogisticRegression(max_iter=200).fit(fitted, np.isin(public_classes, s)) for s in sources)
         self.logits = np.stack([probe.decision_function(scored) for probe in probes], axis=1).astype(float)
 
-    def problem(self, target: Classes, num_sources: int, sharpness: float = 1) -> Problem:
-        """`sharpness` multiplies the logits: above 1 the proxies are overconfident, and below 1 timid."""
-        chances = expit(np.clip(sharpness * self.logits[:, :num_sources], -30, 30))
-        cells = label_log_likelihoods(chances, np.isin(self.classes, target)[:, None])
-        return Problem.from_uniform(cells, np.arange(len(cells)))
+    def problem(
+        self, target: Classes, num_sources: int, *, sharpness: float = 1, prevalence: float | None = None
+    ) -> Problem:
+        """Each image is a unit, labelled by whether its class is in `target`.
+
+        Args:
+            sharpness: multiplies the logits. Above 1 the proxies are overconfident, and below 1 timid.
+            prevalence: drops positives until they are this share of the images.
+        """
+        labels = np.isin(self.classes, target)
+        most_positives = np.inf if prevalence is None else (~labels).sum() * prevalence / (1 - prevalence)
+        kept = ~labels | (np.cumsum(labels) <= most_positives)
+        chances = expit(np.clip(sharpness * self.logits[kept, :num_sources], -30, 30))
+        return Problem.from_uniform(label_log_likelihoods(chances, labels[kept, None]), np.arange(kept.sum()))
 
 
 def xray_problems(folder: Path) -> dict[str, Problem]:
