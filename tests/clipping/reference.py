@@ -5,6 +5,8 @@ from contextlib import contextmanager
 import numpy as np
 import torch
 
+from mixmin.privacy.clipping import clipped_gradient_sum
+
 
 def unit_gradients(model, loss, batch, units):
     """[units, parameters] in double precision."""
@@ -52,3 +54,19 @@ def forward_passes(model):
     handle = model.register_forward_pre_hook(count, with_kwargs=True)
     yield passes
     handle.remove()
+
+
+def assert_exact(model, loss, batch, units):
+    """Compare each parameter with the loop, on a first and a second call. Returns the second's passes."""
+    clip_norm, expected = median_clipped_sum(model, loss, batch, units)
+    for _ in range(2):
+        with forward_passes(model) as passes:
+            actual = clipped_gradient_sum(model, loss, batch, units=units, clip_norm=clip_norm)
+        assert list(actual) == [name for name, value in model.named_parameters() if value.requires_grad]
+        parts = expected.split([gradient.numel() for gradient in actual.values()])
+        for (name, gradient), part in zip(actual.items(), parts, strict=True):
+            assert gradient.shape == model.get_parameter(name).shape
+            assert (gradient.flatten() - part).norm() <= 1e-4 * part.norm() + 1e-6 * expected.norm(), name
+        assert relative_error(flatten(actual), expected) < 1e-4
+    assert all(parameter.grad is None for parameter in model.parameters())
+    return passes

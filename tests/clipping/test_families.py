@@ -14,19 +14,8 @@ from tests.clipping.families import FAMILIES, UNITS, build
 @pytest.mark.parametrize("family", FAMILIES)
 def test_one_pass_equals_the_loop(family):
     model, loss, batch = build(family)
-    clip_norm, expected = reference.median_clipped_sum(model, loss, batch, UNITS)
     assert check_model(model, loss, batch).slow_parameters == ()
-
-    clipped_gradient_sum(model, loss, batch, units=UNITS, clip_norm=clip_norm)
-    with reference.forward_passes(model) as passes:
-        actual = clipped_gradient_sum(model, loss, batch, units=UNITS, clip_norm=clip_norm)
-
-    assert passes == [len(UNITS)]
-    assert list(actual) == [name for name, parameter in model.named_parameters() if parameter.requires_grad]
-    parts = expected.split([gradient.numel() for gradient in actual.values()])
-    for (name, gradient), part in zip(actual.items(), parts, strict=True):
-        assert (gradient.flatten() - part).norm() <= 1e-4 * part.norm() + 1e-6 * expected.norm(), name
-    assert all(parameter.grad is None for parameter in model.parameters())
+    assert reference.assert_exact(model, loss, batch, UNITS) == [len(UNITS)]
 
 
 @pytest.mark.parametrize("family", ["resnet18_group_norm", "gpt2"])

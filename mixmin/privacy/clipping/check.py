@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Collection
 from dataclasses import dataclass
 
 import numpy as np
@@ -9,9 +10,9 @@ import torch
 from torch import Tensor, nn
 
 from mixmin.privacy.clipping.mixing import find_mixing
-from mixmin.privacy.clipping.objective import Batch, Loss, Objective, count_records, select
+from mixmin.privacy.clipping.objective import Batch, Loss, Objective, count_records, exact_products, select
 from mixmin.privacy.clipping.one_pass import add_in_one_pass
-from mixmin.privacy.clipping.probe import Plan, make_plan, probe_records
+from mixmin.privacy.clipping.probe import Plan, make_plan
 from mixmin.privacy.clipping.total import ClippedTotal
 from mixmin.privacy.errors import PrivacyRefusal
 
@@ -32,7 +33,7 @@ class ModelCheck:
 def check_model(model: nn.Module, loss: Loss, batch: Batch) -> ModelCheck:
     """Raise PrivacyRefusal, naming the layer, unless the model is fit for private training as it stands.
 
-    It must keep its buffers, compute each record by itself, and give the same clipped sum on the fast path
+    It must keep its state, compute each record by itself, and give the same clipped sum on the fast path
     as by autograd. `batch` holds two or more different records, which must not be private. The model is
     left as it was.
     """
@@ -40,22 +41,22 @@ def check_model(model: nn.Module, loss: Loss, batch: Batch) -> ModelCheck:
     if num_records < 2:
         raise ValueError("a model is checked on at least 2 different records")
     objective = Objective(model, loss)
-    batch = select(batch, [index % num_records for index in range(_UNIT_SIZES.sum())])
-    batch = {name: value.to(objective.device) for name, value in batch.items()}
-    with torch.enable_grad():
-        _require_fixed_buffers(objective, batch)
+    with torch.inference_mode(False), torch.enable_grad(), exact_products():
+        batch = {name: value.to(objective.device) for name, value in batch.items()}
+        few = select(batch, [index % num_records for index in range(_UNIT_SIZES.sum())])
+        _require_fixed_state(objective, few)
         if (layer := find_mixing(objective, batch)) is not None:
             raise PrivacyRefusal(
                 f"{layer} makes one record's output depend on another's, so clipping cannot bound what a "
                 "unit contributes. Compute each record by itself, as GroupNorm and LayerNorm do."
             )
-        plan = make_plan(objective, probe_records(batch))
-        if not plan.uncovered:
-            _require_agreement(objective, plan, batch)
-    return ModelCheck(tuple(objective.names[position] for position in sorted(plan.uncovered)))
+        plan = make_plan(objective, few)
+        slow = plan.uncovered or _compare_with_autograd(objective, plan, few)
+    return ModelCheck(tuple(objective.names[position] for position in sorted(slow)))
 
 
-def _require_fixed_buffers(objective: Objective, batch: Batch) -> None:
+def _require_fixed_state(objective: Objective, batch: Batch) -> None:
+    parameters = [(name, p, p._version, p.detach().clone()) for name, p in objective.model.named_parameters()]
     with objective.repeatable_randomness(), objective.buffers_kept() as values:
         losses = objective.losses(batch)
         before = dict(values)
@@ -64,6 +65,16 @@ def _require_fixed_buffers(objective: Objective, batch: Batch) -> None:
             for name, buffer in objective.model.named_buffers()
             if name not in before or not _same(before[name], buffer)
         ]
+    written = [
+        (name, p, old) for name, p, version, old in parameters if p._version != version or not _same(old, p)
+    ]
+    for _, parameter, old in written:
+        parameter.data = old
+    if written:
+        raise PrivacyRefusal(
+            f"the forward pass writes to the parameter {written[0][0]}, which would show the records without "
+            "noise. Leave all changes to the optimizer; an embedding must not have max_norm."
+        )
     if changed:
         raise PrivacyRefusal(
             f"the buffer {changed[0]} changes with the records, and would be released without noise. "
@@ -74,10 +85,12 @@ def _require_fixed_buffers(objective: Objective, batch: Batch) -> None:
 
 
 def _same(first: Tensor, second: Tensor) -> bool:
+    first, second = first.to_dense(), second.to_dense()
     return first.shape == second.shape and bool(((first == second) | (first.isnan() & second.isnan())).all())
 
 
-def _require_agreement(objective: Objective, plan: Plan, batch: Batch) -> None:
+def _compare_with_autograd(objective: Objective, plan: Plan, batch: Batch) -> Collection[int]:
+    """Refuse a fast path that is wrong. Returns all parameters if it cannot be taken, and otherwise none."""
     groups = [0] * len(objective.parameters)
     with objective.repeatable_randomness(), objective.buffers_kept():
         # One forward pass for all units, as on the fast path, so that no ReLU falls the other way.
@@ -97,11 +110,13 @@ def _require_agreement(objective: Objective, plan: Plan, batch: Batch) -> None:
     expected, actual = ClippedTotal(objective, groups, [limit]), ClippedTotal(objective, groups, [limit])
     with objective.repeatable_randomness():
         left_out = add_in_one_pass(objective, plan, batch, _UNIT_SIZES, actual)
+    if left_out is None:
+        return range(len(objective.parameters))
     for index, unit in enumerate(units):
         if index not in left_out:
             expected.add_unit(unit)
 
-    tolerance = max(_TOLERANCE, *(8 * torch.finfo(parameter.dtype).eps for parameter in objective.parameters))
+    tolerance = max(_TOLERANCE, 8 * objective.rounding)
     errors = {
         name: float((ours - theirs).norm() / (theirs.norm() + _SHARE_OF_WHOLE * limit))
         for name, ours, theirs in zip(objective.names, actual.parts, expected.parts, strict=True)
@@ -112,3 +127,4 @@ def _require_agreement(objective: Objective, plan: Plan, batch: Batch) -> None:
             f"the clipped gradient of {worst} differs from autograd's by {errors[worst]:.1%}, so its norm "
             "cannot be trusted. Look for a hook on its gradient, or freeze it."
         )
+    return ()

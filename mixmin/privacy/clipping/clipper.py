@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from mixmin.privacy.clipping.batches import Load, pack_units, read_ahead
 from mixmin.privacy.clipping.objective import Batch, Loss, Objective, count_records, select
 from mixmin.privacy.clipping.one_pass import add_in_one_pass
-from mixmin.privacy.clipping.probe import Prober
+from mixmin.privacy.clipping.probe import plans_for
 from mixmin.privacy.clipping.total import ClippedTotal
 
 
@@ -51,7 +51,6 @@ class Clipper:
             raise ValueError(f"physical_batch_size must be an integer above 0, not {physical_batch_size!r}")
         self._clip_norm = float(clip_norm)
         self._objective = Objective(model, loss, autocast=autocast)
-        self._prober = Prober(self._objective)
         self._physical_batch_size = physical_batch_size
         self._groups, shares = _clipping_groups(self._objective.names, head, head_share)
         self._limits = [math.sqrt(share) * clip_norm for share in shares]
@@ -69,14 +68,14 @@ class Clipper:
         """
         packs = pack_units(_as_unit_ids(units), self._physical_batch_size)
         batches = read_ahead([read for pack in packs for read in pack.reads], load, self._objective.device)
-        total = ClippedTotal(self._objective, self._groups, self._limits)
-        with torch.enable_grad():
+        with torch.inference_mode(False), torch.enable_grad():
+            total = ClippedTotal(self._objective, self._groups, self._limits)
             for pack in packs:
                 if len(pack.sizes) == 1:
                     total.add_unit(self._unit_gradient(islice(batches, len(pack.reads)), int(pack.sizes[0])))
                 else:
                     self._add_units(next(batches), pack.sizes, total)
-        return total.finish()
+            return total.finish()
 
     def unflatten(self, flat: Tensor) -> dict[str, Tensor]:
         """Views of `flat`, by parameter name."""
@@ -86,8 +85,10 @@ class Clipper:
 
     def _add_units(self, batch: Batch, sizes: NDArray[np.intp], total: ClippedTotal) -> None:
         remaining: Sequence[int] = range(len(sizes))
-        if (plan := self._prober.plan_for(batch)) is not None:
-            remaining = add_in_one_pass(self._objective, plan, batch, sizes, total)
+        for plan in plans_for(self._objective, batch):
+            if (left_out := add_in_one_pass(self._objective, plan, batch, sizes, total)) is not None:
+                remaining = left_out
+                break
         ends = np.cumsum(sizes)
         for unit in remaining:
             records = select(batch, slice(ends[unit] - sizes[unit], ends[unit]))

@@ -13,10 +13,20 @@ from torch import Tensor
 
 # Writing one number of a unit's gradient and reading it twice takes about as long as this many multiply-adds.
 _COST_OF_FORMING = 40
+# Whatever time it would save, a gradient is not formed if it takes this many times the memory of its factors.
+_MOST_MEMORY_FORMED = 2
 # A longer sum of squares in single precision can drop its small terms.
 _LONGEST_SUM = 4096
 # Added to squared lengths, so that a huge factor times one whose square underflows is still seen.
 _UNDERFLOW = 1e-30
+# A squared norm from Gram matrices is off by about this many roundings of its uncancelled size.
+_ROUNDINGS = 4
+# With more terms, that would be too large a share of the norm even where they are merely orthogonal.
+_MOST_TERMS_IN_SINGLE_PRECISION = 256
+# However exact the norm, terms that cancel leave their own rounding errors in the sum.
+_LEAST_ERROR = 2**-30
+_FEWEST_TERMS_IN_A_PIECE = 32
+_MOST_PIECES = 4
 
 
 def channels_last(gradient: Tensor, *, leading: int = 0) -> Tensor:
@@ -36,7 +46,8 @@ def squared_norms(rows: Tensor) -> Tensor:
 
 def cheaper_to_form(terms: int, height: int, width: int) -> bool:
     """Whether a [height, width] sum of `terms` outer products is cheaper to form than to leave in factors."""
-    return terms * terms * (height + width) > _COST_OF_FORMING * height * width
+    factors, formed = terms * (height + width), height * width
+    return terms * factors > _COST_OF_FORMING * formed and formed < _MOST_MEMORY_FORMED * factors
 
 
 @dataclass
@@ -55,6 +66,14 @@ class Outer:
 
     def to(self, dtype: torch.dtype) -> Outer:
         return Outer(self.left if self.is_lookup else self.left.to(dtype), self.right.to(dtype), self.height)
+
+    def pieces(self) -> list[Outer]:
+        """The terms in a few parts. A Gram matrix is symmetric, so each pair of parts is needed only once."""
+        count = min(self.right.shape[1] // _FEWEST_TERMS_IN_A_PIECE, _MOST_PIECES)
+        if count < 2 or not self.right.is_cpu:
+            return [self]
+        pairs = zip(self.left.tensor_split(count, 1), self.right.tensor_split(count, 1), strict=True)
+        return [Outer(left, right, self.height) for left, right in pairs]
 
     def form(self, onto: Tensor | None = None) -> Tensor:
         """[units, height × width], added in place to `onto` if that is given."""
@@ -118,24 +137,28 @@ class UnitGradients:
                 self._formed = outer.to(self._dtype).form(self._formed)
             self._factored.clear()
 
+    @property
+    def _terms(self) -> int:
+        return sum(outer.right.shape[1] for outer in self._factored)
+
     def _cheaper_to_form(self) -> bool:
-        terms = sum(outer.right.shape[1] for outer in self._factored)
-        height, width = self._factored[0].height, self._factored[0].right.shape[2]
+        terms, height, width = self._terms, self._factored[0].height, self._factored[0].right.shape[2]
         if all(outer.is_lookup for outer in self._factored):
             return terms * terms > _COST_OF_FORMING * height
         return cheaper_to_form(terms, height, width)
 
     def measure(self) -> tuple[Tensor, Tensor | None]:
-        """Each unit's squared norm and, for factors, what it would be if no term cancelled another.
+        """Each unit's squared norm and, for factors, the rounding error that it may hold.
 
-        The rounding error of the first is proportional to the second.
+        That error is in proportion to what the squared norm would be if no term cancelled another.
         """
         if self._formed is not None:
             return squared_norms(self._formed), None
-        factored = [outer.to(self._dtype) for outer in self._factored]
+        dtype = self._dtype if self._terms <= _MOST_TERMS_IN_SINGLE_PRECISION else torch.float64
+        pieces = [piece for outer in self._factored for piece in outer.to(dtype).pieces()]
         squares, lengths = [], []
-        for position, outer in enumerate(factored):
-            for other in factored[position:]:
+        for position, outer in enumerate(pieces):
+            for other in pieces[position:]:
                 left, right = outer.left_gram(other), _gram(outer.right, other.right)
                 if other is outer:
                     diagonals = [
@@ -144,7 +167,8 @@ class UnitGradients:
                     lengths.append((diagonals[0] * diagonals[1]).sqrt().sum(1))
                 square = right.mul_(left).sum(2).sum(1, dtype=torch.float64)
                 squares.append(square if other is outer else 2 * square)
-        return sum(squares[1:], squares[0]), sum(lengths[1:], lengths[0]).square()
+        error = max(_ROUNDINGS * torch.finfo(dtype).eps, _LEAST_ERROR)
+        return sum(squares[1:], squares[0]), error * sum(lengths[1:], lengths[0]).square()
 
     def keep(self, units: Tensor) -> None:
         """Drop all other units. A weight of zero would not do: 0 × NaN is NaN."""

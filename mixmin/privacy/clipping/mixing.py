@@ -9,59 +9,103 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from mixmin.privacy.clipping.objective import Batch, Objective, count_records, select
+from mixmin.privacy.clipping.objective import Batch, Objective, count_records, exact_products, select
 
 # Kernels round differently when a mask or the batch size sends them down another branch.
 _TOLERANCE = 1e-4
-_LOSS_FLOOR = 1e-6
+_LOSS_FLOOR = 1e-5
+_GRADIENT_TOLERANCE = 1e-3
+# A gradient that is zero in theory, as for the bias of attention keys, is all rounding error.
+_SHARE_OF_WHOLE = 0.01
+
+
+def probe_records(batch: Batch) -> list[int]:
+    """Three records to experiment on: the first, one whose largest tensor differs from its, and the last."""
+    largest = max(batch.values(), key=Tensor.numel)
+    differing = (largest != largest[0]).reshape(len(largest), -1).any(1).nonzero().flatten().tolist()
+    return [0, differing[(len(differing) - 1) // 2] if differing else 0, len(largest) - 1]
 
 
 def find_mixing(objective: Objective, batch: Batch) -> str | None:
-    """Name the first layer that mixes the records of `batch`, which should be few and different.
+    """Name the first layer that mixes the records of `batch`."""
+    chosen = probe_records(batch)
+    records = select(batch, chosen)
+    with exact_products():
+        found = _find_in_outputs(objective, records) or _find_in_gradients(objective, records)
+        return found or (_whole(objective) if _depends_on_batch_size(objective, batch, chosen[:2]) else None)
 
-    Each record is replaced in turn. A number that moves for two of them belongs to no one record, however
-    the layer lays out its output. Layers are watched as well as losses, since a head of zeros hides all else.
+
+def _whole(objective: Objective) -> str:
+    return f"the loss, or the model ({type(objective.model).__name__}),"
+
+
+def _find_in_outputs(objective: Objective, records: Batch) -> str | None:
+    """Each record is replaced in turn, and a number that moves for two of them belongs to no one record.
+
+    That holds however a layer lays out its output. Layers are watched as well as losses, since a head of
+    zeros hides all else.
     """
-    num_records = count_records(batch)
+    num_records, tolerance = count_records(records), _tolerance(objective)
     before: dict[tuple[str, int], Tensor] = {}
-    losses = _watch(objective, batch, lambda call, output: before.__setitem__(call, output.clone()))
+    losses = _watch(objective, records, lambda call, output: before.__setitem__(call, output.clone()))
     moves = {call: torch.zeros_like(output, dtype=torch.uint8) for call, output in before.items()}
 
     def count_moves(call: tuple[str, int], output: Tensor) -> None:
         if call in before and before[call].shape == output.shape:
-            moves[call] += _differs(before[call], output)
+            scale = before[call].abs().nan_to_num(0, 0, 0).max()
+            moves[call] += (output - before[call]).abs() > tolerance * scale
 
     losses_mix = False
     for replaced in range(num_records):
-        records = list(range(num_records))
-        records[replaced] = (replaced + 1) % num_records
-        moved = _differs(losses, _watch(objective, select(batch, records), count_moves), _LOSS_FLOOR)
+        order = list(range(num_records))
+        order[replaced] = (replaced + 1) % num_records
+        moved = _losses_differ(losses, _watch(objective, select(records, order), count_moves), tolerance)
         moved[replaced] = False
         losses_mix |= bool(moved.any())
 
     for (name, _), count in moves.items():
         if (count > 1).any():
-            layer = objective.model.get_submodule(name)
-            return f"{name or 'the model'} ({type(layer).__name__})"
-    if losses_mix or _depends_on_batch_size(objective, batch, losses):
-        return f"the loss, or the model ({type(objective.model).__name__}),"
-    return None
+            return f"{name or 'the model'} ({type(objective.model.get_submodule(name)).__name__})"
+    return _whole(objective) if losses_mix else None
 
 
-def _depends_on_batch_size(objective: Objective, batch: Batch, losses: Tensor) -> bool:
-    with torch.no_grad(), objective.repeatable_randomness():
-        repeats = []
-        for _ in range(2):
-            with objective.buffers_kept():
-                repeats.append(objective.losses(select(batch, [0, 1]), full_precision=True))
-    # With dropout on, another batch size draws other masks, and there is nothing to compare.
-    return torch.equal(*repeats) and bool(_differs(losses[:2], repeats[0], _LOSS_FLOOR).any())
+def _find_in_gradients(objective: Objective, records: Batch) -> str | None:
+    """Behind a gate of zero, other records leave no mark on the output, but do on the gate's gradient."""
+    norms = []
+    for batch in records, select(records, [0] * count_records(records)):
+        with objective.repeatable_randomness(), objective.buffers_kept():
+            loss = objective.losses(batch, full_precision=True)[0]
+            if not loss.requires_grad:
+                return None
+            found = torch.autograd.grad(loss, objective.parameters, materialize_grads=True)
+        norms.append(torch.stack([part.to_dense().to(objective.dtype).norm() for part in found]))
+        del found
+    tolerance = max(_GRADIENT_TOLERANCE, _tolerance(objective))
+    moved = (norms[1] - norms[0]).abs() > tolerance * (norms[0] + _SHARE_OF_WHOLE * norms[0].norm())
+    return f"the layer of {objective.names[int(moved.nonzero()[-1])]}" if moved.any() else None
 
 
-def _differs(before: Tensor, after: Tensor, floor: float = 0.0) -> Tensor:
-    tolerance = max(_TOLERANCE, 4 * torch.finfo(before.dtype).eps)
-    scale = before.abs().nan_to_num(0, 0, 0).max()
-    return (after - before).abs() > tolerance * scale + floor
+def _depends_on_batch_size(objective: Objective, batch: Batch, chosen: list[int]) -> bool:
+    def losses(records: Batch) -> Tensor:
+        with objective.buffers_kept():
+            return objective.losses(records, full_precision=True).detach()
+
+    with objective.repeatable_randomness():
+        few = select(batch, chosen if count_records(batch) > len(chosen) else chosen[:1])
+        alone = losses(few)
+        # With dropout on, another batch size draws other masks, and there is nothing to compare.
+        if not torch.equal(alone, losses(few)):
+            return False
+        together = losses(batch)[chosen[: len(alone)]]
+    return bool(_losses_differ(alone, together, _tolerance(objective)).any())
+
+
+def _tolerance(objective: Objective) -> float:
+    return max(_TOLERANCE, 4 * objective.rounding)
+
+
+def _losses_differ(before: Tensor, after: Tensor, tolerance: float) -> Tensor:
+    return ~torch.isclose(after, before, rtol=tolerance, atol=_LOSS_FLOOR, equal_nan=True)
 
 
 def _watch(objective: Objective, batch: Batch, see: Callable[[tuple[str, int], Tensor], None]) -> Tensor:
@@ -72,16 +116,19 @@ def _watch(objective: Objective, batch: Batch, see: Callable[[tuple[str, int], T
         calls[name] = calls.get(name, 0) + 1
         if isinstance(output, tuple | list) and output:
             output = output[0]
-        if isinstance(output, Tensor) and output.is_floating_point() and output.numel():
-            see((name, calls[name]), output)
+        if not isinstance(output, Tensor) or torch._C._functorch.is_functorch_wrapped_tensor(output):
+            return
+        if output.layout == torch.strided and output.is_floating_point() and output.numel():
+            see((name, calls[name]), output.detach())
 
     layers = [
         pair for pair in objective.model.named_modules() if not isinstance(pair[1], torch.jit.ScriptModule)
     ]
     handles = [layer.register_forward_hook(partial(hook, name)) for name, layer in layers]
     try:
-        with torch.no_grad(), objective.repeatable_randomness(), objective.buffers_kept():
-            return objective.losses(select(batch, list(range(count_records(batch)))), full_precision=True)
+        # Gradients stay on, since without them some layers take another branch.
+        with objective.repeatable_randomness(), objective.buffers_kept():
+            return objective.losses(batch, full_precision=True).detach()
     finally:
         for handle in handles:
             handle.remove()

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -33,6 +35,21 @@ def select(batch: Batch, records: slice | list[int] | Tensor) -> Batch:
     return {name: value[records] for name, value in batch.items()}
 
 
+@contextmanager
+def exact_products() -> Iterator[None]:
+    """Switch off TF32 and bf16 inside single-precision products, so that rounding is what IEEE says."""
+    torch_backends: Any = torch.backends
+    backends = [torch_backends.cuda.matmul, torch_backends.cudnn.conv, torch_backends.mkldnn.matmul]
+    reduced = [(b, b.fp32_precision) for b in backends if b.fp32_precision not in ("none", "ieee")]
+    for backend, _ in reduced:
+        backend.fp32_precision = "ieee"
+    try:
+        yield
+    finally:
+        for backend, precision in reduced:
+            backend.fp32_precision = precision
+
+
 class Objective:
     """What is differentiated, and with respect to what."""
 
@@ -40,6 +57,9 @@ class Objective:
         trainable = {name: value for name, value in model.named_parameters() if value.requires_grad}
         if not trainable:
             raise ValueError("the model has no parameter that requires a gradient")
+        for name, parameter in trainable.items():
+            if parameter.is_complex():
+                raise ValueError(f"the parameter {name} is complex; hold it as torch.view_as_real gives it")
         self.model, self.loss, self.autocast = model, loss, autocast
         self.names = list(trainable)
         self.parameters: list[Tensor] = list(trainable.values())
@@ -48,13 +68,24 @@ class Objective:
         self.dtype = torch.float64 if double else torch.float32
         """The type of norms and sums."""
 
+    @property
+    def rounding(self) -> float:
+        """The relative error of one operation in a pass with `full_precision`."""
+        dtypes = {parameter.dtype for parameter in self.model.parameters() if parameter.is_floating_point()}
+        if torch.is_autocast_enabled(self.device.type):  # The caller's own, which the model may need.
+            dtypes.add(torch.get_autocast_dtype(self.device.type))
+        return max(torch.finfo(dtype).eps for dtype in dtypes)
+
     def losses(self, batch: Batch, *, full_precision: bool = False) -> Tensor:
-        """One forward pass."""
+        """One forward pass, on a copy of the batch, since a model or a loss may write to what it is given."""
         num_records = len(next(iter(batch.values())))
-        if self.autocast and not full_precision:
-            with torch.autocast(self.device.type, torch.bfloat16):
-                losses = self.loss(self.model, batch)
-        else:
+        batch = {name: value.clone() for name, value in batch.items()}
+        with ExitStack() as settings:
+            if self.autocast and not full_precision:
+                settings.enter_context(torch.autocast(self.device.type, torch.bfloat16))
+            # A compiler would be run again for every tap and unit size. If none is loaded, nothing is compiled.
+            if "torch._dynamo" in sys.modules:
+                settings.enter_context(torch.compiler.set_stance("force_eager"))
             losses = self.loss(self.model, batch)
         if not isinstance(losses, Tensor) or losses.shape != (num_records,):
             found = f"shape {tuple(losses.shape)}" if isinstance(losses, Tensor) else type(losses).__name__
@@ -65,7 +96,7 @@ class Objective:
     def buffers_kept(self) -> Iterator[list[tuple[str, Tensor]]]:
         """Put every buffer back afterwards, whether it was written to or replaced. Yields their values."""
         tables = [(prefix, module._buffers) for prefix, module in self.model.named_modules()]
-        originals = [(prefix, table, dict(table)) for prefix, table in tables]
+        originals = [(prefix, table, dict(table.items())) for prefix, table in tables]
         values = [
             (f"{prefix}.{name}".lstrip("."), buffer, buffer.detach().clone())
             for prefix, _, table in originals
@@ -76,11 +107,13 @@ class Objective:
             yield [(name, value) for name, _, value in values]
         finally:
             for _, table, original in originals:
-                table.clear()
-                table.update(original)
+                for name in {*table.keys()} - {*original}:
+                    del table[name]
+                for name, buffer in original.items():
+                    table[name] = buffer
             # Version counters cannot tell which have changed: batch_norm updates statistics without them.
             for _, buffer, value in values:
-                if buffer.is_contiguous() and buffer.shape == value.shape:
+                if buffer.layout == torch.strided and buffer.is_contiguous() and buffer.shape == value.shape:
                     buffer.data.copy_(value)
                 else:
                     buffer.data = value

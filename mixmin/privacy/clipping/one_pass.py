@@ -4,9 +4,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 import torch
@@ -14,15 +12,13 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from mixmin.privacy.clipping.gradients import Outer, UnitGradients
-from mixmin.privacy.clipping.objective import Batch, Objective
+from mixmin.privacy.clipping.objective import Batch, Objective, exact_products
 from mixmin.privacy.clipping.probe import Plan
 from mixmin.privacy.clipping.total import ClippedTotal
 from mixmin.privacy.clipping.tracer import Operand, Tap, Trace
 
-# A squared norm from Gram matrices is off by a few roundings of its uncancelled size. This share of that size
-# is added, so that the error is on the safe side.
-_ROUNDINGS = 4
-# Where the addition would be more than this share of the squared norm, the unit is left to autograd.
+# The rounding error that a squared norm may hold is added to it, to be on the safe side. Where that would be
+# more than this share of it, the unit is left to autograd.
 _LARGEST_MARGIN = 2**-13
 
 
@@ -37,35 +33,38 @@ class _Run:
 
 def add_in_one_pass(
     objective: Objective, plan: Plan, batch: Batch, sizes: NDArray[np.intp], total: ClippedTotal
-) -> Sequence[int]:
+) -> Sequence[int] | None:
     """Add the clipped gradients of units that hold `sizes` records each, in that order.
 
-    Returns the units that were left out because their norm could not be trusted.
+    Returns the units that were left out because their norm could not be trusted; or None, with
+    nothing added, if the pass did not go as planned.
     """
     collector = _Collector(objective, sizes)
     keys = {key for key, _ in plan.layout}
-    with objective.buffers_kept():
-        trace = Trace(objective, batch, keys.__contains__, collector.listen)
-        if trace.layout != plan.layout or trace.backward(torch.from_numpy(np.repeat(1 / sizes, sizes))):
-            return range(len(sizes))
-    with torch.no_grad(), torch.autocast(objective.device.type, enabled=False), _exact_products():
+    try:
+        with objective.buffers_kept():
+            trace = Trace(objective, batch, keys.__contains__, collector.listen)
+            if not plan.admits(trace) or trace.backward(torch.from_numpy(np.repeat(1 / sizes, sizes))):
+                return None
+    except RuntimeError:  # An error of the model's own comes again, from plain autograd.
+        return None
+    with torch.no_grad(), torch.autocast(objective.device.type, enabled=False), exact_products():
         return _clip_and_add(collector.runs, total, objective.dtype)
 
 
 def _clip_and_add(runs: list[_Run], total: ClippedTotal, dtype: torch.dtype) -> list[int]:
     squares = total.limits.new_zeros(len(total.limits), runs[-1].units.stop)
-    uncancelled = torch.zeros_like(squares)
+    margin = torch.zeros_like(squares)
     for run in runs:
-        run_squares, run_uncancelled = squares[:, run.units].unbind(), uncancelled[:, run.units].unbind()
+        run_squares, run_margin = squares[:, run.units].unbind(), margin[:, run.units].unbind()
         for position, gradients in run.gradients.items():
-            square, size = gradients.measure()
+            square, error = gradients.measure()
             run_squares[total.groups[position]].add_(square)
-            if size is not None:
-                run_uncancelled[total.groups[position]].add_(size)
+            if error is not None:
+                run_margin[total.groups[position]].add_(error)
 
-    margin = _ROUNDINGS * torch.finfo(dtype).eps * uncancelled
     precise = margin <= _LARGEST_MARGIN * torch.maximum(squares, total.limits.square())
-    trusted = (precise & squares.isfinite()).all(0)
+    trusted = (precise & (squares + margin).isfinite()).all(0)
     weights = total.weights(squares.clamp(min=0) + margin).to(dtype)
     left_out: list[int] = (~trusted).nonzero().flatten().tolist()
 
@@ -146,17 +145,3 @@ def _formed_as(outer: Outer, shape: torch.Size) -> Tensor:
     if len(shape) >= 4:
         return outer.form().view(-1, shape[0], *shape[2:], shape[1]).movedim(-1, 2)
     return outer.form().view(-1, *shape)
-
-
-@contextmanager
-def _exact_products() -> Iterator[None]:
-    """The margin is for IEEE single precision, so TF32 and bf16 products are off for norms and sums."""
-    backends: list[Any] = [torch.backends.cuda.matmul, torch.backends.mkldnn.matmul]  # type: ignore[attr-defined]
-    reduced = [(b, b.fp32_precision) for b in backends if b.fp32_precision not in ("none", "ieee")]
-    for backend, _ in reduced:
-        backend.fp32_precision = "ieee"
-    try:
-        yield
-    finally:
-        for backend, precision in reduced:
-            backend.fp32_precision = precision

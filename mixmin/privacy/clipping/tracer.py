@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
@@ -24,9 +25,12 @@ SiteKey = tuple[Callable[..., Any], frozenset[int]]
 _REORDERING = frozenset(
     getattr(owner, name)
     for owner in (torch, Tensor)
-    for name in ("argsort", "argwhere", "masked_select", "nonzero", "randperm", "sort", "topk", "unique")
+    for names in ("argsort msort sort topk unique randperm", "argwhere masked_select nonzero numpy tolist")
+    for name in names.split()
     if hasattr(owner, name)
 )
+# A loss that holds a gradient depends on the weights through the backward pass too, where they are detached.
+_DIFFERENTIATING = frozenset([torch.autograd.grad, torch.autograd.backward, Tensor.backward])
 
 
 @dataclass(frozen=True)
@@ -36,7 +40,12 @@ class Operand:
     tensor: Tensor
     sources: frozenset[int]
     history: object
-    """Its `grad_fn` when it was made. If that has changed, it was since written to."""
+    """Its `grad_fn` when it was made."""
+
+    @property
+    def is_intact(self) -> bool:
+        """False once it has been written to, or given a hook, which a rule would pass by."""
+        return self.tensor.grad_fn is self.history and not self.tensor._backward_hooks
 
 
 @dataclass(frozen=True)
@@ -83,16 +92,21 @@ class Trace(TorchFunctionMode):
         # Every tap depends on the anchor, so asking for the anchor's gradient runs them all.
         self._anchor = torch.zeros((), device=objective.device, requires_grad=True)
         self._reordered = False
+        self._calls: list[Callable[..., Any]] = []
         self.layout: list[tuple[SiteKey, int]] = []
         """Each tap's key and rows for a record, in order."""
         with self:
             self.losses = objective.losses(batch)
         self._operands.clear()
+        self.path = hash(tuple(self._calls))
+        """Stands for the functions that gave tensors, in order. It changes with the branches taken."""
 
     def backward(self, weights: Tensor, *, retain_graph: bool = False) -> set[int]:
         """Differentiate the weighted losses. Returns the parameters that have a use without a tap."""
         if not self.losses.requires_grad:
             return set()
+        if not _DIFFERENTIATING.isdisjoint(self._calls):
+            return set(range(len(self._parameters)))
         wanted, weights = [*self._parameters, self._anchor], weights.to(self.losses)
         found = torch.autograd.grad(
             self.losses, wanted, weights, retain_graph=retain_graph, allow_unused=True
@@ -102,14 +116,20 @@ class Trace(TorchFunctionMode):
     def __torch_function__(
         self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
-        kwargs = kwargs or {}
-        self._reordered = self._reordered or _reorders(func, args)
+        result = self._call(func, args, kwargs or {})
+        if isinstance(result, Tensor) or func in _DIFFERENTIATING:
+            self._calls.append(func)
+        return result
+
+    def _call(self, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        self._reordered = self._reordered or _reorders(func, args, self._num_records)
         tensors = list(_tensors_in([*args, *kwargs.values()]))
-        operands = {id(t): o for t in tensors if (o := self._operands.get(id(t))) and t.grad_fn is o.history}
+        operands = {id(t): o for t in tensors if (o := self._operands.get(id(t))) and o.is_intact}
         if not operands or not torch.is_grad_enabled():
             return func(*args, **kwargs)
 
-        site = None if self._reordered else find_site(OUT_OF_PLACE.get(func, func), args, kwargs)
+        unfit = self._reordered or _is_recomputed() or any(tensor.is_complex() for tensor in tensors)
+        site = None if unfit else find_site(OUT_OF_PLACE.get(func, func), args, kwargs)
         if site is not None and (tap := self._tap_for(func, site, operands)) is not None:
             return self._call_tapped(func, args, kwargs, site, tap)
 
@@ -155,7 +175,18 @@ def _tensors_in(values: Sequence[Any]) -> Iterator[Tensor]:
             yield from _tensors_in(value)
 
 
-def _reorders(func: Any, args: Sequence[Any]) -> bool:
+def _is_recomputed() -> bool:
+    """Activation checkpointing runs a call again without its tap, and would hand it the wrong tensors."""
+    return torch._C._autograd._top_saved_tensors_default_hooks(True) is not None
+
+
+def _reorders(func: Any, args: Sequence[Any], num_records: int) -> bool:
     if func is Tensor.__getitem__:
-        return any(index.dtype == torch.bool for index in _tensors_in(args[1:]))
+        if any(index.dtype == torch.bool for index in _tensors_in(args[1:])):
+            return True
+        rows = args[1][0] if isinstance(args[1], tuple) and args[1] else args[1]
+        is_list = isinstance(rows, list | np.ndarray) or (isinstance(rows, Tensor) and rows.ndim == 1)
+        if not is_list or not len(rows) == len(args[0]) == num_records:
+            return False
+        return (rows if isinstance(rows, list) else rows.tolist()) != list(range(num_records))
     return func in _REORDERING or (func is torch.where and len(args) == 1)

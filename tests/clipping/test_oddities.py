@@ -1,0 +1,182 @@
+"""Whatever a model does, the sum is that of a loop over units; and `check_model` says what it will cost."""
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+
+from mixmin.errors import PrivacyRefusal
+from mixmin.privacy.clipping import check_model, clipped_gradient_sum
+from tests.clipping import oddities, reference
+from tests.clipping.oddities import FAST, MIXING, SIZE, SLOW, UNITS, Oddity, build, loss
+
+
+@pytest.mark.parametrize("name", FAST)
+def test_exact_in_one_pass(name):
+    model, batch = build(FAST[name])
+    assert check_model(model, loss, batch).slow_parameters == ()
+    assert reference.assert_exact(model, loss, batch, UNITS) == [len(UNITS)]
+
+
+@pytest.mark.parametrize("name", SLOW)
+def test_exact_without_a_rule(name):
+    model, batch = build(SLOW[name])
+    assert check_model(model, loss, batch).slow_parameters or name == "in_chunks"
+    reference.assert_exact(model, loss, batch, UNITS)
+
+
+@pytest.mark.parametrize("num_records", [2, 3, 4])
+@pytest.mark.parametrize("name", ["sorted_by_python", "reversed", "time_first", "prototypes", "experts"])
+def test_what_was_probed_on_one_batch_does_not_mislead_on_others(name, num_records):
+    model, batch = build(SLOW.get(name) or MIXING[name][0], num_records)
+    batch["x"][:, 0, 0] = torch.arange(num_records)
+    for _ in range(4):
+        reference.assert_exact(model, loss, batch, range(num_records))
+        batch = {"x": torch.randn_like(batch["x"])}
+
+
+def test_a_table_with_a_row_for_each_record_is_not_taken_for_them():
+    torch.manual_seed(0)
+    model = Oddity(lambda m, x: m.first(m.table[:3]).index_select(0, x[:, 0, 0].long()))
+    for order in [0, 1, 2], [2, 0, 0]:
+        batch = {"x": torch.tensor(order).float()[:, None, None]}
+        reference.assert_exact(model, loss, batch, range(3))
+
+
+@pytest.mark.parametrize("name", MIXING)
+def test_a_model_that_mixes_records_is_refused_by_name(name):
+    oddity, layer = MIXING[name]
+    model, batch = build(oddity)
+    with pytest.raises(PrivacyRefusal, match=f"{layer}.* makes one record's output depend on another's"):
+        check_model(model, loss, batch)
+
+
+@pytest.mark.parametrize("name", MIXING)
+def test_a_model_that_mixes_records_is_shown_one_unit_at_a_time(name):
+    model, batch = build(MIXING[name][0])
+    reference.assert_exact(model, loss, batch, UNITS)
+
+
+def test_a_loss_that_mixes_records():
+    def weighted(model, batch):
+        weights = batch["x"].flatten(1).norm(dim=1)
+        return loss(model, batch) * weights / weights.sum()
+
+    model, batch = build(FAST["called_twice"])
+    reference.assert_exact(model, loss, batch, UNITS)
+    reference.assert_exact(model, weighted, batch, UNITS)
+    with pytest.raises(PrivacyRefusal, match="the loss"):
+        check_model(model, weighted, batch)
+
+
+def test_records_that_are_all_alike_do_not_vouch_for_a_model():
+    model, batch = build(MIXING["detached_mean"][0])
+    clipped_gradient_sum(model, loss, {"x": torch.ones_like(batch["x"])}, units=UNITS, clip_norm=1)
+    reference.assert_exact(model, loss, batch, UNITS)
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda model: setattr(model, "function", lambda m, x: m.first(m.layer(x - x.mean(0)))),
+        lambda model: model.first.register_forward_hook(lambda *call: call[2] + call[2].mean(0)),
+        lambda model: model.first.weight.register_hook(torch.tril),
+        lambda model: model.first.weight.requires_grad_(False),
+        lambda model: model.train(),
+    ],
+    ids=["branch", "forward_hook", "parameter_hook", "frozen", "mode"],
+)
+def test_a_model_that_changes_between_calls(change):
+    model, batch = build(lambda: Oddity(lambda m, x: m.first(m.layer(x)), layer=nn.BatchNorm1d(SIZE)).eval())
+    reference.assert_exact(model, loss, batch, UNITS)
+    change(model)
+    reference.assert_exact(model, loss, batch, UNITS)
+
+
+def test_a_branch_that_only_some_batches_take():
+    model, batch = build(lambda m, x: m.first(x / x.max() if x.max() > 50 else x))
+    assert reference.assert_exact(model, loss, batch, UNITS) == [len(UNITS)]
+    batch["x"][1, 0, 0] = 100
+    reference.assert_exact(model, loss, batch, UNITS)
+
+
+def test_a_loss_that_is_made_anew_for_each_call_is_probed_once():
+    model, batch = build(FAST["called_twice"])
+    for _ in range(2):
+        with reference.forward_passes(model) as passes:
+            clipped_gradient_sum(model, lambda m, b: loss(m, b), batch, units=UNITS, clip_norm=1)
+    assert passes == [len(UNITS)]
+
+
+def test_a_loss_that_empties_its_batch():
+    model, batch = build(FAST["called_twice"])
+    reference.assert_exact(model, lambda m, b: loss(m, {"x": b.pop("x")}), batch, UNITS)
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+def test_a_traced_model():
+    model, batch = build(FAST["called_twice"])
+    traced = Oddity(lambda m, x: m.layer(x), layer=torch.jit.trace(model, batch["x"]))
+    reference.assert_exact(traced, loss, batch, UNITS)
+
+
+def test_a_compiled_model():
+    model, batch = build(FAST["bare_parameters"])
+    reference.assert_exact(torch.compile(model, backend="aot_eager"), loss, batch, UNITS)
+
+
+def test_only_the_parameters_without_a_rule_are_named():
+    model, batch = build(SLOW["prelu"])
+    assert check_model(model, loss, batch).slow_parameters == ("layer.weight",)
+    model.layer.requires_grad_(False)
+    assert reference.assert_exact(model, loss, batch, UNITS) == [len(UNITS)]
+
+
+def test_dropout_keeps_the_fast_path_and_the_bound():
+    model, batch = build(lambda: oddities.through(nn.Dropout()))
+    assert check_model(model, loss, batch).slow_parameters == ()
+    for _ in range(2):
+        with reference.forward_passes(model) as passes:
+            total = clipped_gradient_sum(model, loss, batch, units=UNITS, clip_norm=1e-3)
+    assert passes == [len(UNITS)]
+    assert 0 < reference.flatten(total).norm() <= 1e-3 * len(np.unique(UNITS))
+
+
+@pytest.mark.parametrize("frozen", [False, True])
+def test_statistics_of_the_records_are_refused_and_never_kept(frozen):
+    model, batch = build(lambda: oddities.through(nn.BatchNorm1d(SIZE).requires_grad_(not frozen)))
+    before = {name: value.clone() for name, value in model.state_dict().items()}
+    with pytest.raises(PrivacyRefusal, match=r"buffer layer\.running_mean"):
+        check_model(model, loss, batch)
+    clipped_gradient_sum(model, loss, batch, units=UNITS, clip_norm=1)
+    torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
+
+
+def test_a_buffer_that_is_replaced_is_put_back():
+    def remembers(m, x):
+        m.last = x.mean(0)
+        return m.first(x)
+
+    model, batch = build(remembers)
+    model.register_buffer("last", torch.zeros(SIZE, SIZE))
+    with pytest.raises(PrivacyRefusal, match="buffer last"):
+        check_model(model, loss, batch)
+    clipped_gradient_sum(model, loss, batch, units=UNITS, clip_norm=1)
+    assert not model.last.any()
+
+
+def test_a_forward_pass_that_writes_to_a_parameter_is_refused():
+    model, batch = build(lambda: oddities.lookup(max_norm=0.1))
+    before = model.embed.weight.clone()
+    with pytest.raises(PrivacyRefusal, match=r"parameter embed\.weight"):
+        check_model(model, loss, batch)
+    assert torch.equal(model.embed.weight, before)
+
+
+def test_a_wrong_rule_is_refused(monkeypatch):
+    monkeypatch.setattr(
+        "mixmin.privacy.clipping.rules._channel_shift", lambda _, outputs, n: outputs[:n, :, 0]
+    )
+    model, batch = build(FAST["group_norm"])
+    with pytest.raises(PrivacyRefusal, match=r"layer\.bias differs from autograd's"):
+        check_model(model, loss, batch)
