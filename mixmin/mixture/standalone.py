@@ -64,6 +64,8 @@ def learn_mixture(
     num_records, num_outputs, num_sources = cells.shape
     unit_numbers = number_units(units, num_records)
     start = _prior_for_each_output(prior, num_outputs, num_sources)
+    if not isinstance(insecure_seed, int | np.integer | None):
+        raise InputError(f"insecure_seed must be an integer or None, not {insecure_seed!r}")
     key = SecretKey.generate() if insecure_seed is None else SecretKey.insecure(insecure_seed)
 
     counting: tuple[GaussianMechanism, ...] = ()
