@@ -1,4 +1,4 @@
-"""Fashion-MNIST (Xiao, Rasul and Vollgraf, 2017) as a mixing problem: sources and targets are unions of classes."""
+"""Fashion-MNIST (Xiao, Rasul and Vollgraf, 2017) with unions of its classes as sources and targets."""
 
 from __future__ import annotations
 
@@ -35,7 +35,7 @@ def read_fashion(
 
 
 def choose_sources(count: int, exclude: tuple[Classes, ...], seed: int) -> list[Classes]:
-    """The ten classes, then random unions of two to five, none in `exclude`. A longer list extends a shorter."""
+    """The ten classes, then random unions of two to five, none in `exclude`. Longer lists add to it."""
     unions = [union for size in range(2, 6) for union in itertools.combinations(range(10), size)]
     shuffled = [unions[index] for index in np.random.default_rng(seed).permutation(len(unions))]
     singles = [(single,) for single in range(10)]

@@ -5,6 +5,7 @@ Leftover is the excess loss of the learned weights over that of the prior: 0 is 
 
 from __future__ import annotations
 
+import itertools
 import time
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -14,8 +15,8 @@ from typing import Any
 import numpy as np
 
 from experiments.fashion import Classes, add_fashion_option, choose_sources
-from experiments.learner_problems import FashionProbes, MailCorpus, Problem, xray_problems
-from experiments.learner_trials import BOTH_RULES, DELTA, EPSILON, Figures, Yardstick, adaptive, compare
+from experiments.learner_problems import FashionProbes, MailCorpus, xray_problems
+from experiments.learner_trials import BOTH_RULES, DELTA, EPSILON, Figures, JudgedOn, adaptive, compare
 from experiments.results import study_parser, write_results
 from mixmin.mixture import learn_mixture
 
@@ -34,7 +35,9 @@ TARGETS: tuple[Classes, ...] = (
 )
 # The published slope is for k of at least 32.
 _LEAST_K_OF_SLOPE = 32
+_FEW_UNITS = 30
 
+Results = Iterable[tuple[dict[str, Any], Figures]]
 Rows = list[dict[str, Any]]
 
 
@@ -42,24 +45,30 @@ Rows = list[dict[str, Any]]
 class Size:
     targets: tuple[Classes, ...] = TARGETS
     seeds: int = 3
-    draws: int = 5
-    label_sources: tuple[int, ...] = (14, 32, 64)
-    label_units: tuple[int, ...] = (30, 300, 2000, 8000)
-    slope_sources: tuple[int, ...] = (16, 32, 64, 128, 256, 512)
+    draws: int = 3
     units: int = 2000
+    label_sources: tuple[int, ...] = (14, 32, 64)
+    label_units: tuple[int, ...] = (_FEW_UNITS, 300, 2000, 8000)
+    slope_sources: tuple[int, ...] = (16, 32, 64, 128, 256, 512)
     patients: tuple[int, ...] = (100, 400, 1000, 2000)
+    users_by_clusters: tuple[tuple[int, tuple[int, ...]], ...] = ((100, (30, 150, 1500)), (512, (30, 1500)))
     chunks_per_set: int = 4000
-    clusters_and_users: tuple[tuple[int, int], ...] = (
-        (100, 30),
-        (100, 150),
-        (100, 1500),
-        (512, 150),
-        (512, 1500),
-        (1024, 1500),
-    )
+    records_per_file: int | None = None
 
 
-_QUICK = Size(TARGETS[:1], 1, 1, (14,), (30, 300), (32, 40), 300, (100,), 100, ((8, 150),))
+_QUICK = Size(
+    targets=TARGETS[:1],
+    seeds=1,
+    draws=1,
+    units=300,
+    label_sources=(14,),
+    label_units=(_FEW_UNITS, 300),
+    slope_sources=(32, 40),
+    patients=(300,),
+    users_by_clusters=((8, (150,)),),
+    chunks_per_set=60,
+    records_per_file=600,
+)
 
 
 def main(argv: list[str]) -> None:
@@ -94,10 +103,10 @@ def main(argv: list[str]) -> None:
     print(write_results("learner", options, figures))
 
 
-def _against_k(probes: FashionProbes, size: Size) -> Iterable[tuple[dict[str, Any], Figures]]:
+def _against_k(probes: FashionProbes, size: Size) -> Results:
     for k in size.slope_sources:
-        problems = _draw_from_each((probes.problem(target, k) for target in size.targets), size.units)
-        yield {"k": k, "units": size.units}, compare(problems, size.seeds)
+        populations = (probes.problem(target, k) for target in size.targets)
+        yield {"k": k, "units": size.units}, compare(populations, size.units, size.seeds)
 
 
 def _slope(rows: Rows, rule: str) -> float:
@@ -106,54 +115,49 @@ def _slope(rows: Rows, rule: str) -> float:
     return round(float(np.polyfit(points[:, 0], points[:, 1], 1)[0]), 3)
 
 
-def _labels(probes: FashionProbes, size: Size) -> Iterable[tuple[dict[str, Any], Figures]]:
-    for k in size.label_sources:
-        populations = [probes.problem(target, k) for target in size.targets]
-        for units in size.label_units:
-            yield {"k": k, "units": units}, compare(_draw_from_each(populations, units), size.seeds)
+def _labels(probes: FashionProbes, size: Size) -> Results:
+    cases: list[tuple[JudgedOn, int]] = [("sample", units) for units in size.label_units]
+    cases += [("population", _FEW_UNITS), ("population", size.units)]
+    for k, (judged_on, units) in itertools.product(size.label_sources, cases):
+        populations = (probes.problem(target, k) for target in size.targets)
+        figures = compare(populations, units, size.seeds, judged_on=judged_on)
+        yield {"k": k, "units": units, "judged_on": judged_on}, figures
 
 
-def _robustness(probes: FashionProbes, size: Size) -> Iterable[tuple[dict[str, Any], Figures]]:
-    k, plain = 32, BOTH_RULES
-    told_wrong = {
+def _robustness(probes: FashionProbes, size: Size) -> Results:
+    miscounted = {
         "half_the_count": adaptive(0.5),
         "twice_the_count": adaptive(2),
         "noisy_count": adaptive(None),
     }
-    kinds = {
-        "calibrated": ([probes.problem(target, k) for target in size.targets], {**plain, **told_wrong}),
-        "overconfident": ([probes.problem(target, k, sharpness=3) for target in size.targets], plain),
-        "timid": ([probes.problem(target, k, sharpness=0.2) for target in size.targets], plain),
-        "rare": ([probes.problem(target, k, prevalence=0.025) for target in size.targets], plain),
+    kinds: dict[str, dict[str, float]] = {
+        "plain": {},
+        "overconfident": {"sharpness": 3},
+        "timid": {"sharpness": 0.2},
+        "rare": {"prevalence": 0.025},
     }
-    for kind, (populations, learners) in kinds.items():
-        for units in (30, size.units):
-            problems = _draw_from_each(populations, units)
-            yield {"problem": kind, "k": k, "units": units}, compare(problems, size.seeds, learners)
+    for kind, units in itertools.product(kinds, (_FEW_UNITS, size.units)):
+        populations = (probes.problem(target, 32, **kinds[kind]) for target in size.targets)
+        figures = compare(populations, units, size.seeds, miscounted if kind == "plain" else BOTH_RULES)
+        yield {"problem": kind, "k": 32, "units": units}, figures
 
 
-def _xrays(folder: Path, size: Size) -> Iterable[tuple[dict[str, Any], Figures]]:
+def _xrays(folder: Path, size: Size) -> Results:
     """Judged on all patients, since a few hundred hold hardly a case of the rarest findings."""
-    for prior, population in xray_problems(folder).items():
-        judge = Yardstick(population)
+    for start, population in xray_problems(folder, size.records_per_file).items():
         for units in size.patients:
-            problems = _draw_from_each([population] * size.draws, units)
-            yield {"start": prior, "units": units}, compare(problems, size.seeds, judge=judge)
+            figures = compare([population] * size.draws, units, size.seeds, judged_on="population")
+            yield {"start": start, "units": units}, figures
 
 
-def _text(folder: Path, size: Size) -> Iterable[tuple[dict[str, Any], Figures]]:
-    corpus = MailCorpus(folder, size.chunks_per_set)
-    populations = {k: corpus.problem(k, seed=0) for k in dict(size.clusters_and_users)}
-    for k, units in size.clusters_and_users:
-        # The exact optimum takes long for many sources, so they get one draw of the users.
-        problems = _draw_from_each([populations[k]] * (size.draws if k <= 100 else 1), units)
-        yield {"k": k, "units": units, "users": "random"}, compare(problems, size.seeds)
-    k = min(populations)
-    yield {"k": k, "units": 150, "users": "busiest"}, compare([populations[k].busiest(150)], size.seeds)
-
-
-def _draw_from_each(populations: Iterable[Problem], num_units: int) -> Iterable[Problem]:
-    return (population.draw(num_units, seed) for seed, population in enumerate(populations))
+def _text(folder: Path, size: Size) -> Results:
+    corpus = MailCorpus(folder, size.chunks_per_set, size.records_per_file)
+    for k, numbers_of_users in size.users_by_clusters:
+        everyone = corpus.problem(k, seed=0)
+        cases = [("random", everyone, units) for units in numbers_of_users]
+        for users, population, units in [*cases, ("busiest", everyone.busiest(150), 150)]:
+            figures = compare([population] * size.draws, units, size.seeds)
+            yield {"k": k, "units": units, "users": users}, figures
 
 
 def _small_call_ms(probes: FashionProbes) -> float:
@@ -167,7 +171,7 @@ def _small_call_ms(probes: FashionProbes) -> float:
     return round(1000 * float(np.median(times)), 1)
 
 
-def _shown(title: str, results: Iterable[tuple[dict[str, Any], Figures]]) -> Rows:
+def _shown(title: str, results: Results) -> Rows:
     rows = []
     for setting, figures in results:
         where = ", ".join(f"{name} {value}" for name, value in setting.items())

@@ -61,7 +61,7 @@ class Problem:
 
 
 def label_log_likelihoods(chances: Array, labels: NDArray[np.bool_]) -> Array:
-    """[records, outputs, k], from each source's [records, k] chance of a positive and [records, outputs] labels."""
+    """[records, outputs, k], from [records, k] chances of a positive and [records, outputs] labels."""
     return np.log(np.where(labels[..., None], chances[:, None], 1 - chances[:, None]))
 
 
@@ -93,16 +93,16 @@ class FashionProbes:
         return Problem.from_uniform(label_log_likelihoods(chances, labels[kept, None]), np.arange(kept.sum()))
 
 
-def xray_problems(folder: Path) -> dict[str, Problem]:
+def xray_problems(folder: Path, max_images: int | None = None) -> dict[str, Problem]:
     """NIH's 14 findings at once, per patient, from a uniform prior and from one that has 90% on the namesake.
 
     The sources are the labels of nih_public.parquet and kermany.parquet, by probes on 16 × 16 pixels.
     """
-    pixels, names, patients = _read_xrays(folder / "nih_private.parquet")
+    pixels, names, patients = _read_xrays(folder / "nih_private.parquet", max_images)
     findings = sorted(set().union(*names) - {"No Finding"})
     sources, chances = [], []
     for file in ("nih_public.parquet", "kermany.parquet"):
-        public_pixels, public_names, groups = _read_xrays(folder / file)
+        public_pixels, public_names, groups = _read_xrays(folder / file, max_images)
         labels = sorted(set().union(*public_names))
         proxy = CalibratedProxy(LinearProbe, NUM_FOLDS)
         proxy.fit(public_pixels, _indicators(public_names, labels).astype(np.int8), groups)
@@ -114,8 +114,8 @@ def xray_problems(folder: Path) -> dict[str, Problem]:
     return {"uniform": uniform, "by_name": Problem(cells, patients, by_name)}
 
 
-def _read_xrays(path: Path) -> tuple[Array, list[set[str]], NDArray[np.intp]]:
-    table = pq.read_table(path).to_pydict()
+def _read_xrays(path: Path, max_images: int | None) -> tuple[Array, list[set[str]], NDArray[np.intp]]:
+    table = pq.read_table(path).slice(0, max_images).to_pydict()
     images = (Image.open(io.BytesIO(image["bytes"])).reduce(8) for image in table["image"])
     pixels = np.array([np.ravel(image) for image in images], dtype=np.float64)
     pixels = (pixels - pixels.mean(axis=1, keepdims=True)) / pixels.std(axis=1, keepdims=True)
@@ -133,14 +133,14 @@ def _numbered(ids: list[Any]) -> NDArray[np.intp]:
 class MailCorpus:
     """Word counts of Enron's mail, and of 50-word chunks of the public sets in the public vocabulary."""
 
-    def __init__(self, folder: Path, chunks_per_set: int = 4000) -> None:
+    def __init__(self, folder: Path, chunks_per_set: int = 4000, max_emails: int | None = None) -> None:
         files = sorted((folder / "public").glob("*.jsonl.gz"))
         chunks = [chunk for file in files for chunk in itertools.islice(_chunks(file), chunks_per_set)]
         counter = CountVectorizer(token_pattern=r"\w+|[^\w\s]", max_features=8192, dtype=np.float32)
         self._public = counter.fit_transform(chunks)
         tfidf = TfidfTransformer(sublinear_tf=True).fit_transform(self._public)
         self._topics = normalize(TruncatedSVD(64, n_iter=2, random_state=0).fit_transform(tfidf))
-        mail = pq.read_table(folder / "enron.parquet").to_pydict()
+        mail = pq.read_table(folder / "enron.parquet").slice(0, max_emails).to_pydict()
         self._mail, self._senders = counter.transform(mail["text"]), _numbered(mail["user_id"])
 
     def problem(self, num_sources: int, seed: int) -> Problem:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Callable, Iterable, Mapping
+from typing import Literal
 
 import numpy as np
 
@@ -17,6 +18,7 @@ EPSILON, DELTA = 1.0, 1e-5
 
 Learner = Callable[[Problem, int], Array]
 """From a problem and a seed for the noise to weights."""
+JudgedOn = Literal["sample", "population"]
 Figures = dict[str, dict[str, float]]
 """For each learner, each measure's mean over problems and seeds."""
 
@@ -86,15 +88,17 @@ class Yardstick:
 
 
 def compare(
-    problems: Iterable[Problem],
+    populations: Iterable[Problem],
+    num_units: int,
     num_seeds: int,
     learners: Mapping[str, Learner] = BOTH_RULES,
-    judge: Yardstick | None = None,
+    judged_on: JudgedOn = "sample",
 ) -> Figures:
-    """Each learner beside the prior. Without a `judge`, weights are judged on the units that taught them."""
+    """Each learner beside the prior, on one sample of `num_units` from each population."""
     runs: dict[str, list[dict[str, float]]] = {name: [] for name in ("prior", *learners)}
-    for index, problem in enumerate(problems):
-        yardstick = judge or Yardstick(problem)
+    for index, population in enumerate(populations):
+        problem = population.draw(num_units, seed=index)
+        yardstick = Yardstick(problem if judged_on == "sample" else population)
         runs["prior"].append(yardstick.measure(problem.prior))
         for name, seed in itertools.product(learners, range(num_seeds)):
             runs[name].append(yardstick.measure(learners[name](problem, index * num_seeds + seed)))

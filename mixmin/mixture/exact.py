@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import warnings
 from typing import Any
 
 import numpy as np
@@ -13,8 +12,10 @@ from mixmin.errors import InputError
 from mixmin.mixture.inputs import as_cells, as_floats, number_units
 from mixmin.mixture.scores import Array, Likelihood, Scores, blank_unreadable, require_likelihood
 
-_NEGLIGIBLE = 1e-9
-_SLOPE_TOLERANCE = 1e-5
+_TOLERANCE = 1e-6
+_WARM_UP_STEPS, _MOST_NEWTON_STEPS = 30, 100
+# Short of a full step, so that no weight reaches 0, from where it could not grow back.
+_STEP_LENGTHS = 0.999 * 0.5 ** np.arange(12)
 
 
 def mixture_loss(
@@ -34,7 +35,7 @@ def mixture_loss(
 
 
 def exact_optimum(log_likelihoods: Any, units: Any = None, *, likelihood: Likelihood = "label") -> Array:
-    """The weights, [k] or [outputs, k], with the least `mixture_loss`. Not private."""
+    """The weights, [k] or [outputs, k], with the least `mixture_loss`, to within 1e-6 nats. Not private."""
     cells, unit_numbers, shape = _read(log_likelihoods, units, likelihood)
     scores = Scores.read(cells, unit_numbers, offered=np.ones(cells.shape[1:], np.bool_))
     outputs = zip(scores.relative, scores.shares[..., 0], strict=True)
@@ -54,9 +55,9 @@ def _read(
 
 
 def _optimum(relative: Array, shares: Array) -> Array:
-    """Solve over the sources that look useful, and add others for as long as one would lower the loss.
+    """Newton steps, each a quadratic programme as in mix-SQP (Kim et al., 2020), between steps of EM.
 
-    The optimum has few sources, and the solver's time grows with the square of their number.
+    Given the whole problem, conic solvers stall far from the optimum once there are thousands of records.
     """
     num_records, num_sources = relative.shape
     weights = np.full(num_sources, 1 / num_sources)
@@ -65,31 +66,35 @@ def _optimum(relative: Array, shares: Array) -> Array:
     shares = shares / shares.sum()
 
     def slopes() -> Array:
-        """At the optimum these are 1 for the sources with weight, and at most 1 for the others."""
-        mean_ratios: Array = (shares / np.maximum(relative @ weights, _NEGLIGIBLE**2)) @ relative
+        """By convexity, no weights have a loss that is lower by more than the largest of these, less 1."""
+        mean_ratios: Array = (shares / (relative @ weights)) @ relative
         return mean_ratios
 
-    for _ in range(200):
-        weights *= slopes()
-    chosen = (weights > 0.01 * shares.min()) & (slopes() > 0.99)
-    while True:
-        weights[:] = 0
-        weights[chosen] = _solve(relative[:, chosen], shares)
-        missing = ~chosen & (slopes() > 1 + _SLOPE_TOLERANCE)
-        if not missing.any():
-            return weights
-        chosen |= missing
+    for _ in range(_WARM_UP_STEPS):
+        weights = np.maximum(weights * slopes(), _TOLERANCE**2)
+    for _ in range(_MOST_NEWTON_STEPS):
+        if (slope := slopes()).max() < 1 + _TOLERANCE:
+            return weights / float(weights.sum())
+        useful = (weights > 0.01 * shares.min()) | (slope > 1)
+        target = np.zeros(num_sources)
+        target[useful] = _newton_target(relative[:, useful] / (relative @ weights)[:, None], shares)
+        candidates = weights[:, None] + np.outer(target - weights, [*_STEP_LENGTHS, 0])
+        weights = candidates[:, np.argmax(shares @ np.log(relative @ candidates))]
+        weights = np.maximum(weights * slopes(), _TOLERANCE**2)
+    raise RuntimeError(f"the exact optimum was not found in {_MOST_NEWTON_STEPS} steps")
 
 
-def _solve(relative: Array, shares: Array) -> Array:
+def _newton_target(ratios: Array, shares: Array) -> Array:
+    """The weights that minimise the loss's second-order expansion, from [records, k] ratios L / (L·w)."""
     import cvxpy as cp
 
-    # Dropping what cannot matter keeps the problem well scaled, and sparse for texts.
-    relative = np.where(relative > _NEGLIGIBLE, relative, 0)
-    weights = cp.Variable(relative.shape[1], nonneg=True)
-    fit = shares / shares.mean() @ cp.log(relative @ weights + _NEGLIGIBLE)
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "Solution may be inaccurate")
-        cp.Problem(cp.Maximize(fit), [cp.sum(weights) == 1]).solve(solver=cp.CLARABEL, accept_unknown=True)
-    solution: Array = np.maximum(weights.value, 0)
-    return solution / float(solution.sum())
+    curvature = ratios.T @ (shares[:, None] * ratios)
+    # In these units the curvature has a diagonal of about 1, however unequal the weights are.
+    unit = 1 / np.sqrt(np.maximum(curvature.diagonal(), 1))
+    scaled = cp.Variable(len(unit), nonneg=True)
+    bend = cp.quad_form(scaled, cp.psd_wrap(curvature * np.outer(unit, unit)))
+    expansion = bend / 2 - 2 * (shares @ ratios * unit) @ scaled
+    problem = cp.Problem(cp.Minimize(expansion), [unit @ scaled == 1])
+    problem.solve(solver=cp.CLARABEL, tol_gap_abs=1e-11, tol_gap_rel=1e-11)
+    target: Array = np.maximum(scaled.value, 0) * unit
+    return target / float(target.sum())

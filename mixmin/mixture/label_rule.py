@@ -15,7 +15,7 @@ from mixmin.mixture.scores import Array
 from mixmin.mixture.simplex import exponentiate, logarithm, normalise
 
 _MOMENTUM = 0.5
-# The loss has a curvature of at most 1 in the log-weights, where steps below 2 (1 + momentum) / (1 - momentum)
+# The loss has a curvature of at most 1 in the log-weights, so steps below 2 (1 + momentum) / (1 - momentum)
 # are stable. This one still is when there are twice as many units as expected.
 _LARGEST_STEP = 2.0
 _LARGEST_MOVE = 1.0

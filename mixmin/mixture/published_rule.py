@@ -1,4 +1,4 @@
-"""The step as published: 100 exponentiated steps of size 1 (Thudi et al., 2025), on gradients clipped at 1."""
+"""As published: 100 exponentiated steps of size 1 (Thudi et al., 2025), on gradients clipped at 1."""
 
 from __future__ import annotations
 

@@ -52,7 +52,7 @@ class Scores:
 
 
 def blank_unreadable(cells: Array) -> Array:
-    """Read a row with NaN, +inf or nothing but -inf as an unknown label. Elsewhere -inf is a likelihood of 0."""
+    """Read a row with NaN, +inf or only -inf as an unknown label. Elsewhere -inf is a likelihood of 0."""
     return np.where(np.isfinite(cells.max(axis=-1, keepdims=True)), cells, 0.0)
 
 

@@ -38,6 +38,8 @@ def expected_masses(measured: Array, noise: float, prior: Array) -> Array:
         rate * (rate / 2 - observed) + log_ndtr(mode),
         np.log(mills_ratio / math.sqrt(2 * math.pi)) - observed**2 / 2,
     )
+    # No mass is above 1, so among few sources the large multiples cannot occur.
+    log_evidence[:, prior[offered].min() * _MULTIPLES > 1] = -np.inf
     masses = np.zeros_like(measured)
     masses[offered] = noise * (_memberships(log_evidence) * mean).sum(axis=1)
     return masses

@@ -63,7 +63,7 @@ def test_a_prior_that_is_wrong_is_left():
 def test_a_hopeless_problem_returns_the_prior(likelihood):
     prior = np.array([0.1, 0.2, 0.3, 0.4])
     cells = MAKERS[likelihood](sparse_truth(4), 30)
-    for weights in learned(cells, 10, epsilon=1e-3, prior=prior, num_units=30, likelihood=likelihood):
+    for weights in learned(cells, 10, epsilon=1e-4, prior=prior, num_units=30, likelihood=likelihood):
         np.testing.assert_allclose(weights, prior, atol=0.03)
 
 
@@ -86,12 +86,12 @@ def test_the_published_rule_is_exponentiated_descent_on_clipped_gradients():
     np.testing.assert_allclose(weights[0], expected, atol=1e-9)
 
 
-@pytest.mark.parametrize("measured", [-0.3, 0.0, 0.1, 0.9])
+@pytest.mark.parametrize("measured", [-0.03, 0.0, 0.01, 0.09])
 def test_shrinkage_is_the_posterior_mean(measured, monkeypatch):
     monkeypatch.setattr(shrinkage, "_FITTING_ROUNDS", 0)
-    masses = np.geomspace(1e-9, 2, 20_001)
-    density = stats.expon.pdf(masses[:, None], scale=0.2 * shrinkage._MULTIPLES) @ shrinkage._FIRST_GUESS
-    posterior = density * stats.norm.pdf(measured, masses, 0.1)
+    masses = np.geomspace(1e-10, 1, 20_001)
+    density = stats.expon.pdf(masses[:, None], scale=0.01 * shrinkage._MULTIPLES) @ shrinkage._FIRST_GUESS
+    posterior = density * stats.norm.pdf(measured, masses, 0.01)
     expected = integrate.trapezoid(masses * posterior, masses) / integrate.trapezoid(posterior, masses)
-    found = shrinkage.expected_masses(np.array([[measured]]), 0.1, np.array([[0.2]]))
+    found = shrinkage.expected_masses(np.array([[measured]]), 0.01, np.array([[0.01]]))
     assert found.item() == pytest.approx(expected, rel=1e-4)

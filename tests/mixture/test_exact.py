@@ -27,6 +27,15 @@ def test_the_optimum_is_that_of_the_whole_problem(make, seed):
     np.testing.assert_allclose(exact_optimum(cells, units), weights.value, atol=1e-3)
 
 
+@pytest.mark.parametrize("sharpness", [0.1, 1, 5])
+def test_no_source_could_lower_the_loss_of_many_records(sharpness):
+    cells = sharpness * labels(sparse_truth(12), 8000)
+    likelihoods = np.exp(np.hstack([cells, cells[:, :2]]))
+    weights = exact_optimum(np.log(likelihoods))
+    assert weights.sum() == pytest.approx(1)
+    assert (likelihoods / (likelihoods @ weights)[:, None]).mean(axis=0).max() < 1 + 2e-6
+
+
 def test_the_optimum_for_pure_texts_is_their_frequency():
     cells = np.where(np.eye(4)[[0, 0, 0, 1, 2]], -900, -np.inf)
     np.testing.assert_allclose(exact_optimum(cells), [0.6, 0.2, 0.2, 0], atol=1e-4)

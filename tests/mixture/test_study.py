@@ -17,7 +17,7 @@ def test_the_quick_study_writes_its_figures(tmp_path):
     real = ["--xrays", str(DATA / "cxr"), "--text", str(DATA / "text")] if DATA.is_dir() else []
     learner.main(["--quick", "--out", str(tmp_path), *real])
     figures = json.loads((tmp_path / "learner.json").read_text())
-    assert [row["units"] for row in figures["labels"]] == [30, 300]
+    assert [row["units"] for row in figures["labels"]] == [30, 300, 30, 300]
     assert 0 < figures["labels"][-1]["adaptive"]["leftover"] < 0.5
     assert figures["slope_in_k"].keys() == {"adaptive", "published"}
     if not real:
