@@ -1,3 +1,43 @@
-"""Learn privately which public data to pretrain on, then finetune with differential privacy."""
+"""Learn privately which public data to pretrain on, then finetune with differential privacy.
+
+The single stages are `mixmin.learn_weights.learn_weights`, `mixmin.pretrain.pretrain` and
+`mixmin.finetune.finetune`. They and the names below are the public interface; all else may change.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
 
 __version__ = "0.1.0"
+__all__ = [
+    "Config",
+    "InputError",
+    "PrivacyRefusal",
+    "clipped_gradient_sum",
+    "learn_mixture",
+    "load_config",
+    "run",
+]
+
+if TYPE_CHECKING:
+    from mixmin.config import Config, load_config
+    from mixmin.errors import InputError, PrivacyRefusal
+    from mixmin.mixture import learn_mixture
+    from mixmin.pipeline import run
+    from mixmin.privacy.clipping import clipped_gradient_sum
+
+# Imported on first use, since torch takes seconds and `--help` needs none of it.
+_HOMES = {
+    "Config": "config",
+    "InputError": "errors",
+    "PrivacyRefusal": "errors",
+    "clipped_gradient_sum": "privacy.clipping",
+    "learn_mixture": "mixture",
+    "load_config": "config",
+    "run": "pipeline",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'mixmin' has no attribute {name!r}")
+    return getattr(import_module(f"mixmin.{_HOMES[name]}"), name)

@@ -5,13 +5,17 @@ from difflib import get_close_matches
 
 from mixmin.privacy.errors import PrivacyRefusal
 
-__all__ = ["InputError", "PrivacyRefusal", "suggest"]
+__all__ = ["InputError", "Outdated", "PrivacyRefusal", "suggest"]
 
 _MAX_LISTED = 12
 
 
 class InputError(ValueError):
     """A config, a file or an argument cannot be used. The message names the cause."""
+
+
+class Outdated(PrivacyRefusal):
+    """A stage's result no longer matches its inputs, and only `--rerun` replaces it."""
 
 
 def suggest(name: str, choices: Iterable[str]) -> str:

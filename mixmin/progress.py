@@ -62,7 +62,9 @@ def _with_lines(work: range, title: str, status: Status | None) -> Iterator[int]
         now = time.monotonic()
         if now - shown > _SECONDS_BETWEEN_LINES and count < len(work):
             left = (now - started) / count * (len(work) - count)
-            log.info("%s: %s, %s left", title, (status or _percent(work))(position + work.step), duration(left))
+            log.info(
+                "%s: %s, %s left", title, (status or _percent(work))(position + work.step), duration(left)
+            )
             shown = now
     if status is not None or shown > started:
         log.info("%s: %s, took %s", title, (status or _percent(work))(work.stop), duration(now - started))

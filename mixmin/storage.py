@@ -48,14 +48,19 @@ def replacing(target: Path, *, scratch: Path | None = None) -> Iterator[Path]:
     remove(partial)
     try:
         yield partial
-        for file in partial.rglob("*") if partial.is_dir() else [partial]:
-            if file.is_file():
-                with file.open("r+b") as written:
-                    os.fsync(written.fileno())
+        flush(partial)
         target.parent.mkdir(parents=True, exist_ok=True)
         partial.replace(target)
     finally:
         remove(partial)
+
+
+def flush(path: Path) -> None:
+    """Wait until a file, or a folder's files, would survive a loss of power."""
+    for file in path.rglob("*") if path.is_dir() else [path]:
+        if file.is_file():
+            with file.open("r+b") as written:
+                os.fsync(written.fileno())
 
 
 def remove(path: Path) -> None:
@@ -78,7 +83,9 @@ def cached(folder: Path, build: Callable[[Path], None]) -> Path:
 
 
 def write_json(path: Path, content: dict[str, Any], *, scratch: Path | None = None) -> None:
-    write_text(path, json.dumps(content, indent=1, ensure_ascii=False, allow_nan=False) + "\n", scratch=scratch)
+    write_text(
+        path, json.dumps(content, indent=1, ensure_ascii=False, allow_nan=False) + "\n", scratch=scratch
+    )
 
 
 def write_text(path: Path, text: str, *, scratch: Path | None = None) -> None:
@@ -96,3 +103,12 @@ def read_json(path: Path, *, newest_format: int = 1) -> dict[str, Any]:
     if found not in range(1, newest_format + 1):
         raise InputError(f"{path} has format {found!r}, and this mixmin reads up to format {newest_format}")
     return dict(content)
+
+
+def spreadsheet_text(cell: str) -> str:
+    """A CSV cell that a spreadsheet shows as text, and never runs as a formula."""
+    return (
+        f"'{cell}"
+        if cell.lstrip().startswith(("=", "+", "-", "@")) or cell.startswith(("\t", "\r"))
+        else cell
+    )

@@ -25,7 +25,9 @@ class Key:
 def keys(section: type[Section] = Config, prefix: str = "") -> Iterator[Key]:
     for name, field in section.model_fields.items():
         inner = _section_in(field.annotation)
-        yield Key(prefix + name, " ".join((field.description or "").split()), _default(field), inner is not None)
+        yield Key(
+            prefix + name, " ".join((field.description or "").split()), _default(field), inner is not None
+        )
         if inner is not None:
             named = get_origin(field.annotation) is dict
             yield from keys(inner, f"{prefix}{name}.{ANY_NAME}." if named else f"{prefix}{name}.")

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import math
 from pathlib import Path
-from typing import Annotated, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, model_validator
 
 from mixmin.config.data import Private, Public
 from mixmin.config.section import Arguments, Count, Epsilon, Fraction, Positive, Section, Share, Text, Weight
+from mixmin.models.names import names_code
 
 Optimizer = Literal["adam", "sgd"]
 Augmentation = Literal["none", "jitter", "jitter_flip"]
@@ -56,12 +57,20 @@ class Mixture(Section):
 class Model(Section):
     name: Text
     """A timm model, a transformers model, a model's folder, `resnet9`, `resnet9_3d`, or `module:factory`."""
-    pretrained: bool = False
-    """Start from the named model's published weights."""
+    pretrained: bool | None = None
+    """Start from the named model's weights. Left out, true for a folder, a Hub id or a timm name with a tag."""
     image_size: Annotated[int, Field(ge=1, le=4096)] | None = None
     """Images are resized to this many pixels a side. Left out, the model's own size, or 64 if it has none."""
-    args: Arguments = {}
+    args: Arguments = Field(default={})
     """Arguments for the model's constructor, such as `{in_chans: 1}` or `{norm_layer: groupnorm}`."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _named_weights_are_meant(cls, keys: Any) -> Any:
+        if isinstance(keys, dict) and keys.get("pretrained") is None:
+            name = str(keys.get("name"))
+            return keys | {"pretrained": not names_code(name) and ("/" in name or "." in name)}
+        return keys
 
 
 class Proxies(Section):
@@ -69,7 +78,7 @@ class Proxies(Section):
     """`probe`, `network` or `module:factory`. Left out, `probe` for a pretrained model and otherwise `network`."""
     steps: Count = 300
     """Training steps of a trained proxy."""
-    args: Arguments = {}
+    args: Arguments = Field(default={})
     """Arguments for the proxy: `{width: 16}` for `network`, or those of your factory."""
 
 
@@ -192,5 +201,7 @@ class Config(Section):
         if self.mixture.method == "fixed" and self.mixture.prior == "uniform":
             raise ValueError("mixture.prior: method fixed takes its weights from here; give them, or by_name")
         if slashed := [name for name in self.public if "/" in name]:
-            raise ValueError(f"public.{slashed[0]}: a set's name cannot hold '/', which joins it to a source's")
+            raise ValueError(
+                f"public.{slashed[0]}: a set's name cannot hold '/', which joins it to a source's"
+            )
         return self

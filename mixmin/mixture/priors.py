@@ -24,7 +24,9 @@ def starting_weights(mixture: Mixture, sources: Sources) -> Weights:
     if mixture.method == "uniform" or mixture.prior == "uniform":
         return uniform
     if mixture.prior == "by_name":
-        prior = _normalised(np.where(sources.namesakes.any(axis=1, keepdims=True), sources.namesakes, uniform))
+        prior = _normalised(
+            np.where(sources.namesakes.any(axis=1, keepdims=True), sources.namesakes, uniform)
+        )
     else:
         prior = from_table(mixture.prior, sources, "mixture.prior")
     if mixture.method == "fixed":
@@ -40,11 +42,15 @@ def from_table(table: Mapping[str, Any], sources: Sources, origin: str) -> Weigh
         if output not in sources.outputs:
             raise InputError(f"{origin}: there is no output {output!r}; {suggest(output, sources.outputs)}")
         if unknown := sorted(row.keys() - set(sources.names)):
-            raise InputError(f"{origin}: there is no source {unknown[0]!r}; {suggest(unknown[0], sources.names)}")
+            raise InputError(
+                f"{origin}: there is no source {unknown[0]!r}; {suggest(unknown[0], sources.names)}"
+            )
         index = sources.outputs.index(output)
         weights[index] *= [row.get(name, 0.0) for name in sources.names]
         if not (np.all(weights[index] >= 0) and 0 < weights[index].sum() < np.inf):
-            raise InputError(f"{origin}: {output!r} needs a weight above 0 on a source that has it, and none below")
+            raise InputError(
+                f"{origin}: {output!r} needs a weight above 0 on a source that has it, and none below"
+            )
     return _normalised(weights)
 
 

@@ -13,7 +13,9 @@ class MixtureSampler:
     every record. A batch depends on the seed and its step alone, which lets a run resume anywhere.
     """
 
-    def __init__(self, shares: NDArray[np.float64], sizes: NDArray[np.int64], batch_size: int, seed: int) -> None:
+    def __init__(
+        self, shares: NDArray[np.float64], sizes: NDArray[np.int64], batch_size: int, seed: int
+    ) -> None:
         self._shares, self._sizes, self._batch_size, self._seed = shares, sizes, batch_size, seed
         self._offsets = np.random.default_rng([seed]).random(len(shares))
         self._orders: dict[int, tuple[int, NDArray[np.int64]]] = {}

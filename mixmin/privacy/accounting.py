@@ -67,7 +67,11 @@ def epsilon_spent(mechanisms: Iterable[GaussianMechanism], delta: float) -> floa
 
 @lru_cache(maxsize=256)
 def calibrate(
-    epsilon: float, delta: float, sample_rate: float, steps: int, alongside: tuple[GaussianMechanism, ...] = ()
+    epsilon: float,
+    delta: float,
+    sample_rate: float,
+    steps: int,
+    alongside: tuple[GaussianMechanism, ...] = (),
 ) -> GaussianMechanism:
     """The mechanism with the least noise that, composed with `alongside`, stays within (ε, δ)."""
     _require_budget(epsilon, delta)

@@ -130,7 +130,9 @@ class Ledger:
             if request.released:
                 _admit(database, terms, request.plan, [*request.queries, *later])
             place = (terms.data_set, request.run, request.stage)
-            database.execute("UPDATE charges SET key = NULL WHERE data_set = ? AND run = ? AND stage = ?", place)
+            database.execute(
+                "UPDATE charges SET key = NULL WHERE data_set = ? AND run = ? AND stage = ?", place
+            )
             now, key = datetime.now(UTC).isoformat(timespec="seconds"), SecretKey.generate()
             charge = database.execute(
                 "INSERT INTO charges VALUES (NULL, ?, ?, ?, ?, ?, ?, ?, ?, NULL)",
@@ -139,7 +141,13 @@ class Ledger:
             for query in request.queries:
                 database.execute(
                     "INSERT INTO queries VALUES (?, ?, ?, ?, ?, ?, ?, ?)",
-                    (charge, query.name, query.partition, *astuple(query.interval), *astuple(query.mechanism)),
+                    (
+                        charge,
+                        query.name,
+                        query.partition,
+                        *astuple(query.interval),
+                        *astuple(query.mechanism),
+                    ),
                 )
             return _charges(database, terms.data_set)[-1]
 
@@ -163,7 +171,9 @@ class Ledger:
             self._create()
         exists = self.path.exists()
         try:
-            with closing(sqlite3.connect(self.path if exists else ":memory:", _LOCK_WAIT_SECONDS, isolation_level=None)) as database:
+            with closing(
+                sqlite3.connect(self.path if exists else ":memory:", _LOCK_WAIT_SECONDS, isolation_level=None)
+            ) as database:
                 database.row_factory = sqlite3.Row
                 if not exists:
                     database.executescript(_SCHEMA)

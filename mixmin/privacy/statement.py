@@ -10,7 +10,9 @@ from mixmin.privacy.ledger import Total
 from mixmin.privacy.plan import Query, run_epsilon
 
 RECORD = "record"
-ACCOUNTANT = "Gaussian DP in closed form for full batches; otherwise the lesser of Opacus's PRV and RDP bounds"
+ACCOUNTANT = (
+    "Gaussian DP in closed form for full batches; otherwise the lesser of Opacus's PRV and RDP bounds"
+)
 NOT_COVERED = (
     "Choices that people made after looking at private data or at test metrics, such as settings or which run "
     "to publish.",
@@ -22,8 +24,18 @@ NOT_COVERED = (
 _PARTITIONS = (
     "Units are placed in partitions by a keyed hash of their id. `weights`, `finetune` and `test` share no unit; "
     "`train` is the first two together and `all` is every unit. A unit pays only for the mechanisms that read "
-    "its partition."
+    "its partition. `learn_weights` is listed as one step, and takes several smaller ones of exactly that total."
 )
+
+
+@dataclass(frozen=True)
+class Inherited:
+    """The guarantee of a model that this one started from, for the data that it was trained on."""
+
+    private: bool
+    epsilon: float | None
+    delta: float
+    unit: str
 
 
 @dataclass(frozen=True)
@@ -36,6 +48,7 @@ class Statement:
     queries: tuple[Query, ...]
     all_runs: Total | None = None
     not_private_because: str | None = None
+    inherited: tuple[Inherited, ...] = ()
 
     @property
     def neighbours(self) -> str:
@@ -61,6 +74,7 @@ class Statement:
                 for query in self.queries
             ],
             "all_runs": total and {"epsilon": total.epsilon, "delta": total.delta},
+            "starts_from": [asdict(earlier) for earlier in self.inherited],
             "not_private_because": self.not_private_because,
             "not_covered": NOT_COVERED,
         }
@@ -88,6 +102,14 @@ class Statement:
             paragraphs.append(
                 "All released runs on the same private data, up to and including this one, together have "
                 f"ε = {round_up(self.all_runs.epsilon):g} at δ = {self.all_runs.delta:g}."
+            )
+        for earlier in self.inherited:
+            paragraphs.append(
+                f"It starts from a model that was trained on other private data with ε = {earlier.epsilon:g} and "
+                f"δ = {earlier.delta:g} for each {earlier.unit}. That guarantee still holds, and for someone who is "
+                "in both sets of data, the two ε add up, as do the two δ."
+                if earlier.private
+                else "It starts from a model that was trained without privacy. Nothing protects that model's data."
             )
         return "\n\n".join(
             [

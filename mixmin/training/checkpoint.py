@@ -37,7 +37,9 @@ class Checkpoint:
         started = time.monotonic()
         copies = {name: value.detach().cpu().contiguous() for name, value in tensors.items()}
         with replacing(self.path) as partial:
-            save_file(copies, partial, {"format": _FORMAT, "step": str(step), "digest": _digest(step, copies)})
+            save_file(
+                copies, partial, {"format": _FORMAT, "step": str(step), "digest": _digest(step, copies)}
+            )
         now = time.monotonic()
         self._due = now + max(SECONDS_BETWEEN_SAVES, (now - started) / _MOST_TIME_SAVING)
 
@@ -62,5 +64,7 @@ class Checkpoint:
 
 
 def _digest(step: int, tensors: Tensors) -> str:
-    contents = {name: digest(value.reshape(-1).view(torch.uint8).numpy().tobytes()) for name, value in tensors.items()}
+    contents = {
+        name: digest(value.reshape(-1).view(torch.uint8).numpy().tobytes()) for name, value in tensors.items()
+    }
     return digest(step, contents)

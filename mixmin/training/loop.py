@@ -58,7 +58,9 @@ def train(
     if checkpoint is not None and (saved := checkpoint.load()) is not None:
         first = saved[0]
         trainer.restore(saved[1])
-    for step in track(range(first, schedule.steps), title, status or (lambda done: f"step {done}/{schedule.steps}")):
+    for step in track(
+        range(first, schedule.steps), title, status or (lambda done: f"step {done}/{schedule.steps}")
+    ):
         trainer.step(step, gradient(step))
         if checkpoint is not None and checkpoint.is_due:
             checkpoint.save(step + 1, trainer.state())

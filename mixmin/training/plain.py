@@ -48,7 +48,10 @@ class PlainGradient:
         parameters, device = list(trained_parameters(self.module).values()), self.ranks.device
         if self.ranks.rank < self.batch_size:
             own = self.load(step, slice(self.ranks.rank, None, self.ranks.size))
-            with torch.enable_grad(), torch.autocast(device.type, torch.bfloat16, enabled=self.ranks.autocast):
+            with (
+                torch.enable_grad(),
+                torch.autocast(device.type, torch.bfloat16, enabled=self.ranks.autocast),
+            ):
                 losses = self.loss(self.module, {name: value.to(device) for name, value in own.items()})
                 mean = losses.float().sum() / self.batch_size
             parts = torch.autograd.grad(mean, parameters, materialize_grads=True)
@@ -80,7 +83,12 @@ def train_on_mixture(
 
     rate = settings.learning_rate or plain_learning_rate(job, settings.optimizer)
     schedule = Schedule(
-        settings.steps, rate, settings.optimizer, decay=True, head=job.head, head_learning_rate=rate * job.head_speed_up
+        settings.steps,
+        rate,
+        settings.optimizer,
+        decay=True,
+        head=job.head,
+        head_learning_rate=rate * job.head_speed_up,
     )
     gradient = PlainGradient(job.module, job.loss, load, settings.batch_size, ranks)
     train(job.module, gradient, schedule, title="Pretraining", checkpoint=checkpoint)

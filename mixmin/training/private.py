@@ -9,6 +9,7 @@ import torch
 
 from mixmin.config.schema import Config
 from mixmin.errors import PrivacyRefusal
+from mixmin.privacy.accounting import epsilon_spent
 from mixmin.privacy.clipping import Clipper, ModelCheck, check_model
 from mixmin.privacy.dp_sgd import PrivateGradient, UnitExamples
 from mixmin.privacy.keys import SecretKey
@@ -19,6 +20,14 @@ from mixmin.training.jobs import Finetuning
 from mixmin.training.loop import Schedule, train
 from mixmin.training.ranks import Ranks
 from mixmin.training.step_size import noise_tolerance, private_learning_rate
+
+
+def spending(mechanism: GaussianMechanism, delta: float) -> Status:
+    """Progress as steps and ε, never the private loss. Between the ends, ε is interpolated for show."""
+    whole = epsilon_spent([mechanism], delta)
+    if whole == math.inf:
+        return lambda done: f"step {done}/{mechanism.steps}, NOT PRIVATE"
+    return lambda done: f"step {done}/{mechanism.steps}, ε ≈ {whole * math.sqrt(done / mechanism.steps):.2f}"
 
 
 @dataclass(frozen=True)

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import atexit
 import os
+import resource
+import sys
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from datetime import timedelta
@@ -55,6 +57,12 @@ class Ranks:
     def leads(self) -> bool:
         return self.rank == 0
 
+    def peak_bytes(self) -> int:
+        """The most memory that this process has held on its device."""
+        if self.device.type == "cuda":
+            return torch.cuda.max_memory_allocated(self.device)
+        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+
     def sum(self, tensor: torch.Tensor) -> torch.Tensor:
         if self.size > 1:
             distributed.all_reduce(tensor)
@@ -83,7 +91,9 @@ class Ranks:
             raise error or shared_error
         return result  # type: ignore[no-any-return]
 
-    def map(self, work: Callable[[slice], Result], length: int, batch_size: int, title: str) -> Iterator[Result]:
+    def map(
+        self, work: Callable[[slice], Result], length: int, batch_size: int, title: str
+    ) -> Iterator[Result]:
         """`work` on each batch of range(length), in order. The ranks take turns, and each gets every result."""
         for first in track(range(0, length, batch_size * self.size), title):
             start = first + self.rank * batch_size

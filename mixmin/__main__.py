@@ -1,0 +1,3 @@
+from mixmin.cli import main
+
+raise SystemExit(main())

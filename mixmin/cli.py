@@ -1,0 +1,48 @@
+"""The `mixmin` command. Each subcommand lives in `mixmin.commands`, and imports what is slow only when it runs."""
+
+from __future__ import annotations
+
+import argparse
+import sys
+from collections.abc import Sequence
+from importlib import import_module
+from typing import NoReturn
+
+import mixmin
+from mixmin.commands.terminal import exit_status
+
+COMMANDS = {
+    "demo": "run all stages on scikit-learn's digits, with no download",
+    "init": "write a commented config",
+    "check": "validate the config and the data, and print the plan; spends nothing",
+    "run": "run the stages that are not done",
+    "learn_weights": "stage 1: learn the mixture privately",
+    "pretrain": "stage 2: train on the public mixture",
+    "finetune": "stage 3: DP-SGD on the private data",
+    "predict": "apply the released model to new files or prompts",
+    "budget": "show what a data set has spent",
+}
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    arguments = list(sys.argv[1:] if argv is None else argv)
+    parser = argparse.ArgumentParser(
+        prog="mixmin",
+        description="Learn privately which public data to pretrain on, then finetune with differential privacy.",
+        epilog="commands:\n"
+        + "\n".join(f"  {name:<15}{summary}" for name, summary in COMMANDS.items())
+        + "\n\nexit status: 0 success, 2 bad input, 3 a refusal on privacy grounds",
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
+    parser.add_argument("--version", action="version", version=f"mixmin {mixmin.__version__}")
+    parser.add_argument(
+        "command", choices=COMMANDS, metavar="COMMAND", help="add --help after it for its options"
+    )
+    name = parser.parse_args(arguments[:1] or ["--help"]).command
+    command = argparse.ArgumentParser(prog=f"mixmin {name}", description=COMMANDS[name], allow_abbrev=False)
+    return exit_status(lambda: import_module(f"mixmin.commands.{name}").main(command, arguments[1:]))
+
+
+def main_of(stage: str) -> NoReturn:
+    """`python -m mixmin.STAGE`."""
+    raise SystemExit(main([stage, *sys.argv[1:]]))

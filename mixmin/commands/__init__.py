@@ -1,0 +1,1 @@
+"""The subcommands. Each module has `main(parser, argv)`, which adds its options to `parser` and runs."""

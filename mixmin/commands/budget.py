@@ -1,0 +1,56 @@
+import argparse
+from collections.abc import Sequence
+from pathlib import Path
+
+from mixmin.commands.options import parse_with_optional_config
+from mixmin.commands.terminal import print_table
+from mixmin.errors import InputError, suggest
+from mixmin.runs.folder import ledger_path
+
+
+def main(parser: argparse.ArgumentParser, argv: Sequence[str]) -> None:
+    parser.add_argument(
+        "name", nargs="?", help="a data set's private.name; left out, the config's, or else all"
+    )
+    parser.add_argument(
+        "--ledger", type=Path, metavar="FILE", help="the ledger, in place of the config's or the default"
+    )
+    config, options = parse_with_optional_config(parser, argv)
+    from mixmin.privacy.ledger import Ledger
+    from mixmin.privacy.plan import run_epsilon
+    from mixmin.privacy.statement import round_up
+
+    if options.ledger and not options.ledger.is_file():
+        raise InputError(f"there is no ledger at {options.ledger}")
+    ledger = Ledger(options.ledger or ledger_path(config))
+    known = ledger.data_sets()
+    if options.name and options.name not in known:
+        raise InputError(
+            f"the ledger {ledger.path} has no data set {options.name!r}; {suggest(options.name, known)}"
+        )
+    names = [options.name] if options.name else [config.private.name] if config else known
+    print(f"Ledger: {ledger.path}" + ("" if names else "\nNothing has been spent."))
+    for name in names:
+        total = ledger.total(name)
+        if total is None:
+            print(f"\n{name}: ε = 0; nothing has been released")
+        else:
+            cap = "" if total.lifetime_epsilon is None else f", of a lifetime ε of {total.lifetime_epsilon:g}"
+            print(
+                f"\n{name}: ε = {round_up(total.epsilon):g} at δ = {total.delta:g} for the worst-off unit{cap}"
+            )
+        rows = [
+            (
+                charge.charged_at,
+                charge.run[:8],
+                charge.stage,
+                ", ".join(dict.fromkeys(query.partition for query in charge.queries)),
+                f"{round_up(run_epsilon(charge.queries, total.delta)):g}"
+                if total and charge.released
+                else "unreleased, outside the total",
+                "finished" if charge.output else "unfinished" if charge.key else "abandoned",
+            )
+            for charge in ledger.charges(name)
+        ]
+        if rows:
+            print_table(("Charged", "Run", "Stage", "Partition", "ε alone", "State"), rows)

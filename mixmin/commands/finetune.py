@@ -1,0 +1,12 @@
+import argparse
+from collections.abc import Sequence
+
+from mixmin.commands.options import add_rerun, parse_with_config
+
+
+def main(parser: argparse.ArgumentParser, argv: Sequence[str]) -> None:
+    add_rerun(parser)
+    config, options = parse_with_config(parser, argv)
+    from mixmin.finetune import finetune
+
+    finetune(config, rerun=options.rerun)

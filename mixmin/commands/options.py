@@ -1,0 +1,66 @@
+"""`--config FILE`, and the dotted overrides that follow it."""
+
+from __future__ import annotations
+
+import argparse
+import textwrap
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from mixmin.config import Config, load_config
+from mixmin.config.document import parse_yaml
+from mixmin.config.reference import keys
+from mixmin.errors import InputError
+
+
+def parse_with_config(
+    parser: argparse.ArgumentParser, argv: Sequence[str]
+) -> tuple[Config, argparse.Namespace]:
+    options, overrides = parse_with_overrides(parser, argv, required=True)
+    return load_config(options.config, overrides), options
+
+
+def parse_with_optional_config(
+    parser: argparse.ArgumentParser, argv: Sequence[str]
+) -> tuple[Config | None, argparse.Namespace]:
+    options, overrides = parse_with_overrides(parser, argv, required=False)
+    if options.config is None and overrides:
+        raise InputError(f"--{next(iter(overrides))} overrides a config's key, and needs --config")
+    return options.config and load_config(options.config, overrides), options
+
+
+def parse_with_overrides(
+    parser: argparse.ArgumentParser, argv: Sequence[str], *, required: bool
+) -> tuple[argparse.Namespace, dict[str, Any]]:
+    """Add `--config` to the parser's own options. Any other `--key value` overrides that key of the file."""
+    parser.add_argument("--config", type=Path, required=required, metavar="FILE", help="the run's YAML file")
+    parser.formatter_class = argparse.RawDescriptionHelpFormatter
+    parser.epilog = _help_on_keys()
+    own, overrides, remaining = [], {}, iter(argv)
+    for argument in remaining:
+        flag, equals, value = argument.partition("=")
+        key = flag.removeprefix("--")
+        is_key = key != flag and ("." in key or key in Config.model_fields)
+        if not is_key or flag in parser._option_string_actions:
+            own.append(argument)
+            continue
+        if not equals and (value := next(remaining, "--")).startswith("--"):
+            raise InputError(f"{flag} needs a value")
+        overrides[key] = parse_yaml(value, flag)
+    return parser.parse_args(own), overrides
+
+
+def add_rerun(
+    parser: argparse.ArgumentParser, meaning: str = "run again, with new noise and a new charge"
+) -> None:
+    parser.add_argument("--rerun", action="store_true", help=meaning)
+
+
+def _help_on_keys() -> str:
+    lines = ["config keys; `--privacy.epsilon 2` beats the file:"]
+    for key in keys():
+        if not key.is_section:
+            text = key.description + (f" [{key.default}]" if key.default else "")
+            lines += [f"  --{key.name}", textwrap.indent(textwrap.fill(text, 100), " " * 6)]
+    return "\n".join(lines).replace("%(", "%%(")

@@ -1,0 +1,136 @@
+"""What `mixmin check` tries and prints. It writes nothing to the ledger, and shows no exact private count."""
+
+from __future__ import annotations
+
+from mixmin.commands.terminal import print_table
+from mixmin.config.schema import Config
+from mixmin.mixture.priors import starting_weights
+from mixmin.privacy.ledger import Ledger
+from mixmin.privacy.plan import Plan, run_epsilon
+from mixmin.privacy.split import Partition
+from mixmin.privacy.statement import Statement, membership_risk, round_up
+from mixmin.progress import duration, log
+from mixmin.runs.account import Account, plan_name, plan_of, terms_of
+from mixmin.runs.folder import ledger_path
+from mixmin.runs.lineage import inherited_guarantees
+from mixmin.runs.run import Run, open_run
+from mixmin.runs.weights import capped
+from mixmin.training.private import PrivateTrainer
+
+_NAMED = 8
+
+
+def preflight(config: Config) -> None:
+    with open_run(config) as run:
+        plan, task = plan_of(config), run.task
+        inherited_guarantees(config)
+        records, sources = run.private_data.records, task.sources
+        weights = capped(config, sources, starting_weights(config.mixture, sources))
+        slow = PrivateTrainer.prepare(
+            task.finetuning(task.start(), weights), config, run.ranks
+        ).check.slow_parameters
+
+        print("The config and the data are valid.")
+        print(f"\n{len(sources.names)} public sources: {_some(sources.names)}")
+        print("\nPartitions")
+        _print_partitions(config, plan)
+        print("\nMechanisms")
+        _print_mechanisms(config, plan)
+        statement = Statement(
+            config.privacy.epsilon,
+            config.privacy.delta,
+            terms_of(config).unit,
+            (),
+            not_private_because=config.not_private_because,
+        )
+        print(f"\nThe result will be {statement.headline()}")
+        if config.not_private_because is None:
+            print(membership_risk(config.privacy.epsilon, config.privacy.delta))
+            _print_total(run, plan)
+        print(
+            f"\nThese parameters have no fast clipping rule, so each unit takes a pass of its own: {_some(slow)}"
+            if slow
+            else "\nEvery trained parameter has a fast clipping rule."
+        )
+        num_records = {stage: len(records) * plan.query(stage).interval.share for stage in plan.stages}
+        seconds = {
+            stage: time
+            for stage, time in task.estimate_seconds(num_records).items()
+            if stage in ("pretrain", *plan.stages)
+        }
+        print(
+            "Rough time, with empty caches: "
+            + ", ".join(f"{stage} {duration(time)}" for stage, time in seconds.items())
+        )
+        _warn(run)
+
+
+def _print_partitions(config: Config, plan: Plan) -> None:
+    names: list[Partition] = [*dict.fromkeys(query.partition for query in plan.queries), "validation", "test"]
+    shares = {name: plan.split[name].share for name in names if plan.split[name].share > 1e-12}
+    declared = config.private.num_units
+    rows = [
+        (name, f"{share:.0%}", f"about {share * declared:,.0f}" if declared else "")
+        for name, share in shares.items()
+    ]
+    fixed = [("test", "fixed", "")] if config.private.test else []
+    print_table(("Partition", "Share", "Units" if declared else ""), [*rows, *fixed])
+
+
+def _print_mechanisms(config: Config, plan: Plan) -> None:
+    rows = [
+        (
+            query.name,
+            query.partition,
+            f"{one.noise_multiplier:.4g}",
+            f"{one.sample_rate:g}",
+            one.steps,
+            f"{round_up(run_epsilon([query], config.privacy.delta)):g}",
+        )
+        for query in plan.queries
+        for one in [query.mechanism]
+    ]
+    print_table(("Mechanism", "Partition", "Noise", "Sample rate", "Steps", "ε alone"), rows)
+
+
+def _print_total(run: Run, plan: Plan) -> None:
+    ledger, terms = Ledger(ledger_path(run.config)), terms_of(run.config)
+    charged: set[str] = set()
+    if terms.data_set in ledger.data_sets():
+        account = Account(run)
+        charged = {
+            stage
+            for stage in plan.stages
+            if any(charge.run == account.run_id for charge in account.charges(stage))
+        }
+    if charged:
+        print(f"This run has been charged for {' and '.join(sorted(charged, key=list(plan.stages).index))}.")
+    queries = [query for stage, own in plan.stages.items() if stage not in charged for query in own]
+    total = ledger.quote(terms, plan_name(run.config), queries)
+    print(
+        f"After it, all runs on {terms.data_set!r} will total ε = {round_up(total.epsilon):g} at δ = {total.delta:g}."
+    )
+
+
+def _warn(run: Run) -> None:
+    """These look at the data, and are for the operator alone."""
+    config, records = run.config, run.private_data.records
+    for name in run.task.sets_that_overlap(records):
+        log.warning(
+            "some private records also appear in public.%s, and pretraining does not protect them", name
+        )
+    num_units, declared = len(records.units()[0]), config.private.num_units
+    if config.privacy.delta * (declared or num_units) >= 1:
+        log.warning(
+            "privacy.delta is above 1 / the number of units, which allows a unit to be published whole"
+        )
+    if declared and not declared / 3 < num_units < declared * 3:
+        log.warning("private.num_units is off by more than a factor of 3, which spoils the step sizes")
+    if config.private.unit is None:
+        log.warning(
+            "private.unit is not set, so the guarantee is for one record; a person with several has less"
+        )
+
+
+def _some(names: tuple[str, ...]) -> str:
+    return ", ".join(names[:_NAMED]) + (f" and {len(names) - _NAMED} more" if len(names) > _NAMED else "")

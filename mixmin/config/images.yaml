@@ -1,0 +1,37 @@
+# One run of mixmin. Paths start from this file's folder. `mixmin run --help` explains every key.
+
+task: multilabel              # binary, multiclass or multilabel
+output: runs/first            # release/ in it is safe to publish; private/ is not
+
+private:
+  name: my-hospital           # how the ledger knows this data set; keep it when the file moves or is corrected
+  path: private.csv           # a table, a glob, a folder for each class, or a Hub id
+  input: image                # the column with the image, or with its file name
+  labels: labels              # one column of names joined by |, or a list of 0/1 columns
+  classes: [Cardiomegaly, Effusion]   # declared here, since reading them off the data would leak
+  unit: patient_id            # the guarantee protects all records with one value of this column
+  # num_units: 2000           # a rough count that is public already; left out, a noisy one is bought
+
+public:                       # each set is read like the private one
+  other_hospital:
+    path: public.csv
+    input: image
+    labels: labels
+    split_by: labels          # each label is a source that may stand in for any class
+
+privacy:
+  epsilon: 1
+  delta: 1e-5                 # well below 1 / the number of units
+  composition: parallel       # sequential gives both stages all units and shares the budget; better for few units
+  # lifetime_epsilon: 3       # refuse any run that would take this data set past this total
+
+split: {weights: 0.2, test: 0.2}      # shares of the units; finetune gets the rest
+mixture: {method: learned, prior: by_name}    # start from the public labels that have your classes' names
+
+model:
+  name: resnet18.a1_in1k      # a timm or transformers model, or a released model's folder
+  pretrained: true
+  image_size: 128
+
+pretrain: {steps: 300, batch_size: 32}
+finetune: {method: head, steps: 50, sample_rate: 0.25}    # or full, lora; the step size follows from the noise

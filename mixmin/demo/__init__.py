@@ -1,0 +1,1 @@
+"""The demo: a whole run on scikit-learn's digits."""

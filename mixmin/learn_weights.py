@@ -1,0 +1,137 @@
+"""Stage 1: learn privately how to mix the public sources."""
+
+if __name__ == "__main__":  # Before the imports, so that help and mistakes are quick.
+    from mixmin.cli import main_of
+
+    main_of("learn_weights")
+
+import math
+import os
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from mixmin.data.records import Records
+from mixmin.data.scores import read_scores
+from mixmin.data.sources import Sources
+from mixmin.errors import InputError
+from mixmin.mixture import descend, plan_learner
+from mixmin.mixture.priors import as_table, starting_weights
+from mixmin.privacy.plan import LEARN_WEIGHTS
+from mixmin.progress import log
+from mixmin.runs.account import Account
+from mixmin.runs.card import release_card, release_statement, statement_of
+from mixmin.runs.folder import WEIGHTS
+from mixmin.runs.inputs import PRIVATE_DATA, PUBLIC_DATA, SCORES, Inputs, settings
+from mixmin.runs.lineage import inherited_guarantees
+from mixmin.runs.run import ConfigLike, Run, open_run
+from mixmin.runs.stage import PrivateStage
+from mixmin.runs.weights import Table, capped, read_uncapped, release_weights, write_weights
+
+__all__ = ["learn_weights"]
+
+
+def learn_weights(
+    config: ConfigLike, *, scores: str | os.PathLike[str] | None = None, rerun: bool = False
+) -> Table:
+    """Write the release's weights.json, and return its weights by output and source.
+
+    Args:
+        config: a `Config`, or the path of its file.
+        scores: a table of log-likelihoods by unit, to use in place of the proxies and the private data.
+        rerun: run again, with new noise and a new charge.
+    """
+    with open_run(config) as run:
+        if run.config.mixture.method != "learned":
+            if scores is not None:
+                raise InputError("--scores needs mixture.method: learned")
+            log.info("The mixture is %s, so no private data is read.", run.config.mixture.method)
+            return release_weights(run)
+
+        account = Account(run)
+        inherited_guarantees(run.config)
+        records, sources, score, data = (
+            _from_proxies(run) if scores is None else _from_file(run, Path(scores))
+        )
+        stage = PrivateStage(account, LEARN_WEIGHTS, settings(run.config, LEARN_WEIGHTS) | data, rerun=rerun)
+        if stage.is_done:
+            log.info("The weights have been learned already.")
+        else:
+            with run.timed(LEARN_WEIGHTS):
+                _learn(
+                    account,
+                    stage,
+                    account.partition(records, account.plan.query(LEARN_WEIGHTS).partition),
+                    sources,
+                    score,
+                )
+
+        if not stage.is_published:
+            statement = statement_of(account, [stage.charge])
+            run.ranks.from_leader(lambda: run.folder.withdraw_after(WEIGHTS))
+            release_statement(account, statement)
+            stage.publish()
+        table = release_weights(run) if scores is None else read_uncapped(run.folder.release / WEIGHTS)
+        if not stage.is_published or not (run.folder.release / "README.md").exists():
+            release_card(account, statement_of(account, [stage.charge]))
+        return table
+
+
+Score = Callable[[Records[Any]], Any]
+
+
+def _learn(
+    account: Account, stage: PrivateStage, records: Records[Any], sources: Sources, score: Score
+) -> None:
+    run, mixture = account.run, account.run.config.mixture
+    prior, log_likelihoods = starting_weights(mixture, sources), score(records)
+    units, owners = records.units()
+    with stage.charged() as paid:
+        noise, num_units = (
+            paid.query(LEARN_WEIGHTS).mechanism.noise_multiplier,
+            paid.expected_units(len(units)),
+        )
+
+        def learn() -> None:
+            kind: dict[str, Any] = {
+                "likelihood": run.task.likelihood,
+                "rule": mixture.rule,
+                "num_units": num_units,
+            }
+            mechanism = plan_learner(
+                1 / noise if noise else math.inf,
+                num_outputs=len(sources.outputs),
+                num_sources=len(sources.names),
+                **kind,
+            )
+            weights = descend(
+                log_likelihoods, owners, mechanism=mechanism, key=paid.key(LEARN_WEIGHTS), prior=prior, **kind
+            )
+            write_weights(paid.output, run.config, as_table(weights, sources))
+
+        run.ranks.from_leader(learn)
+
+
+def _from_proxies(run: Run) -> tuple[Records[Any], Sources, Score, Inputs]:
+    sources, records = run.task.sources, run.private_data.records
+    # A cap that no mixture meets is refused before the charge, not after it.
+    capped(run.config, sources, starting_weights(run.config.mixture, sources))
+    return (
+        records,
+        sources,
+        run.task.score,
+        {PUBLIC_DATA: run.task.public_digest, PRIVATE_DATA: records.digest()},
+    )
+
+
+def _from_file(run: Run, path: Path) -> tuple[Records[Any], Sources, Score, Inputs]:
+    private = run.config.private
+    if private.unit is None:
+        raise InputError("--scores needs private.unit, the column by which both files name a record's unit")
+    records, sources = read_scores(path, private.unit, run.folder.private / "cache")
+    if private.test and (test := run.private_data.fixed_test) is not None:
+        held_out = set(test.split_ids)
+        records = records.select(np.array([unit not in held_out for unit in records.split_ids]))
+    return records, sources, lambda own: own.store[own.rows], {SCORES: records.digest()}

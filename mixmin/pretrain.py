@@ -1,0 +1,74 @@
+"""Stage 2: train the backbone on the public mixture. It opens neither the private data nor the ledger."""
+
+if __name__ == "__main__":  # Before the imports, so that help and mistakes are quick.
+    from mixmin.cli import main_of
+
+    main_of("pretrain")
+
+from pathlib import Path
+
+from mixmin.errors import Outdated
+from mixmin.privacy.plan import FINETUNE
+from mixmin.progress import log
+from mixmin.runs.backbone import changes_since_pretraining, pretraining_inputs, stamp
+from mixmin.runs.folder import BACKBONE, MODEL, WEIGHTS
+from mixmin.runs.inputs import listed
+from mixmin.runs.run import ConfigLike, Run, open_run
+from mixmin.runs.weights import mixture_weights, release_weights
+from mixmin.storage import digest, remove
+from mixmin.training.checkpoint import Checkpoint
+from mixmin.training.plain import train_on_mixture
+
+__all__ = ["pretrain"]
+
+
+def pretrain(config: ConfigLike, *, rerun: bool = False) -> Path:
+    """Write the release's backbone/, and return its path. It trains again only if its inputs have changed.
+
+    Args:
+        config: a `Config`, or the path of its file.
+        rerun: train again in any case, even though a model that was paid for is built on the present backbone.
+    """
+    with open_run(config) as run:
+        changed = changes_since_pretraining(run)
+        if changed == [] and not rerun:
+            log.info("The backbone has been pretrained already.")
+        else:
+            if changed and not rerun:
+                _keep_what_was_paid_for(run, changed)
+            with run.timed("pretrain"):
+                _train(run)
+        return run.folder.release / BACKBONE
+
+
+def _train(run: Run) -> None:
+    task, folder, settings = run.task, run.folder, run.config.pretrain
+    model, weights = task.start(), mixture_weights(run)
+    checkpoints = folder.checkpoints / "pretrain"
+    if settings.steps:
+        checkpoint = Checkpoint(
+            checkpoints / f"{digest(pretraining_inputs(run))}.safetensors", run.ranks.leads
+        )
+        job = task.pretraining(model, weights)
+        train_on_mixture(
+            job, task.sources, weights, settings, seed=run.config.seed, ranks=run.ranks, checkpoint=checkpoint
+        )
+
+    def publish() -> None:
+        with folder.writing(BACKBONE) as partial:
+            task.save(model, partial)
+            stamp(partial, run)
+        remove(checkpoints)
+
+    run.ranks.from_leader(lambda: folder.withdraw_after(WEIGHTS))
+    release_weights(run)
+    run.ranks.from_leader(publish)
+
+
+def _keep_what_was_paid_for(run: Run, changed: list[str]) -> None:
+    if (run.folder.release / MODEL).exists() or (run.folder.checkpoints / FINETUNE).exists():
+        raise Outdated(
+            f"since pretrain ran, this has changed: {listed(changed)}. Finetuning on the present backbone has been "
+            "paid for. Put it back, or add --rerun: pretrain is free, but finetune must then run again, for a new "
+            f"charge of up to ε = {run.config.privacy.epsilon:g}."
+        )

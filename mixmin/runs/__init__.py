@@ -1,0 +1,1 @@
+"""A run: its folder, its account in the ledger, and what it releases."""

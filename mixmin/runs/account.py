@@ -1,0 +1,160 @@
+"""A run's dealings with the ledger: its plan, its partitions, and which charges its results came from."""
+
+from __future__ import annotations
+
+import secrets
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from mixmin.config.schema import Config
+from mixmin.data.records import Records
+from mixmin.errors import InputError, PrivacyRefusal
+from mixmin.privacy.keys import SecretKey
+from mixmin.privacy.ledger import Charge, Ledger, Terms
+from mixmin.privacy.plan import FINETUNE, LEARN_WEIGHTS, Plan, plan_run
+from mixmin.privacy.split import Partition
+from mixmin.privacy.statement import RECORD
+from mixmin.runs.folder import MODEL, WEIGHTS, ledger_path
+from mixmin.runs.run import Run
+from mixmin.runs.weights import learned_digest
+from mixmin.storage import digest, digest_files, read_json, write_json
+
+
+@dataclass(frozen=True)
+class Product:
+    """The file or folder that a stage pays for, and the digest by which the ledger knows it."""
+
+    name: str
+    digest: Callable[[Path], str] = digest_files
+
+    def is_in(self, folder: Path) -> bool:
+        """Weights that were not learned go by the same name, and nobody paid for them."""
+        path = folder / self.name
+        return path.exists() and (
+            self.name != WEIGHTS or read_json(path).get("method", "learned") == "learned"
+        )
+
+    def digest_in(self, folder: Path) -> str | None:
+        try:
+            return self.digest(folder / self.name) if self.is_in(folder) else None
+        except InputError:
+            return None
+
+
+PRODUCTS = {LEARN_WEIGHTS: Product(WEIGHTS, learned_digest), FINETUNE: Product(MODEL)}
+
+
+def plan_of(config: Config) -> Plan:
+    try:
+        return plan_run(**_plan_arguments(config))
+    except ValueError as error:
+        raise InputError(f"privacy: {error}") from error
+
+
+def plan_name(config: Config) -> str:
+    """Equal for configs that have the same plan."""
+    return digest(_plan_arguments(config))
+
+
+def terms_of(config: Config) -> Terms:
+    privacy, private = config.privacy, config.private
+    return Terms(
+        private.name,
+        private.unit or RECORD,
+        config.test_share,
+        privacy.delta,
+        privacy.lifetime_epsilon,
+        privacy.lifetime_delta,
+    )
+
+
+class Account:
+    """Only the leading rank opens the ledger. All ranks call every method."""
+
+    def __init__(self, run: Run) -> None:
+        self.run, self.terms, self.ledger = run, terms_of(run.config), Ledger(ledger_path(run.config))
+        self.is_private = run.config.not_private_because is None
+        self.plan_name = plan_name(run.config)
+        self.run_id, self._split_key = run.ranks.from_leader(self._enrol)
+
+    @cached_property
+    def plan(self) -> Plan:
+        return self.run.ranks.from_leader(lambda: plan_of(self.run.config))
+
+    def partition(self, records: Records[Any], name: Partition) -> Records[Any]:
+        return records.select(self.plan.split[name].holds(records.split_ids, self._split_key))
+
+    def test_records(self, keep: Sequence[str] = ()) -> Records[Any]:
+        """The fixed test set, or else the test partition."""
+        data = self.run.task.read_private(keep) if keep else self.run.private_data
+        return self.partition(data.records, "test") if data.fixed_test is None else data.fixed_test
+
+    def charges(self, stage: str) -> list[Charge]:
+        """This data set's charges for a stage, from all runs of this kind, private or not. Oldest first."""
+        everything = self.run.ranks.from_leader(lambda: self.ledger.charges(self.terms.data_set))
+        return [
+            charge for charge in everything if charge.stage == stage and charge.released == self.is_private
+        ]
+
+    def paid_for(self, stage: str) -> Charge | None:
+        """The charge that the stage's result in the release came from."""
+        found = self.run.ranks.from_leader(lambda: PRODUCTS[stage].digest_in(self.run.folder.release))
+        matching = [charge for charge in self.charges(stage) if found and charge.output == found]
+        return max(matching, key=lambda charge: (charge.run == self.run_id, charge.id), default=None)
+
+    def charges_after(self, stage: str) -> list[Charge]:
+        """Those behind the release's results of the later stages."""
+        later = list(PRODUCTS)[list(PRODUCTS).index(stage) + 1 :]
+        return [charge for name in later if (charge := self.paid_for(name))]
+
+    def _enrol(self) -> tuple[str, SecretKey]:
+        """Tie the folder to one data set and one split key, so that a lost ledger is noticed."""
+        config, file = self.run.config, self.run.folder.private / "run.json"
+        state = read_json(file) if file.exists() else {"format": 1, "id": secrets.token_hex(8)}
+        if config.privacy.insecure_seed is not None:
+            key = SecretKey.insecure(config.privacy.insecure_seed).derive("split")
+        else:
+            known = self.terms.data_set in self.ledger.data_sets()
+            if "split_key_check" in state and not (
+                known and _check(self.ledger.split_key(self.terms.data_set)) == state["split_key_check"]
+            ):
+                raise PrivacyRefusal(
+                    f"{config.output} was run on {state['data_set']!r} with a split key that the ledger {self.ledger.path} "
+                    f"does not hold for {self.terms.data_set!r}. With another key the partitions would overlap, and earlier "
+                    "spending would be forgotten; restore the ledger, privacy.ledger or private.name"
+                )
+            key = self.ledger.split_key(self.terms.data_set)
+        if not file.exists():
+            write_json(file, state)
+        return f"{state['id']}/{self.run.folder.release.name}", key
+
+    def remember_the_key(self) -> None:
+        """From the first charge on. Before it, a folder may still change its ledger or its data set's name."""
+        file = self.run.folder.private / "run.json"
+        if self.is_private:
+            write_json(
+                file,
+                read_json(file)
+                | {"data_set": self.terms.data_set, "split_key_check": _check(self._split_key)},
+            )
+
+
+def _check(key: SecretKey) -> str:
+    return key.derive("check").material.hex()
+
+
+def _plan_arguments(config: Config) -> dict[str, Any]:
+    return {
+        "epsilon": config.privacy.epsilon,
+        "delta": config.privacy.delta,
+        "composition": config.privacy.composition,
+        "weights_share": config.split.weights if config.mixture.method == "learned" else 0.0,
+        "validation_share": config.split.validation,
+        "test_share": config.test_share,
+        "needs_count": config.private.num_units is None,
+        "sample_rate": config.finetune.sample_rate,
+        "steps": config.finetune.steps,
+    }

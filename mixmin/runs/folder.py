@@ -1,0 +1,92 @@
+"""The folder of a run: what may be published, and what may not."""
+
+from __future__ import annotations
+
+import os
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from pathlib import Path
+
+from filelock import FileLock, Timeout
+from platformdirs import user_cache_path, user_state_path
+
+from mixmin.config.schema import Config
+from mixmin.errors import InputError
+from mixmin.storage import replacing
+
+WEIGHTS, BACKBONE, MODEL, STATEMENT = "weights.json", "backbone", "model", "privacy.json"
+_BUILT_IN_ORDER = (WEIGHTS, BACKBONE, MODEL)
+
+
+@dataclass(frozen=True)
+class RunFolder:
+    root: Path
+    release: Path
+    """`not-private/` in place of `release/`, where the run has no guarantee."""
+
+    @classmethod
+    def of(cls, config: Config) -> RunFolder:
+        return cls(
+            config.output, config.output / ("not-private" if config.not_private_because else "release")
+        )
+
+    @property
+    def private(self) -> Path:
+        return self.root / "private"
+
+    @property
+    def checkpoints(self) -> Path:
+        return self.private / "checkpoints" / self.release.name
+
+    def publish(self, name: str, source: Path) -> None:
+        """Copy a file or a folder into the release, where it appears whole or not at all."""
+        with self.writing(name) as partial:
+            (shutil.copytree if source.is_dir() else shutil.copyfile)(source, partial)
+
+    @contextmanager
+    def writing(self, name: str) -> Iterator[Path]:
+        with replacing(self.release / name, scratch=self.private) as partial:
+            yield partial
+            if partial.is_dir():
+                self.withdraw(name)
+
+    def withdraw_after(self, name: str) -> None:
+        """Take out all that was built on `name`, last first, since `name` is about to change."""
+        for later in reversed(_BUILT_IN_ORDER[_BUILT_IN_ORDER.index(name) + 1 :]):
+            self.withdraw(later)
+
+    def withdraw(self, name: str) -> None:
+        """Move something out of the release. It may have been paid for, so it is never deleted."""
+        if (self.release / name).exists():
+            shelf = self.private / "superseded" / datetime.now(UTC).strftime("%Y%m%dT%H%M%S.%f")
+            shelf.mkdir(parents=True)
+            (self.release / name).rename(shelf / name)
+
+    def lock(self) -> FileLock:
+        """Make the folder and take it for this job. The system frees it however the job ends."""
+        try:
+            self.root.mkdir(parents=True, exist_ok=True)
+            self.private.mkdir(mode=0o700, exist_ok=True)
+            self.private.chmod(0o700)
+            lock = FileLock(self.private / "lock", timeout=0)
+            lock.acquire()
+        except Timeout:
+            raise InputError(
+                f"another job is using {self.root}; wait for it, or give this one another output"
+            ) from None
+        except OSError as error:
+            raise InputError(f"output: cannot use {self.root} ({error.strerror})") from error
+        return lock
+
+
+def ledger_path(config: Config | None) -> Path:
+    named = (config and config.privacy.ledger) or os.environ.get("MIXMIN_LEDGER")
+    return Path(named).expanduser().absolute() if named else user_state_path("mixmin") / "ledger.sqlite"
+
+
+def public_cache(config: Config) -> Path:
+    named = config.compute.cache or os.environ.get("MIXMIN_CACHE")
+    return Path(named).expanduser().absolute() if named else user_cache_path("mixmin")

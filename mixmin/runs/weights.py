@@ -1,0 +1,94 @@
+"""weights.json, and the cap on repeats. Both need public data and released weights only."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Any
+
+from mixmin.config.schema import Config
+from mixmin.data.sources import Sources, Weights
+from mixmin.errors import InputError
+from mixmin.mixture.caps import cap_weights
+from mixmin.mixture.priors import as_table, from_table, starting_weights
+from mixmin.runs.folder import WEIGHTS
+from mixmin.runs.run import Run
+from mixmin.storage import digest, read_json, write_json
+
+Table = dict[str, dict[str, float]]
+"""{output: {source: weight}}. The output of a single vector is "all"."""
+
+
+def write_weights(path: Path, config: Config, table: Table, **further: Any) -> None:
+    origin = {"private": config.not_private_because is None, "method": config.mixture.method}
+    write_json(path, {"format": 1, **origin, "weights": table, **further})
+
+
+def read_uncapped(path: Path) -> Table:
+    content = read_json(path)
+    table = content.get("before_cap", content.get("weights"))
+    rows = table.values() if isinstance(table, dict) else [None]
+    if not all(
+        isinstance(row, dict) and all(isinstance(value, int | float) for value in row.values())
+        for row in rows
+    ):
+        raise InputError(f"{path} is damaged: its weights must be numbers, by output and then by source")
+    return dict(table)
+
+
+def learned_digest(path: Path) -> str:
+    """Of what the learner gave, so that the cap may change without a new charge."""
+    return digest(read_uncapped(path))
+
+
+def uncapped_table(run: Run) -> Table:
+    """The config's mixture: the released weights if it is learned."""
+    config, sources, path = run.config, run.task.sources, run.folder.release / WEIGHTS
+    if config.mixture.method != "learned":
+        return as_table(starting_weights(config.mixture, sources), sources)
+    if not path.exists() or read_json(path).get("method", "learned") != "learned":
+        raise InputError(f"there are no learned weights at {path}; run learn_weights first")
+    table = read_uncapped(path)
+    if set(table) != set(sources.outputs):
+        raise InputError(
+            f"{path} is for the outputs {list(table)}, and this run has {list(sources.outputs)}; run learn_weights again"
+        )
+    return table
+
+
+def mixture_weights(run: Run) -> Weights:
+    """The weights to pretrain with."""
+    sources = run.task.sources
+    return capped(
+        run.config, sources, from_table(uncapped_table(run), sources, str(run.folder.release / WEIGHTS))
+    )
+
+
+def capped(config: Config, sources: Sources, weights: Weights) -> Weights:
+    repeats, drawn = config.mixture.max_repeats, config.pretrain.steps * config.pretrain.batch_size
+    if repeats is None or not drawn:
+        return weights
+    try:
+        return cap_weights(
+            weights, sources.pools, repeats * sources.pool_sizes / drawn, offered=sources.offered
+        )
+    except InputError as error:
+        raise InputError(
+            f"mixture.max_repeats: no mixture draws pretraining's {drawn:,} records from the {sources.pool_sizes.sum():,} "
+            f"public ones in {repeats:g} passes; raise it, or lower pretrain.steps"
+        ) from error
+
+
+def release_weights(run: Run) -> Table:
+    """Write the mixture to the release as pretraining will use it, beside what it was before the cap."""
+    sources, before = run.task.sources, uncapped_table(run)
+    weights = mixture_weights(run)
+    was_capped = (weights != from_table(before, sources, WEIGHTS)).any()
+    table = as_table(weights, sources) if was_capped else before
+    further = ({"before_cap": before} if was_capped else {}) | run.task.describe(weights)
+
+    def write() -> None:
+        with run.folder.writing(WEIGHTS) as partial:
+            write_weights(partial, run.config, table, **further)
+
+    run.ranks.from_leader(write)
+    return table

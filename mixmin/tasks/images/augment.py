@@ -1,0 +1,35 @@
+"""Augmentation as a function of uniform numbers, so that private training can draw them from its key."""
+
+from __future__ import annotations
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+from torch.nn import functional
+
+from mixmin.config.schema import Augmentation
+
+NUM_DRAWS: dict[Augmentation, int] = {"none": 0, "jitter": 6, "jitter_flip": 7}
+
+_ZOOM, _TURN, _SHIFT, _BRIGHTNESS = 0.1, 0.15, 0.1, 0.15
+
+
+def augment(pixels: Tensor, draws: NDArray[np.float64]) -> Tensor:
+    """Zoom, turn, shift and brighten each image or volume by its own row of draws. A seventh mirrors it."""
+    if not draws.shape[1]:
+        return pixels
+    signed = torch.from_numpy(2 * draws - 1).float()
+    axes = pixels.ndim - 2
+    angle = _TURN * signed[:, 0]
+    linear = torch.eye(axes).repeat(len(pixels), 1, 1)
+    linear[:, :2, :2] = torch.stack([angle.cos(), -angle.sin(), angle.sin(), angle.cos()], dim=1).view(
+        -1, 2, 2
+    )
+    linear *= 1 + _ZOOM * signed[:, 1, None, None]
+    if draws.shape[1] == NUM_DRAWS["jitter_flip"]:
+        linear[signed[:, 6] < 0, 0] *= -1
+    transform = torch.cat([linear, _SHIFT * signed[:, 3 : 3 + axes, None]], dim=2)
+    grid = functional.affine_grid(transform, list(pixels.shape), align_corners=False)
+    moved = functional.grid_sample(pixels.float(), grid, padding_mode="border", align_corners=False)
+    return moved.mul_((1 + _BRIGHTNESS * signed[:, 2]).view(-1, *[1] * (axes + 1))).clamp_(0, 255)

@@ -1,0 +1,92 @@
+"""A frozen body's features, cached on disk, and a head that trains on them."""
+
+from __future__ import annotations
+
+from dataclasses import asdict
+from functools import cached_property
+from pathlib import Path
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor, nn
+from torch.nn import functional
+
+from mixmin.data.image_records import Images
+from mixmin.models.classifier import Classifier
+from mixmin.storage import digest
+from mixmin.training.arrays import cached_array
+from mixmin.training.ranks import Ranks
+from proxies.base import Inputs, Subset
+
+# Against the bias's input of 1. At this size an ordinary record's gradient is near the default clip norm.
+_FEATURE_NORM = 2.0
+
+
+class Encoder:
+    """The model up to its head. It must not change while this is in use."""
+
+    def __init__(self, model: Classifier, ranks: Ranks, batch_size: int) -> None:
+        self._model, self._ranks, self._batch_size = model, ranks, batch_size
+
+    @cached_property
+    def digest(self) -> str:
+        body = {
+            name: digest(value.cpu().contiguous().reshape(-1).view(torch.uint8).numpy().tobytes())
+            for name, value in self._model.state_dict().items()
+            if name not in self._model.head_parameters
+        }
+        layers = [
+            repr(layer)
+            for layer in self._model.modules()
+            if not list(layer.children()) and layer is not self._model.head
+        ]
+        return digest(body, layers, asdict(self._model.form), self._model.origin)
+
+    @torch.no_grad()
+    def __call__(self, pixels: NDArray[np.uint8]) -> NDArray[np.float32]:
+        batches = torch.from_numpy(pixels).split(self._batch_size)
+        return torch.cat(
+            [self._model.features(batch.to(self._ranks.device)).cpu() for batch in batches]
+        ).numpy()
+
+    def cached(self, records: Images, cache: Path, *, whole_store: bool = False) -> Inputs:
+        """The records' features. With `whole_store`, one pass serves any later selection from the same files."""
+        rows = np.arange(len(records.store)) if whole_store or not len(records) else records.rows
+        folder = cache / "features" / digest(self.digest, records.store.folder.name, rows.tobytes())
+        blocks = self._ranks.map(
+            lambda part: self(records.store[rows[part]]), len(rows), self._batch_size, "Encoding images"
+        )
+        features = cached_array(folder, blocks, self._ranks)
+        return features if rows is records.rows else Subset(features, records.rows)
+
+
+class FeatureHead(nn.Module):
+    """Stands in for a linear head, on features that are centred and scaled by a public sample.
+
+    Clipping is then spent on what tells records apart, and not on the mean that they share.
+    """
+
+    mean: Tensor
+
+    def __init__(self, head: nn.Module, public_features: NDArray[np.float32]) -> None:
+        super().__init__()
+        assert isinstance(head, nn.Linear)
+        sample = torch.from_numpy(public_features).to(head.weight.device)
+        self.register_buffer("mean", sample.mean(dim=0) * (head.bias is not None))
+        self._scale = float((sample - self.mean).square().sum(dim=1).mean().sqrt()) / _FEATURE_NORM or 1.0
+        self.linear = nn.Linear(head.in_features, head.out_features, head.bias is not None, "meta")
+        self.linear.weight = nn.Parameter(head.weight.detach() * self._scale)
+        if head.bias is not None:
+            self.linear.bias = nn.Parameter(functional.linear(self.mean, head.weight, head.bias).detach())
+
+    def forward(self, features: Tensor) -> Tensor:
+        logits: Tensor = self.linear((features - self.mean) / self._scale)
+        return logits.float()
+
+    @torch.no_grad()
+    def write_to(self, head: nn.Module) -> None:
+        assert isinstance(head, nn.Linear)
+        head.weight.copy_(self.linear.weight / self._scale)
+        if head.bias is not None:
+            head.bias.copy_(self.linear.bias - head.weight @ self.mean)

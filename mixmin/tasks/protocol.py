@@ -1,0 +1,99 @@
+"""All that differs between images and text."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from mixmin.config.data import Private
+from mixmin.config.schema import Config
+from mixmin.data.private import PrivateData
+from mixmin.data.records import Records
+from mixmin.data.sources import Sources, Weights
+from mixmin.mixture.scores import Likelihood
+from mixmin.training.jobs import Finetuning, Pretraining
+from mixmin.training.ranks import Ranks
+
+Model = Any
+"""What `start` and `load` give, and only the task looks into."""
+
+
+class Task(Protocol):
+    """A task reads private data only through `read_private`, and caches it only in `private_cache`.
+
+    It draws no noise and opens no ledger. What it owes the guarantee is that a unit's scores and examples
+    depend on that unit's records and on public data, and on nothing else. All ranks call every method.
+    """
+
+    likelihood: Likelihood
+
+    def __init__(self, config: Config, ranks: Ranks, public_cache: Path, private_cache: Path) -> None: ...
+
+    @property
+    def sources(self) -> Sources:
+        """From the public data alone."""
+        ...
+
+    @property
+    def public_digest(self) -> str:
+        """Changes with the public data, and not with where it lies."""
+        ...
+
+    def describe(self, weights: Weights) -> dict[str, Any]:
+        """Further public entries for weights.json."""
+        ...
+
+    def read_private(self, keep: Sequence[str] = ()) -> PrivateData[Any]:
+        """Read and check all private records, with the further columns in `keep`."""
+        ...
+
+    def read(self, spec: Private, keep: Sequence[str] = ()) -> Records[Any]:
+        """Other records that are as sensitive as the private ones, such as another hospital's."""
+        ...
+
+    def sets_that_overlap(self, records: Records[Any]) -> list[str]:
+        """The public sets in which some of these private records appear too."""
+        ...
+
+    def score(self, records: Records[Any]) -> NDArray[np.float64]:
+        """[records, outputs, sources] log-likelihoods under the proxies, which are fitted unless cached."""
+        ...
+
+    def start(self) -> Model:
+        """A new model, as it is before pretraining."""
+        ...
+
+    def save(self, model: Model, folder: Path) -> None: ...
+
+    def load(self, folder: Path) -> Model: ...
+
+    def pretraining(self, model: Model, weights: Weights) -> Pretraining: ...
+
+    def finetuning(self, model: Model, weights: Weights) -> Finetuning: ...
+
+    def apply(self, model: Model, records: Records[Any]) -> NDArray[np.float64]:
+        """A row a record: each class's probability, or a text's summed loss in nats and its number of tokens."""
+        ...
+
+    def embed(self, model: Model, records: Records[Any]) -> NDArray[np.float32]:
+        """[records, features]: what the head is given, for a text averaged over its tokens."""
+        ...
+
+    def estimate_seconds(self, num_records: dict[str, float]) -> dict[str, float]:
+        """A rough time for each stage, given how many private records each reads."""
+        ...
+
+    def model_card(self, folder: Path) -> tuple[dict[str, str], str]:
+        """The card's front matter, and Python code that loads the export in `folder` without mixmin."""
+        ...
+
+    @staticmethod
+    def predict(
+        folder: Path, inputs: Sequence[str], config: Config | None, ranks: Ranks
+    ) -> Iterator[dict[str, Any]]:
+        """Apply the export in `folder`: a row for each image in the files `inputs`, or for each prompt."""
+        ...

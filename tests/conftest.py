@@ -1,0 +1,20 @@
+import os
+
+import pytest
+
+# Tests run side by side, and their tensors are too small to gain from threads.
+os.environ.setdefault("OMP_NUM_THREADS", "1")
+
+
+@pytest.fixture(autouse=True, scope="session")
+def _no_state_outside_the_tests(tmp_path_factory):
+    """One public cache for all tests, and never the user's own ledger."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("MIXMIN_CACHE", str(tmp_path_factory.mktemp("cache")))
+        patch.setenv("MIXMIN_LEDGER", str(tmp_path_factory.mktemp("state") / "ledger.sqlite"))
+        yield
+
+
+@pytest.fixture(autouse=True)
+def _own_ledger(tmp_path, monkeypatch):
+    monkeypatch.setenv("MIXMIN_LEDGER", str(tmp_path / "ledger.sqlite"))
