@@ -5,17 +5,19 @@ if __name__ == "__main__":  # Before the imports, so that help and mistakes are 
 
     main_of("finetune")
 
+from dataclasses import replace
 from pathlib import Path
 
+from mixmin.config.schema import Finetune
 from mixmin.privacy.ledger import Charge
-from mixmin.privacy.plan import FINETUNE
+from mixmin.privacy.plan import FINETUNE, REFIT
 from mixmin.progress import log
 from mixmin.runs.account import Account
 from mixmin.runs.card import release_card, release_statement, statement_of, write_statement
 from mixmin.runs.folder import BACKBONE, MODEL, STATEMENT
 from mixmin.runs.inputs import PRIVATE_DATA, settings
 from mixmin.runs.lineage import inherited_guarantees
-from mixmin.runs.run import ConfigLike, open_run
+from mixmin.runs.run import ConfigLike, Run, open_run
 from mixmin.runs.stage import PrivateStage
 from mixmin.runs.upstream import charges_upstream
 from mixmin.runs.weights import mixture_weights
@@ -60,24 +62,25 @@ def finetune(config: ConfigLike, *, rerun: bool = False) -> Path:
 
 
 def _train(account: Account, stage: PrivateStage, upstream: list[Charge]) -> None:
-    run, task = account.run, account.run.task
-    model = task.load(run.folder.release / BACKBONE)
-    job = task.finetuning(model, mixture_weights(run))
-    trainer = PrivateTrainer.prepare(job, run.config, run.ranks)
-    examples = job.examples(
-        account.partition(run.private_data.records, account.plan.query(FINETUNE).partition)
-    )
+    run, task, delta = account.run, account.run.task, account.terms.delta
+    model, weights = task.load(run.folder.release / BACKBONE), mixture_weights(run)
+    records = account.partition(run.private_data.records, account.plan.query(FINETUNE).partition)
+    job = task.finetuning(model, weights)
+    trainer, examples = PrivateTrainer.prepare(job, run.config, run.ranks), job.examples(records)
     with stage.charged() as paid:
-        mechanism = paid.query(FINETUNE).mechanism
+        mechanism, num_units = paid.query(FINETUNE).mechanism, paid.expected_units(len(examples.tags))
+        checkpoint = Checkpoint(paid.checkpoints / f"{FINETUNE}.safetensors", run.ranks.leads)
+        status = spending(mechanism, delta)
         trainer.train(
-            examples,
-            mechanism,
-            paid.key(FINETUNE),
-            paid.expected_units(len(examples.tags)),
-            status=spending(mechanism, run.config.privacy.delta),
-            checkpoint=Checkpoint(paid.checkpoints / f"{FINETUNE}.safetensors", run.ranks.leads),
+            examples, mechanism, paid.key(FINETUNE), num_units, status=status, checkpoint=checkpoint
         )
         job.finish()
+        if run.config.finetune.refit_share:
+            head_only = _for_refitting(run)
+            job = head_only.task.finetuning(model, weights)
+            trainer = PrivateTrainer.prepare(job, head_only.config, run.ranks)
+            trainer.train(job.examples(records), paid.query(REFIT).mechanism, paid.key(REFIT), num_units)
+            job.finish()
         statement = statement_of(account, [*upstream, paid.charge])
 
         def save() -> None:
@@ -85,3 +88,8 @@ def _train(account: Account, stage: PrivateStage, upstream: list[Charge]) -> Non
             write_statement(paid.output / STATEMENT, account, statement)
 
         run.ranks.from_leader(save)
+
+
+def _for_refitting(run: Run) -> Run:
+    kept = run.config.finetune.model_dump(include={"clip_norm", "class_weights", "max_records_per_unit"})
+    return replace(run, config=run.config.model_copy(update={"finetune": Finetune(method="head", **kept)}))

@@ -126,6 +126,10 @@ class Finetune(Section):
     """Clip the head apart from the rest, with this share of the squared clip norm."""
     lora_rank: Count = 8
     """The rank of the adapters."""
+    refit_share: Fraction | None = None
+    """End by freezing the body and refitting the head, with this share of finetuning's μ²."""
+    refit_steps: Count = 50
+    """Full-batch steps of that refit."""
 
     @model_validator(mode="after")
     def _settings_apply(self) -> Self:

@@ -14,6 +14,7 @@ from mixmin.privacy.split import Interval, Partition, Split
 Composition = Literal["parallel", "sequential"]
 
 LEARN_WEIGHTS, FINETUNE = "learn_weights", "finetune"
+REFIT = "refit_head"
 COUNT = {LEARN_WEIGHTS: "count_weights", FINETUNE: "count_finetune"}
 """A stage counts its own units, so that under parallel composition no mechanism reads both partitions."""
 
@@ -62,8 +63,13 @@ def plan_run(
     needs_count: bool,
     sample_rate: float,
     steps: int,
+    refit: tuple[float, int] | None = None,
 ) -> Plan:
-    """Calibrate all of a run's mechanisms together. `weights_share` is 0 when the mixture is not learned."""
+    """Calibrate all of a run's mechanisms together.
+
+    `weights_share` is 0 when the mixture is not learned. `refit` is the share of finetuning's μ² and the
+    number of full-batch steps with which the head is refitted at the end.
+    """
     disjoint = composition == "parallel" and weights_share > 0
     split = Split(weights_share if disjoint else 0.0, validation_share, test_share)
     mu = budget_mu(epsilon, delta)
@@ -83,9 +89,13 @@ def plan_run(
 
     partition, share = ("finetune", 1.0) if disjoint else ("train", 1 - weights_share)
     counted = count(FINETUNE, partition, share)
-    alongside = (*(() if disjoint else stages.get(LEARN_WEIGHTS, ())), *counted)
+    refitting: tuple[Query, ...] = ()
+    if refit is not None:
+        refit_mu = mu * math.sqrt(share * (1 - COUNT_SHARE * needs_count) * refit[0])
+        refitting = (Query(REFIT, partition, split[partition], full_batch(refit_mu, refit[1])),)
+    alongside = (*(() if disjoint else stages.get(LEARN_WEIGHTS, ())), *counted, *refitting)
     mechanism = calibrate(epsilon, delta, sample_rate, steps, tuple(query.mechanism for query in alongside))
-    stages[FINETUNE] = (*counted, Query(FINETUNE, partition, split[partition], mechanism))
+    stages[FINETUNE] = (*counted, Query(FINETUNE, partition, split[partition], mechanism), *refitting)
     return Plan(split, stages)
 
 

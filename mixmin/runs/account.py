@@ -157,4 +157,4 @@ def _plan_arguments(config: Config) -> dict[str, Any]:
         "needs_count": config.private.num_units is None,
         "sample_rate": config.finetune.sample_rate,
         "steps": config.finetune.steps,
-    }
+    } | ({"refit": (share, config.finetune.refit_steps)} if (share := config.finetune.refit_share) else {})

@@ -1,0 +1,29 @@
+PYTHON ?= $(shell command -v python3.11 || command -v python3)
+BIN := .venv/bin
+READY := .venv/.ready
+
+.PHONY: install demo test lint wheel
+
+install: $(READY)
+
+$(READY): pyproject.toml constraints.txt
+	test -x $(BIN)/python || $(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[medical,dev]'
+	# The tests' second accountant pins an attrs that is too old for the rest, and works with the new one.
+	$(BIN)/pip install --quiet --constraint constraints.txt --no-deps dp-accounting
+	touch $@
+
+demo: $(READY)
+	$(BIN)/mixmin demo
+
+test: $(READY)
+	$(BIN)/pytest --numprocesses auto --maxprocesses 4
+
+lint: $(READY)
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+wheel: $(READY)
+	.ci/check-wheel

@@ -1,0 +1,17 @@
+import argparse
+from collections.abc import Sequence
+from pathlib import Path
+
+
+def main(parser: argparse.ArgumentParser, argv: Sequence[str]) -> None:
+    parser.add_argument(
+        "--output",
+        type=Path,
+        default=Path("runs/demo"),
+        metavar="FOLDER",
+        help="where to work (default: runs/demo)",
+    )
+    options = parser.parse_args(argv)
+    from mixmin.demo.tour import tour
+
+    tour(options.output)

@@ -1,0 +1,50 @@
+"""The real stages on the digits, with the learned mixture and then with the uniform one."""
+
+from __future__ import annotations
+
+from pathlib import Path
+
+from mixmin.commands.terminal import print_table, print_weights
+from mixmin.config import load_config
+from mixmin.demo.digits import TARGETS, write_digits
+from mixmin.errors import InputError
+from mixmin.evaluate import evaluate
+from mixmin.pipeline import run
+from mixmin.privacy.statement import membership_risk
+from mixmin.progress import log
+from mixmin.runs.folder import STATEMENT, WEIGHTS
+from mixmin.storage import read_json, remove
+
+_MARKER = ".mixmin-demo"
+
+
+def tour(folder: Path) -> None:
+    _clear(folder)
+    file = write_digits(folder)
+    learned = load_config(file)
+    uniform = load_config(file, {"mixture.method": "uniform", "output": folder / "uniform"})
+    meaning = " and ".join(f"{name} {members}" for name, members in TARGETS.items())
+    log.info("The private labels are %s. The public sources are the ten digits.", meaning)
+    release = run(learned)
+    log.info("Again with the uniform mixture, which gets all the private training data.")
+    run(uniform)
+    scores = [(name, evaluate(config)) for name, config in (("learned", learned), ("uniform", uniform))]
+
+    print("\nThe weights, learned privately")
+    print_weights(read_json(release / WEIGHTS)["weights"])
+    stated = read_json(release / STATEMENT)
+    print(f"\nThe guarantee: ε = {stated['epsilon']:g}, δ = {stated['delta']:g}, for {stated['neighbours']}.")
+    print(membership_risk(stated["epsilon"], stated["delta"]))
+    print("\nOn held-out records, at the same ε")
+    print_table(("Mixture", "Macro AUROC"), [(name, f"{found['macro_auroc']:.3f}") for name, found in scores])
+    print(f"\nSafe to publish: {release}\nThe config: {file}")
+
+
+def _clear(folder: Path) -> None:
+    """Each demo starts afresh, with a ledger of its own. Nothing but an earlier demo's files is deleted."""
+    if folder.exists() and not (folder / _MARKER).exists() and any(folder.iterdir()):
+        raise InputError(f"{folder} holds other files; give the demo another --output")
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / _MARKER).touch()
+    for name in ("learned", "uniform", "ledger.sqlite"):
+        remove(folder / name)
