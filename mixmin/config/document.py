@@ -39,12 +39,13 @@ def read_document(path: Path) -> dict[str, Any]:
 def parse_yaml(text: str, origin: str) -> Any:
     """Parse without guessing types, and refuse a repeated key, of which YAML would silently keep the last."""
     remaining = MAX_VALUES
+    too_large = InputError(f"{origin} has more than {MAX_VALUES:,} values or {MAX_DEPTH} levels")
 
     def convert(node: yaml.Node, depth: int) -> Any:
         nonlocal remaining
         remaining -= 1
         if remaining < 0 or depth > MAX_DEPTH:
-            raise InputError(f"{origin} has more than {MAX_VALUES:,} values or {MAX_DEPTH} levels")
+            raise too_large
         if isinstance(node, yaml.ScalarNode):
             if node.style:
                 return node.value
@@ -59,16 +60,22 @@ def parse_yaml(text: str, origin: str) -> Any:
                 raise InputError(f"{where}: a key must be a name")
             if key.value in own:
                 raise InputError(f"{where}: {key.value} is given twice")
-            if key.value == "<<" and isinstance(value, yaml.MappingNode):
-                merged |= convert(value, depth + 1)
+            parents = value.value if isinstance(value, yaml.SequenceNode) else [value]
+            if key.value == "<<" and all(isinstance(parent, yaml.MappingNode) for parent in parents):
+                for parent in parents:
+                    merged = convert(parent, depth + 1) | merged
             else:
                 own[key.value] = convert(value, depth + 1)
         return merged | own
 
     try:
+        # Composing deep nesting takes seconds, and these events come as they are read.
+        depth = 0
+        for event in yaml.parse(text, Loader=yaml.BaseLoader):
+            depth += isinstance(event, yaml.CollectionStartEvent) - isinstance(event, yaml.CollectionEndEvent)
+            if depth > MAX_DEPTH:
+                raise too_large
         root = yaml.compose(text, Loader=yaml.BaseLoader)
-    except RecursionError as error:
-        raise InputError(f"{origin} has more than {MAX_DEPTH} levels") from error
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
         raise InputError(f"{origin}{line}: not valid YAML: {error.problem}") from error

@@ -46,6 +46,9 @@ def walk(folder: Path, _above: frozenset[Path] = frozenset()) -> Iterator[Path]:
             listed = sorted((entry.name, entry.is_dir()) for entry in entries)
     except OSError as error:
         raise InputError(f"cannot read {folder}: {error.strerror}") from error
+    if ("cur", True) in listed and ("new", True) in listed:
+        # Beside its messages, a Maildir holds indexes and half-delivered mail.
+        listed = [(name, is_folder) for name, is_folder in listed if is_folder and name != "tmp"]
     for name, is_folder in listed:
         # A Maildir keeps its folders hidden: .Sent/cur.
         if not name.startswith(_CLUTTER) or (is_folder and (folder / name / "cur").is_dir()):

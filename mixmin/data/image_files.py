@@ -32,6 +32,8 @@ class ImageFolder:
     root: Path
     skipped: Skipped
     dicom_tag: str | None = None
+    chosen: bool = False
+    """Whether the user named `root`. If not, it is only where the table lies."""
 
     def find(self, cell: Any) -> list[Source]:
         """One source, or under `dicom_tag` each image of the study."""
@@ -68,6 +70,10 @@ class ImageFolder:
             start = next(
                 (at for at in range(1, len(parts)) if (self.root / parts[at]).exists()), len(parts) - 1
             )
+            if start == len(parts) - 1 and not self.chosen and parts[-2:-1] != (self.root.name,):
+                raise Unreadable(
+                    f"the image {name} does not exist; if its folder has moved, set `image_root`"
+                )
             parts = parts[start:]
         elif len(parts) > 1 and parts[0] == self.root.name:
             parts = parts[1:]

@@ -56,7 +56,9 @@ class ImageRows:
             return [file]
         root = self._spec.image_root or row.folder
         if root not in self._folders:
-            self._folders[root] = ImageFolder(root, self._skipped, self._tag)
+            self._folders[root] = ImageFolder(
+                root, self._skipped, self._tag, chosen=bool(self._spec.image_root)
+            )
         try:
             return row.read(self._input, self._folders[root].find)
         except Unreadable as error:

@@ -45,7 +45,7 @@ def decode(data: bytes, shape: Shape) -> Pixels:
 
 def _picture(data: bytes, shape: Shape) -> Pixels:
     values = _array(data)
-    image = _upright(data) if values is None else Image.fromarray(_flat(values))
+    image = _upright(data) if values is None else Image.fromarray(_flat(values, data.startswith(_NPY_MAGIC)))
     if "transparency" in image.info:
         image = image.convert("RGBA")
     image = image.convert("L" if shape[0] == 1 else "RGB").resize(
@@ -65,9 +65,14 @@ def _upright(data: bytes) -> Image.Image:
     return Image.fromarray(eight_bits(np.asarray(image))) if image.mode[0] in "IF" else image
 
 
-def _flat(values: Pixels) -> Pixels:
+def _flat(values: Pixels, channels_may_lead: bool) -> Pixels:
     values = values.squeeze() if values.ndim > 2 else values
-    if values.ndim == 3 and values.shape[2] not in _CHANNELS and values.shape[0] in _CHANNELS:
+    if (
+        channels_may_lead
+        and values.ndim == 3
+        and values.shape[2] not in _CHANNELS
+        and values.shape[0] in _CHANNELS
+    ):
         values = values.transpose(1, 2, 0)
     if values.ndim != 2 and not (values.ndim == 3 and values.shape[2] in _CHANNELS):
         raise ValueError(f"it has the shape {values.shape}; a volume needs a 3D model")

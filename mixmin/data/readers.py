@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import logging
+import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from pathlib import Path
 
 from mixmin.config.data import Data
@@ -36,7 +38,9 @@ _TABLE_READERS: dict[str, Reader] = {
     ".xlsm": read_excel,
     ".npz": read_npz,
 }
-_ABOUT_A_FOLDER = ("readme", "license", "licence", "dataset_info", "sha256sums")
+_ABOUT_A_FOLDER = re.compile(
+    r"(readme|licen[cs]e|sha256sums)(\.(md|txt|rst))?|dataset_infos?\.json|.*\.msf", re.IGNORECASE
+)
 
 
 @dataclass(frozen=True)
@@ -47,6 +51,8 @@ class Medium:
     is_record: Callable[[Path], bool]
     read: Callable[[Path, Path], Iterable[Row]]
     """Takes a file, and the folder that it was found under."""
+    listed_in_tables: bool = False
+    """Whether such files, beside a table, are what the table names."""
     stream: bool = False
 
 
@@ -65,7 +71,7 @@ def _image_rows(file: Path, root: Path) -> list[Row]:
     return [Row(cells, str(file), root)]
 
 
-_IMAGES = Medium("images", _is_image, _image_rows)
+_IMAGES = Medium("images", _is_image, _image_rows, listed_in_tables=True)
 
 
 def read_rows(spec: Data, columns: Sequence[Column], cache: Path) -> Iterator[Row]:
@@ -104,21 +110,27 @@ def all_rows(spec: Data, columns: Sequence[Column], cache: Path, medium: Medium 
 
 def _folder_files(folder: Path, medium: Medium) -> Iterator[Path]:
     """A folder's tables, or else the files in it that are records."""
-    if tables := [file for file in walk(folder) if _is_table(file)]:
-        yield from tables
+    tables = [file for file in walk(folder) if _is_table(file)]
+    yield from tables
+    if tables and medium.listed_in_tables:
         return
     others, example = 0, folder
     for file in walk(folder):
-        if file.name.lower().startswith(_ABOUT_A_FOLDER):
+        if _is_table(file) or _ABOUT_A_FOLDER.fullmatch(file.name):
             continue
-        if medium.is_record(file):
+        if not tables and medium.is_record(file):
             yield file
         else:
             others, example = others + 1, file
     if others:
-        log.warning(
-            "%s: left out %d files that are not %s, such as %s", folder, others, medium.description, example
-        )
+        wanted = "tables" if tables else medium.description
+        _warn_once(f"{folder}: left out {others} files that are not {wanted}, such as {example}")
+
+
+@lru_cache
+def _warn_once(warning: str) -> None:
+    """A folder is gone through more than once."""
+    log.warning("%s", warning)
 
 
 def _is_table(file: Path) -> bool:

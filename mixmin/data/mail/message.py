@@ -80,11 +80,11 @@ def _mended(raw: bytes) -> bytes:
 
 def _bodies(part: Message) -> Iterator[str]:
     """The text parts, without attachments and enclosed messages."""
-    kind, payload = part.get_content_type(), part.get_payload()
+    kind = part.get_content_type()
     if kind.startswith("message/") or part.get_content_disposition() == "attachment":
         return
-    if isinstance(payload, list):
-        children = [child for child in payload if isinstance(child, Message)]
+    if part.is_multipart():
+        children = [child for child in part.get_payload() if isinstance(child, Message)]
         if kind == "multipart/alternative":
             children.sort(key=lambda child: child.get_content_type() != "text/plain")
             versions = (list(_bodies(child)) for child in children)

@@ -25,8 +25,9 @@ class RawMessage(bytes):
 
 def file_rows(file: Path, root: Path) -> Iterator[Row]:
     parts = file.relative_to(root).parts
+    owner = (root.parent if root.name == "Maildir" else root).name
     for place, raw in messages(file):
-        mailbox, folder = mailbox_and_folder(parts[:-1] if place == str(file) else parts, root.name)
+        mailbox, folder = mailbox_and_folder(parts[:-1] if place == str(file) else parts, owner)
         cells = {"text": RawMessage(raw), "file": "/".join(parts), "mailbox": mailbox, "folder": folder}
         yield Row(cells, place, root)
 

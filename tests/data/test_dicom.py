@@ -1,0 +1,153 @@
+import sys
+
+import numpy as np
+import pydicom
+import pytest
+from pydicom import uid
+from pydicom.encaps import encapsulate
+
+from mixmin.data.images import decode
+from mixmin.errors import InputError
+from tests.data.samples import (
+    GREY,
+    dicom,
+    encoded,
+    picture,
+    private_images,
+    saved,
+    seeds_of,
+    unlabelled,
+    write,
+)
+
+PICTURE = picture()
+WIDE = PICTURE.astype(np.uint16)
+TWELVE_BITS = np.rint(PICTURE * (4095 / 255)).astype(np.uint16)
+
+
+def encapsulated(syntax, frame):
+    dataset = dicom(PICTURE)
+    dataset.PixelData = encapsulate([frame])
+    dataset.file_meta.TransferSyntaxUID = syntax
+    return dataset
+
+
+def run_lengths():
+    dataset = dicom(TWELVE_BITS, bits=12)
+    dataset.compress(uid.RLELossless)
+    return dataset
+
+
+def deflated():
+    dataset = dicom(PICTURE)
+    dataset.file_meta.TransferSyntaxUID = uid.DeflatedExplicitVRLittleEndian
+    return dataset
+
+
+def with_table():
+    table = pydicom.Dataset()
+    table.add_new("LUTDescriptor", "US", [256, 100, 16])
+    table.add_new("LUTData", "US", [257 * (255 - index) for index in range(256)])
+    return dicom(355 - WIDE, VOILUTSequence=[table])
+
+
+FORMS = {
+    "8 bits": dicom(PICTURE),
+    "12 bits": dicom(TWELVE_BITS, bits=12),
+    "16 bits": dicom(WIDE * 257),
+    "rgb": dicom(np.dstack([PICTURE] * 3), photometric="RGB"),
+    "monochrome1": dicom(4095 - TWELVE_BITS, bits=12, photometric="MONOCHROME1"),
+    "window": dicom(WIDE + 1000, WindowCenter=1128, WindowWidth=256),
+    "two windows": dicom(WIDE + 1000, WindowCenter=[1128, 40], WindowWidth=[256, 80]),
+    "empty window": dicom(PICTURE, WindowCenter=None, WindowWidth=None),
+    "inverted window": dicom(1255 - WIDE, photometric="MONOCHROME1", WindowCenter=1128, WindowWidth=256),
+    "rescale": dicom(
+        WIDE * 2 + 2048, RescaleSlope=0.5, RescaleIntercept=-1024, WindowCenter=128, WindowWidth=256
+    ),
+    "signed": dicom(PICTURE.astype(np.int16) - 100, WindowCenter=28, WindowWidth=256),
+    "look-up table": with_table(),
+    "rle": run_lengths(),
+    "deflated": deflated(),
+    "jpeg 2000": encapsulated(uid.JPEG2000Lossless, encoded(PICTURE, "JPEG2000", no_jp2=True)),
+}
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_each_form_shows_the_same_picture(form):
+    assert decode(saved(FORMS[form]), GREY).tolist() == [PICTURE.tolist()]
+
+
+def test_jpeg_inside_dicom():
+    jpeg = encoded(PICTURE, "JPEG")
+    assert (decode(saved(encapsulated(uid.JPEGBaseline8Bit, jpeg)), GREY) == decode(jpeg, GREY)).all()
+
+
+@pytest.mark.parametrize("function", ["LINEAR", "LINEAR_EXACT", "SIGMOID"])
+def test_windows_agree_with_pydicom(function):
+    dataset = dicom(PICTURE, WindowCenter=90, WindowWidth=60, VOILUTFunction=function)
+    expected = pydicom.pixels.apply_voi_lut(PICTURE, dataset)
+    np.testing.assert_allclose(decode(saved(dataset), GREY)[0], expected, atol=0.51)
+
+
+def test_frames_make_a_volume():
+    voxels = picture(1, (5, 6, 7))
+    assert decode(saved(dicom(voxels)), (1, 5, 6, 7)).tolist() == [voxels.tolist()]
+
+
+def test_few_frames_are_not_taken_for_colours():
+    with pytest.raises(InputError, match="needs a 3D model"):
+        decode(saved(dicom(picture(1, (3, 8, 8)))), GREY)
+
+
+def test_a_claim_of_too_many_pixels_is_refused():
+    with pytest.raises(InputError, match="more than 150,000,000 pixels"):
+        decode(saved(dicom(PICTURE, Rows=60_000, Columns=60_000)), GREY)
+
+
+@pytest.fixture
+def archive(tmp_path):
+    images = [("A01", "007", "PA", "058Y"), ("A01", "007", "LL", "058Y"), ("A02", "7", "AP", "018M")]
+    for seed, (study, patient, view, age) in enumerate(images):
+        tags = {"AccessionNumber": study, "PatientID": patient, "ViewPosition": view, "PatientAge": age}
+        write(tmp_path / f"scans/1.2.840.{seed}", saved(dicom(picture(seed), **tags)))
+    return write(tmp_path / "reports.csv", "Accession,Mass\nA02,1\nA01,0\n")
+
+
+JOIN = {"dicom_tag": "AccessionNumber", "input": "Accession", "labels": ["Mass"], "classes": ["Mass"]}
+
+
+def test_a_table_joins_each_image_of_its_study(archive, cache):
+    records = private_images(archive, cache, unit="PatientID", keep=["patient age"], **JOIN)
+    assert (seeds_of(records), records.ids.tolist()) == ([2, 0, 1], ["7", "007", "007"])
+    assert records.labels.tolist() == [[1], [0], [0]]
+    assert records.attributes["patient age"].tolist() == ["1.5", "58", "58"]
+
+
+def test_tags_filter_rows(archive, cache):
+    frontal = {"ViewPosition": ["PA", "AP"]}
+    assert seeds_of(private_images(archive, cache, where=frontal, **JOIN)) == [2, 0]
+    assert seeds_of(unlabelled(archive.parent / "scans", cache, where=frontal)) == [0, 2]
+
+
+def test_faults_of_a_join(archive, cache):
+    with pytest.raises(InputError, match="did you mean 'AccessionNumber'"):
+        private_images(archive, cache, **JOIN | {"dicom_tag": "AcessionNumber"})
+    with pytest.raises(InputError, match="the unit id is missing"):
+        private_images(archive, cache, unit="OtherPatientIDs", **JOIN)
+    archive.write_text(archive.read_text() + "A03,1")
+    with pytest.raises(InputError, match=r"line 4.*no DICOM file under .* has the AccessionNumber 'A03'"):
+        private_images(archive, cache, **JOIN)
+
+
+def test_a_missing_package_is_never_skipped(archive, cache, monkeypatch):
+    monkeypatch.setitem(sys.modules, "pydicom", None)
+    with pytest.raises(InputError, match="DICOM needs pydicom"):
+        unlabelled(archive.parent / "scans", cache, skip_unreadable=True)
+
+
+def test_a_missing_decoder_is_never_skipped(tmp_path, cache):
+    if pydicom.pixels.get_decoder(uid.JPEGLosslessSV1).is_available:
+        pytest.skip("a decoder for lossless JPEG is installed")
+    file = write(tmp_path / "a.dcm", saved(encapsulated(uid.JPEGLosslessSV1, b"\xff\xd8")))
+    with pytest.raises(InputError, match="needs a decoder"):
+        unlabelled(file, cache, skip_unreadable=True)

@@ -1,0 +1,140 @@
+from pathlib import Path
+
+import pytest
+
+from mixmin.config.data import Private, Public
+from mixmin.data import label_sources as sources_module
+from mixmin.data.image_records import read_images
+from mixmin.data.label_sources import label_sources
+from mixmin.data.labels import LabelReader
+from mixmin.data.row import Row
+from mixmin.data.scores import read_scores
+from mixmin.errors import InputError
+from tests.data.samples import GREY, write, write_pictures
+
+CLASSES = ("Mass", "Pleural_Thickening")
+
+
+def reader(cells, classes=CLASSES, exclusive=False, **keys):
+    labels = LabelReader(Private(name="test", path="table", **keys), classes, exclusive)
+    for number, cell in enumerate(cells, start=1):
+        labels.add(Row(cell if isinstance(cell, dict) else {"labels": cell}, f"row {number}", Path()))
+    return labels
+
+
+@pytest.mark.parametrize(
+    ("cell", "meant"),
+    [
+        ("Mass|Pleural_Thickening", [1, 1]),
+        (" MASS | pleural thickening", [1, 1]),
+        ("Mass, Pleural_Thickening", [1, 1]),
+        ("Mass;Hernia", [1, 0]),
+        ("['Mass', 'Pleural_Thickening']", [1, 1]),
+        (["Pleural_Thickening"], [0, 1]),
+        ("No Finding", [0, 0]),
+        ([], [0, 0]),
+        (None, [-1, -1]),
+        ("N/A", [-1, -1]),
+        ("unknown", [-1, -1]),
+    ],
+)
+def test_names_in_a_cell(cell, meant):
+    assert reader([cell]).matrix(CLASSES).tolist() == [meant]
+
+
+@pytest.mark.parametrize(
+    ("keys", "meant"),
+    [
+        ({}, [-1, -1, -1]),
+        ({"uncertain": "positive"}, [1, -1, -1]),
+        ({"uncertain": "negative", "blank": "negative"}, [0, 0, -1]),
+    ],
+)
+def test_policies_for_uncertain_and_blank(keys, meant):
+    labels = reader([{"Mass": "-1.0"}, {"Mass": ""}, {"Mass": "?"}], labels=["Mass"], **keys)
+    assert labels.matrix(("Mass",))[:, 0].tolist() == meant
+
+
+def test_a_binary_task_takes_a_column_of_flags_by_any_name():
+    assert reader([1, "0", "TRUE", "no", "mass"], ("Mass",)).matrix(("Mass",))[:, 0].tolist() == [
+        1,
+        0,
+        1,
+        0,
+        1,
+    ]
+    with pytest.raises(InputError, match=r"row 2.*'2' is not 0, 1"):
+        reader([1, 2], ("Mass",))
+    assert reader([1, 3, 0], ("3",)).matrix(("3",))[:, 0].tolist() == [0, 1, 0]
+
+
+def test_aliases_may_join_columns():
+    rows = [{"a": 1, "b": 0}, {"a": 0, "b": ""}, {"a": 0, "b": 0}]
+    labels = reader(rows, labels=["a", "b"], aliases={"a": "Mass", "b": "Mass"})
+    assert labels.matrix(("Mass",))[:, 0].tolist() == [1, -1, 0]
+
+
+def test_an_absent_class_and_a_near_miss_are_warned_of(caplog):
+    reader(["Mass", "Pleural_Thikening"]).warn_of_misspellings(CLASSES)
+    assert "no row has the class 'Pleural_Thickening'" in caplog.text
+    assert "'Pleural_Thikening' is not read as 'Pleural_Thickening'" in caplog.text
+    assert "'Mass'" not in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("cell", "cause"), [("Mas", "did you mean 'Mass'"), ("Mass|Pleural_Thickening", "one class")]
+)
+def test_a_multiclass_row_has_one_declared_class(cell, cause):
+    with pytest.raises(InputError, match=f"row 1.*{cause}"):
+        reader([cell], exclusive=True)
+
+
+@pytest.fixture
+def sources(tmp_path, cache):
+    write_pictures(tmp_path, ["a.png", "b.png", "c.png"])
+    table = write(
+        tmp_path / "a.csv", "image,labels,site\na.png,Mass,north\nb.png,Hernia,North\nc.png,Mass,south"
+    )
+
+    def sources(split_by):
+        spec = Public(path=str(table), split_by=split_by)
+        records = read_images(spec, GREY, cache, labels=LabelReader(spec, ("Mass",)), keep=["site"])
+        return label_sources({"set": (spec, records)}, ("Mass",), exclusive=False).sources
+
+    return sources
+
+
+@pytest.mark.parametrize(
+    ("split_by", "names", "sizes"),
+    [
+        (None, ("set",), [3]),
+        ("labels", ("set/Hernia", "set/Mass"), [3]),
+        ("site", ("set/north", "set/south"), [2, 1]),
+    ],
+)
+def test_sources_are_a_set_its_labels_or_a_column(sources, split_by, names, sizes):
+    found = sources(split_by)
+    assert (found.names, found.pool_sizes.tolist()) == (names, sizes)
+
+
+def test_the_limit_on_sources(sources, monkeypatch):
+    monkeypatch.setattr(sources_module, "MAX_SOURCES", 1)
+    with pytest.raises(InputError, match="more than 1 sources"):
+        sources("site")
+
+
+def test_scores_with_decimal_commas(tmp_path, cache):
+    records, sources = read_scores(
+        write(tmp_path / "a.csv", "Scores\nuser;web;law\n007;-1,5;-2\n7;-3;-inf"), "user", cache
+    )
+    assert (records.ids.tolist(), sources.names) == (["007", "7"], ("web", "law"))
+    assert records.store[:, 0].tolist() == [[-1.5, -2], [-3, float("-inf")]]
+
+
+@pytest.mark.parametrize(
+    ("row", "cause"),
+    [("a,-1,", "some scores are empty"), ("a,-1,low", "not a number"), ("a,-1,inf", "cannot be")],
+)
+def test_faulty_scores(tmp_path, cache, row, cause):
+    with pytest.raises(InputError, match=cause):
+        read_scores(write(tmp_path / "a.csv", f"user,web,law\n{row}"), "user", cache)
