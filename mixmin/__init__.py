@@ -1,7 +1,8 @@
 """Learn privately which public data to pretrain on, then finetune with differential privacy.
 
 The single stages are `mixmin.learn_weights.learn_weights`, `mixmin.pretrain.pretrain` and
-`mixmin.finetune.finetune`. They and the names below are the public interface; all else may change.
+`mixmin.finetune.finetune`, and after them come `mixmin.evaluate.evaluate` and `mixmin.report.report`.
+They and the names below are the public interface; all else may change.
 """
 
 from importlib import import_module

@@ -19,6 +19,7 @@ COMMANDS = {
     "learn_weights": "stage 1: learn the mixture privately",
     "pretrain": "stage 2: train on the public mixture",
     "finetune": "stage 3: DP-SGD on the private data",
+    "evaluate": "measure the model on the test units",
     "predict": "apply the released model to new files or prompts",
     "budget": "show what a data set has spent",
 }

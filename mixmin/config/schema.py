@@ -9,6 +9,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import Field, model_validator
 
 from mixmin.config.data import Private, Public
+from mixmin.config.evaluation import Evaluation
 from mixmin.config.section import Arguments, Count, Epsilon, Fraction, Positive, Section, Share, Text, Weight
 from mixmin.models.names import names_code
 
@@ -178,6 +179,8 @@ class Config(Section):
     """Training on the public mixture."""
     finetune: Finetune = Finetune()
     """DP-SGD on the private data."""
+    evaluation: Evaluation = Evaluation()
+    """What `evaluate` and `report` measure. These may change after a run has finished."""
     compute: Compute = Compute()
     """Speed and memory. These may change while a stage is unfinished."""
 

@@ -14,6 +14,7 @@ from mixmin.config.schema import Config
 from mixmin.data.private import PrivateData
 from mixmin.data.records import Records
 from mixmin.data.sources import Sources, Weights
+from mixmin.evaluation.measure import Measure
 from mixmin.mixture.scores import Likelihood
 from mixmin.training.jobs import Finetuning, Pretraining
 from mixmin.training.ranks import Ranks
@@ -41,6 +42,11 @@ class Task(Protocol):
     @property
     def public_digest(self) -> str:
         """Changes with the public data, and not with where it lies."""
+        ...
+
+    @property
+    def measure(self) -> Measure:
+        """How the outputs of `apply` are judged: `Classification` or `LanguageModelling`."""
         ...
 
     def describe(self, weights: Weights) -> dict[str, Any]:

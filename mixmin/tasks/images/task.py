@@ -19,6 +19,7 @@ from mixmin.data.label_sources import LabelSources, label_sources, splits_by_lab
 from mixmin.data.labels import LabelReader
 from mixmin.data.private import PrivateData, read_private
 from mixmin.data.sources import Sources, Weights
+from mixmin.evaluation.classification import Classification
 from mixmin.mixture.scores import Likelihood
 from mixmin.models.classifier import Classifier
 from mixmin.models.families import load_classifier, save_classifier, start_classifier
@@ -42,6 +43,7 @@ class ImageTask:
     def __init__(self, config: Config, ranks: Ranks, public_cache: Path, private_cache: Path) -> None:
         self.config, self.ranks, self.classes = config, ranks, config.private.classes
         self.exclusive = config.task == "multiclass"
+        self.measure = Classification(self.classes, self.exclusive)
         self._public_cache, self._private_cache = public_cache, private_cache
         self._proxy_kind = proxy_kind(config)
 
