@@ -53,36 +53,36 @@ def _users(num_records: int) -> NDArray[np.intp]:
     return np.repeat(np.arange(num_records), sizes)[:num_records]
 
 
-def _images(name: str, num_records: int, quick: bool, **args: Any) -> Case:
-    model = timm.create_model(name, num_classes=NUM_CLASSES, **args)
+def _images(name: str, small: dict[str, Any], num_records: int, quick: bool, **args: Any) -> Case:
+    model = timm.create_model(name, num_classes=NUM_CLASSES, **args, **(small if quick else {}))
     inputs, labels = torch.randn(256, 3, IMAGE_SIZE, IMAGE_SIZE), torch.randint(NUM_CLASSES, (256,))
     load = _in_memory(inputs=inputs, labels=labels)
     return Case(model, class_loss, 4 if quick else 32, np.arange(num_records), load)
 
 
 def _texts(units: Callable[[int], NDArray[np.intp]], num_records: int, quick: bool) -> Case:
-    length, vocabulary = (16, 512) if quick else (128, 8192)
-    sizes = {"n_embd": 256, "n_layer": 4, "n_head": 4, "n_positions": length, "vocab_size": vocabulary}
+    length, vocabulary, width, depth = (16, 512, 16, 1) if quick else (128, 8192, 256, 4)
+    sizes = {"n_embd": width, "n_layer": depth, "n_head": 4, "n_positions": length, "vocab_size": vocabulary}
     no_dropout = dict.fromkeys(["attn_pdrop", "embd_pdrop", "resid_pdrop"], 0.0)
     model = GPT2LMHeadModel(GPT2Config(bos_token_id=0, eos_token_id=0, **sizes, **no_dropout))
     load = _in_memory(tokens=torch.randint(vocabulary, (256, length + 1)))
     return Case(model, text_loss, 8 if quick else 16, units(num_records), load)
 
 
-def head(units: Callable[[int], NDArray[np.intp]], num_records: int) -> Case:
-    """One linear layer on cached features, in one physical batch."""
+def head_only(num_records: int) -> Case:
+    """One linear layer on the cached features of uneven units, in one physical batch."""
     features, labels = torch.randn(num_records, 512), torch.randint(NUM_CLASSES, (num_records,))
     load = _in_memory(inputs=features, labels=labels)
-    return Case(nn.Linear(512, NUM_CLASSES), class_loss, num_records, units(num_records), load)
+    return Case(nn.Linear(512, NUM_CLASSES), class_loss, num_records, _users(num_records), load)
 
 
 CASES: dict[str, Callable[[int, bool], Case]] = {
-    "resnet18": partial(_images, "resnet18", norm_layer="groupnorm"),
-    "convnext_atto": partial(_images, "convnext_atto"),
-    "vit_tiny": partial(_images, "vit_tiny_patch16_224", img_size=IMAGE_SIZE, patch_size=8),
+    "resnet18": partial(
+        _images, "resnet18", {"channels": (32,) * 4, "layers": (1,) * 4}, norm_layer="groupnorm"
+    ),
+    "convnext_atto": partial(_images, "convnext_atto", {"dims": (8,) * 4, "depths": (1,) * 4}),
+    "vit_tiny": partial(_images, "vit_tiny_patch16_224", {"depth": 1}, img_size=IMAGE_SIZE, patch_size=8),
     "gpt2": partial(_texts, np.arange),
     "gpt2_users": partial(_texts, _users),
-    "head": lambda num_records, _: head(np.arange, 16 * num_records),
-    "head_users": lambda num_records, _: head(_users, 16 * num_records),
 }
 """From the number of records and whether to be quick."""

@@ -5,7 +5,9 @@ import pytest
 import torch
 from opacus import GradSampleModule
 from opacus.optimizers import DPOptimizer
+from torch import nn
 
+from experiments.speed_steps import fit_for_opacus
 from mixmin.privacy.clipping import Clipper, check_model, clipped_gradient_sum
 from tests.clipping import reference
 from tests.clipping.families import FAMILIES, UNITS, build
@@ -49,18 +51,37 @@ def test_autocast_sums_in_single_precision(family):
     assert 1e-4 < reference.relative_error(actual, expected) < 0.25
 
 
-@pytest.mark.filterwarnings("ignore:Full backward hook")
-@pytest.mark.parametrize("family", ["convnext_linear", "vit", "llama"])
+def as_opacus_needs(model):
+    """Opacus has no answer to in-place sums or shared positions, and misreads channels-last inputs."""
+    for layer in fit_for_opacus(model).modules():
+        if isinstance(layer, nn.Conv2d):
+            layer.register_forward_pre_hook(lambda _, inputs: inputs[0].contiguous())
+        elif isinstance(layer, nn.Dropout):
+            layer.p = 0
+    for name, layer in model.named_modules():
+        if name.endswith("wpe"):
+            layer.register_forward_pre_hook(lambda _, inputs: inputs[0].expand(len(UNITS), -1))
+    return GradSampleModule(model, loss_reduction="sum")
+
+
+@pytest.mark.filterwarnings("ignore:Full backward hook", "ignore:There is a performance drop")
+@pytest.mark.parametrize(
+    "family",
+    [
+        *["resnet9", "resnet18_group_norm", "convnext", "vit", "dinov2_transformers"],
+        *["gpt2", "llama", "llama_tied", "lora_gpt2", "lora_vit"],
+    ],
+)
 def test_equals_opacus(family):
     model, loss, batch = build(family)
     records = range(len(UNITS))
     clip_norm, _ = reference.median_clipped_sum(model, loss, batch, records)
     actual = clipped_gradient_sum(model, loss, batch, units=records, clip_norm=clip_norm)
 
-    wrapped = GradSampleModule(model.train(), loss_reduction="sum")
+    wrapped = as_opacus_needs(model)
     settings = {"noise_multiplier": 0, "expected_batch_size": None, "loss_reduction": "sum"}
     optimizer = DPOptimizer(torch.optim.SGD(model.parameters()), max_grad_norm=clip_norm, **settings)
     loss(wrapped, batch).sum().backward()
     optimizer.pre_step()
-    expected = reference.flatten({name: parameter.grad for name, parameter in model.named_parameters()})
+    expected = reference.flatten({name: model.get_parameter(name).grad for name in actual})
     assert reference.relative_error(reference.flatten(actual), expected) < 1e-4

@@ -15,6 +15,8 @@ from mixmin.privacy.clipping.gradients import Outer, cheaper_to_form
 # Patches repeat each input once for every cell of the kernel, so only this many numbers are copied at a time.
 _PATCH_NUMBERS_ON_CPU = 2**19
 _PATCH_NUMBERS_ON_ACCELERATOR = 2**26
+# Up to this size of output, torch's forward kernel gives a depthwise gradient faster than its backward one.
+_MOST_PIXELS_AS_KERNEL = 256
 
 
 @dataclass(frozen=True)
@@ -31,7 +33,7 @@ class Convolution:
     def gradients(self, inputs: Tensor, outputs: Tensor, num_units: int) -> Tensor | Outer:
         """From the inputs and the outputs' gradient, both [records, channels, *space]."""
         if self.groups > 1:
-            return self._as_groups(inputs, outputs, num_units)
+            return self._grouped(inputs, outputs, num_units)
         height, width = self.weight_shape[0], math.prod(self.weight_shape[1:])
         left = outputs.movedim(1, -1).reshape(num_units, -1, height)
         terms = left.shape[1]
@@ -40,8 +42,7 @@ class Convolution:
 
         limit = _PATCH_NUMBERS_ON_CPU if inputs.is_cpu else _PATCH_NUMBERS_ON_ACCELERATOR
         if terms * width > 4 * limit:
-            pairs = zip(inputs.chunk(num_units), outputs.chunk(num_units), strict=True)
-            return torch.stack([self._weight_gradient(*pair, copies=1) for pair in pairs])
+            return self._unit_by_unit(inputs, outputs, num_units)
         patches = self._patches(inputs).unflatten(0, (num_units, -1))
         formed = left.new_empty(num_units, height, width)
         step = max(1, limit // (terms * width))
@@ -62,6 +63,27 @@ class Convolution:
         for axis, (size, stride, dilation) in enumerate(geometry, start=1):
             patches = patches.unfold(axis, dilation * (size - 1) + 1, stride)[..., ::dilation]
         return patches if len(self.stride) == 1 else patches.movedim(len(self.stride) + 1, -1)
+
+    def _grouped(self, inputs: Tensor, outputs: Tensor, num_units: int) -> Tensor:
+        is_depthwise = inputs.ndim == 4 and self.groups == inputs.shape[1]
+        if inputs.is_cpu and is_depthwise and math.prod(outputs.shape[2:]) <= _MOST_PIXELS_AS_KERNEL:
+            return self._by_convolving(inputs, outputs, num_units)
+        if inputs.is_cpu and not inputs.is_contiguous():
+            return self._unit_by_unit(inputs, outputs, num_units)
+        return self._as_groups(inputs, outputs, num_units)
+
+    def _unit_by_unit(self, inputs: Tensor, outputs: Tensor, num_units: int) -> Tensor:
+        pairs = zip(inputs.chunk(num_units), outputs.chunk(num_units), strict=True)
+        return torch.stack([self._weight_gradient(*pair, copies=1) for pair in pairs])
+
+    def _by_convolving(self, inputs: Tensor, outputs: Tensor, num_units: int) -> Tensor:
+        """A depthwise gradient is the input convolved with the output's gradient, stride and dilation swapped."""
+        pixels = functional.pad(inputs.permute(2, 3, 0, 1), [0, 0, 0, 0, *self._pad_widths()]).contiguous()
+        image = pixels.flatten(2)[None].movedim(-1, 1)
+        kernels = outputs.reshape(-1, 1, *outputs.shape[2:])
+        found = functional.conv2d(image, kernels, None, self.dilation, 0, self.stride, image.shape[1])
+        found = found[0, :, : self.weight_shape[2], : self.weight_shape[3]]
+        return found.view(num_units, -1, *self.weight_shape).sum(1)
 
     def _as_groups(self, inputs: Tensor, outputs: Tensor, num_units: int) -> Tensor:
         """Lay the units side by side as further groups of channels, and ask for one weight gradient."""

@@ -25,8 +25,7 @@ _ROUNDINGS = 4
 _MOST_TERMS_IN_SINGLE_PRECISION = 256
 # However exact the norm, terms that cancel leave their own rounding errors in the sum.
 _LEAST_ERROR = 2**-30
-_FEWEST_TERMS_IN_A_PIECE = 32
-_MOST_PIECES = 4
+_FEWEST_TERMS_TO_HALVE = 64
 
 
 def channels_last(gradient: Tensor, *, leading: int = 0) -> Tensor:
@@ -67,12 +66,11 @@ class Outer:
     def to(self, dtype: torch.dtype) -> Outer:
         return Outer(self.left if self.is_lookup else self.left.to(dtype), self.right.to(dtype), self.height)
 
-    def pieces(self) -> list[Outer]:
-        """The terms in a few parts. A Gram matrix is symmetric, so each pair of parts is needed only once."""
-        count = min(self.right.shape[1] // _FEWEST_TERMS_IN_A_PIECE, _MOST_PIECES)
-        if count < 2 or not self.right.is_cpu:
+    def halves(self) -> list[Outer]:
+        """A Gram matrix is symmetric, so of its four blocks only three need be computed."""
+        if self.right.shape[1] < _FEWEST_TERMS_TO_HALVE or not self.right.is_cpu:
             return [self]
-        pairs = zip(self.left.tensor_split(count, 1), self.right.tensor_split(count, 1), strict=True)
+        pairs = zip(self.left.tensor_split(2, 1), self.right.tensor_split(2, 1), strict=True)
         return [Outer(left, right, self.height) for left, right in pairs]
 
     def form(self, onto: Tensor | None = None) -> Tensor:
@@ -155,7 +153,7 @@ class UnitGradients:
         if self._formed is not None:
             return squared_norms(self._formed), None
         dtype = self._dtype if self._terms <= _MOST_TERMS_IN_SINGLE_PRECISION else torch.float64
-        pieces = [piece for outer in self._factored for piece in outer.to(dtype).pieces()]
+        pieces = [piece for outer in self._factored for piece in outer.to(dtype).halves()]
         squares, lengths = [], []
         for position, outer in enumerate(pieces):
             for other in pieces[position:]:

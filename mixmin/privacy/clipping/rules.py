@@ -159,7 +159,10 @@ def _layer_norm(
     bias: Tensor | None = None,
     eps: float = 1e-5,
 ) -> Site | None:
-    normalize = partial(functional.layer_norm, normalized_shape=normalized_shape, eps=eps)
+    def normalize(inputs: Tensor) -> Tensor:
+        # Without a weight, torch takes a slower kernel.
+        return functional.layer_norm(inputs, normalized_shape, inputs.new_ones(normalized_shape), eps=eps)
+
     return _trailing_norm(normalize, input, normalized_shape, weight, bias)
 
 
