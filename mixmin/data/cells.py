@@ -12,7 +12,7 @@ from typing import Any
 
 from mixmin.errors import InputError
 
-_INVISIBLE = dict.fromkeys(map(ord, "\N{ZERO WIDTH SPACE}\N{ZERO WIDTH NO-BREAK SPACE}\N{WORD JOINER}"))
+_INVISIBLE = dict.fromkeys(map(ord, "\0\N{ZERO WIDTH SPACE}\N{ZERO WIDTH NO-BREAK SPACE}\N{WORD JOINER}"))
 _WHOLE_NUMBER = re.compile(r"(-?\d+)[.,]0{1,2}")
 _ROUNDED_NUMBER = re.compile(r"\d[.,]\d+E\+\d+", re.IGNORECASE)
 _SPREADSHEET_TEXT = re.compile(r'="(.*)"')
@@ -36,12 +36,13 @@ def text(cell: Any) -> str:
 
 
 def folded(cell: Any) -> str:
-    """The form in which names are compared: letter case, spacing and underscores do not matter."""
+    """How names are compared: case, width, spacing, underscores and a full stop do not matter."""
     return _folded_name(cell) if isinstance(cell, str) and len(cell) < _LONGEST_NAME else _fold(cell)
 
 
 def _fold(cell: Any) -> str:
-    return " ".join(text(cell).replace("_", " ").casefold().split())
+    plain = unicodedata.normalize("NFKC", text(cell)).replace("_", " ").replace("\N{MINUS SIGN}", "-")
+    return " ".join(plain.casefold().split()).removesuffix(".")
 
 
 # The same few labels and column names come up in every row.
@@ -72,7 +73,7 @@ def number(cell: Any) -> float:
     """A number, written with a decimal point or a decimal comma."""
     if isinstance(cell, int | float):
         return float(cell)
-    written = text(cell).replace("\N{MINUS SIGN}", "-")
+    written = folded(cell) if not text(cell).isascii() else text(cell)
     try:
         return float(written if "." in written else written.replace(",", "."))
     except ValueError:

@@ -86,7 +86,9 @@ def _grid(path: Path, sheet: Any) -> Iterator[tuple[str, list[Any]]]:
 
 
 def _shown(cell: Any) -> Any:
-    """The number 7 in the format 000 is the id 007. Excel keeps 15 digits, so a longer one is shown rounded."""
+    """The number 7 in the format 000 is the id 007, and one past Excel's 15 digits is rounded."""
+    if cell.value is None:
+        return ""
     if isinstance(cell.value, int | float) and abs(cell.value) >= 10**15:
         return f"{cell.value:.14E}"
     if type(cell.value) is int and _LEADING_ZEROS.fullmatch(cell.number_format or ""):

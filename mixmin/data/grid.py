@@ -34,7 +34,7 @@ def grid_rows(grid: Iterator[tuple[str, Sequence[Any]]], folder: Path, *, ragged
         if not any(map(_is_filled, cells)) or cells == written:
             continue
         if ragged:
-            cells = [*cells, *[None] * (named - len(cells))]
+            cells = [*cells, *[""] * (named - len(cells))]
         elif len(cells) < named or any(map(_is_filled, cells[len(header) :])):
             raise InputError(f"{place}: the header has {named} columns and this row has {len(cells)}")
         yield Row(dict(zip(header, cells, strict=False)), place, folder)

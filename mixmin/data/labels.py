@@ -6,13 +6,14 @@ import logging
 import re
 from dataclasses import dataclass, field
 from difflib import get_close_matches
+from itertools import islice
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from mixmin.config.data import Data, Private
-from mixmin.data.cells import folded, text
+from mixmin.data.cells import folded, number, text
 from mixmin.data.row import Column, Row
 from mixmin.errors import InputError, suggest
 
@@ -27,7 +28,9 @@ _FLAGS = dict.fromkeys(("1", "true", "yes", "y", "t", "positive"), POSITIVE) | d
 )
 _BLANKS = frozenset({"", "na", "n/a", "#n/a", "nan", "null"})
 _UNKNOWNS = frozenset({"unknown", "?"})
-_NUMBER = re.compile(r"-?\d+([.,]\d+)?")
+_NUMBER = re.compile(r"[+-]?\d+([.,]\d+)?(e[+-]?\d+)?")
+_SPREADSHEET_ERROR = re.compile(r"#(ref!|value!|div/0!|name\?|num!|null!)")
+_MAX_WARNINGS = 20
 _WRITTEN_LIST = re.compile(r"\[(.*)\]")
 
 
@@ -54,6 +57,7 @@ class LabelReader:
         lone_flag = isinstance(labels, str) and self._is_declared(labels)
         self._flag_columns = (labels,) if isinstance(labels, str) and lone_flag else labels
         self._names_column: Column = labels if isinstance(labels, str) else ("labels", "label")
+        self._empty_cells = 0
         self._patterns: dict[object, tuple[int, dict[str, int]]] = {}
         # With one class, whose name is no number, a column of 0 and 1 can only be about that class.
         self._takes_flags = (
@@ -97,11 +101,18 @@ class LabelReader:
                 log.warning(
                     "%s: no row has the class %r; check its spelling, or add an alias", self.spec.path, name
                 )
-        for seen in self.names_seen():
-            if seen not in names and (near := get_close_matches(seen, names, n=1, cutoff=0.85)):
-                log.warning(
-                    "%s: the label %r is not read as %r; add an alias if it is", self.spec.path, seen, near[0]
-                )
+        doubts = (
+            (seen, near) for seen in self.names_seen() if seen not in names and (near := _near(seen, names))
+        )
+        for seen, near in islice(doubts, _MAX_WARNINGS):
+            log.warning(
+                "%s: the label %r is not read as %r; add an alias if it is", self.spec.path, seen, near
+            )
+        if self._empty_cells:
+            log.warning(
+                "%s: an empty label cell is read as negative; set `blank` to negative or unknown",
+                self.spec.path,
+            )
 
     def _is_declared(self, written: str) -> bool:
         return folded(self._aliases.get(folded(written), written)) in self._declared
@@ -120,6 +131,8 @@ class LabelReader:
 
     def _read_flag(self, cell: Any) -> int:
         written = folded(cell)
+        if written not in _FLAGS and _NUMBER.fullmatch(written):
+            written = text(number(written))
         if written in _BLANKS:
             return _MEANINGS[self.spec.blank or "unknown"]
         if written in _UNKNOWNS:
@@ -138,13 +151,14 @@ class LabelReader:
             return UNKNOWN, {
                 self.classes[0]: POSITIVE if self._is_declared(written) else self._read_flag(cell)
             }
-        if isinstance(cell, dict):
+        if isinstance(cell, dict) or _SPREADSHEET_ERROR.fullmatch(written):
             raise InputError(f"expected label names, not {cell!r:.60}")
         parts = [text(item) for item in cell] if isinstance(cell, list) else self._split(text(cell))
         names = [self._name(part) for part in parts if folded(part) not in _BLANKS or self._is_declared(part)]
         if names:
             return NEGATIVE, dict.fromkeys(names, POSITIVE)
-        empty_list = isinstance(cell, str | list) and not any(parts)
+        empty_list = isinstance(cell, str | list) and not any(parts) and not self.exclusive
+        self._empty_cells += empty_list and cell != [] and not written and not self.spec.blank
         return _MEANINGS[self.spec.blank or ("negative" if empty_list else "unknown")], {}
 
     def _split(self, written: str) -> list[str]:
@@ -163,3 +177,11 @@ class LabelReader:
         if positives and positives[0] not in self.classes:
             hint = suggest(positives[0], self.classes)
             raise InputError(f"{row.place}: {positives[0]!r} is not in private.classes; {hint}")
+
+
+def _near(seen: str, names: tuple[str, ...]) -> str | None:
+    """A class that the label nearly is, or holds beside an unknown separator or stray marks."""
+    spellings = {folded(name): name for name in names}
+    close = get_close_matches(folded(seen), spellings, n=1, cutoff=0.85)
+    inside = (name for name in spellings if re.search(rf"(?<!\w){re.escape(name)}(?!\w)", folded(seen)))
+    return spellings.get(next(iter(close or inside), ""))

@@ -11,6 +11,7 @@ from typing import Any, Generic, Self, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
+from mixmin.data.cells import folded
 from mixmin.data.disk_array import Rows
 from mixmin.data.labels import Labels
 from mixmin.storage import digest
@@ -83,7 +84,7 @@ def warn_of_similar_ids(ids: Texts, origin: str) -> None:
     first_spelling: dict[str, str] = {}
     pairs = []
     for written in dict.fromkeys(ids):
-        plain = re.sub(r"[\W_]+", "", re.sub(r"(?<!\d)0+(?=\d)", "", written.casefold()))
+        plain = re.sub(r"[\W_]+", "", re.sub(r"(?<!\d)0+(?=\d)", "", folded(written)))
         if first_spelling.setdefault(plain, written) != written:
             pairs.append(f"{first_spelling[plain]!r} and {written!r}")
     if pairs:

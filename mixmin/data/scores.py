@@ -17,6 +17,8 @@ from mixmin.data.sources import SINGLE_OUTPUT, Sources
 from mixmin.errors import InputError
 from mixmin.storage import digest
 
+_SUMMARIES = frozenset({"total", "totals", "grand total", "sum", "mean", "average"})
+
 
 def read_scores(path: Path, unit: str, cache: Path) -> tuple[Records[NDArray[np.float64]], Sources]:
     """Columns are the unit's, then `SOURCE` for one weight vector or `OUTPUT|SOURCE` for one an output."""
@@ -24,6 +26,8 @@ def read_scores(path: Path, unit: str, cache: Path) -> tuple[Records[NDArray[np.
     columns: list[str] = []
     for row in read_rows(Data(path=str(path.absolute())), [unit], cache):
         ids.append(row.read(unit, cells.unit_id))
+        if cells.folded(ids[-1]) in _SUMMARIES:
+            raise InputError(f"{row.place}: a row of totals would count every unit twice; remove {ids[-1]!r}")
         names = _score_columns(row, unit)
         columns = columns or names
         if set(names) != set(columns):

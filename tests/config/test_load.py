@@ -1,10 +1,14 @@
 import math
+import re
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
 from mixmin.config import Config, load_config
+from mixmin.config.data import Private, Public
+from mixmin.config.document import parse_yaml
 from mixmin.errors import InputError
 
 CLEAN = """\
@@ -152,3 +156,16 @@ def test_loading_imports_nothing_slow():
         subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout
         == "[]\n"
     )
+
+
+EXAMPLES = re.findall(
+    r"```yaml\n(.*?)```", (Path(__file__).parents[2] / "docs/data.md").read_text(), re.DOTALL
+)
+
+
+@pytest.mark.parametrize("example", EXAMPLES, ids=range(len(EXAMPLES)))
+def test_the_examples_about_data_are_valid(example):
+    sections = parse_yaml(example, "docs/data.md")
+    assert Private.model_validate(sections.pop("private")).unit
+    assert all(Public.model_validate(keys).path for keys in sections.pop("public", {}).values())
+    assert not sections

@@ -28,6 +28,7 @@ def reader(cells, classes=CLASSES, exclusive=False, **keys):
         ("Mass|Pleural_Thickening", [1, 1]),
         (" MASS | pleural thickening", [1, 1]),
         ("Mass, Pleural_Thickening", [1, 1]),
+        ("Ｍａｓｓ.", [1, 0]),
         ("Mass;Hernia", [1, 0]),
         ("['Mass', 'Pleural_Thickening']", [1, 1]),
         (["Pleural_Thickening"], [0, 1]),
@@ -66,6 +67,25 @@ def test_a_binary_task_takes_a_column_of_flags_by_any_name():
     with pytest.raises(InputError, match=r"row 2.*'2' is not 0, 1"):
         reader([1, 2], ("Mass",))
     assert reader([1, 3, 0], ("3",)).matrix(("3",))[:, 0].tolist() == [0, 1, 0]
+
+
+def test_an_empty_cell_is_not_silently_negative(caplog):
+    assert reader([""], exclusive=True).matrix(CLASSES).tolist() == [[-1, -1]]
+    reader([""], blank="negative").warn_of_misspellings(CLASSES)
+    assert "empty label cell" not in caplog.text
+    reader([""]).warn_of_misspellings(CLASSES)
+    assert "empty label cell is read as negative" in caplog.text
+
+
+def test_a_class_beside_an_unknown_separator_is_warned_of(caplog):
+    reader(["Hernia/Mass", "Massive"]).warn_of_misspellings(CLASSES)
+    assert "'Hernia/Mass' is not read as 'Mass'" in caplog.text
+    assert "Massive" not in caplog.text
+
+
+def test_a_spreadsheets_error_is_no_label():
+    with pytest.raises(InputError, match=r"row 1.*#REF!"):
+        reader(["#REF!"])
 
 
 def test_aliases_may_join_columns():
@@ -133,7 +153,12 @@ def test_scores_with_decimal_commas(tmp_path, cache):
 
 @pytest.mark.parametrize(
     ("row", "cause"),
-    [("a,-1,", "some scores are empty"), ("a,-1,low", "not a number"), ("a,-1,inf", "cannot be")],
+    [
+        ("a,-1,", "some scores are empty"),
+        ("a,-1,low", "not a number"),
+        ("Total,-1,-2", "row of totals"),
+        ("a,-1,inf", "cannot be"),
+    ],
 )
 def test_faulty_scores(tmp_path, cache, row, cause):
     with pytest.raises(InputError, match=cause):

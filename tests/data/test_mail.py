@@ -87,6 +87,12 @@ def test_one_persons_folders_are_not_taken_for_people(tmp_path):
         documents(enron_tree(tmp_path) / "maildir/ann", unit="mailbox")
 
 
+def test_the_sent_mail_of_one_person(tmp_path):
+    assert texts_and_units(mboxes(tmp_path) / "ann", unit="sender", sent_only=True) == [
+        (MAIL[1][3], MAIL[1][2])
+    ]
+
+
 def test_a_glob_keeps_the_owners(tmp_path):
     found = texts_and_units(enron_tree(tmp_path) / "maildir/*/_sent_mail", unit="mailbox")
     assert [unit for _, unit in found] == ["ann", "bob"]
@@ -107,6 +113,19 @@ def test_a_body_cannot_bring_in_another_sender(tmp_path):
     assert [unit for _, unit in texts_and_units(write(tmp_path / "1.", message(forged)), unit="sender")] == [
         "ann@example.com"
     ]
+
+
+@pytest.mark.parametrize(
+    "separator",
+    ["From - Mon Jan 05 10:00:00 2026", "From ann at example.com  Mon Jan  5 10:00:00 2026", "From "],
+)
+def test_the_separators_of_an_mbox(tmp_path, separator):
+    one = f"{separator}\n".encode() + message("Hello.\n\nFrom Mon Jan 5 10:00 on.\n\n")
+    assert [text for text, _ in texts_and_units(write(tmp_path / "a.mbox", one * 2))] == [
+        "Hello.\n\nFrom Mon Jan 5 10:00 on."
+    ] * 2
+    with pytest.raises(InputError, match="does not start as an mbox does"):
+        documents(write(tmp_path / "a.mbox", message()))
 
 
 def test_a_missing_sender_is_an_error_unless_skipped(tmp_path, caplog):
@@ -241,6 +260,7 @@ def test_answers_between_quotes_stay():
 @pytest.mark.parametrize(
     "body",
     [
+        "Yours,\nAnn\n\ncc: Bob",
         "From: Houston\nTo: Paris\nis far.",
         "Date: Monday\nSubject: tea",
         "Here is what I wrote:\nA poem.",

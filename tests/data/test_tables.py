@@ -5,6 +5,8 @@ import datetime
 import gzip
 import json
 import lzma
+import re
+import zipfile
 
 import openpyxl
 import pyarrow
@@ -74,6 +76,9 @@ CSV_FORMS = {
     "decimal commas": CLEAN.replace(",", ";").replace(";1", ";1,0").replace(";7", ";7,0"),
     "true": CLEAN.replace(",1,0", ",TRUE,FALSE"),
     "yes": CLEAN.replace(",1,0", ",yes,No"),
+    "exponents": CLEAN.replace(",1,0", ",1.000000e+00,0.000"),
+    "typographic numbers": CLEAN.replace("-1", "\N{MINUS SIGN}１"),
+    "padded with nul": CLEAN.replace("007", "007\0\0"),
     "guarded zeros": CLEAN.replace("007", '="007"'),
     "decomposed accents": CLEAN.replace("ë", "e\N{COMBINING DIAERESIS}"),
     "backslashes": CLEAN.replace("/", "\\"),
@@ -123,6 +128,14 @@ def test_excel_reads_as_it_shows(read, tmp_path):
     book = workbook(tmp_path / "a.xlsx", Notes=[["made by", "Ann"]], Labels=[["Export"], [], HEADER, *rows])
     book["Labels"]["B4"].number_format = "000"
     book.save(tmp_path / "a.xlsx")
+    assert_clean(read(None, "a.xlsx"))
+
+
+def test_a_formula_gives_its_result(read, tmp_path):
+    workbook(tmp_path / "raw.xlsx", Labels=[HEADER, *ROWS[:2], [*ROWS[2][:3], "=0+1"]])
+    with zipfile.ZipFile(tmp_path / "raw.xlsx") as raw, zipfile.ZipFile(tmp_path / "a.xlsx", "w") as computed:
+        for name in raw.namelist():
+            computed.writestr(name, re.sub(rb"</f><v ?(/>|></v>)", b"</f><v>1</v>", raw.read(name)))
     assert_clean(read(None, "a.xlsx"))
 
 

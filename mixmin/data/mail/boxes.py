@@ -12,9 +12,13 @@ from mixmin.data.mail.message import has_headers
 from mixmin.errors import InputError
 
 # A body's own "From here on" is not always escaped, so a separator must have its time too.
-_SEPARATOR = re.compile(rb"From (\S+ +\w{3},? +\w{1,3} +\w{1,3} +(\d{4} +)?\d\d?:\d\d.*|-? ?\r?)\n")
+_SEPARATOR = re.compile(
+    rb"From ((?=.*\d{4}).{0,200}\b(Mon|Tue|Wed|Thu|Fri|Sat|Sun)"
+    rb",? +\w{1,3} +\w{1,3} +(\d{4} +)?\d\d?:\d\d.*|-? ?\r?)\n"
+)
 _ESCAPED_FROM = re.compile(rb">+From ")
 _MBOX_SUFFIX = re.compile(r"\.(mbox|mbx|sbd)(\.(gz|bz2|xz|zst))?$", re.IGNORECASE)
+_MBOX_SUFFIXES = (".mbox", ".mbx")
 _MAILDIR_PARTS = ("cur", "new")
 _SENT = re.compile(
     r"sent( (items|mail|messages))?|gesendet(e (elemente|objekte))?|(éléments |messages )?envoyés"
@@ -26,7 +30,7 @@ _USUAL_FOLDERS = frozenset(
 
 
 def is_mail(file: Path) -> bool:
-    if format_suffix(file) in (".eml", ".mbox", ".mbx") or file.parent.name in _MAILDIR_PARTS:
+    if format_suffix(file) in (".eml", *_MBOX_SUFFIXES) or file.parent.name in _MAILDIR_PARTS:
         return True
     if file.name.endswith(".") and file.name[:-1].isdigit():
         return True
@@ -58,7 +62,10 @@ def messages(file: Path) -> Iterator[tuple[str, bytes]]:
                         raise InputError(f"{place}: the message has more than {MAX_LINE_CHARACTERS:,} bytes")
     except READ_ERRORS as error:
         raise InputError(f"cannot read {file}: {error}") from error
-    if raw.strip():
+    if format_suffix(file) in _MBOX_SUFFIXES and raw.strip() and not is_mbox:
+        raise InputError(f"{file} does not start as an mbox does, with a line `From SENDER DATE`")
+    # A mail program leaves an empty file for an empty folder.
+    if raw.strip() or _holds_one_message(file):
         yield place, bytes(raw)
 
 

@@ -23,15 +23,17 @@ _ADDRESS_FORMS = (
     re.compile(r"<([^<>]*@[^<>]*)>"),
     re.compile(r'((?:"[^"]*"|[^\s<>,;:\[\]"]+)@[^\s<>,;\[\]"]+)'),
 )
+_LONGEST_HEAD = 2**14
 _LONGEST_HEADER = 1000
 # Windows-1252 has letters where these have none, and programs that declare these write it.
 _UNDERSTATED_CHARSETS = frozenset({"us-ascii", "ascii", "ansi_x3.4-1968", "iso-8859-1", "latin1", "latin-1"})
 
 
 def has_headers(raw: bytes) -> bool:
-    head = _trimmed(raw[:4096]).partition(b"\n\n")[0]
+    head = _trimmed(raw[:_LONGEST_HEAD]).partition(b"\n\n")[0]
     # Sent: is how Outlook quotes a message, and no real header.
-    return bool(_HEADER_LINE.match(head) and _KNOWN_HEADER.search(head)) and b"\nSent:" not in head
+    quoted = b"\nSent:" in head and b"message-id:" not in head.lower()
+    return bool(_HEADER_LINE.match(head) and _KNOWN_HEADER.search(head)) and not quoted
 
 
 def read_message(raw: bytes) -> dict[str, str]:

@@ -80,7 +80,7 @@ def _starts_header_block(lines: list[str], index: int) -> bool:
     above = lines[max(0, index - 5) : index]
     return (
         {"to", "subject"} <= names
-        or "cc" in names
+        or {"to", "cc"} <= names
         or (first[1].lower() == "to" and any(map(_TIME_STAMP.search, above)))
     )
 

@@ -60,7 +60,9 @@ def message_row(row: Row, column: Column, spec: Data, skipped: Skipped) -> Row |
             raise InputError(
                 f"{row.place}: sent_only needs a column `folder`, or `file` with OWNER/FOLDER/NAME"
             )
-        if not is_sent(labels) and not (row.has("folder") and is_sent(row.read("folder", text))):
+        # Where `path` is one person's mail, what stands in the owner's place is a folder.
+        places = [row.read(name, text) for name in ("folder", "mailbox") if row.has(name)]
+        if not any(map(is_sent, [labels, *places])):
             return None
     sender = address(row.read(_SENDER, text)) if row.has(_SENDER) else message["sender"]
     own = {"text": message["text"], **dict.fromkeys(_SENDER, sender)}
