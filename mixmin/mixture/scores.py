@@ -3,16 +3,21 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Literal, get_args
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
+from scipy.sparse import csr_array
 
 from mixmin.errors import InputError
 
 Array = NDArray[np.float64]
 Likelihood = Literal["label", "sequence"]
 """What was scored: a label, which many sources explain about as well, or a text, which one explains best."""
+
+# A likelihood this far below the best changes no sum, but would make subnormal numbers, which are slow.
+_NEGLIGIBLE_NATS = -100
 
 
 @dataclass(frozen=True, eq=False)
@@ -39,6 +44,7 @@ class Scores:
         cells = np.ascontiguousarray(cells.transpose(1, 0, 2), dtype=np.float64)
         with np.errstate(over="ignore"):
             cells -= cells.max(axis=2, keepdims=True)
+        cells[cells < _NEGLIGIBLE_NATS] = -np.inf
         relative = np.exp(cells, out=cells)
         informative = ((relative < 1) & offered[:, None]).any(axis=2, keepdims=True)
         sizes = np.unique(units, return_counts=True)[1]
@@ -48,7 +54,16 @@ class Scores:
         """From [outputs, records, ...] to [outputs, units, ...]."""
         if len(self.starts) == values.shape[1]:
             return values
-        return np.add.reduceat(values, self.starts, axis=1)
+        sums: Array = self._owners @ values.reshape(self.shares.size, -1)
+        return sums.reshape(len(values), len(self.starts), *values.shape[2:])
+
+    @cached_property
+    def _owners(self) -> csr_array:
+        """[outputs · units, outputs · records] of 0 and 1. It sums several times as fast as `reduceat`."""
+        num_outputs, num_records, _ = self.shares.shape
+        size = num_outputs * num_records
+        starts = np.add.outer(num_records * np.arange(num_outputs), self.starts)
+        return csr_array((np.ones(size), np.arange(size), np.append(starts, size)))
 
 
 def blank_unreadable(cells: Array) -> Array:
