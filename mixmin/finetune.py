@@ -5,11 +5,16 @@ if __name__ == "__main__":  # Before the imports, so that help and mistakes are 
 
     main_of("finetune")
 
-from dataclasses import replace
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any, Self
 
 from mixmin.config.schema import Finetune
+from mixmin.data.records import Records
+from mixmin.privacy.dp_sgd import UnitExamples
 from mixmin.privacy.ledger import Charge
+from mixmin.privacy.mechanism import Observer
 from mixmin.privacy.plan import FINETUNE, REFIT
 from mixmin.progress import log
 from mixmin.runs.account import Account
@@ -18,11 +23,12 @@ from mixmin.runs.folder import BACKBONE, MODEL, STATEMENT
 from mixmin.runs.inputs import PRIVATE_DATA, settings
 from mixmin.runs.lineage import inherited_guarantees
 from mixmin.runs.run import ConfigLike, Run, open_run
-from mixmin.runs.stage import PrivateStage
+from mixmin.runs.stage import Paid, PrivateStage
 from mixmin.runs.upstream import charges_upstream
 from mixmin.runs.weights import mixture_weights
 from mixmin.storage import digest_files
 from mixmin.training.checkpoint import Checkpoint
+from mixmin.training.jobs import Finetuning
 from mixmin.training.private import PrivateTrainer, spending
 
 __all__ = ["finetune"]
@@ -62,25 +68,13 @@ def finetune(config: ConfigLike, *, rerun: bool = False) -> Path:
 
 
 def _train(account: Account, stage: PrivateStage, upstream: list[Charge]) -> None:
-    run, task, delta = account.run, account.run.task, account.terms.delta
+    run, task = account.run, account.run.task
     model, weights = task.load(run.folder.release / BACKBONE), mixture_weights(run)
-    records = account.partition(run.private_data.records, account.plan.query(FINETUNE).partition)
-    job = task.finetuning(model, weights)
-    trainer, examples = PrivateTrainer.prepare(job, run.config, run.ranks), job.examples(records)
+    records = account.read_by(FINETUNE, run.private_data.records)
+    finetuner = Finetuner.prepare(run, lambda phase: phase.task.finetuning(model, weights), records)
     with stage.charged() as paid:
-        mechanism, num_units = paid.query(FINETUNE).mechanism, paid.expected_units(len(examples.tags))
         checkpoint = Checkpoint(paid.checkpoints / f"{FINETUNE}.safetensors", run.ranks.leads)
-        status = spending(mechanism, delta)
-        trainer.train(
-            examples, mechanism, paid.key(FINETUNE), num_units, status=status, checkpoint=checkpoint
-        )
-        job.finish()
-        if run.config.finetune.refit_share:
-            head_only = _for_refitting(run)
-            job = head_only.task.finetuning(model, weights)
-            trainer = PrivateTrainer.prepare(job, head_only.config, run.ranks)
-            trainer.train(job.examples(records), paid.query(REFIT).mechanism, paid.key(REFIT), num_units)
-            job.finish()
+        finetuner.train(paid, checkpoint=checkpoint)
         statement = statement_of(account, [*upstream, paid.charge])
 
         def save() -> None:
@@ -88,6 +82,43 @@ def _train(account: Account, stage: PrivateStage, upstream: list[Charge]) -> Non
             write_statement(paid.output / STATEMENT, account, statement)
 
         run.ranks.from_leader(save)
+
+
+@dataclass(frozen=True)
+class Finetuner:
+    """All that the stage does to the model, without its ledger and files. The audits drive it too."""
+
+    run: Run
+    job_of: Callable[[Run], Finetuning]
+    records: Records[Any]
+    trainer: PrivateTrainer
+    examples: UnitExamples
+
+    @classmethod
+    def prepare(cls, run: Run, job_of: Callable[[Run], Finetuning], records: Records[Any]) -> Self:
+        trainer = PrivateTrainer.prepare(job_of(run), run.config, run.ranks)
+        return cls(run, job_of, records, trainer, trainer.job.examples(records))
+
+    def train(
+        self, paid: Paid, *, checkpoint: Checkpoint | None = None, observer: Observer | None = None
+    ) -> None:
+        config = self.run.config
+        mechanism, num_units = paid.query(FINETUNE).mechanism, paid.expected_units(len(self.examples.tags))
+        self.trainer.train(
+            self.examples,
+            mechanism,
+            paid.key(FINETUNE),
+            num_units,
+            status=spending(mechanism, config.privacy.delta),
+            checkpoint=checkpoint,
+            observer=observer,
+        )
+        self.trainer.job.finish()
+        if config.finetune.refit_share:
+            head = self.prepare(_for_refitting(self.run), self.job_of, self.records)
+            mechanism = paid.query(REFIT).mechanism
+            head.trainer.train(head.examples, mechanism, paid.key(REFIT), num_units, observer=observer)
+            head.trainer.job.finish()
 
 
 def _for_refitting(run: Run) -> Run:

@@ -13,11 +13,12 @@ from typing import Any
 
 import numpy as np
 
+from mixmin.config import Config
 from mixmin.data.records import Records
 from mixmin.data.scores import read_scores
-from mixmin.data.sources import Sources
+from mixmin.data.sources import Sources, Weights
 from mixmin.errors import InputError
-from mixmin.mixture import descend, plan_learner
+from mixmin.mixture import Likelihood, descend, plan_learner
 from mixmin.mixture.priors import as_table, starting_weights
 from mixmin.privacy.plan import LEARN_WEIGHTS
 from mixmin.progress import log
@@ -27,7 +28,7 @@ from mixmin.runs.folder import WEIGHTS
 from mixmin.runs.inputs import PRIVATE_DATA, PUBLIC_DATA, SCORES, Inputs, settings
 from mixmin.runs.lineage import inherited_guarantees
 from mixmin.runs.run import ConfigLike, Run, open_run
-from mixmin.runs.stage import PrivateStage
+from mixmin.runs.stage import Paid, PrivateStage
 from mixmin.runs.weights import Table, capped, read_uncapped, release_weights, write_weights
 
 __all__ = ["learn_weights"]
@@ -60,13 +61,7 @@ def learn_weights(
             log.info("The weights have been learned already.")
         else:
             with run.timed(LEARN_WEIGHTS):
-                _learn(
-                    account,
-                    stage,
-                    account.partition(records, account.plan.query(LEARN_WEIGHTS).partition),
-                    sources,
-                    score,
-                )
+                _learn(account, stage, account.read_by(LEARN_WEIGHTS, records), sources, score)
 
         if not stage.is_published:
             statement = statement_of(account, [stage.charge])
@@ -85,33 +80,28 @@ Score = Callable[[Records[Any]], Any]
 def _learn(
     account: Account, stage: PrivateStage, records: Records[Any], sources: Sources, score: Score
 ) -> None:
-    run, mixture = account.run, account.run.config.mixture
-    prior, log_likelihoods = starting_weights(mixture, sources), score(records)
+    run = account.run
+    prior, log_likelihoods = starting_weights(run.config.mixture, sources), score(records)
     units, owners = records.units()
     with stage.charged() as paid:
-        noise, num_units = (
-            paid.query(LEARN_WEIGHTS).mechanism.noise_multiplier,
-            paid.expected_units(len(units)),
-        )
 
         def learn() -> None:
-            kind: dict[str, Any] = {
-                "likelihood": run.task.likelihood,
-                "rule": mixture.rule,
-                "num_units": num_units,
-            }
-            mechanism = plan_learner(
-                1 / noise if noise else math.inf,
-                num_outputs=len(sources.outputs),
-                num_sources=len(sources.names),
-                **kind,
-            )
-            weights = descend(
-                log_likelihoods, owners, mechanism=mechanism, key=paid.key(LEARN_WEIGHTS), prior=prior, **kind
-            )
+            learner = planned_learner(run.config, run.task.likelihood, prior, paid, len(units))
+            weights = descend(log_likelihoods, owners, key=paid.key(LEARN_WEIGHTS), **learner)
             write_weights(paid.output, run.config, as_table(weights, sources))
 
         run.ranks.from_leader(learn)
+
+
+def planned_learner(
+    config: Config, likelihood: Likelihood, prior: Weights, paid: Paid, exact_units: int
+) -> dict[str, Any]:
+    """The public arguments of `descend`, for the stage and for the audits alike."""
+    noise, num_units = paid.query(LEARN_WEIGHTS).mechanism.noise_multiplier, paid.expected_units(exact_units)
+    kind: dict[str, Any] = {"likelihood": likelihood, "rule": config.mixture.rule, "num_units": num_units}
+    mu = 1 / noise if noise else math.inf
+    mechanism = plan_learner(mu, num_outputs=prior.shape[0], num_sources=prior.shape[1], **kind)
+    return kind | {"mechanism": mechanism, "prior": prior}
 
 
 def _from_proxies(run: Run) -> tuple[Records[Any], Sources, Score, Inputs]:

@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 from mixmin.config.schema import Config
 from mixmin.data.records import Records
@@ -74,6 +74,8 @@ def terms_of(config: Config) -> Terms:
 class Account:
     """Only the leading rank opens the ledger. All ranks call every method."""
 
+    products: ClassVar = PRODUCTS
+
     def __init__(self, run: Run) -> None:
         self.run, self.terms, self.ledger = run, terms_of(run.config), Ledger(ledger_path(run.config))
         self.is_private = run.config.not_private_because is None
@@ -86,6 +88,10 @@ class Account:
 
     def partition(self, records: Records[Any], name: Partition) -> Records[Any]:
         return records.select(self.plan.split[name].holds(records.split_ids, self._split_key))
+
+    def read_by(self, stage: str, records: Records[Any]) -> Records[Any]:
+        """Those of `records` that the plan gives to a private stage."""
+        return self.partition(records, self.plan.query(stage).partition)
 
     def test_records(self, keep: Sequence[str] = ()) -> Records[Any]:
         """The fixed test set, or else the test partition."""
@@ -101,9 +107,11 @@ class Account:
 
     def paid_for(self, stage: str) -> Charge | None:
         """The charge that the stage's result in the release came from."""
-        found = self.run.ranks.from_leader(lambda: PRODUCTS[stage].digest_in(self.run.folder.release))
+        found = self.run.ranks.from_leader(lambda: self.products[stage].digest_in(self.run.folder.release))
         matching = [charge for charge in self.charges(stage) if found and charge.output == found]
-        return max(matching, key=lambda charge: (charge.run == self.run_id, charge.id), default=None)
+        # A learner that finds no evidence returns its prior, so several charges may have one result.
+        ours = (self.run_id, self.run.lender)
+        return max(matching, key=lambda charge: (charge.run in ours, charge.id), default=None)
 
     def charges_after(self, stage: str) -> list[Charge]:
         """Those behind the release's results of the later stages."""
