@@ -17,6 +17,15 @@ Optimizer = Literal["adam", "sgd"]
 Augmentation = Literal["none", "jitter", "jitter_flip"]
 WeightTable = dict[str, Weight] | dict[str, dict[str, Weight]]
 
+_TEXT_KEYS = ("model.max_length", "model.vocab_size", "mixture.clusters", "mixture.chunk_size")
+_IMAGE_KEYS = (
+    "private.classes",
+    "model.image_size",
+    "pretrain.augmentation",
+    "finetune.augmentation",
+    "finetune.class_weights",
+)
+
 
 class Privacy(Section):
     epsilon: Epsilon
@@ -53,17 +62,25 @@ class Mixture(Section):
     """The learner's steps: `adaptive` follows the noise level; `published` is plain clipped DP-SGD, for comparison."""
     max_repeats: Positive | None = None
     """Pretraining passes over no set of public records more often than this."""
+    clusters: Annotated[int, Field(ge=2, le=10_000)] | None = None
+    """Cut all public text into chunks and group them into this many clusters, which replace the sets as sources."""
+    chunk_size: Annotated[int, Field(ge=2, le=65_536)] | None = None
+    """The tokens in a chunk that is clustered. Left out, `model.max_length`."""
 
 
 class Model(Section):
     name: Text
-    """A timm model, a transformers model, a model's folder, `resnet9`, `resnet9_3d`, or `module:factory`."""
+    """A timm or transformers model, its folder, `resnet9`, `resnet9_3d`, a text architecture (`gpt2`), or `module:factory`."""
     pretrained: bool | None = None
     """Start from the named model's weights. Left out, true for a folder, a Hub id or a timm name with a tag."""
     image_size: Annotated[int, Field(ge=1, le=4096)] | None = None
     """Images are resized to this many pixels a side. Left out, the model's own size, or 64 if it has none."""
+    max_length: Annotated[int, Field(ge=2, le=1_048_576)] = 128
+    """Text is cut into windows of this many tokens."""
+    vocab_size: Annotated[int, Field(ge=257, le=1_048_576)] | None = None
+    """Train a tokenizer of this size on the public text. Left out, the model's own, or 8,192 for an architecture."""
     args: Arguments = Field(default={})
-    """Arguments for the model's constructor, such as `{in_chans: 1}` or `{norm_layer: groupnorm}`."""
+    """Arguments for the model's constructor, such as `{in_chans: 1}`, or a language model's config: `{n_layer: 2}`."""
 
     @model_validator(mode="before")
     @classmethod
@@ -76,11 +93,11 @@ class Model(Section):
 
 class Proxies(Section):
     kind: Text | None = None
-    """`probe`, `network` or `module:factory`. Left out, `probe` for a pretrained model and otherwise `network`."""
+    """`probe`, `network` or `module:factory`. Left out, `probe` for a pretrained model and otherwise `network`. For text, `ngram` (the default) or `transformer`."""
     steps: Count = 300
     """Training steps of a trained proxy."""
     args: Arguments = Field(default={})
-    """Arguments for the proxy: `{width: 16}` for `network`, or those of your factory."""
+    """Arguments for the proxy: `{width: 16}` for `network`, `{order: 2}` for `ngram`, `{n_embd: 64}` for `transformer`, or those of your factory."""
 
 
 class Pretrain(Section):
@@ -100,7 +117,7 @@ class Pretrain(Section):
 
 class Finetune(Section):
     method: Literal["full", "head", "lora"] | None = None
-    """Train all parameters, only the head (on cached features), or low-rank adapters. Left out, `head` for images."""
+    """Train all parameters, only the head (on cached features), or low-rank adapters. Left out, `head` for images and `full` for text."""
     steps: Count = 50
     """DP-SGD steps."""
     sample_rate: Annotated[float, Field(gt=0, le=1)] = 0.25
@@ -120,7 +137,7 @@ class Finetune(Section):
     augmentations: Count = 1
     """Augmented copies of each record, averaged before clipping."""
     max_records_per_unit: Count | None = None
-    """A step draws at most this many of a unit's records. It saves time and leaves the guarantee as it is."""
+    """A step draws at most this many of a unit's records. It saves time and leaves the guarantee as it is. For text it counts windows, and is 4 if left out."""
     head_learning_rate: Positive | None = None
     """A step size for the head alone, under `full` or `lora`."""
     head_clip_share: Fraction | None = None
@@ -136,8 +153,6 @@ class Finetune(Section):
     def _settings_apply(self) -> Self:
         if self.augmentations > 1 and self.augmentation == "none":
             raise ValueError("augmentations above 1 needs an augmentation, such as jitter")
-        if self.method in (None, "head") and (self.head_clip_share or self.head_learning_rate):
-            raise ValueError("head_clip_share and head_learning_rate need method full or lora")
         return self
 
 
@@ -155,8 +170,8 @@ class Compute(Section):
 class Config(Section):
     """One run, from the data to the released model."""
 
-    task: Literal["binary", "multiclass", "multilabel"]
-    """What the model predicts."""
+    task: Literal["binary", "multiclass", "multilabel", "causal_lm"]
+    """What the model predicts: an image's labels, or under `causal_lm` a text's next token."""
     output: Path
     """The run's folder."""
     seed: Annotated[int, Field(ge=0, lt=2**63)] = 0
@@ -197,8 +212,26 @@ class Config(Section):
         return 0.0 if self.private.test else self.split.test
 
     @model_validator(mode="after")
+    def _keys_suit_the_task(self) -> Self:
+        is_text, settings = self.task == "causal_lm", self.finetune
+        for key in _IMAGE_KEYS if is_text else _TEXT_KEYS:
+            name, _, field = key.partition(".")
+            section = getattr(self, name)
+            if getattr(section, field) != type(section).model_fields[field].default:
+                raise ValueError(f"{key}: it does not apply to a {self.task} task")
+        method = settings.method or ("full" if is_text else "head")
+        if method == "head" and (settings.head_clip_share or settings.head_learning_rate):
+            raise ValueError("finetune: head_clip_share and head_learning_rate need method full or lora")
+        if self.model.vocab_size and self.model.pretrained:
+            raise ValueError("model.vocab_size: a pretrained model needs its own tokenizer; leave this out")
+        if self.mixture.chunk_size and not self.mixture.clusters:
+            raise ValueError("mixture.chunk_size: it needs mixture.clusters")
+        return self
+
+    @model_validator(mode="after")
     def _sections_agree(self) -> Self:
-        fewest, most = {"binary": (1, 1), "multiclass": (2, math.inf), "multilabel": (1, math.inf)}[self.task]
+        counts = {"binary": (1, 1), "multiclass": (2, math.inf), "multilabel": (1, math.inf)}
+        fewest, most = counts.get(self.task, (0, 0))
         if not fewest <= len(self.private.classes) <= most:
             wanted = "exactly one, the positive class" if most == 1 else f"at least {fewest}"
             raise ValueError(f"private.classes: a {self.task} task declares {wanted}")

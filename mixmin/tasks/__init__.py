@@ -11,4 +11,8 @@ def task_class(name: str) -> type[Task]:
         from mixmin.tasks.images.task import ImageTask
 
         return ImageTask
+    if name == "causal_lm":
+        from mixmin.tasks.text.task import TextTask
+
+        return TextTask
     raise InputError(f"there is no task {name!r}; a newer mixmin may have it")

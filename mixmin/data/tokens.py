@@ -1,0 +1,215 @@
+"""Documents as tokens, in a memory-mapped cache. Each document is tokenized by itself."""
+
+from __future__ import annotations
+
+import hashlib
+import math
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
+from tokenizers import Tokenizer
+
+import mixmin
+from mixmin.config.data import Data, Public
+from mixmin.data.disk_array import Rows
+from mixmin.data.documents import Document, read_documents
+from mixmin.data.files import named_files, walk
+from mixmin.data.records import Records, texts
+from mixmin.errors import InputError
+from mixmin.storage import cached, digest, read_json, write_json
+from proxies.text import PAD, Windows
+
+_CACHE_FORMAT = 1
+_CHARACTERS_AT_ONCE = 2**18
+
+
+@dataclass(frozen=True)
+class Vocabulary:
+    """A tokenizer, with the tokens that open and close a document."""
+
+    tokenizer: Tokenizer
+    first: int
+    last: int
+
+    @classmethod
+    def of(cls, serialised: str, first: int, last: int) -> Vocabulary:
+        tokenizer = Tokenizer.from_str(serialised)
+        tokenizer.no_padding()
+        tokenizer.no_truncation()
+        # A text that spells out the closing token is still one text.
+        tokenizer.encode_special_tokens = True
+        return cls(tokenizer, first, last)
+
+    @cached_property
+    def size(self) -> int:
+        return int(max(self.tokenizer.get_vocab().values())) + 1
+
+    @cached_property
+    def digest(self) -> str:
+        return digest(self.tokenizer.to_str(), self.first, self.last)
+
+    def encode(self, documents: Iterable[Document]) -> Iterator[tuple[Document, list[int]]]:
+        for batch in _in_batches(documents):
+            encoded = self.tokenizer.encode_batch_fast([one.text for one in batch], add_special_tokens=False)
+            for document, encoding in zip(batch, encoded, strict=True):
+                yield document, [self.first, *encoding.ids, self.last]
+
+
+class TokenStore:
+    """Documents end to end. Where one token both closes and opens, neighbours share it."""
+
+    def __init__(self, folder: Path) -> None:
+        header = read_json(folder / "header.json")
+        try:
+            self.tokens = np.memmap(folder / "tokens.bin", header["dtype"], "r", shape=(header["length"],))
+            self.bounds: Rows = np.load(folder / "bounds.npy")
+            """[documents, 2]: where each starts, and where it stops."""
+        except (OSError, ValueError, EOFError) as error:
+            raise InputError(
+                f"the cache {folder} is damaged; delete it, and it will be made again"
+            ) from error
+        self.digest: str = header["digest"]
+        self.groups: dict[str, list[int]] = header["groups"]
+        """The documents with each value of the column that the set is split by."""
+
+    def read(self, starts: Rows, stops: Rows, length: int) -> Windows:
+        """These stretches, padded to `length`."""
+        places = starts[:, None] + np.arange(length)
+        found = self.tokens[np.minimum(places, len(self.tokens) - 1)].astype(np.int64)
+        return np.where(places < stops[:, None], found, PAD)
+
+    def documents(self, rows: Iterable[int], vocabulary: Vocabulary) -> Iterator[str]:
+        for start, stop in (self.bounds[row] for row in rows):
+            yield vocabulary.tokenizer.decode(self.tokens[start:stop].tolist())
+
+
+Texts = Records[TokenStore]
+
+
+@dataclass(frozen=True)
+class RecordWindows:
+    """Each record cut into windows that overlap by a token, so that every token is predicted once.
+
+    No window holds two records, and so none holds two units' text.
+    """
+
+    store: TokenStore
+    length: int
+    records: Rows
+    """For each window, its record's place among the records."""
+    starts: Rows
+    stops: Rows
+
+    @classmethod
+    def of(cls, records: Texts, length: int) -> RecordWindows:
+        starts, stops = records.store.bounds[records.rows].T
+        counts = -((starts + 1 - stops) // (length - 1))
+        owners = np.repeat(np.arange(len(records)), counts)
+        turns = np.arange(len(owners)) - (np.cumsum(counts) - counts)[owners]
+        firsts = starts[owners] + turns * (length - 1)
+        return cls(records.store, length, owners, firsts, np.minimum(firsts + length, stops[owners]))
+
+    def __len__(self) -> int:
+        return len(self.records)
+
+    def __getitem__(self, rows: Rows, /) -> Windows:
+        return self.store.read(self.starts[rows], self.stops[rows], self.length)
+
+
+def read_texts(spec: Data, vocabulary: Vocabulary, cache: Path, *, keep: Sequence[str] = ()) -> Texts:
+    """Read and check every document, and tokenize them unless `cache` has them."""
+    contents, ids = [], []
+    attributes: dict[str, list[str]] = {column: [] for column in keep}
+    for document in read_documents(spec, cache, keep=keep):
+        contents.append(_content(document))
+        ids.append(document.unit or "")
+        for column, values in attributes.items():
+            values.append(document.attributes[column])
+
+    def read_again() -> Iterator[Document]:
+        """A file that changed meanwhile would put one unit's text under another's id."""
+        again = read_documents(spec, cache)
+        for content in contents:
+            if (document := next(again, None)) is None or _content(document) != content:
+                raise InputError(f"{spec.path} changed while it was being read")
+            yield document
+
+    folder = cache / "tokens" / digest(_CACHE_FORMAT, vocabulary.digest, contents)
+    cached(folder, lambda partial: _write(partial, read_again(), vocabulary))
+    return Records(
+        store=TokenStore(folder),
+        rows=np.arange(len(contents)),
+        contents=texts(contents),
+        ids=texts(ids) if spec.unit else None,
+        labels=np.empty((len(contents), 0), dtype=np.int8),
+        attributes={column: texts(values) for column, values in attributes.items()},
+    )
+
+
+def read_public_tokens(spec: Public, vocabulary: Vocabulary, cache: Path) -> TokenStore:
+    """No more is read than `max_tokens` needs, and nothing while the cache holds it."""
+
+    def build(folder: Path) -> None:
+        documents = read_documents(spec, cache, keep=[spec.split_by] if spec.split_by else [])
+        _write(folder, documents, vocabulary, spec.max_tokens or math.inf, spec.split_by)
+
+    return TokenStore(
+        cached(cache / "tokens" / digest(_CACHE_FORMAT, vocabulary.digest, public_version(spec)), build)
+    )
+
+
+def public_version(spec: Public) -> str:
+    """Tells whether a cache still holds this set, without reading or downloading it."""
+    path, files = Path(spec.path), []
+    if path.is_absolute() or path.exists():
+        for file in walk(path) if path.is_dir() else named_files(path):
+            status = file.stat()
+            files.append([str(file), status.st_size, status.st_mtime_ns, status.st_ctime_ns])
+    return digest(mixmin.__version__, spec.model_dump(mode="json", exclude_defaults=True), files)
+
+
+def _write(
+    folder: Path,
+    documents: Iterable[Document],
+    vocabulary: Vocabulary,
+    max_tokens: float = math.inf,
+    group_by: str | None = None,
+) -> None:
+    dtype = np.dtype("<u2" if vocabulary.size <= 2**16 else "<u4")
+    whole, length, bounds = hashlib.sha256(), 0, []
+    groups: dict[str, list[int]] = {}
+    with (folder / "tokens.bin").open("wb") as file:
+        for row, (document, tokens) in enumerate(vocabulary.encode(documents)):
+            shared = int(length > 0 and vocabulary.first == vocabulary.last)
+            new: NDArray[np.integer] = np.array(tokens, dtype)[shared:][
+                : int(min(max_tokens - length, 2**62))
+            ]
+            file.write(new.tobytes())
+            whole.update(new.tobytes())
+            bounds += [length - shared, length := length + len(new)]
+            if group_by:
+                groups.setdefault(document.attributes[group_by], []).append(row)
+            if length >= max_tokens:
+                break
+    np.save(folder / "bounds.npy", np.array(bounds, dtype=np.int64).reshape(-1, 2))
+    header = {"format": 1, "dtype": dtype.str, "length": length, "groups": groups}
+    write_json(folder / "header.json", header | {"digest": digest(whole.digest(), groups)})
+
+
+def _in_batches(documents: Iterable[Document]) -> Iterator[list[Document]]:
+    batch, characters = [], 0
+    for document in documents:
+        batch.append(document)
+        characters += len(document.text)
+        if characters >= _CHARACTERS_AT_ONCE:
+            yield batch
+            batch, characters = [], 0
+    yield batch
+
+
+def _content(document: Document) -> str:
+    return hashlib.sha256(document.text.encode()).hexdigest()[:32]

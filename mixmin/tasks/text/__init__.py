@@ -1,0 +1,1 @@
+"""Causal language models, with a guarantee for all that one user wrote."""

@@ -1,0 +1,163 @@
+"""Starting, saving and loading a language model. transformers takes seconds to import, so it is imported late."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from mixmin.config.schema import Model
+from mixmin.data.tokens import Vocabulary
+from mixmin.errors import InputError, suggest
+from mixmin.models.families import explained
+from mixmin.models.names import DESCRIPTION, import_factory, local_folder, names_code
+from mixmin.storage import read_json, write_json
+
+TASK = "causal_lm"
+
+_USUAL_VOCAB_SIZE = 8192
+
+
+@dataclass(frozen=True)
+class LanguageModel:
+    network: Any
+    """A causal language model of transformers, without dropout."""
+    tokenizer: Any
+    max_length: int
+
+
+def new_vocab_size(spec: Model) -> int | None:
+    """The size of the tokenizer to train, or None where the model brings its own."""
+    return spec.vocab_size or (_USUAL_VOCAB_SIZE if _is_architecture(spec) else None)
+
+
+def published_vocabulary(spec: Model) -> Vocabulary:
+    return vocabulary_of(_published_tokenizer(spec))
+
+
+def vocabulary_of(tokenizer: Any) -> Vocabulary:
+    first, last = tokenizer.bos_token_id, tokenizer.eos_token_id
+    if last is None or not hasattr(tokenizer, "backend_tokenizer"):
+        raise InputError("model.name: its tokenizer needs a tokenizer.json, and a token that ends a text")
+    return Vocabulary.of(tokenizer.backend_tokenizer.to_str(), last if first is None else first, last)
+
+
+def start_model(spec: Model, vocabulary: Vocabulary) -> LanguageModel:
+    is_new = new_vocab_size(spec) is not None
+    with explained(f"model: cannot build {spec.name}"):
+        tokenizer = _wrapped(vocabulary, spec.max_length) if is_new else _published_tokenizer(spec)
+        sizes = _sizes(vocabulary) if is_new else {}
+        if names_code(spec.name):
+            network = _from_factory(spec, sizes)[0]
+        elif _is_architecture(spec):
+            network = new_network(spec.name, spec.args, vocabulary, spec.max_length)
+        elif spec.pretrained:
+            network = _from_pretrained(spec.name, **spec.args)
+        else:
+            settings = _library().AutoConfig.from_pretrained(spec.name, trust_remote_code=False)
+            network = _from_config(settings.model_type, settings.to_diff_dict() | spec.args | sizes)
+    positions = getattr(network.config, "max_position_embeddings", None) or spec.max_length
+    if positions < spec.max_length:
+        raise InputError(
+            f"model.max_length: it is {spec.max_length}, and the model has {positions} positions"
+        )
+    if network.get_input_embeddings().num_embeddings < vocabulary.size:
+        raise InputError(f"model: it has fewer embeddings than its tokenizer's {vocabulary.size} tokens")
+    return LanguageModel(network.eval(), tokenizer, spec.max_length)
+
+
+def new_network(architecture: str, args: Mapping[str, Any], vocabulary: Vocabulary, length: int) -> Any:
+    from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES as KNOWN
+
+    if architecture not in KNOWN:
+        raise InputError(
+            f"model.name: transformers has no causal architecture {architecture!r}; "
+            f"{suggest(architecture, list(KNOWN))}"
+        )
+    usual = _library().AutoConfig.for_model(architecture)
+    # A config takes any key, so a misspelt size would silently give a model of billions of parameters.
+    if unknown := [key for key in args if not hasattr(usual, key)]:
+        raise InputError(
+            f"args: {architecture} has no setting {unknown[0]!r}; {suggest(unknown[0], list(usual.to_dict()))}"
+        )
+    positions = usual.attribute_map.get("max_position_embeddings", "max_position_embeddings")
+    return _from_config(architecture, {positions: length, **args, **_sizes(vocabulary)})
+
+
+def save_model(model: LanguageModel, folder: Path) -> None:
+    model.network.save_pretrained(folder)
+    model.tokenizer.save_pretrained(folder)
+    write_json(folder / DESCRIPTION, {"format": 1, "task": TASK, "max_length": model.max_length})
+
+
+def load_model(folder: Path) -> LanguageModel:
+    description = read_json(folder / DESCRIPTION)
+    with explained(f"cannot load the language model in {folder}"):
+        network = _from_pretrained(str(folder))
+        return LanguageModel(network.eval(), _tokenizer_in(str(folder)), description["max_length"])
+
+
+def _is_architecture(spec: Model) -> bool:
+    return not (spec.pretrained or names_code(spec.name) or "/" in spec.name or local_folder(spec.name))
+
+
+def _sizes(vocabulary: Vocabulary) -> dict[str, Any]:
+    return {
+        "vocab_size": vocabulary.size,
+        "bos_token_id": vocabulary.first,
+        "eos_token_id": vocabulary.last,
+        "pad_token_id": None,
+    }
+
+
+def _wrapped(vocabulary: Vocabulary, max_length: int) -> Any:
+    first, last = map(vocabulary.tokenizer.id_to_token, (vocabulary.first, vocabulary.last))
+    return _library().PreTrainedTokenizerFast(
+        tokenizer_object=vocabulary.tokenizer, bos_token=first, eos_token=last, model_max_length=max_length
+    )
+
+
+def _published_tokenizer(spec: Model) -> Any:
+    with explained(f"model: cannot load the tokenizer of {spec.name}"):
+        return _from_factory(spec, {})[1] if names_code(spec.name) else _tokenizer_in(spec.name)
+
+
+def _from_factory(spec: Model, sizes: Mapping[str, Any]) -> tuple[Any, Any]:
+    """Given `vocab_size` and the special tokens it returns a model, and otherwise a model and its tokenizer."""
+    made = import_factory(spec.name, "model.name")(**sizes, **spec.args)
+    if isinstance(made, tuple) == bool(sizes):
+        raise InputError(
+            "model.name: a factory returns (model, tokenizer), or the model alone where model.vocab_size is set"
+        )
+    network, tokenizer = (made, None) if sizes else made
+    if type(network) is not getattr(_library(), type(network).__name__, None):
+        raise InputError(
+            f"model.name: the factory gives a {type(network).__name__}, which from_pretrained could not load "
+            "again; return one of transformers' own causal language models"
+        )
+    return network.float(), tokenizer
+
+
+def _from_config(architecture: str, settings: Mapping[str, Any]) -> Any:
+    library = _library()
+    config = library.AutoConfig.for_model(**{**settings, "model_type": architecture})
+    return library.AutoModelForCausalLM.from_config(config, trust_remote_code=False, dtype="float32")
+
+
+def _from_pretrained(name: str, **args: Any) -> Any:
+    return _library().AutoModelForCausalLM.from_pretrained(
+        name, use_safetensors=True, trust_remote_code=False, dtype="float32", **args
+    )
+
+
+def _tokenizer_in(name: str) -> Any:
+    return _library().AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+
+
+def _library() -> Any:
+    import transformers
+
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
+    return transformers

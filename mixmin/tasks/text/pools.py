@@ -1,0 +1,63 @@
+"""The public text of a source, as the windows that proxies and pretraining read."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from mixmin.data.disk_array import Rows
+from mixmin.data.tokens import TokenStore
+from proxies.text import PAD, Windows
+
+
+class Corpus:
+    """The tokens of all public sets, numbered through."""
+
+    def __init__(self, stores: Sequence[TokenStore]) -> None:
+        self.stores = stores
+        self.offsets: Rows = np.cumsum([0, *(len(store.tokens) for store in stores)])
+
+    def sets_of(self, places: Rows) -> Rows:
+        return np.searchsorted(self.offsets, places, side="right") - 1
+
+    def __getitem__(self, places: Rows) -> Rows:
+        sets, tokens = self.sets_of(places), np.empty_like(places)
+        for index in np.flatnonzero(np.bincount(sets.ravel())):
+            own = sets == index
+            tokens[own] = self.stores[index].tokens[places[own] - self.offsets[index]]
+        return tokens
+
+
+@dataclass(frozen=True)
+class Pool:
+    """Stretches of the corpus, joined and cut into windows of `length` tokens."""
+
+    corpus: Corpus
+    starts: Rows
+    stops: Rows
+    length: int
+
+    @cached_property
+    def _ends(self) -> Rows:
+        return np.cumsum(self.stops - self.starts)
+
+    @cached_property
+    def tokens_by_set(self) -> Rows:
+        counts = np.bincount(
+            self.corpus.sets_of(self.starts), self.stops - self.starts, len(self.corpus.stores)
+        )
+        return counts.astype(np.int64)
+
+    def __len__(self) -> int:
+        """Tokens that fill no window are left out, unless they are all there is."""
+        return max(1, int(self._ends[-1]) // self.length)
+
+    def __getitem__(self, rows: Rows, /) -> Windows:
+        wanted = rows[:, None] * self.length + np.arange(self.length)
+        inside = np.minimum(wanted, self._ends[-1] - 1)
+        stretches = np.searchsorted(self._ends, inside, side="right")
+        tokens = self.corpus[self.stops[stretches] - (self._ends[stretches] - inside)]
+        return np.where(wanted == inside, tokens, PAD)

@@ -1,0 +1,119 @@
+"""The sources of a text mixture: whole sets, parts of them, or clusters. No private data comes near them."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from mixmin.config.schema import Config
+from mixmin.data.disk_array import Rows
+from mixmin.data.sources import MAX_SOURCES, SINGLE_OUTPUT, Sources, Weights
+from mixmin.data.tokens import TokenStore, Vocabulary, read_public_tokens
+from mixmin.errors import InputError
+from mixmin.models.families import explained
+from mixmin.progress import log
+from mixmin.storage import cached, digest, read_json, write_json
+from mixmin.tasks.text.clusters import cluster
+from mixmin.tasks.text.pools import Corpus, Pool
+from mixmin.tasks.text.words import typical_words
+
+_CACHE_FORMAT = 1
+_WORDS_IN_A_NAME = 3
+
+
+@dataclass(frozen=True)
+class TextSources:
+    sets: Mapping[str, TokenStore]
+    pools: Mapping[str, Pool]
+    """By the name of the source."""
+    digest: str
+    words: Mapping[str, list[str]] = field(default_factory=dict)
+    """Of each cluster."""
+
+    @cached_property
+    def sources(self) -> Sources:
+        offered = np.ones((1, len(self.pools)), dtype=np.bool_)
+        sizes = np.array([len(pool) for pool in self.pools.values()])
+        return replace(Sources.unsized([SINGLE_OUTPUT], list(self.pools), offered), pool_sizes=sizes)
+
+    def describe(self, weights: Weights) -> dict[str, Any]:
+        tokens = np.array([pool.tokens_by_set for pool in self.pools.values()])
+        shares = tokens / tokens.sum(axis=1, keepdims=True)
+        by_set = {"by_set": dict(zip(self.sets, (weights[0] @ shares).tolist(), strict=True))}
+        clusters = {
+            name: {"words": words, "tokens": int(tokens[row].sum()), "sets": self._origins(shares[row])}
+            for row, (name, words) in enumerate(self.words.items())
+        }
+        return by_set | ({"clusters": clusters} if clusters else {})
+
+    def _origins(self, shares: Weights) -> dict[str, float]:
+        names = list(self.sets)
+        return {
+            names[at]: round(float(shares[at]), 4) for at in np.argsort(-shares, kind="stable") if shares[at]
+        }
+
+
+def text_sources(config: Config, vocabulary: Vocabulary, cache: Path) -> TextSources:
+    length, mixture = config.model.max_length, config.mixture
+    # Sorted, so that the order in which a config lists the sets changes nothing.
+    sets = {name: read_public_tokens(spec, vocabulary, cache) for name, spec in sorted(config.public.items())}
+    corpus = Corpus(list(sets.values()))
+    contents = digest(vocabulary.digest, {name: store.digest for name, store in sets.items()})
+    if mixture.clusters is None:
+        return TextSources(sets, _named_pools(sets, corpus, length), digest(contents, length))
+
+    size = mixture.chunk_size or length
+    ranges = zip(corpus.offsets[:-1], corpus.offsets[1:], strict=True)
+    starts = np.concatenate([np.arange(start, stop - size + 1, size) for start, stop in ranges])
+    if len(starts) < mixture.clusters:
+        raise InputError(
+            f"mixture.clusters: the public text has only {len(starts):,} chunks of {size} tokens; "
+            "ask for fewer clusters, or a smaller mixture.chunk_size"
+        )
+    labels, words = _clusters(
+        Pool(corpus, starts, starts + size, size),
+        mixture.clusters,
+        vocabulary,
+        cache / "clusters" / digest(_CACHE_FORMAT, contents, size, mixture.clusters),
+    )
+    # Weights that were learned for other clusters then name sources that do not exist, and are refused.
+    names = ["-".join([f"cluster{index}", *own[:_WORDS_IN_A_NAME]]) for index, own in enumerate(words)]
+    pools = {
+        name: Pool(corpus, starts[members], starts[members] + size, length)
+        for name, members in zip(names, _members(labels), strict=True)
+    }
+    identity = digest(contents, length, size, labels.astype("<i4").tobytes())
+    return TextSources(sets, pools, identity, dict(zip(names, words, strict=True)))
+
+
+def _named_pools(sets: Mapping[str, TokenStore], corpus: Corpus, length: int) -> dict[str, Pool]:
+    pools = {}
+    for (name, store), offset in zip(sets.items(), corpus.offsets, strict=False):
+        bounds = {f"{name}/{value}": store.bounds[rows] for value, rows in sorted(store.groups.items())}
+        for source, own in (bounds or {name: np.array([[0, len(store.tokens)]])}).items():
+            pools[source] = Pool(corpus, own[:, 0] + offset, own[:, 1] + offset, length)
+    if len(pools) > MAX_SOURCES:
+        raise InputError(f"public: split_by gives {len(pools):,} sources, and the limit is {MAX_SOURCES:,}")
+    return pools
+
+
+def _clusters(chunks: Pool, count: int, vocabulary: Vocabulary, folder: Path) -> tuple[Rows, list[list[str]]]:
+    def build(partial: Path) -> None:
+        log.info("Clustering %s chunks of public text", f"{len(chunks):,}")
+        labels = cluster(chunks, count, vocabulary.size)
+        np.save(partial / "labels.npy", labels.astype(np.int32))
+        words = typical_words(chunks, _members(labels), vocabulary)
+        write_json(partial / "words.json", {"format": 1, "words": words})
+
+    cached(folder, build)
+    with explained(f"the cache {folder} is damaged; delete it, and it will be made again"):
+        return np.load(folder / "labels.npy"), read_json(folder / "words.json")["words"]
+
+
+def _members(labels: Rows) -> list[Rows]:
+    return np.split(np.argsort(labels, kind="stable"), np.cumsum(np.bincount(labels))[:-1])

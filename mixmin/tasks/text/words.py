@@ -1,0 +1,40 @@
+"""The words by which a reader can tell what a cluster holds."""
+
+from __future__ import annotations
+
+import math
+import re
+from collections import Counter
+from collections.abc import Sequence
+
+import numpy as np
+
+from mixmin.data.disk_array import Rows
+from mixmin.data.tokens import Vocabulary
+from mixmin.tasks.text.pools import Pool
+
+_NUM_WORDS = 10
+_TOKENS_READ = 8192
+_WORD = re.compile(r"[^\W\d_]{3,20}")
+
+
+def typical_words(chunks: Pool, clusters: Sequence[Rows], vocabulary: Vocabulary) -> list[list[str]]:
+    """For each cluster, the words that add most to its divergence from all clusters together."""
+    counts = []
+    for members in clusters:
+        size = min(len(members), _TOKENS_READ // chunks.length + 1)
+        sample = chunks[members[np.arange(size) * len(members) // size]]
+        texts = vocabulary.tokenizer.decode_batch(sample.tolist())
+        counts.append(Counter(_WORD.findall(" ".join(texts).casefold())))
+    everywhere: Counter[str] = Counter()
+    for own in counts:
+        everywhere.update(own)
+    return [_most_telling(own, everywhere, everywhere.total()) for own in counts]
+
+
+def _most_telling(own: Counter[str], everywhere: Counter[str], total: int) -> list[str]:
+    scale = total / max(own.total(), 1)
+    gains = {
+        word: round(count * math.log(scale * count / everywhere[word]), 6) for word, count in own.items()
+    }
+    return sorted(gains, key=lambda word: (-gains[word], word))[:_NUM_WORDS]
