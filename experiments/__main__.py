@@ -4,7 +4,16 @@ import argparse
 import importlib
 import sys
 
+from mixmin.errors import InputError
+
 STUDIES = {
+    "architectures": "seven bodies under a private head, on chest X-rays",
+    "baselines": "every way of choosing a mixture, on chest X-rays or on your own config",
+    "composition": "parallel against sequential composition, by units and share",
+    "hospitals": "pneumonia, trained at one hospital and tested at the other",
+    "proxy_budget": "how long a trained proxy has to train",
+    "rare": "rare targets that are not among the sources, on Fashion-MNIST",
+    "recipe": "from the published recipe to our defaults, one departure at a time",
     "learner": "how close the private weights come to the optimum, on Fashion-MNIST",
     "speed": "the time and memory of a private step, beside a plain one and Opacus's",
 }
@@ -13,12 +22,15 @@ STUDIES = {
 def main() -> None:
     parser = argparse.ArgumentParser(
         prog="python -m experiments",
-        epilog="\n".join(f"  {name:<12} {summary}" for name, summary in STUDIES.items()),
+        epilog="\n".join(f"  {name:<14} {summary}" for name, summary in STUDIES.items()),
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
     parser.add_argument("name", choices=STUDIES, help="the study; add --help after it for its options")
     name = parser.parse_args(sys.argv[1:2]).name
-    importlib.import_module(f"experiments.{name}").main(sys.argv[2:])
+    try:
+        importlib.import_module(f"experiments.{name}").main(sys.argv[2:])
+    except InputError as error:
+        parser.exit(2, f"error: {error}\n")
 
 
 if __name__ == "__main__":
