@@ -8,33 +8,28 @@ if __name__ == "__main__":  # Before the imports, so that help and mistakes are 
 from typing import Any
 
 from mixmin.errors import InputError
-from mixmin.evaluation.measure import Scored
+from mixmin.evaluation.assessment import assess
+from mixmin.evaluation.release import release_metrics
 from mixmin.runs.account import Account
-from mixmin.runs.folder import MODEL
 from mixmin.runs.run import ConfigLike, open_run
-from mixmin.storage import write_json
 
 __all__ = ["evaluate"]
 
 
-def evaluate(config: ConfigLike) -> dict[str, Any]:
-    """Write private/evaluation.json, and return what it holds. It is outside the guarantee.
+def evaluate(config: ConfigLike, *, rerun: bool = False) -> dict[str, Any]:
+    """Write private/evaluation.json, and return what it holds. It is exact, and outside the guarantee.
+
+    With `evaluation.release`, also write the release's metrics.json, which is noisy and inside it.
 
     Args:
         config: a `Config`, or the path of its file.
+        rerun: release the metrics again, with new noise and a new charge.
     """
     with open_run(config) as run:
-        if not (run.folder.release / MODEL).exists():
-            raise InputError(f"there is no model at {run.folder.release / MODEL}; `mixmin run` makes one")
+        if rerun and not run.config.evaluation.release:
+            raise InputError("--rerun draws the released metrics again, and needs --release")
         account = Account(run)
-        records = account.test_records()
-        if not len(records):
-            raise InputError("there are no test records; they come from split.test or private.test")
-        units, owners = records.units()
-        outputs = run.task.apply(run.task.load(run.folder.release / MODEL), records)
-        entries, _ = run.task.measure.assess(
-            Scored(outputs, records.labels, owners, len(units)), None, run.config.evaluation.resamples
-        )
-        result = {"format": 1, "private": account.is_private, "num_units": len(units), **entries}
-        run.ranks.from_leader(lambda: write_json(run.folder.private / "evaluation.json", result))
-        return result
+        evaluation = assess(account)
+        if run.config.evaluation.release:
+            release_metrics(account, rerun=rerun)
+        return evaluation

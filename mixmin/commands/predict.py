@@ -10,8 +10,8 @@ from mixmin.config.schema import Compute
 from mixmin.errors import InputError
 from mixmin.models.names import DESCRIPTION
 from mixmin.progress import log
-from mixmin.runs.folder import MODEL, STATEMENT, RunFolder
-from mixmin.storage import read_json, spreadsheet_text
+from mixmin.runs.folder import METRICS, MODEL, STATEMENT, RunFolder
+from mixmin.storage import digest_files, read_json, spreadsheet_text
 
 
 def main(parser: argparse.ArgumentParser, argv: Sequence[str]) -> None:
@@ -22,10 +22,16 @@ def main(parser: argparse.ArgumentParser, argv: Sequence[str]) -> None:
         "--model", type=Path, metavar="FOLDER", help="a released model, in place of the config's"
     )
     parser.add_argument("--out", type=Path, metavar="FILE", help="write the CSV here, not to the terminal")
+    parser.add_argument(
+        "--threshold",
+        choices=("balanced", "sensitive", "specific"),
+        help="the released thresholds by which to say yes or no; left out, balanced if any were released",
+    )
     config, options = parse_with_optional_config(parser, argv)
     folder = _model_folder(options.model or (config and RunFolder.of(config).release / MODEL))
     if (folder / STATEMENT).exists() and not read_json(folder / STATEMENT)["private"]:
         log.warning("this model is NOT PRIVATE")
+    thresholds = _released_thresholds(folder, options.threshold)
     from mixmin.tasks import task_class
     from mixmin.training.ranks import Ranks
 
@@ -33,6 +39,8 @@ def main(parser: argparse.ArgumentParser, argv: Sequence[str]) -> None:
     rows = list(
         task_class(read_json(folder / DESCRIPTION)["task"]).predict(folder, options.inputs, config, ranks)
     )
+    for row in rows:
+        row |= {f"{name} flagged": "yes" if row[name] >= cut else "no" for name, cut in thresholds.items()}
     if ranks.leads:
         with (
             options.out.open("w", newline="", encoding="utf-8")
@@ -45,6 +53,25 @@ def main(parser: argparse.ArgumentParser, argv: Sequence[str]) -> None:
                     for value in values
                 ]
                 csv.writer(file, lineterminator="\n").writerow(cells)
+
+
+def _released_thresholds(folder: Path, point: str | None) -> dict[str, float]:
+    """By class, from the metrics beside the model, if they were measured on this very model."""
+    path = folder.parent / METRICS
+    released = read_json(path) if path.exists() else None
+    classes = released.get("classes", {}) if released and released["model"] == digest_files(folder) else {}
+    thresholds = {
+        name: own["thresholds"][point or "balanced"]["threshold"]
+        for name, own in classes.items()
+        if own["thresholds"]
+    }
+    if point and not classes:
+        raise InputError(
+            f"--threshold: {path} has none for this model; `mixmin evaluate --release` makes them"
+        )
+    if drowned := [name for name in classes if name not in thresholds]:
+        log.warning("too few test cases to release a threshold, so no yes or no for: %s", ", ".join(drowned))
+    return thresholds
 
 
 def _model_folder(named: Path | None) -> Path:

@@ -2,15 +2,44 @@
 
 from __future__ import annotations
 
-from typing import Annotated
+from itertools import pairwise
+from typing import Annotated, Any
 
-from pydantic import Field
+from pydantic import AfterValidator, BeforeValidator, Field
 
-from mixmin.config.section import Section
+from mixmin.config.data import Data
+from mixmin.config.section import Names, Section, Text
+
+
+def _several(edges: Any) -> Any:
+    return (
+        edges.split(",") if isinstance(edges, str) else [edges] if isinstance(edges, int | float) else edges
+    )
+
+
+def _rising(edges: tuple[float, ...]) -> tuple[float, ...]:
+    if not edges or any(low >= high for low, high in pairwise(edges)):
+        raise ValueError("give the edges in rising order, such as [40, 70]")
+    return edges
+
+
+Edges = Annotated[tuple[float, ...], BeforeValidator(_several), AfterValidator(_rising)]
 
 
 class Evaluation(Section):
+    subgroups: Names = ()
+    """Columns of the private data whose groups are compared: `[sex, age]`. Numbers are put in bands."""
+    bands: dict[Text, Edges] = Field(default={})
+    """Where a column's bands meet: `{age: [18, 65]}`. Left out, 40 and 70 for an age, and otherwise thirds."""
+    external: dict[Text, Data] = Field(default={})
+    """Other test sets by name, such as another hospital's. Columns and labels default to the private data's."""
     resamples: Annotated[int, Field(ge=100, le=1_000_000)] = 10_000
     """Bootstrap resamples of the test units, for intervals and paired tests."""
     geometry: bool = True
     """Measure how the features moved, and fit a probe. It takes a pass over some of the training records."""
+    release: bool = False
+    """Have `evaluate` publish noisy metrics and thresholds, charged to the test units. The run's ε stays."""
+
+    @property
+    def columns(self) -> list[str]:
+        return list(dict.fromkeys([*self.subgroups, *self.bands]))

@@ -87,14 +87,18 @@ _ANCHORS: dict[str, Callable[[str, Path], str]] = {
     "private.image_root": _file,
     f"public.{ANY_NAME}.path": _data,
     f"public.{ANY_NAME}.image_root": _file,
+    f"evaluation.external.{ANY_NAME}.path": _data,
+    f"evaluation.external.{ANY_NAME}.image_root": _file,
     "model.name": _code_or_model,
     "proxies.kind": _code_or_model,
 }
 
 
 def _pattern(place: tuple[str, ...]) -> str:
-    named = len(place) > 1 and place[0] == "public"
-    return ".".join((place[0], ANY_NAME, *place[2:]) if named else place)
+    for section in (("public",), ("evaluation", "external")):
+        if place[: len(section)] == section and len(place) > len(section):
+            return ".".join((*section, ANY_NAME, *place[len(section) + 1 :]))
+    return ".".join(place)
 
 
 def _explain(errors: list[ErrorDetails]) -> str:

@@ -238,6 +238,8 @@ class Config(Section):
         own_units = self.mixture.method == "learned" and self.privacy.composition == "parallel"
         if not (self.split.weights if own_units else 0) + self.split.validation + self.test_share < 1 - 1e-9:
             raise ValueError("split: the shares must add up to less than 1, to leave units for finetune")
+        if self.evaluation.release and not (self.private.test or self.split.test):
+            raise ValueError("evaluation.release: there are no test units; set split.test or private.test")
         if self.mixture.method == "fixed" and self.mixture.prior == "uniform":
             raise ValueError("mixture.prior: method fixed takes its weights from here; give them, or by_name")
         if slashed := [name for name in self.public if "/" in name]:

@@ -18,6 +18,7 @@ Statistic = Callable[[Array], dict[str, Array]]
 """From counts [units, resamples] to named values [..., resamples], with NaN where one is undefined."""
 
 CONFIDENCE = 0.95
+Z = 1.959964
 RESAMPLES = 10_000
 _TAILS = [(1 - CONFIDENCE) / 2, (1 + CONFIDENCE) / 2]
 # Counts of this many entries stay near the processor's cache.

@@ -2,32 +2,54 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
 
+from mixmin.data.sources import Weights
 from mixmin.errors import InputError
 from mixmin.evaluation.bootstrap import RESAMPLES, Array, Estimate, Statistic, bootstrap, owners_of, ratio
-from mixmin.evaluation.measure import Scored
+from mixmin.evaluation.measure import Entries, HeldOut, Publish, Scored
+from mixmin.evaluation.published import from_moments
+from mixmin.privacy.metrics import noisy_loss_moments
 
 
 class LanguageModelling:
     """Judges outputs that are each text's summed loss in nats and its number of tokens."""
 
     headline = "perplexity"
+    higher_is_better = False
 
-    def assess(
-        self, scored: Scored, held_out: Scored | None, resamples: int
-    ) -> tuple[dict[str, Any], Estimate]:
+    def assess(self, scored: Scored, held_out: HeldOut, resamples: int) -> tuple[Entries, Estimate]:
         statistic = _perplexities(scored.outputs, scored.owners, scored.num_units)
         found = bootstrap(statistic, scored.num_units, resamples)
         metrics = {name: estimate[0].as_json() for name, estimate in found.items()}
-        return {
-            self.headline: metrics["perplexity"]["value"],
+        entries = {
+            "perplexity": metrics["perplexity"]["value"],
             "num_tokens": int(scored.outputs[:, 1].sum()),
             "metrics": metrics,
-        }, found["perplexity"]
+        }
+        return entries, found["perplexity"]
+
+    def parts(self, scored: Scored) -> Callable[[Array], Array]:
+        statistic = _perplexities(scored.outputs, scored.owners, scored.num_units)
+        return lambda counts: statistic(counts)["perplexity"]
+
+    def part_names(self) -> tuple[str, ...]:
+        return ()
+
+    def evidence(self, scored: Scored) -> Array:
+        return np.array([len(np.unique(scored.owners[scored.outputs[:, 1] > 0]))])
+
+    def probe(self, training: Callable[[], tuple[Array, Array]]) -> None:
+        return None
+
+    def publisher(self, model: Any, weights: Weights, expected_units: float | None) -> Publish:
+        return lambda scored, mechanism, key: from_moments(
+            noisy_loss_moments(scored.outputs[:, 0], scored.outputs[:, 1], scored.owners, mechanism, key)
+        )
 
 
 def bootstrap_perplexity(

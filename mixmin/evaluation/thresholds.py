@@ -11,7 +11,7 @@ FOLDS = 5
 
 
 def youden_thresholds(labels: Array, scores: Array) -> Array:
-    """For each class, where sensitivity + specificity is largest. NaN without positives or without negatives."""
+    """For each class, where sensitivity + specificity is largest. NaN without both outcomes."""
     return np.array([_youden(y, s) for y, s in zip(labels.T, scores.T, strict=True)])
 
 

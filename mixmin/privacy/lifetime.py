@@ -14,6 +14,7 @@ import numpy as np
 
 from mixmin.privacy.accounting import RDP_ORDERS, epsilon_spent, renyi_divergence, renyi_epsilon
 from mixmin.privacy.plan import Query, worst_case_positions
+from mixmin.privacy.split import FIXED_TEST
 
 _EXPECTED_RUNS = 4
 
@@ -38,7 +39,11 @@ def total_epsilon(charges: Sequence[tuple[str, Query]], order: float, delta: flo
     """The ε of the worst-off unit, over (plan, query) pairs. A plan's queries were fixed together."""
     total = 0.0
     for position in worst_case_positions(query for _, query in charges):
-        seen = [(plan, query) for plan, query in charges if position in query.interval]
+        seen = [
+            (plan, query)
+            for plan, query in charges
+            if position in query.interval or query.interval == FIXED_TEST
+        ]
         mechanisms = [query.mechanism for _, query in seen]
         if len({plan for plan, _ in seen}) == 1 and len({query.name for _, query in seen}) == len(seen):
             # One plan, made before anything read these units: nothing was chosen from their results.

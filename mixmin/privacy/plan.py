@@ -9,12 +9,13 @@ from typing import Literal
 
 from mixmin.privacy.accounting import COUNT_SHARE, budget_mu, calibrate, epsilon_spent, full_batch
 from mixmin.privacy.mechanism import GaussianMechanism
-from mixmin.privacy.split import Interval, Partition, Split
+from mixmin.privacy.split import FIXED_TEST, Interval, Partition, Split
 
 Composition = Literal["parallel", "sequential"]
 
 LEARN_WEIGHTS, FINETUNE = "learn_weights", "finetune"
-REFIT = "refit_head"
+REFIT, TEST_METRICS = "refit_head", "test_metrics"
+SELECT = "select"
 COUNT = {LEARN_WEIGHTS: "count_weights", FINETUNE: "count_finetune"}
 """A stage counts its own units, so that under parallel composition no mechanism reads both partitions."""
 
@@ -97,6 +98,13 @@ def plan_run(
     mechanism = calibrate(epsilon, delta, sample_rate, steps, tuple(query.mechanism for query in alongside))
     stages[FINETUNE] = (*counted, Query(FINETUNE, partition, split[partition], mechanism), *refitting)
     return Plan(split, stages)
+
+
+def with_test_metrics(plan: Plan, epsilon: float, delta: float) -> Plan:
+    """Add the release of metrics. No other stage reads the test units, so it has their whole budget."""
+    interval = plan.split["test"] if plan.split.test else FIXED_TEST
+    query = Query(TEST_METRICS, "test", interval, full_batch(budget_mu(epsilon, delta), 1))
+    return Plan(plan.split, plan.stages | {TEST_METRICS: (query,)})
 
 
 def worst_case_positions(queries: Iterable[Query]) -> list[float]:

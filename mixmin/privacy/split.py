@@ -37,6 +37,13 @@ class Interval:
         return (self.low <= positions) & (positions < self.high)
 
 
+FIXED_TEST = Interval(1.0, 2.0)
+"""Stands for a user's own test set. Within a run it shares no unit with any interval, for that is checked.
+
+No hash keeps a unit in it from one run to the next, so the total over runs charges it to every unit.
+"""
+
+
 @dataclass(frozen=True)
 class Split:
     """Shares of [0, 1), laid out as weights, finetune, validation, test.

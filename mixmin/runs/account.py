@@ -14,10 +14,10 @@ from mixmin.data.records import Records
 from mixmin.errors import InputError, PrivacyRefusal
 from mixmin.privacy.keys import SecretKey
 from mixmin.privacy.ledger import Charge, Ledger, Terms
-from mixmin.privacy.plan import FINETUNE, LEARN_WEIGHTS, Plan, plan_run
+from mixmin.privacy.plan import FINETUNE, LEARN_WEIGHTS, TEST_METRICS, Plan, plan_run, with_test_metrics
 from mixmin.privacy.split import Partition
 from mixmin.privacy.statement import RECORD
-from mixmin.runs.folder import MODEL, WEIGHTS, ledger_path
+from mixmin.runs.folder import METRICS, MODEL, WEIGHTS, ledger_path
 from mixmin.runs.run import Run
 from mixmin.runs.weights import learned_digest
 from mixmin.storage import digest, digest_files, read_json, write_json
@@ -44,14 +44,21 @@ class Product:
             return None
 
 
-PRODUCTS = {LEARN_WEIGHTS: Product(WEIGHTS, learned_digest), FINETUNE: Product(MODEL)}
+PRODUCTS = {
+    LEARN_WEIGHTS: Product(WEIGHTS, learned_digest),
+    FINETUNE: Product(MODEL),
+    TEST_METRICS: Product(METRICS),
+}
 
 
 def plan_of(config: Config) -> Plan:
     try:
-        return plan_run(**_plan_arguments(config))
+        plan = plan_run(**_plan_arguments(config))
     except ValueError as error:
         raise InputError(f"privacy: {error}") from error
+    # It changes no other query, so it is no part of the plan's name, and may be asked for later.
+    releases = config.evaluation.release
+    return with_test_metrics(plan, config.privacy.epsilon, config.privacy.delta) if releases else plan
 
 
 def plan_name(config: Config) -> str:

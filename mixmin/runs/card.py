@@ -9,11 +9,12 @@ from pathlib import Path
 import yaml
 
 import mixmin
+from mixmin.evaluation.wording import METRIC_NAMES, with_range
 from mixmin.models.names import public_name
 from mixmin.privacy.ledger import Charge
 from mixmin.privacy.statement import Statement
 from mixmin.runs.account import Account
-from mixmin.runs.folder import MODEL, STATEMENT, WEIGHTS
+from mixmin.runs.folder import METRICS, MODEL, STATEMENT, WEIGHTS
 from mixmin.runs.lineage import inherited_guarantees
 from mixmin.storage import read_json, write_json
 
@@ -76,6 +77,8 @@ def _card(account: Account, statement: Statement) -> str:
             "on the public mixture below, and was finetuned on private data. `backbone/` is the model before finetuning.",
             f"## Use\n\n```python\n{code}\n```",
         ]
+    if (release / METRICS).exists():
+        sections.append(f"## Test metrics\n\n{_metrics_table(release / METRICS)}")
     sections += [
         f"## Privacy\n\n{statement.as_markdown()}",
         f"## Public mixture\n\n{_weights_table(release / WEIGHTS)}",
@@ -98,6 +101,24 @@ def _weights_table(path: Path) -> str:
             f"| {_plain(output)} | {', '.join(f'{_plain(name)} {row[name]:.2f}' for name in largest)} |"
         )
     return "\n".join(lines)
+
+
+def _metrics_table(path: Path) -> str:
+    content = read_json(path)
+    rows = {METRIC_NAMES[name].overall: found for name, found in content["metrics"].items()}
+    rows |= {
+        f"AUROC, {_plain(name)}": own["metrics"]["auroc"] for name, own in content.get("classes", {}).items()
+    }
+    return "\n".join(
+        [
+            "These come from noisy sums over the test units, each of which counts about the same, and the guarantee "
+            f"covers them. What the noise drowns is undefined, and is left out of a mean. `{METRICS}` has more.",
+            "",
+            "| Metric | Value (95% interval) |",
+            "| --- | --- |",
+            *(f"| {name} | {with_range(found)} |" for name, found in rows.items()),
+        ]
+    )
 
 
 def _plain(name: str) -> str:

@@ -14,11 +14,13 @@ from filelock import FileLock, Timeout
 from platformdirs import user_cache_path, user_state_path
 
 from mixmin.config.schema import Config
-from mixmin.errors import InputError
+from mixmin.errors import InputError, PrivacyRefusal
 from mixmin.storage import replacing
 
 WEIGHTS, BACKBONE, MODEL, STATEMENT = "weights.json", "backbone", "model", "privacy.json"
-_BUILT_IN_ORDER = (WEIGHTS, BACKBONE, MODEL)
+SELECTION = "selection.json"
+METRICS = "metrics.json"
+_BUILT_IN_ORDER = (WEIGHTS, BACKBONE, MODEL, METRICS)
 
 
 @dataclass(frozen=True)
@@ -40,6 +42,14 @@ class RunFolder:
     @property
     def checkpoints(self) -> Path:
         return self.private / "checkpoints" / self.release.name
+
+    def require_no_winner(self) -> None:
+        """A stage would restate a sweep's release as a single run, which does not cover the choice."""
+        if (self.release / SELECTION).exists():
+            raise PrivacyRefusal(
+                f"{self.release} is the winner of a sweep, and its statement covers all the candidates, so "
+                "only `mixmin sweep` may change it; give this run another output"
+            )
 
     def publish(self, name: str, source: Path) -> None:
         """Copy a file or a folder into the release, where it appears whole or not at all."""

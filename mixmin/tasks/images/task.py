@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -30,10 +30,13 @@ from mixmin.tasks.images.features import Encoder
 from mixmin.tasks.images.jobs import ImageJobs
 from mixmin.tasks.images.predict import as_probabilities, predict_files, probabilities
 from mixmin.tasks.images.scoring import Scorer, log_likelihoods, proxy_kind
+from mixmin.tasks.images.tuning import hold_out, label_losses
 from mixmin.training.jobs import Finetuning, Pretraining
 from mixmin.training.plain import seeded
 from mixmin.training.ranks import Ranks
 from proxies.base import Inputs, Subset
+
+_PUBLIC_SAMPLE = 512
 
 
 class ImageTask:
@@ -43,7 +46,7 @@ class ImageTask:
     def __init__(self, config: Config, ranks: Ranks, public_cache: Path, private_cache: Path) -> None:
         self.config, self.ranks, self.classes = config, ranks, config.private.classes
         self.exclusive = config.task == "multiclass"
-        self.measure = Classification(self.classes, self.exclusive)
+        self.measure = Classification(self.classes, self.exclusive, self._apply_to_public)
         self._public_cache, self._private_cache = public_cache, private_cache
         self._proxy_kind = proxy_kind(config)
 
@@ -117,6 +120,12 @@ class ImageTask:
             logits = model.head(torch.from_numpy(self.embed(model, records)).to(self.ranks.device))
         return as_probabilities(logits, exclusive=self.exclusive)
 
+    def losses(self, model: Classifier, records: Images) -> NDArray[np.float64]:
+        return label_losses(self.apply(model, records), records.labels, exclusive=self.exclusive)
+
+    def hold_out(self, choose: Callable[[Images], NDArray[np.bool_]]) -> Images:
+        return hold_out(self._public_sets, self.classes, choose, exclusive=self.exclusive)
+
     def embed(self, model: Classifier, records: Images) -> NDArray[np.float32]:
         encoder = Encoder(model, self.ranks, self.config.compute.physical_batch_size)
         return self.features(encoder, records)[np.arange(len(records))]
@@ -154,6 +163,22 @@ class ImageTask:
     @cached_property
     def _public_sets(self) -> dict[str, tuple[Public, Images]]:
         return {name: (spec, self._read_public(spec)) for name, spec in self.config.public.items()}
+
+    def _apply_to_public(self, model: Classifier, weights: Weights) -> NDArray[np.float64]:
+        generator, batch_size = np.random.default_rng(0), self.config.compute.physical_batch_size
+        sizes = generator.multinomial(_PUBLIC_SAMPLE, self.sources.pool_shares(weights))
+        samples = [
+            pool.select(generator.integers(len(pool), size=size))
+            for pool, size in zip(self.public.pools, sizes, strict=True)
+        ]
+        return np.concatenate(
+            [
+                probabilities(
+                    model, sample, exclusive=self.exclusive, ranks=self.ranks, batch_size=batch_size
+                )
+                for sample in samples
+            ]
+        )
 
     def _body_is_fixed(self, encoder: Encoder) -> bool:
         untouched = self.config.pretrain.method == "head" or not self.config.pretrain.steps

@@ -1,0 +1,116 @@
+"""Metrics, error bars and thresholds from noisy sums. Nothing here sees a record, so all of it is covered."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from mixmin.evaluation.bootstrap import Array, Z, with_interval
+from mixmin.privacy.metrics import MAX_LOSS, Noisy
+
+_UNDEFINED = with_interval(math.nan, math.nan, math.nan)
+# A total must stand this many standard deviations of its noise above 0 before anything is divided by it.
+_CLEAR_OF_NOISE = 3.0
+_AIM = 0.9
+
+
+def public_edges(public_scores: Array, expected_units: float | None) -> Array:
+    """[classes, bins - 1], at quantiles of public records' scores.
+
+    Each bin adds noise, so few units get few bins. They narrow towards the ends, where rare classes lie.
+    """
+    num_bins = 12 if expected_units is None else int(np.clip(math.sqrt(expected_units) / 2.5, 8, 32))
+    levels = (1 - np.cos(np.pi * np.arange(1, num_bins) / num_bins)) / 2
+    return np.asarray(np.quantile(np.nan_to_num(public_scores), levels, axis=0).T)
+
+
+def from_histograms(noisy: Noisy, edges: Array, classes: Sequence[str]) -> dict[str, Any]:
+    deviations = noisy.deviation[:, 0]
+    entries = {}
+    for name, histograms, own_edges in zip(classes, noisy.values, edges, strict=True):
+        clear = (histograms.sum(axis=1) > _CLEAR_OF_NOISE * deviations * math.sqrt(len(own_edges) + 1)).all()
+        entries[name] = {
+            "metrics": {"auroc": _auroc(histograms, deviations) if clear else _UNDEFINED},
+            "thresholds": _operating_points(histograms, own_edges) if clear else {},
+            "edges": own_edges.tolist(),
+            "noisy_negatives": histograms[0].round(2).tolist(),
+            "noisy_positives": histograms[1].round(2).tolist(),
+        }
+    macro = _macro([entry["metrics"]["auroc"] for entry in entries.values() if entry["thresholds"]])
+    return {
+        "macro_auroc": macro["value"],
+        "metrics": {"auroc": macro},
+        "noise": dict(zip(("negatives", "positives"), deviations.tolist(), strict=True)),
+        "classes": entries,
+    }
+
+
+def from_moments(noisy: Noisy) -> dict[str, Any]:
+    (count, first, second), deviation = noisy.values, noisy.deviation
+    found = _UNDEFINED
+    if count > _CLEAR_OF_NOISE * deviation[0]:
+        mean = first / count
+        spread = np.clip((second / count + 1) / 2 - mean**2, 0, 1)
+        error = Z * math.sqrt(deviation[1] ** 2 + (mean * deviation[0]) ** 2 + count * spread) / count
+        found = with_interval(
+            *np.exp(MAX_LOSS * (np.clip(mean + np.array([0, -error, error]), -1, 1) + 1) / 2)
+        )
+    return {
+        "perplexity": found["value"],
+        "metrics": {"unit_perplexity": found},
+        "noisy_moments": noisy.values.round(2).tolist(),
+        "noise": deviation.tolist(),
+    }
+
+
+def _auroc(histograms: Array, deviations: Array) -> dict[str, float | None]:
+    """The interval holds each AUROC that noise and sampling could explain, as Fieller's does for a ratio."""
+    negatives, positives = histograms
+    below = np.cumsum(negatives) - negatives / 2
+    above = positives.sum() - np.cumsum(positives) + positives / 2
+    value = float(np.clip(positives @ below / (positives.sum() * negatives.sum()), 0, 1))
+
+    candidates = np.linspace(0, 1, 2001)[:, None]
+    by_positive, by_negative = below - candidates * negatives.sum(), above - candidates * positives.sum()
+    plausible = np.maximum(histograms, 0)
+    variance = by_positive**2 @ (plausible[1] + deviations[1] ** 2)
+    variance += by_negative**2 @ (plausible[0] + deviations[0] ** 2)
+    kept = candidates[(by_positive @ positives) ** 2 <= Z**2 * variance]
+    # Pairs that share a bin count as ties. That hides little in narrow bins, and everything in a single one.
+    shares = plausible / plausible.sum(axis=1, keepdims=True)
+    hidden = float(shares[0] @ shares[1]) ** 2 / 2
+    low, high = kept.min(initial=value) - hidden, kept.max(initial=value) + hidden
+    return with_interval(value, max(0, low), min(1, high))
+
+
+def _macro(aurocs: list[Any]) -> dict[str, float | None]:
+    if not aurocs:
+        return _UNDEFINED
+    value, low, high = (np.array([one[key] for one in aurocs]) for key in ("value", "low", "high"))
+    mean, down, up = value.mean(), np.linalg.norm(value - low), np.linalg.norm(high - value)
+    return with_interval(mean, mean - down / len(aurocs), mean + up / len(aurocs))
+
+
+def _operating_points(histograms: Array, edges: Array) -> dict[str, dict[str, float]]:
+    """A score at or above the threshold is a yes. Where no edge reaches an aim, the nearest one stands."""
+    shares = np.cumsum(histograms, axis=1)[:, :-1] / histograms.sum(axis=1, keepdims=True)
+    rising = (
+        np.maximum.accumulate(shares, axis=1) + np.minimum.accumulate(shares[:, ::-1], axis=1)[:, ::-1]
+    ) / 2
+    specificity, missed = np.clip(rising, 0, 1)
+    chosen = {
+        "balanced": int(np.argmax(specificity - missed)),
+        "sensitive": max(0, int((1 - missed >= _AIM).sum()) - 1),
+        "specific": min(len(edges) - 1, int((specificity < _AIM).sum())),
+    }
+    return {
+        name: {
+            "threshold": float(edges[edge]),
+            "sensitivity": round(float(1 - missed[edge]), 3),
+            "specificity": round(float(specificity[edge]), 3),
+        }
+        for name, edge in chosen.items()
+    }

@@ -1,0 +1,77 @@
+"""The private stage that buys publishable metrics from the test units."""
+
+from __future__ import annotations
+
+from mixmin.errors import PrivacyRefusal
+from mixmin.evaluation.assessment import require_trained, score
+from mixmin.evaluation.bootstrap import CONFIDENCE
+from mixmin.evaluation.measure import Entries
+from mixmin.privacy.ledger import Charge
+from mixmin.privacy.plan import FINETUNE, LEARN_WEIGHTS, TEST_METRICS
+from mixmin.progress import log
+from mixmin.runs.account import Account
+from mixmin.runs.card import release_card, release_statement, statement_of
+from mixmin.runs.folder import METRICS, MODEL
+from mixmin.runs.inputs import PRIVATE_DATA, PUBLIC_DATA, settings
+from mixmin.runs.stage import PrivateStage
+from mixmin.runs.weights import mixture_weights
+from mixmin.storage import digest_files, read_json, write_json
+
+
+def release_metrics(account: Account, *, rerun: bool) -> Entries:
+    """Write the release's metrics.json, and return what it holds.
+
+    Guarantee: a test unit reaches it through one Gaussian mechanism, and any other unit only through the model.
+    """
+    run, release = account.run, account.run.folder.release
+    require_trained(account)
+    upstream, records = _charges_behind_the_model(account), account.test_records()
+    inputs = settings(run.config, FINETUNE) | {
+        "the model": digest_files(release / MODEL),
+        "the test records": records.digest(),
+        PUBLIC_DATA: run.task.public_digest,
+    }
+    spent = [query for charge in upstream for query in charge.queries]
+    stage = PrivateStage(account, TEST_METRICS, inputs, rerun=rerun, upstream=spent)
+    if stage.is_done:
+        log.info("The metrics have been released already.")
+    else:
+        model, declared = run.task.load(release / MODEL), run.config.private.num_units
+        expected_units = (declared or 0) * run.config.test_share or None
+        publish = run.task.measure.publisher(model, mixture_weights(run), expected_units)
+        scored = score(run, model, records)
+        header = {
+            "format": 1,
+            "private": account.is_private,
+            "model": inputs["the model"],
+            "confidence": CONFIDENCE,
+        }
+        with stage.charged() as paid:
+            mechanism, key = paid.query(TEST_METRICS).mechanism, paid.key(TEST_METRICS)
+            run.ranks.from_leader(lambda: write_json(paid.output, header | publish(scored, mechanism, key)))
+
+    statement = statement_of(account, [*upstream, stage.charge])
+    release_statement(account, statement)
+    stage.publish()
+    release_card(account, statement)
+    return run.ranks.from_leader(lambda: read_json(release / METRICS))
+
+
+def _charges_behind_the_model(account: Account) -> list[Charge]:
+    run, finetuned = account.run, account.paid_for(FINETUNE)
+    learned = account.paid_for(LEARN_WEIGHTS)
+    if finetuned is None or (learned is None and run.config.mixture.method == "learned"):
+        raise PrivacyRefusal(
+            f"the ledger {account.ledger.path} has no charge for the model or the weights in {run.folder.release}, "
+            "so their guarantee cannot be stated; `mixmin run` puts back what was edited"
+        )
+    charges = [learned, finetuned] if learned else [finetuned]
+    # The hash keeps its partitions apart whatever the files hold. A fixed set was checked only against these.
+    if run.config.private.test and any(
+        charge.inputs.get(PRIVATE_DATA) != run.private_data.records.digest() for charge in charges
+    ):
+        raise PrivacyRefusal(
+            "the weights or the model came from other records than the private data now holds, or from --scores, "
+            "so nothing shows that private.test shares no unit with them. Put the data back, or run all stages again"
+        )
+    return charges

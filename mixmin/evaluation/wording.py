@@ -1,0 +1,71 @@
+"""How metrics are named and written, in the terminal, the card and the report alike."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+FEW_CASES = 10
+"""With fewer units than this on either side of a class, its intervals are too narrow."""
+
+
+class Name(NamedTuple):
+    short: str
+    overall: str
+    meaning: str
+
+
+METRIC_NAMES = {
+    "auroc": Name(
+        "AUROC",
+        "Macro AUROC",
+        "The chance that a positive case scores above a negative one. 0.5 is guessing and 1 is perfect.",
+    ),
+    "auprc": Name(
+        "AUPRC",
+        "Macro AUPRC",
+        "The area under precision against recall. Guessing gives the share of positives.",
+    ),
+    "average_precision": Name(
+        "Average precision", "Mean average precision", "The same area, taken in steps at each positive case."
+    ),
+    "accuracy": Name("Accuracy", "Accuracy", "The share of decisions that are right."),
+    "sensitivity": Name("Sensitivity", "Sensitivity", "The share of positive cases that are flagged."),
+    "specificity": Name("Specificity", "Specificity", "The share of negative cases that are cleared."),
+    "brier": Name("Brier score", "Brier score", "The mean squared error of the chances. Lower is better."),
+    "ece": Name(
+        "Calibration error",
+        "Calibration error (ECE)",
+        "How far predicted chances are from observed rates. Lower is better.",
+    ),
+    "perplexity": Name(
+        "Perplexity",
+        "Perplexity",
+        "Among how many tokens the model is, in effect, guessing. Lower is better.",
+    ),
+    "unit_perplexity": Name(
+        "Perplexity by unit",
+        "Perplexity, units counting equally",
+        "The same, where someone who wrote little counts as much as someone who wrote a lot.",
+    ),
+}
+
+
+def plain(value: float | None, *, like: float | None = None, signed: bool = False) -> str:
+    """Three decimals for a rate and fewer for a large number, or as many as `like` would get."""
+    if value is None:
+        return "undefined"
+    size = abs(value if like is None else like)
+    decimals = 3 if size < 10 else 1 if size < 1000 else 0
+    return f"{value:{'+' if signed else ''}z,.{decimals}f}".replace("-", "−")
+
+
+def as_range(found: Mapping[str, float | None], *, signed: bool = False) -> str:
+    if found["value"] is None or found["low"] is None:
+        return ""
+    low, high = (plain(found[end], like=found["value"], signed=signed) for end in ("low", "high"))
+    return f"{low} or more" if found["high"] is None else f"{low} to {high}"
+
+
+def with_range(found: Mapping[str, float | None]) -> str:
+    return f"{plain(found['value'])} ({ends})" if (ends := as_range(found)) else plain(found["value"])
