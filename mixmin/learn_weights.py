@@ -45,6 +45,7 @@ def learn_weights(
         rerun: run again, with new noise and a new charge.
     """
     with open_run(config) as run:
+        run.folder.require_no_winner()
         if run.config.mixture.method != "learned":
             if scores is not None:
                 raise InputError("--scores needs mixture.method: learned")

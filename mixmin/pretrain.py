@@ -30,6 +30,7 @@ def pretrain(config: ConfigLike, *, rerun: bool = False) -> Path:
         rerun: train again in any case, even though a model that was paid for is built on the present backbone.
     """
     with open_run(config) as run:
+        run.folder.require_no_winner()
         changed = changes_since_pretraining(run)
         if changed == [] and not rerun:
             log.info("The backbone has been pretrained already.")

@@ -19,6 +19,9 @@ from mixmin.privacy.mechanism import GaussianMechanism
 from mixmin.privacy.plan import Query
 from mixmin.privacy.split import Interval
 
+Planned = tuple[str, Sequence[Query]]
+"""Queries that were calibrated together, after the name of their plan."""
+
 _FORMAT = 1
 _LOCK_WAIT_SECONDS = 120
 _SCHEMA = f"""
@@ -114,8 +117,12 @@ class Ledger:
 
     def quote(self, terms: Terms, plan: str, queries: Sequence[Query]) -> Total:
         """The total that `queries` would bring about, or the refusal that they would meet. Records nothing."""
+        return self.quote_in_turn(terms, [(plan, queries)])
+
+    def quote_in_turn(self, terms: Terms, runs: Sequence[Planned]) -> Total:
+        """The same for several runs, which will be charged in this order."""
         with self._transaction() as database:
-            total = _admit(database, terms, plan, queries)
+            total = _admit(database, terms, runs)
             database.rollback()
             return total
 
@@ -128,7 +135,7 @@ class Ledger:
         with self._transaction(create=True) as database:
             _register(database, terms.data_set)
             if request.released:
-                _admit(database, terms, request.plan, [*request.queries, *later])
+                _admit(database, terms, [(request.plan, [*request.queries, *later])])
             place = (terms.data_set, request.run, request.stage)
             database.execute(
                 "UPDATE charges SET key = NULL WHERE data_set = ? AND run = ? AND stage = ?", place
@@ -216,8 +223,8 @@ def _register(database: sqlite3.Connection, data_set: str) -> sqlite3.Row:
     return row
 
 
-def _admit(database: sqlite3.Connection, terms: Terms, plan: str, queries: Sequence[Query]) -> Total:
-    """Hold `queries` against the pins and the cap, and store both."""
+def _admit(database: sqlite3.Connection, terms: Terms, runs: Sequence[Planned]) -> Total:
+    """Hold `runs` against the pins and the cap, and store both."""
     pinned = _register(database, terms.data_set)
     if pinned["unit"] is not None and pinned["unit"].casefold() != terms.unit.casefold():
         raise PrivacyRefusal(
@@ -232,10 +239,11 @@ def _admit(database: sqlite3.Connection, terms: Terms, plan: str, queries: Seque
     # A cap outlives the config that set it, so that a colleague's config without one is held to it too.
     cap = pinned["lifetime_epsilon"] if terms.lifetime_epsilon is None else terms.lifetime_epsilon
     delta = terms.lifetime_delta or pinned["lifetime_delta"] or terms.delta
-    order = pinned["renyi_order"] or choose_order(queries, cap, delta)
+    order = pinned["renyi_order"] or choose_order(runs[0][1], cap, delta)
     spent = _released(database, terms.data_set)
-    epsilon = total_epsilon([*spent, *((plan, query) for query in queries)], order, delta)
-    if queries and cap is not None and not epsilon <= cap:
+    new = [(plan, query) for plan, queries in runs for query in queries]
+    epsilon = total_epsilon([*spent, *new], order, delta)
+    if new and cap is not None and not epsilon <= cap:
         raise PrivacyRefusal(
             f"this would take {terms.data_set!r} from ε = {total_epsilon(spent, order, delta):.3g} to "
             f"{epsilon:.3g} at δ = {delta:g}, past privacy.lifetime_epsilon = {cap:g}; nothing was charged"

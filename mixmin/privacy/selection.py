@@ -37,7 +37,7 @@ class Selection:
 
 
 def plan_selection(mu: float) -> GaussianMechanism:
-    """The mechanism for `choose_best` that spends exactly `mu` of Gaussian DP, on any number of candidates."""
+    """The mechanism for `choose_best` that spends exactly `mu`, on any number of candidates."""
     return full_batch(mu, _STEPS)
 
 
@@ -53,16 +53,17 @@ def choose_best(
 
     A unit's vector is the mean of its records' losses, less its mean over the candidates: what makes a unit
     hard for all of them takes none of the clip norm. How far candidates differ is not known beforehand, so
-    the first step is a histogram of these vectors' norms, which sets the clip norm. The others sum the vectors.
+    the first step is a histogram of these vectors' norms, which sets the clip norm. The others sum them.
 
     Guarantee: that of `mechanism`, for adding or removing all records of one unit, whatever they hold, since
-    a unit adds 1 to one bin and then one clipped vector to each sum. `key` must be secret and used once, and a
-    record's losses may depend on that record and on the candidates alone. It does not cover the candidates
+    a unit adds 1 to one bin and then one clipped vector to each sum. `key` must be secret and used once, and
+    a record's losses may depend on that record and on the candidates alone. It does not cover the candidates
     themselves: the choice depends on all of them, so whoever publishes it pays for all that were trained.
     """
     if mechanism.sample_rate != 1 or mechanism.steps < 2:
         raise ValueError("a selection takes at least two steps on the full batch")
-    vectors = _centred_by_unit(losses, units)
+    vectors = unit_losses(losses, units)
+    vectors -= vectors.mean(axis=1, keepdims=True)
     norms = np.linalg.norm(vectors, axis=1)
 
     def release(total: Array, clip_norm: float, step: int) -> Array:
@@ -83,8 +84,8 @@ def choose_best(
     return Selection(np.mean(sums, axis=0), mechanism.noise_multiplier * clip_norm / math.sqrt(len(sums)))
 
 
-def _centred_by_unit(losses: ArrayLike, units: ArrayLike) -> Array:
-    """[units, m]. A loss that is not a number counts as the largest, so a candidate that diverged loses."""
+def unit_losses(losses: ArrayLike, units: ArrayLike) -> Array:
+    """[units, m] means. A loss that is not a number counts as the largest, so what has diverged loses."""
     cells, units = np.asarray(losses, dtype=np.float64), np.asarray(units)
     if cells.ndim != 2 or not cells.shape[1] or units.shape != cells.shape[:1]:
         raise ValueError("expected losses of shape [records, candidates], and one unit for each record")
@@ -92,4 +93,4 @@ def _centred_by_unit(losses: ArrayLike, units: ArrayLike) -> Array:
     _, owners, sizes = np.unique(units, return_inverse=True, return_counts=True)
     means = np.zeros((len(sizes), cells.shape[1]))
     np.add.at(means, owners, cells / sizes[owners, None])
-    return np.asarray(means - means.mean(axis=1, keepdims=True))
+    return means

@@ -26,6 +26,11 @@ _PARTITIONS = (
     "`train` is the first two together and `all` is every unit. A unit pays only for the mechanisms that read "
     "its partition. `learn_weights` is listed as one step, and takes several smaller ones of exactly that total."
 )
+_SELECTION = (
+    "The model is the best of {} candidates. Which one was published depends on all of them, so this ε covers the "
+    "mechanisms of every candidate and `select`, which compared them on the `validation` partition. That shares "
+    "no unit with `train` or `test`."
+)
 
 
 @dataclass(frozen=True)
@@ -49,6 +54,8 @@ class Statement:
     all_runs: Total | None = None
     not_private_because: str | None = None
     inherited: tuple[Inherited, ...] = ()
+    num_candidates: int = 1
+    """Among how many models a mechanism chose this one. `queries` are those of them all."""
 
     @property
     def neighbours(self) -> str:
@@ -73,6 +80,7 @@ class Statement:
                 {"name": query.name, "partition": query.partition, **asdict(query.mechanism)}
                 for query in self.queries
             ],
+            "num_candidates": self.num_candidates,
             "all_runs": total and {"epsilon": total.epsilon, "delta": total.delta},
             "starts_from": [asdict(earlier) for earlier in self.inherited],
             "not_private_because": self.not_private_because,
@@ -98,6 +106,8 @@ class Statement:
         if self.not_private_because:
             return f"**{self.headline()}**\n\n{mechanisms}"
         paragraphs = [f"Everything in this folder, taken together, is **{self.headline()}**"]
+        if self.num_candidates > 1:
+            paragraphs.append(_SELECTION.format(self.num_candidates))
         if self.all_runs:
             paragraphs.append(
                 "All released runs on the same private data, up to and including this one, together have "

@@ -5,7 +5,7 @@ from __future__ import annotations
 import logging
 import os
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
@@ -30,6 +30,8 @@ class Run:
     config: Config
     folder: RunFolder
     ranks: Ranks
+    lender: str | None = None
+    """The id of the run whose weights this one was given, as a sweep's candidates are."""
 
     @cached_property
     def task(self) -> Task:
@@ -52,14 +54,14 @@ class Run:
 
 
 @contextmanager
-def open_run(config: ConfigLike) -> Iterator[Run]:
+def open_run(config: ConfigLike, make: Callable[[Config, RunFolder, Ranks], Run] = Run) -> Iterator[Run]:
     """Lock the run's folder. Opened again from inside, it is the same run, with the data that it has read."""
     if not isinstance(config, Config):
         config = load_config(config)
     if (current := _current.get()) is not None and current.config is config:
         yield current
         return
-    run = Run(config, RunFolder.of(config), Ranks.join(config.compute))
+    run = make(config, RunFolder.of(config), Ranks.join(config.compute))
     with ExitStack() as cleanup:
 
         def lock() -> None:

@@ -12,10 +12,10 @@ from mixmin.errors import Outdated, PrivacyRefusal
 from mixmin.privacy.keys import SecretKey
 from mixmin.privacy.ledger import Charge, Request
 from mixmin.privacy.mechanism import noisy_count
-from mixmin.privacy.plan import COUNT, Query, run_epsilon
+from mixmin.privacy.plan import COUNT, SELECT, Query, run_epsilon
 from mixmin.privacy.statement import round_up
 from mixmin.progress import log
-from mixmin.runs.account import PRODUCTS, Account
+from mixmin.runs.account import Account
 from mixmin.runs.inputs import VERSION, Inputs, changes, listed
 from mixmin.storage import flush, remove
 
@@ -58,7 +58,9 @@ class PrivateStage:
     ) -> None:
         self._account, self._name, self._upstream = account, name, upstream
         self._inputs = inputs | {VERSION: mixmin.__version__}
-        self._product, self._folder, self._ranks = PRODUCTS[name], account.run.folder, account.run.ranks
+        self._product, self._folder, self._ranks = account.products[name], account.run.folder, account.run.ranks
+        if name != SELECT:
+            self._folder.require_no_winner()
         charges, self._published = account.charges(name), account.paid_for(name)
         own = [charge for charge in charges if charge.run == account.run_id]
         kept = self._ranks.from_leader(

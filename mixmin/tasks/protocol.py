@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -83,6 +83,17 @@ class Task(Protocol):
 
     def apply(self, model: Model, records: Records[Any]) -> NDArray[np.float64]:
         """A row a record: each class's probability, or a text's summed loss in nats and its number of tokens."""
+        ...
+
+    def losses(self, model: Model, records: Records[Any]) -> NDArray[np.float64]:
+        """Each record's loss, a few nats at most, by which models with different settings can be compared."""
+        ...
+
+    def hold_out(self, choose: Callable[[Records[Any]], NDArray[np.bool_]]) -> Records[Any]:
+        """Take the records that `choose` picks out of one public set, to stand in for private ones.
+
+        It is called before all else, and the sources are then without them.
+        """
         ...
 
     def embed(self, model: Model, records: Records[Any]) -> NDArray[np.float32]:
