@@ -20,7 +20,7 @@ _MOMENTUM = 0.5
 _LARGEST_STEP = 2.0
 _LARGEST_MOVE = 1.0
 _FEWEST_STEPS, _MOST_STEPS = 8, 100
-_AVERAGED_SHARE = 0.2
+_AVERAGED_SHARE = 0.15
 # Near the optimum a few large gradients balance many small ones, so clipping costs more late than early.
 _THRESHOLD_GROWTH = 1.5
 _DEVIATIONS_OF_DOUBT = 1.5
@@ -74,8 +74,10 @@ class LabelRule:
         Sources without weight have the largest ratios, and would otherwise get the records clipped that
         keep an overconfident source from taking all.
         """
-        emphasis = (self._num_offered * self.weights + 1) * self._offered
+        emphasis = (self.weights + 0.2 / np.sqrt(self._num_offered)) * self._offered
         emphasis /= np.sqrt(np.square(emphasis).sum(axis=1, keepdims=True) / self._num_offered)
+        # Once a few sources have all the weight, that would clip them too hard, the more so the larger k.
+        emphasis /= np.maximum(emphasis.max(axis=1, keepdims=True) / 4, 1) ** 0.6
         # A threshold above every possible gradient would add noise for nothing. The largest gradient is
         # that of a record which one source alone explains: its ratio is 1 / w there and 0 elsewhere.
         ratio = np.divide(1, self.weights, out=np.ones_like(emphasis), where=self._offered)
@@ -111,17 +113,14 @@ def _clip_threshold(noise_level: float, num_outputs: int, num_sources: float) ->
 
     It grows slowly with the size of the matrix, since a unit's gradient is large on few outputs and sources.
     """
-    return (
-        max(0.87 * math.pow(noise_level, -0.25), 2)
-        * math.pow(num_outputs, 0.1)
-        * math.pow(num_sources, 1 / 6)
-    )
+    per_entry = max(0.87 * math.pow(noise_level, -0.25), 2)
+    return per_entry * math.pow(num_outputs, 0.1) * math.pow(num_sources, 1 / 6)
 
 
 def _reach(noise_level: float, num_outputs: int, num_sources: float) -> float:
     """The sum of the step sizes, for gradients of norm 1.
 
-    Noise alone would move a log-weight by about 2, and by less where it is longer than any mean gradient.
+    Noise alone would move a log-weight by about 2.5, and by less where it is longer than any mean gradient.
     """
     noise_norm = noise_level * math.sqrt(num_outputs * num_sources)
-    return 2.3 / noise_level / (1 + noise_norm / 0.6)
+    return 2.5 / noise_level / (1 + noise_norm / 0.5)
