@@ -29,7 +29,8 @@ from mixmin.runs.inputs import PRIVATE_DATA, PUBLIC_DATA, SCORES, Inputs, settin
 from mixmin.runs.lineage import inherited_guarantees
 from mixmin.runs.run import ConfigLike, Run, open_run
 from mixmin.runs.stage import Paid, PrivateStage
-from mixmin.runs.weights import Table, capped, read_uncapped, release_weights, write_weights
+from mixmin.runs.trial import try_later_stages
+from mixmin.runs.weights import Table, read_uncapped, release_weights, write_weights
 
 __all__ = ["learn_weights"]
 
@@ -61,6 +62,8 @@ def learn_weights(
         if stage.is_done:
             log.info("The weights have been learned already.")
         else:
+            if scores is None:
+                try_later_stages(run)
             with run.timed(LEARN_WEIGHTS):
                 _learn(account, stage, account.read_by(LEARN_WEIGHTS, records), sources, score)
 
@@ -106,14 +109,12 @@ def planned_learner(
 
 
 def _from_proxies(run: Run) -> tuple[Records[Any], Sources, Score, Inputs]:
-    sources, records = run.task.sources, run.private_data.records
-    # A cap that no mixture meets is refused before the charge, not after it.
-    capped(run.config, sources, starting_weights(run.config.mixture, sources))
+    task, records = run.task, run.private_data.records
     return (
         records,
-        sources,
-        run.task.score,
-        {PUBLIC_DATA: run.task.public_digest, PRIVATE_DATA: records.digest()},
+        task.sources,
+        task.score,
+        {PUBLIC_DATA: task.public_digest, PRIVATE_DATA: records.digest()},
     )
 
 

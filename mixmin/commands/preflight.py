@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from mixmin.commands.terminal import print_table
 from mixmin.config.schema import Config
-from mixmin.mixture.priors import starting_weights
 from mixmin.privacy.ledger import Ledger
 from mixmin.privacy.plan import Plan, run_epsilon
 from mixmin.privacy.split import Partition
@@ -14,8 +13,7 @@ from mixmin.runs.account import Account, plan_name, plan_of, terms_of
 from mixmin.runs.folder import ledger_path
 from mixmin.runs.lineage import inherited_guarantees
 from mixmin.runs.run import Run, open_run
-from mixmin.runs.weights import capped
-from mixmin.training.private import PrivateTrainer
+from mixmin.runs.trial import try_later_stages
 
 _NAMED = 8
 
@@ -25,10 +23,7 @@ def preflight(config: Config) -> None:
         plan, task = plan_of(config), run.task
         inherited_guarantees(config)
         records, sources = run.private_data.records, task.sources
-        weights = capped(config, sources, starting_weights(config.mixture, sources))
-        slow = PrivateTrainer.prepare(
-            task.finetuning(task.start(), weights), config, run.ranks
-        ).check.slow_parameters
+        slow = try_later_stages(run).slow_parameters
 
         print("The config and the data are valid.")
         print(f"\n{len(sources.names)} public sources: {_some(sources.names)}")

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import math
 import warnings
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from functools import lru_cache
 
 import numpy as np
@@ -25,6 +25,7 @@ COUNT_SHARE = 0.02
 
 # Calibrating a little below the target keeps another accountant's rounding from landing above it.
 _MARGIN = 0.999
+_UNSPENT = 0.002
 _PRV_RELATIVE_ERROR = 0.004
 # Beyond these PRV's grid takes gigabytes.
 _PRV_MIN_NOISE = 0.4
@@ -83,20 +84,27 @@ def calibrate(
     if sample_rate == 1 and _all_full_batch(alongside):
         return full_batch(math.sqrt(budget_mu(epsilon, delta) ** 2 - _mu(alongside) ** 2), steps)
 
-    def excess(noise: float) -> float:
-        return epsilon_spent((*alongside, GaussianMechanism(noise, sample_rate, steps)), delta) / target - 1
+    def excess(log_noise: float) -> float:
+        mechanism = GaussianMechanism(math.exp(log_noise), sample_rate, steps)
+        return math.log(max(epsilon_spent((*alongside, mechanism), delta), 1e-12) / target)
 
     # The central limit theorem (Bu et al., 2020) starts the search close, which saves slow PRV calls.
-    scaled_mu = budget_mu(epsilon, delta) / (sample_rate * math.sqrt(steps))
-    low = high = 1 / math.sqrt(math.log1p(scaled_mu**2))
-    while excess(high) > 0:
-        low, high = high, high * 1.2
-    while excess(low) <= 0:
-        low, high = low / 1.2, low
-    noise = float(brentq(excess, low, high, rtol=2e-4))
-    while excess(noise) > 0:
-        noise *= 1 + 2e-4
-    return GaussianMechanism(noise, sample_rate, steps)
+    own_mu = math.sqrt(max(budget_mu(epsilon, delta) ** 2 - _mu(alongside) ** 2, 1e-6))
+    start = -math.log(math.log1p((own_mu / sample_rate) ** 2 / steps)) / 2
+    return GaussianMechanism(math.exp(_just_below_zero(excess, start)), sample_rate, steps)
+
+
+def _just_below_zero(falling: Callable[[float], float], point: float) -> float:
+    """A point at which `falling` was seen to be at most 0, and nearly 0. Secant steps, kept inside a bracket."""
+    low, high, slope, value = -math.inf, math.inf, -1.1, falling(point)
+    while True:
+        low, high = (point, high) if value > 0 else (low, point)
+        if -_UNSPENT <= value <= 0 or high - low < 1e-4:
+            return high
+        step = float(np.clip((-_UNSPENT / 2 - value) / slope, -0.5, 0.5))
+        following = point + step if low < point + step < high else (low + high) / 2
+        found = falling(following)
+        point, value, slope = following, found, min((found - value) / (following - point), -1e-3)
 
 
 def renyi_divergence(

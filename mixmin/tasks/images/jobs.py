@@ -36,7 +36,7 @@ from proxies.base import Inputs, Subset
 
 _RATE_FROM_SCRATCH, _RATE_FROM_WEIGHTS, _RATE_OF_ADAPTERS = 2e-3, 1e-4, 2e-3
 _HEAD_SPEED_UP = 20.0
-_PUBLIC_IMAGES, _PUBLIC_FEATURES = 32, 256
+_CHECKED_IMAGES, _PUBLIC_IMAGES, _PUBLIC_FEATURES = 4, 32, 256
 _FEATURES_AT_ONCE = 4096
 _LARGEST_CLASS_WEIGHT = 50.0
 
@@ -48,15 +48,16 @@ class ImageJobs:
     model: Classifier
     weights: Weights
     ranks: Ranks
+    cache: Path
 
-    def pretraining(self, cache: Path) -> Pretraining:
+    def pretraining(self) -> Pretraining:
         settings, model = self.config.pretrain, self.model
         loss = LabelLoss(self.public.shared_classes)
         self._start_at_the_base_rates()
         if settings.method == "head" and model.has_linear_head:
             # A pool without weight is never drawn from, and need not be encoded.
             pools = [
-                self._encoder.cached(pool, cache) if share else self._pixels[index]
+                self._encoder.cached(pool, self.cache) if share else self._pixels[index]
                 for index, (pool, share) in enumerate(
                     zip(self.public.pools, self._targets.shares, strict=True)
                 )
@@ -87,16 +88,15 @@ class ImageJobs:
         loss = LabelLoss(self.config.task == "multiclass", self._class_weights())
         self._train_only_the_head(method == "head")
         if method == "head" and model.has_linear_head and not num_draws:
-            sample = self._sample(self._pixels, _PUBLIC_FEATURES)
             # The body runs outside the clipping, so it is checked here that it keeps records apart.
-            check_model(model, loss, {name: value[:4] for name, value in sample.items()})
-            encoded = self._encoder(sample["inputs"].numpy())
-            head = FeatureHead(model.head, encoded)
+            check_model(model, loss, self._sample(self._pixels, _CHECKED_IMAGES))
+            sample = self._sample_of_features()
+            head = FeatureHead(model.head, sample["inputs"].numpy())
             return Finetuning(
                 module=head,
                 loss=loss,
                 examples=lambda records: _examples(records, features(self._encoder, records), 0),
-                public=sample | {"inputs": torch.from_numpy(encoded)},
+                public=sample,
                 physical_batch_size=_FEATURES_AT_ONCE,
                 **self._head_only(head),
             )
@@ -150,6 +150,23 @@ class ImageJobs:
     def _sample(self, inputs: list[Inputs], size: int) -> Batch:
         sampler = MixtureSampler(self._targets.shares, self.public.sources.pool_sizes, size, self.config.seed)
         return self._load(inputs, *sampler.batch(0), np.empty((size, 0)))
+
+    def _sample_of_features(self) -> Batch:
+        """From a fixed part of each pool, so that runs with other mixtures find it in the cache."""
+        size = max(_PUBLIC_IMAGES, min(_PUBLIC_FEATURES, 2 * _PUBLIC_FEATURES // len(self.public.pools)))
+        parts = [np.random.default_rng(0).permutation(len(pool))[:size] for pool in self.public.pools]
+        sizes = np.array([len(part) for part in parts])
+        pools, places = MixtureSampler(self._targets.shares, sizes, _PUBLIC_FEATURES, self.config.seed).batch(
+            0
+        )
+        features = [
+            self._encoder.cached(self.public.pools[pool].select(parts[pool]), self.cache)[
+                places[pools == pool]
+            ]
+            for pool in np.unique(pools)
+        ]
+        records = np.array([parts[pool][place] for pool, place in zip(pools, places, strict=True)])
+        return {"inputs": torch.from_numpy(np.concatenate(features)), **self._targets(pools, records)}
 
     @torch.no_grad()
     def _start_at_the_base_rates(self) -> None:

@@ -105,10 +105,10 @@ class ImageTask:
             return load_classifier(folder, self.config.model.name).to(self.ranks.device)
 
     def pretraining(self, model: Classifier, weights: Weights) -> Pretraining:
-        return ImageJobs(self.config, self.public, model, weights, self.ranks).pretraining(self._public_cache)
+        return self._jobs(model, weights).pretraining()
 
     def finetuning(self, model: Classifier, weights: Weights) -> Finetuning:
-        return ImageJobs(self.config, self.public, model, weights, self.ranks).finetuning(self.features)
+        return self._jobs(model, weights).finetuning(self.features)
 
     def apply(self, model: Classifier, records: Images) -> NDArray[np.float64]:
         if not model.has_linear_head or not len(records):
@@ -179,6 +179,9 @@ class ImageTask:
                 for sample in samples
             ]
         )
+
+    def _jobs(self, model: Classifier, weights: Weights) -> ImageJobs:
+        return ImageJobs(self.config, self.public, model, weights, self.ranks, self._public_cache)
 
     def _body_is_fixed(self, encoder: Encoder) -> bool:
         untouched = self.config.pretrain.method == "head" or not self.config.pretrain.steps

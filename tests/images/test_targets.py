@@ -1,0 +1,106 @@
+"""The mixture's soft labels and likelihoods, against loops that follow the method word for word."""
+
+import math
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+from torch.nn import functional
+
+from mixmin.config.data import Public
+from mixmin.data.label_sources import label_sources
+from mixmin.data.records import Records, texts
+from mixmin.tasks.images.augment import augment
+from mixmin.tasks.images.features import FeatureHead
+from mixmin.tasks.images.scoring import log_likelihoods
+from mixmin.tasks.images.targets import LabelLoss, MixtureTargets, hard_targets
+
+RNG = np.random.default_rng(0)
+
+
+def public_set(labels, names, **keys):
+    labels = np.array(labels, dtype=np.int8)
+    ids = texts([str(row) for row in range(len(labels))])
+    return Public(path="unused", **keys), Records(None, np.arange(len(labels)), ids, None, labels, names)
+
+
+def two_sets():
+    sets = {
+        "a": public_set([[1, 0], [-1, 1], [0, 0]], ("x", "y"), split_by="labels"),
+        "b": public_set([[1], [0]], ("z",), split_by="labels"),
+    }
+    return label_sources(sets, ("first", "second"), exclusive=False)
+
+
+def test_the_expected_pretraining_loss_is_the_weighted_loss_of_the_sources():
+    public, weights = two_sets(), RNG.dirichlet(np.ones(3), size=2)
+    logits = [torch.randn(len(pool), 2) for pool in public.pools]
+    targets, found = MixtureTargets(public, weights), 0
+    for index, pool in enumerate(public.pools):
+        batch = targets(np.full(len(pool), index), np.arange(len(pool))) | {"inputs": logits[index]}
+        found += targets.shares[index] * LabelLoss(exclusive=False)(nn.Identity(), batch).mean()
+
+    expected = 0
+    for output in range(2):
+        for source, (pool, column) in enumerate([(0, 0), (0, 1), (1, 0)]):
+            labels = public.pools[pool].labels[:, column]
+            for record in np.flatnonzero(labels >= 0):
+                one = functional.binary_cross_entropy_with_logits(
+                    logits[pool][record, output], torch.tensor(float(labels[record]))
+                )
+                expected += weights[output, source] * one / len(labels)
+    assert float(found) == pytest.approx(float(expected), rel=1e-5)
+
+
+def test_a_label_is_scored_by_each_sources_chance_of_it():
+    chances = [np.array([[0.1, 0.2]]), np.array([[0.7]])]
+    assert np.exp(log_likelihoods(two_sets(), chances, np.array([[1, 0]])))[0] == pytest.approx(
+        np.array([[0.1, 0.2, 0.7], [0.9, 0.8, 0.3]])
+    )
+    assert not log_likelihoods(two_sets(), chances, np.array([[-1, -1]])).any()
+
+
+def test_sources_with_the_tasks_classes_share_one_weight_vector():
+    sets = {name: public_set([[1, 0], [0, 1]], ("cat", "dog")) for name in "ab"}
+    public = label_sources(sets, ("dog", "cat"), exclusive=True)
+    scores = log_likelihoods(public, [np.array([[0.2, 0.6]]), np.array([[0.5, 0.5]])], np.array([[1, 0]]))
+    assert public.sources.outputs == ("all",)
+    assert np.exp(scores).ravel() == pytest.approx([0.75, 0.5])
+
+
+@pytest.mark.parametrize("exclusive", [False, True])
+def test_the_loss_is_torchs_with_unknown_labels_masked(exclusive):
+    logits, class_weights = torch.randn(3, 2), torch.tensor([3.0, 0.5])
+    batch = hard_targets(np.array([[1, 0], [0, 1], [-1, -1]])) | {"inputs": logits}
+    shifted = logits[:2] + class_weights.log()
+    expected = (
+        functional.cross_entropy(shifted, torch.arange(2), class_weights, reduction="none")
+        if exclusive
+        else functional.binary_cross_entropy_with_logits(
+            shifted, torch.eye(2), pos_weight=class_weights, reduction="none"
+        ).sum(dim=1)
+    )
+    assert LabelLoss(exclusive, class_weights)(nn.Identity(), batch).tolist() == pytest.approx(
+        [*expected.tolist(), 0], rel=1e-5
+    )
+
+
+@pytest.mark.parametrize("bias", [True, False])
+def test_a_head_on_scaled_features_is_the_same_function(bias):
+    head, features = nn.Linear(5, 2, bias), 3 * torch.randn(20, 5) + 4
+    stand_in = FeatureHead(head, features.numpy())
+    torch.testing.assert_close(stand_in(features), head(features))
+    nn.init.normal_(stand_in.linear.weight)
+    stand_in.write_to(head)
+    torch.testing.assert_close(stand_in(features), head(features))
+
+
+@pytest.mark.parametrize("shape", [(1, 6, 6), (1, 4, 6, 6)])
+def test_middling_draws_leave_an_image_alone_and_the_last_mirrors_it(shape):
+    pixels, draws = torch.rand(2, *shape) * 255, np.full((2, 7), 0.5)
+    draws[1, 6] = 0
+    torch.testing.assert_close(
+        augment(pixels, draws), torch.stack([pixels[0], pixels[1].flip(-1)]), atol=1e-3, rtol=0
+    )
+    assert not math.isclose(augment(pixels, RNG.random((2, 6))).sum(), pixels.sum())
