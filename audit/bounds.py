@@ -148,7 +148,7 @@ def gaussian_epsilon_from_rates(false_positive: float, false_negative: float, de
 
 
 def gaussian_mu(false_positive: ArrayLike, false_negative: ArrayLike) -> Array:
-    """The μ of the Gaussian trade-off curve through these error rates. It is negative for a useless attack."""
+    """The μ of the Gaussian trade-off curve through these error rates; negative for a useless attack."""
     return np.asarray(-ndtri(false_positive) - ndtri(false_negative))
 
 

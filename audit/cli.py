@@ -1,0 +1,112 @@
+"""The `mixmin-audit` command. What is slow is imported only once the arguments have been read."""
+
+from __future__ import annotations
+
+import argparse
+import sys
+from collections.abc import Sequence
+from dataclasses import fields
+from pathlib import Path
+from typing import Any
+
+from audit.options import GAMES, Options
+from mixmin.commands.options import parse_with_config
+from mixmin.commands.terminal import REFUSED, exit_status, print_table
+
+_PIPELINE_RUNS = 300
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    arguments = list(sys.argv[1:] if argv is None else argv)
+    parser = argparse.ArgumentParser(
+        prog="mixmin-audit",
+        description="Attack the code that a run uses, and hold what leaks against the ε that it claims.",
+        epilog="games:\n"
+        + "\n".join(f"  {name:<10}{summary}" for name, summary in GAMES.items())
+        + "\n\nexit status: 0 no violation found, 2 bad input, 3 a violation",
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
+    parser.add_argument("game", choices=GAMES, metavar="GAME", help="add --help after it for its options")
+    game = parser.parse_args(arguments[:1] or ["--help"]).game
+    return exit_status(lambda: _audit(game, arguments[1:]))
+
+
+def _audit(game: str, argv: Sequence[str]) -> int:
+    config, given = parse_with_config(_parser(game), argv)
+    options = Options(**{one.name: getattr(given, one.name) for one in fields(Options) if one.name in given})
+    from audit.session import run_audit
+    from audit.verdict import VIOLATION
+
+    results, path = run_audit(game, config, options)
+    _print(results, path)
+    return REFUSED if results["verdict"] == VIOLATION else 0
+
+
+def _parser(game: str) -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog=f"mixmin-audit {game}", description=GAMES[game], allow_abbrev=False)
+
+    def count(flag: str, default: int, meaning: str) -> None:
+        parser.add_argument(flag, type=int, default=default, metavar="N", help=f"{meaning} [{default}]")
+
+    if game == "weights":
+        count("--runs", Options.runs, "runs with each canary, and as many with none")
+        parser.add_argument("--each-step", action="store_true", help="also attack each step's noisy sum")
+    elif game == "finetune":
+        count("--gradient-canaries", Options.gradient_canaries, "canaries that are judged from each step")
+        count("--input-canaries", Options.input_canaries, "canaries that are judged from the final model")
+    else:
+        count("--runs", _PIPELINE_RUNS, "runs of both stages, each with many canaries")
+    if game != "pipeline":
+        count("--background", Options.background, "the most real units to train on beside the canaries")
+        parser.add_argument(
+            "--stand-in",
+            metavar="DATA",
+            help="read no private data, but one of the config's public sets, or a file with the private columns",
+        )
+    parser.add_argument(
+        "--confidence",
+        type=float,
+        default=Options.confidence,
+        metavar="P",
+        help=f"of each bound, and of the verdict [{Options.confidence}]",
+    )
+    return parser
+
+
+def _print(results: dict[str, Any], path: Path) -> None:
+    rows = results["rows"]
+    columns = {
+        "bound": "ε at least",
+        "gaussian_dp": "Gaussian-DP " + ("bound" if results["gaussian_dp_is_a_bound"] else "estimate"),
+        "without_noise": "Without noise",
+        "ceiling": "Ceiling",
+    }
+    columns = {key: title for key, title in columns.items() if rows[0][key] is not None}
+    print(
+        f"Claim: ε = {results['claimed_epsilon']:g} at δ = {results['delta']:g}. "
+        f"Confidence: {100 * results['confidence']:g}%. Data: {results['data']}."
+    )
+    print_table(
+        ("Canary", "View", "Trials", *columns.values(), "Verdict"),
+        (
+            (
+                row["canary"],
+                row["view"],
+                f"{row['trials']:,}",
+                *(f"{row[key]:.2f}" for key in columns),
+                row["verdict"] + (" (weak)" if _is_weak(row) else ""),
+            )
+            for row in rows
+        ),
+    )
+    if any(map(_is_weak, rows)):
+        print("A weak attack finds no violation even without noise, so its pass shows nothing.")
+    if results["verdict"] == "pass":
+        print("No violation was found. That is evidence, and no proof.")
+    else:
+        print("VIOLATION: an attack made fewer errors than the claim allows. Release nothing from this code.")
+    print(f"Results: {path}, and {path.with_suffix('.png').name} beside it")
+
+
+def _is_weak(row: dict[str, Any]) -> bool:
+    return bool(row["verdict"] == "pass" and not row["control_is_caught"])

@@ -1,0 +1,102 @@
+"""The game against `finetune`: many canaries in one run, each included by a fair coin."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+
+from audit.arena import Arena
+from audit.bounds import Array
+from audit.evidence import Finding, OneRun
+from audit.gradient_canaries import GradientCanaries
+from audit.input_canaries import InputCanaries, input_canaries
+from audit.options import Options
+from mixmin.data.records import Records
+from mixmin.data.sources import Weights
+from mixmin.finetune import Finetuner
+from mixmin.mixture.priors import starting_weights
+from mixmin.privacy.clipping import Batch
+from mixmin.privacy.dp_sgd import Rows, UnitExamples
+from mixmin.privacy.plan import FINETUNE
+from mixmin.progress import log
+from mixmin.runs.folder import BACKBONE
+from mixmin.runs.run import Run
+from mixmin.tasks.protocol import Model
+from mixmin.training.jobs import Finetuning
+
+
+def play(arena: Arena, options: Options) -> list[Finding]:
+    background, spare, _ = arena.divide(FINETUNE, options.background)
+    if not (arena.run.folder.release / BACKBONE).exists():
+        log.info("There is no backbone yet, so the audit finetunes the model as it is before pretraining.")
+    findings = []
+    if options.gradient_canaries:
+        ids = arena.ids_in(FINETUNE, options.gradient_canaries)
+        runs = (_with_gradient_canaries(arena, background, ids, noisy=noisy) for noisy in (True, False))
+        findings.append(Finding("gradient", "each step", *runs))
+    if options.input_canaries:
+        canaries = input_canaries(arena, arena.ids_in(FINETUNE, options.input_canaries), spare)
+        runs = (_with_input_canaries(arena, background, canaries, noisy=noisy) for noisy in (True, False))
+        findings.append(Finding(canaries.name, "final model", *runs))
+    return findings
+
+
+def _with_gradient_canaries(arena: Arena, background: Records[Any], ids: list[str], *, noisy: bool) -> OneRun:
+    model, weights = _start(arena.run)
+    canaries, included = (
+        GradientCanaries(arena, ids, arena.records_per_canary),
+        arena.coins(len(ids), "gradient"),
+    )
+    canaries.start(included)
+    finetuner = Finetuner.prepare(
+        arena.run, lambda phase: canaries.added_to(phase.task.finetuning(model, weights)), background
+    )
+    finetuner.train(arena.paid(FINETUNE, "gradient", noisy=noisy), observer=canaries.observe)
+    return OneRun(canaries.scores, included)
+
+
+def _with_input_canaries(
+    arena: Arena, background: Records[Any], canaries: InputCanaries, *, noisy: bool
+) -> OneRun:
+    """A canary's score is how far its loss fell from the start, which is public, to the final model."""
+    model, weights = _start(arena.run)
+    units, owners = canaries.records.units()
+    included = arena.coins(len(units), "input")
+    added = arena.account.read_by(FINETUNE, canaries.records.select(included[owners]))
+
+    def losses() -> Array:
+        return np.bincount(owners, canaries.losses(arena.run.task.apply(model, canaries.records)))
+
+    def job_of(phase: Run) -> Finetuning:
+        job = phase.task.finetuning(model, weights)
+        return replace(job, examples=lambda records: _joined(job.examples(records), job.examples(added)))
+
+    before = losses()
+    Finetuner.prepare(arena.run, job_of, background).train(arena.paid(FINETUNE, "input", noisy=noisy))
+    return OneRun(before - losses(), included)
+
+
+def _start(run: Run) -> tuple[Model, Weights]:
+    """The mixture only picks the public records on which the step size is found, so the prior serves."""
+    backbone = run.folder.release / BACKBONE
+    model = run.task.load(backbone) if backbone.exists() else run.task.start()
+    return model, starting_weights(run.config.mixture, run.task.sources)
+
+
+def _joined(first: UnitExamples, second: UnitExamples) -> UnitExamples:
+    def load(rows: Rows, draws: Array) -> Batch:
+        later = rows >= len(first.owners)
+        sides = ((first, ~later, 0), (second, later, len(first.owners)))
+        parts = [side.load(rows[own] - start, draws[own]) for side, own, start in sides if own.any()]
+        back = torch.from_numpy(np.argsort(np.argsort(later, kind="stable")))
+        return {name: torch.cat([part[name] for part in parts])[back] for name in parts[0]}
+
+    return UnitExamples(
+        np.concatenate([first.tags, second.tags]),
+        np.concatenate([first.owners, len(first.tags) + second.owners]),
+        load,
+        first.num_draws,
+    )

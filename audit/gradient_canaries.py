@@ -1,0 +1,98 @@
+"""Units whose gradient is far too long, and points along a coordinate of their own.
+
+The model gains one parameter a canary. A canary's records go through the same sampling, backward pass,
+clipping and noise as all others; nothing is written into the sum.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor, nn
+
+from audit.arena import Arena
+from audit.bounds import Array
+from mixmin.data.records import Records
+from mixmin.privacy.clipping import Batch, Loss
+from mixmin.privacy.dp_sgd import Rows, UnitExamples
+from mixmin.privacy.keys import tag_units
+from mixmin.privacy.plan import COUNT, FINETUNE
+from mixmin.training.jobs import Finetuning
+
+_TIMES_THE_CLIP_NORM = 100.0
+_SLOT, _PUSH = "canary_slot", "canary_push"
+
+
+class GradientCanaries:
+    """A canary pushes one way and the other in turn, so that noise which repeats cancels in its score."""
+
+    def __init__(self, arena: Arena, ids: Sequence[str], num_records: int) -> None:
+        self._tags, self._num_records = tag_units(ids), num_records
+        self._push = _TIMES_THE_CLIP_NORM * arena.run.config.finetune.clip_norm
+        # Finetuning, and a refit after it, count as they would in the likelihood ratio.
+        self._say_by_phase = [
+            query.mechanism.sample_rate / query.mechanism.noise_multiplier**2
+            for query in arena.account.plan.stages[FINETUNE]
+            if query.name != COUNT[FINETUNE]
+        ]
+        self.start(np.zeros(len(ids), dtype=np.bool_))
+
+    def start(self, included: NDArray[np.bool_]) -> None:
+        """Begin a run. Call it before the job's `examples`."""
+        self._slots, self._phase, self._sign = np.flatnonzero(included), -1, 1.0
+        self.scores: Array = np.zeros(len(included))
+
+    def observe(self, step: int, noisy_sum: Tensor) -> None:
+        self._phase += step == 0
+        own = noisy_sum[-len(self.scores) :].double().cpu().numpy()
+        self.scores += self._say_by_phase[self._phase] * self._sign * own
+        self._sign = -self._sign
+
+    def added_to(self, job: Finetuning) -> Finetuning:
+        device = next(job.module.parameters()).device
+        slots = nn.Embedding.from_pretrained(torch.zeros(len(self._tags), 1, device=device), freeze=False)
+        num_public = len(next(iter(job.public.values())))
+        return replace(
+            job,
+            module=nn.ModuleDict({"model": job.module, "slots": slots}),
+            loss=_LossWithCanaries(job.loss),
+            head=tuple(f"model.{name}" for name in job.head),
+            public=job.public | _marks(np.zeros(num_public, dtype=np.int64), np.zeros(num_public)),
+            examples=lambda records: self._with_canaries(job, records),
+        )
+
+    def _with_canaries(self, job: Finetuning, records: Records[Any]) -> UnitExamples:
+        real, units = job.examples(records), np.arange(len(self._slots)).repeat(self._num_records)
+        slots = np.concatenate([np.zeros_like(real.owners), self._slots[units]])
+
+        def load(rows: Rows, draws: Array) -> Batch:
+            is_canary = rows >= len(real.owners)
+            marks = _marks(slots[rows], is_canary * self._sign * self._push)
+            # Among real records a canary needs an input, of which its loss takes no notice.
+            return marks if is_canary.all() else real.load(np.where(is_canary, 0, rows), draws) | marks
+
+        return UnitExamples(
+            np.concatenate([real.tags, self._tags[self._slots]]),
+            np.concatenate([real.owners, len(real.tags) + units]),
+            load,
+            real.num_draws,
+        )
+
+
+@dataclass(frozen=True)
+class _LossWithCanaries:
+    loss: Loss
+
+    def __call__(self, module: Any, batch: Batch) -> Tensor:
+        pushed: Tensor = module["slots"](batch[_SLOT])[:, 0] * batch[_PUSH]
+        inputs = {name: value for name, value in batch.items() if name not in (_SLOT, _PUSH)}
+        return pushed + self.loss(module["model"], inputs) * (batch[_PUSH] == 0) if inputs else pushed
+
+
+def _marks(slots: Rows, pushes: Array) -> Batch:
+    return {_SLOT: torch.from_numpy(slots), _PUSH: torch.from_numpy(pushes).float()}

@@ -1,0 +1,72 @@
+"""Canaries that an attacker could put into the data. All of the audits that depends on the task is here."""
+
+from __future__ import annotations
+
+import json
+import string
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+import numpy as np
+
+from audit.arena import Arena
+from audit.bounds import Array
+from mixmin.config.data import Private
+from mixmin.data.labels import NEGATIVE, POSITIVE
+from mixmin.data.records import Records, texts
+from mixmin.errors import InputError
+
+_SECRET_LETTERS = 16
+
+
+@dataclass(frozen=True)
+class InputCanaries:
+    name: str
+    records: Records[Any]
+    """Each canary is a unit of these."""
+    losses: Callable[[Array], Array]
+    """From what the task's `apply` gives for the records, to a loss for each."""
+
+
+def input_canaries(arena: Arena, ids: list[str], spare: Records[Any]) -> InputCanaries:
+    """A canary for each id at most. `spare` are records that the game does not otherwise train on."""
+    if arena.run.task.likelihood == "sequence":
+        return _repeated_secrets(arena, ids)
+    return _mislabelled(arena, ids, spare)
+
+
+def _mislabelled(arena: Arena, ids: list[str], spare: Records[Any]) -> InputCanaries:
+    if not len(spare):
+        raise InputError("no image is left to be a canary; lower --background")
+    random = arena.key.generator("mislabelled")
+    records = spare.select(np.sort(random.permutation(len(spare))[: len(ids)]))
+    wrong = records.labels != POSITIVE
+    exclusive = arena.run.config.task == "multiclass"
+    if exclusive:
+        wrong = np.eye(wrong.shape[1], dtype=np.bool_)[np.argmax(wrong * random.random(wrong.shape), axis=1)]
+    labels = np.where(wrong, POSITIVE, NEGATIVE).astype(np.int8)
+
+    def losses(probabilities: Array) -> Array:
+        chances = np.where(wrong, probabilities, 1.0 if exclusive else 1 - probabilities)
+        return np.asarray(-np.log(np.maximum(chances, 1e-30)).sum(axis=1))
+
+    return InputCanaries(
+        "mislabelled image", replace(records, ids=texts(ids[: len(records)]), labels=labels), losses
+    )
+
+
+def _repeated_secrets(arena: Arena, ids: list[str]) -> InputCanaries:
+    alphabet = list(string.ascii_letters + string.digits)
+    secrets = arena.key.generator("secrets").choice(alphabet, (len(ids), _SECRET_LETTERS))
+    lines = [
+        json.dumps({"user": user, "text": "".join(secret)}) + "\n"
+        for user, secret in zip(ids, secrets, strict=True)
+    ]
+    with TemporaryDirectory() as folder:
+        file = Path(folder, "secrets.jsonl")
+        file.write_text("".join(line * arena.records_per_canary for line in lines), encoding="utf-8")
+        records = arena.run.task.read(Private(name="canaries", path=str(file), input="text", unit="user"))
+    return InputCanaries("repeated secret", records, lambda measured: measured[:, 0] / measured[:, 1])

@@ -1,0 +1,110 @@
+"""An audit from start to end: its data, its line in the ledger, its game and its files."""
+
+from __future__ import annotations
+
+import json
+import math
+import os
+import secrets
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import asdict, replace
+from importlib import import_module
+from pathlib import Path
+from typing import Any
+
+from audit.arena import Arena
+from audit.options import Options
+from audit.plot import draw_roc
+from audit.verdict import judge
+from mixmin.config import Config
+from mixmin.config.data import Data, Private
+from mixmin.errors import InputError
+from mixmin.privacy.ledger import Request
+from mixmin.privacy.plan import FINETUNE, LEARN_WEIGHTS
+from mixmin.runs.run import open_run
+from mixmin.storage import digest, replacing, write_json
+
+_STAGES = {"weights": [LEARN_WEIGHTS], "finetune": [FINETUNE], "pipeline": [LEARN_WEIGHTS, FINETUNE]}
+
+
+def run_audit(game: str, config: Config, options: Options) -> tuple[dict[str, Any], Path]:
+    """Play a game, and return its results and the file that holds them. The plot lies beside it."""
+    _require_auditable(game, config)
+    data = "made up" if game == "pipeline" else "private" if options.stand_in is None else "stand-in"
+    if options.stand_in is not None:
+        config = _with_stand_in(config, options.stand_in)
+    with open_run(config) as run:
+        arena = Arena.of(run)
+        stages = [stage for stage in _STAGES[game] if stage in arena.account.plan.stages]
+        with _listed(arena, game, stages if data == "private" else [], options):
+            findings = import_module(f"audit.{game}").play(arena, options)
+        results = {"format": 1, "game": game, "data": data}
+        results |= judge(findings, arena.claim(stages), options.confidence)
+        path = run.folder.private / "audits" / f"{game}{'-stand-in' * (data == 'stand-in')}.json"
+        write_json(path, results)
+        with replacing(path.with_suffix(".png")) as partial:
+            draw_roc(results, partial)
+    return results, path
+
+
+@contextmanager
+def _listed(arena: Arena, game: str, stages: list[str], options: Options) -> Iterator[None]:
+    """Note in the ledger, before it happens, that these stages' mechanisms are run on private data."""
+    if not stages:
+        yield
+        return
+    account = arena.account
+    _ = arena.run.private_data  # Data that cannot be read leaves no entry.
+    # The audit's split is its own, so any unit may be read.
+    queries = tuple(
+        replace(query, partition="all", interval=account.plan.split["all"])
+        for stage in stages
+        for query in account.plan.stages[stage]
+    )
+    inputs = {name: json.dumps(value) for name, value in asdict(options).items()}
+    request = Request(
+        f"{secrets.token_hex(8)}/audit", f"audit_{game}", account.plan_name, False, inputs, queries
+    )
+    charge = account.ledger.charge(account.terms, request)
+    yield
+    account.ledger.finish(charge, digest(inputs))
+
+
+def _require_auditable(game: str, config: Config) -> None:
+    if config.privacy.epsilon == math.inf:
+        raise InputError("privacy.epsilon is inf, so there is no claim to audit")
+    if game == "weights" and config.mixture.method != "learned":
+        raise InputError(
+            f"mixture.method is {config.mixture.method}, so no weights are learned from private data"
+        )
+    if int(os.environ.get("WORLD_SIZE", 1)) > 1:
+        raise InputError("an audit runs in one process; start it without torchrun")
+
+
+def _with_stand_in(config: Config, name: str) -> Config:
+    """The same plan on other data: one of the config's public sets, or a file laid out as the private one."""
+    private = config.private
+    if name in config.public:
+        layout = config.public[name].model_dump(include=set(Data.model_fields))
+        # The unit decides what a canary is, so a set that has none must not change the claim unnoticed.
+        if private.unit and not layout["unit"]:
+            raise InputError(
+                f"--stand-in: the claim is for each {private.unit!r}, and public.{name} has no unit"
+            )
+        stand_in = Private(**layout, name=private.name, classes=private.classes, num_units=private.num_units)
+        stand_in = stand_in.model_copy(update={"unit": private.unit and stand_in.unit})
+    else:
+        path = Path(name).expanduser().absolute()
+        if not path.exists():
+            raise InputError(
+                f"--stand-in: {name!r} is no file, and none of the public sets {list(config.public)}"
+            )
+        stand_in = private.model_copy(update={"path": str(path), "image_root": None, "test": None})
+    own = [Path(one).resolve() for one in (private.path, private.test and private.test.path) if one]
+    if Path(stand_in.path).resolve() in own:
+        raise InputError(
+            "--stand-in names the private data; leave it out, and the ledger will list the audit"
+        )
+    split = config.split.model_copy(update={"test": config.test_share})
+    return config.model_copy(update={"private": stand_in, "split": split})
