@@ -1,4 +1,4 @@
-"""Architectures side by side on five X-ray findings: each learns from the public images, then gets a private head.
+"""Architectures on five X-ray findings: each learns from the public images, then gets a private head.
 
 Four start from nothing and are trained whole. Three start from published weights and keep their bodies.
 """

@@ -158,8 +158,8 @@ def _cell(row: dict[str, Any]) -> str:
 def _all_tables(rows: Rows, epsilons: Sequence[float]) -> Iterator[str]:
     yield "# Baselines"
     yield (
-        "AUROC, or perplexity for text, as a mean over seeds. In brackets: the paired difference from uniform, "
-        "with its 95% interval. These figures come from private data, and no guarantee covers them."
+        "AUROC, or perplexity for text, as a mean over seeds. In brackets: the paired difference from "
+        "uniform, with its 95% interval. No guarantee covers these figures."
     )
     yield from ("## All outputs in one run", against_epsilon(rows))
     for epsilon in epsilons:

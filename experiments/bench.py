@@ -7,6 +7,7 @@ import json
 import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from copy import deepcopy
 from pathlib import Path
 from typing import Any
 
@@ -46,7 +47,7 @@ def varied(config: Config, *changes: Changes) -> Config:
         section = settings
         for name in sections:
             section = section.setdefault(name, {})
-        section[last] = value
+        section[last] = deepcopy(value)
     return Config.model_validate(settings)
 
 
@@ -104,7 +105,7 @@ class Bench:
         return self.once(config, "weights", lambda run: dict(learn_weights(run.config)))
 
     def pretrain(self, run: Run) -> Path:
-        """The second stage, for a mixture that is not learned. Other runs reuse the backbone that it returns."""
+        """The second stage, for a mixture that is not learned. Other runs reuse the returned backbone."""
 
         def train(shelf: Path) -> None:
             pretrain(run.config).rename(shelf / BACKBONE)

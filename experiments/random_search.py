@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from functools import partial
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from experiments.bench import Bench, Changes, Figures, fixed_at, model_of, varied
 from mixmin.config.schema import Config
-from mixmin.data.labels import NEGATIVE, POSITIVE
+from mixmin.data.records import Records
 from mixmin.data.sources import Sources, Weights
 from mixmin.mixture.priors import as_table
 from mixmin.privacy.accounting import budget_mu
@@ -19,7 +20,7 @@ from mixmin.privacy.selection import choose_best, plan_selection
 from mixmin.runs.account import Account
 from mixmin.runs.folder import BACKBONE
 from mixmin.runs.run import Run
-from mixmin.tasks.images.task import ImageTask
+from mixmin.tasks.images.tuning import label_losses
 
 NUM_CANDIDATES = 12
 # From nearly one source to nearly all.
@@ -45,8 +46,7 @@ def _search(bench: Bench, num_candidates: int, run: Run) -> Figures:
     for candidate in candidates:
         with bench.open(varied(config, fixed_at(as_table(candidate, sources)))) as trial:
             bench.pretrain(trial)
-            outputs = trial.task.apply(model_of(trial, BACKBONE), records)
-        losses.append(_losses(run, outputs, records.labels))
+            losses.append(_losses(trial, records))
 
     epsilon, delta = config.privacy.epsilon, config.privacy.delta
     mechanism = plan_selection(budget_mu(epsilon, delta) / np.sqrt(len(sources.outputs)))
@@ -68,12 +68,10 @@ def _draw(sources: Sources, count: int, seed: int) -> Weights:
     return np.asarray(masses / masses.sum(axis=2, keepdims=True))
 
 
-def _losses(run: Run, outputs: NDArray[np.float64], labels: NDArray[np.int8]) -> NDArray[np.float64]:
-    """[records, outputs of the mixture]: nats for a label or a token."""
-    if not isinstance(run.task, ImageTask):
-        return np.asarray(outputs[:, :1] / np.maximum(outputs[:, 1:], 1))
-    chances = np.clip(outputs, 1e-9, 1 - 1e-9)
-    present, absent = -np.log(chances) * (labels == POSITIVE), -np.log1p(-chances) * (labels == NEGATIVE)
-    return np.asarray(
-        present.sum(axis=1, keepdims=True) if run.task.public.shared_classes else present + absent
-    )
+def _losses(run: Run, records: Records[Any]) -> NDArray[np.float64]:
+    """[records, outputs of the mixture], under the run's backbone."""
+    model = model_of(run, BACKBONE)
+    if len(run.task.sources.outputs) == 1:
+        return run.task.losses(model, records)[:, None]
+    columns = zip(run.task.apply(model, records).T, records.labels.T, strict=True)
+    return np.transpose([label_losses(p[:, None], y[:, None], exclusive=False) for p, y in columns])

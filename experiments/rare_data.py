@@ -31,7 +31,7 @@ def rare_config(fashion: Path, work: Path, target: Classes, num_records: int) ->
     """Nothing is set but the data, the model and the budget. Each record is a unit.
 
     The private records are training images. The public ones and the test set are disjoint parts of the other
-    file. The test set keeps its classes' natural shares, which AUROC does not depend on, to have more positives.
+    file. The test set keeps all of its positives, since AUROC does not depend on their share.
     """
     data = work / "fashion" / digest(str(fashion.absolute()))
     public = cached(data / "public", lambda folder: _write_public(fashion, folder))

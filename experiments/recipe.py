@@ -1,4 +1,4 @@
-"""From the published recipe to our defaults on five X-ray findings. Each row keeps the departures above it."""
+"""From the published recipe to our defaults on five X-ray findings. A row keeps the departures above it."""
 
 from __future__ import annotations
 

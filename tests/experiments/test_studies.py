@@ -1,0 +1,73 @@
+import pytest
+
+import mixmin
+from experiments import baselines
+from experiments.mixtures import METHODS
+from mixmin.errors import InputError
+
+
+def column(results, key):
+    return [row[key] for row in results["rows"]]
+
+
+def are_aurocs(results):
+    return all(0 <= score <= 1 for score in column(results, "score"))
+
+
+def test_baselines_compares_every_method_and_resumes(quick, monkeypatch):
+    results = quick("baselines")
+    assert column(results, "method") == 2 * list(METHODS)
+    assert set(column(results, "scope")) == {"all", "Atelectasis"}
+    assert are_aurocs(results)
+    for row in results["rows"][: len(METHODS)]:
+        gain = row["score"] - results["rows"][1]["score"]
+        assert row["over_uniform"]["value"] == pytest.approx(gain, abs=2e-4)
+    monkeypatch.setattr(mixmin, "run", lambda config: pytest.fail("a finished run ran again"), raising=False)
+    assert quick("baselines") == results
+
+
+def test_rare(quick):
+    results = quick("rare")
+    assert column(results, "method") == ["uniform", "learned", "not_private"]
+    assert are_aurocs(results)
+
+
+def test_composition(quick):
+    results = quick("composition")
+    assert column(results, "composition") == 2 * ["uniform", "parallel", "sequential"]
+    assert column(results, "outputs") == 3 * [14] + 3 * [1]
+    assert are_aurocs(results)
+
+
+def test_recipe(quick):
+    results = quick("recipe")
+    assert column(results, "step")[::6] == ["published", "prior"]
+    assert 1.4 < results["epsilon_of_all_runs"] < 1.5
+    assert are_aurocs(results)
+
+
+def test_proxy_budget(quick):
+    results = quick("proxy_budget")
+    assert column(results, "proxy") == ["1", "probe", "uniform"]
+    assert column(results, "cosine_without_privacy")[0] == 1 > column(results, "cosine_without_privacy")[1]
+
+
+def test_hospitals(quick):
+    results = quick("hospitals")
+    assert column(results, "trained_at") == ["nih", "kermany"]
+    assert column(results, "score") != column(results, "own_hospital")
+
+
+def test_architectures(quick):
+    results = quick("architectures")
+    assert column(results, "epsilon") == [1, None]
+    assert are_aurocs(results)
+
+
+def test_mistakes_are_named(quick, tmp_path):
+    with pytest.raises(InputError, match="--xrays"):
+        baselines.main(["--work", str(tmp_path)])
+    with pytest.raises(InputError, match=r"has no nih_private\.parquet"):
+        baselines.main(["--work", str(tmp_path), "--xrays", str(tmp_path)])
+    with pytest.raises(InputError, match="Effusion"):
+        quick("baselines", "--findings", "Efusion")
