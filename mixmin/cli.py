@@ -21,6 +21,7 @@ COMMANDS = {
     "pretrain": "stage 2: train on the public mixture",
     "finetune": "stage 3: DP-SGD on the private data",
     "evaluate": "measure the model on the test units",
+    "report": "write one HTML page on a run, or on several side by side",
     "predict": "apply the released model to new files or prompts",
     "budget": "show what a data set has spent",
 }

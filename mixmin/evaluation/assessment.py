@@ -13,7 +13,7 @@ from mixmin.errors import InputError, PrivacyRefusal
 from mixmin.evaluation.bootstrap import CONFIDENCE, Array
 from mixmin.evaluation.geometry import feature_change, suggestion, utilisation
 from mixmin.evaluation.measure import Entries, HeldOut, Scored
-from mixmin.evaluation.stored import write_evaluation
+from mixmin.evaluation.stored import EVALUATION, write_evaluation
 from mixmin.evaluation.subgroups import compare_groups, groups_of
 from mixmin.models.names import public_name
 from mixmin.privacy.plan import FINETUNE
@@ -22,7 +22,7 @@ from mixmin.runs.account import Account
 from mixmin.runs.folder import BACKBONE, MODEL
 from mixmin.runs.inputs import changes, listed, settings
 from mixmin.runs.run import Run
-from mixmin.storage import digest_files
+from mixmin.storage import digest_files, read_json
 from mixmin.tasks.protocol import Model
 
 _GEOMETRY_RECORDS, _GEOMETRY_RESAMPLES, _PROBE_RECORDS = 2_000, 1_000, 10_000
@@ -52,7 +52,7 @@ def require_trained(account: Account) -> None:
 def assess(account: Account) -> Entries:
     """Write private/evaluation.json, and return what it holds."""
     run = account.run
-    config, measure, options = run.config, run.task.measure, run.config.evaluation
+    measure, options = run.task.measure, run.config.evaluation
     require_trained(account)
     with run.timed("evaluate"):
         records = account.test_records(options.columns)
@@ -91,14 +91,23 @@ def assess(account: Account) -> Entries:
             "confidence": CONFIDENCE,
             "resamples": options.resamples,
             "run": _description(run),
-            "inputs": inputs_of(run, records),
+            "inputs": _inputs(run, records),
         }
         run.ranks.from_leader(lambda: write_evaluation(run.folder.private, evaluation, parts))
     return evaluation
 
 
-def inputs_of(run: Run, records: Records[Any]) -> Entries:
-    """By these a report knows that an evaluation is current, and that two have the same test records."""
+def is_current(account: Account) -> bool:
+    """A config that asks for nothing in particular is content with what flags once added to the evaluation."""
+    require_trained(account)
+    path, now = account.run.folder.private / EVALUATION, _inputs(account.run, account.test_records())
+    stored = account.run.ranks.from_leader(lambda: read_json(path).get("inputs", {}) if path.exists() else {})
+    return all(stored.get(key) == value for key, value in now.items() if key != "settings") and all(
+        stored["settings"].get(key) == value for key, value in now["settings"].items()
+    )
+
+
+def _inputs(run: Run, records: Records[Any]) -> Entries:
     return {
         "folder": run.folder.release.name,
         "model": digest_files(run.folder.release / MODEL),

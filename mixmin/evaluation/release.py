@@ -24,6 +24,7 @@ def release_metrics(account: Account, *, rerun: bool) -> Entries:
     Guarantee: a test unit reaches it through one Gaussian mechanism, and any other unit only through the model.
     """
     run, release = account.run, account.run.folder.release
+    run.folder.require_no_winner()
     require_trained(account)
     upstream, records = _charges_behind_the_model(account), account.test_records()
     inputs = settings(run.config, FINETUNE) | {

@@ -60,6 +60,10 @@ def plain(value: float | None, *, like: float | None = None, signed: bool = Fals
     return f"{value:{'+' if signed else ''}z,.{decimals}f}".replace("-", "−")
 
 
+def p_value(p: float | None) -> str:
+    return "" if p is None else "p < 0.001" if p < 0.001 else f"p = {p:.{3 if p < 0.1 else 2}f}"
+
+
 def as_range(found: Mapping[str, float | None], *, signed: bool = False) -> str:
     if found["value"] is None or found["low"] is None:
         return ""
