@@ -2,16 +2,19 @@ from __future__ import annotations
 
 import argparse
 import io
+import logging
 import os
 import shlex
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack, redirect_stdout, suppress
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from mixmin.commands.options import add_rerun, parse_with_overrides
 from mixmin.commands.terminal import print_table
 from mixmin.errors import PrivacyRefusal
+from mixmin.progress import log
 
 if TYPE_CHECKING:
     from mixmin.privacy.ledger import Total
@@ -39,6 +42,8 @@ def main(parser: argparse.ArgumentParser, argv: Sequence[str]) -> None:
 
     candidates = candidates_of(options.config, overrides, read_grid(options.grid))
     with ExitStack() as quiet:
+        log.addFilter(news := _news(candidates[0].config.output))
+        quiet.callback(log.removeFilter, news)
         if os.environ.get("RANK", "0") != "0":
             quiet.enter_context(redirect_stdout(io.StringIO()))
         if options.on_private:
@@ -49,6 +54,21 @@ def main(parser: argparse.ArgumentParser, argv: Sequence[str]) -> None:
             f"--{key} {shlex.quote(cell)}" for key, cell in zip(winner.settings, winner.cells, strict=True)
         )
         print(f"\nThe best: {' '.join(flags)}")
+
+
+def _news(output: Path) -> Callable[[logging.LogRecord], bool]:
+    """Every candidate repeats what is said of the data, and states a guarantee that is not the sweep's."""
+    said: set[str] = set()
+
+    def is_news(record: logging.LogRecord) -> bool:
+        message = record.getMessage()
+        if record.levelno < logging.WARNING and record.funcName != "hold_out":
+            return not (message.startswith(str(output)) and "/private/sweep/" in message)
+        is_new = message not in said
+        said.add(message)
+        return is_new
+
+    return is_news
 
 
 def _rehearse(candidates: Sequence[Candidate]) -> Candidate:

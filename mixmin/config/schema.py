@@ -20,6 +20,7 @@ WeightTable = dict[str, Weight] | dict[str, dict[str, Weight]]
 _TEXT_KEYS = ("model.max_length", "model.vocab_size", "mixture.clusters", "mixture.chunk_size")
 _IMAGE_KEYS = (
     "private.classes",
+    "mixture.input_shift",
     "model.image_size",
     "pretrain.augmentation",
     "finetune.augmentation",
@@ -60,6 +61,8 @@ class Mixture(Section):
     """Where learning starts: `uniform`, `by_name` (favour a class's namesakes), or weights by source, or by class and source."""
     rule: Literal["adaptive", "published"] = "adaptive"
     """The learner's steps: `adaptive` follows the noise level; `published` is plain clipped DP-SGD, for comparison."""
+    input_shift: bool = False
+    """Judge a source also by how like the private images its own are, and not by its labels alone."""
     max_repeats: Positive | None = None
     """Pretraining passes over no set of public records more often than this."""
     clusters: Annotated[int, Field(ge=2, le=10_000)] | None = None

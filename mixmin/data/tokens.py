@@ -125,7 +125,7 @@ def read_texts(spec: Data, vocabulary: Vocabulary, cache: Path, *, keep: Sequenc
     contents, ids = [], []
     attributes: dict[str, list[str]] = {column: [] for column in keep}
     for document in read_documents(spec, cache, keep=keep):
-        contents.append(_content(document))
+        contents.append(content_of(document))
         ids.append(document.unit or "")
         for column, values in attributes.items():
             values.append(document.attributes[column])
@@ -134,7 +134,7 @@ def read_texts(spec: Data, vocabulary: Vocabulary, cache: Path, *, keep: Sequenc
         """A file that changed meanwhile would put one unit's text under another's id."""
         again = read_documents(spec, cache)
         for content in contents:
-            if (document := next(again, None)) is None or _content(document) != content:
+            if (document := next(again, None)) is None or content_of(document) != content:
                 raise InputError(f"{spec.path} changed while it was being read")
             yield document
 
@@ -150,16 +150,22 @@ def read_texts(spec: Data, vocabulary: Vocabulary, cache: Path, *, keep: Sequenc
     )
 
 
-def read_public_tokens(spec: Public, vocabulary: Vocabulary, cache: Path) -> TokenStore:
-    """No more is read than `max_tokens` needs, and nothing while the cache holds it."""
+def read_public_tokens(
+    spec: Public, vocabulary: Vocabulary, cache: Path, without: frozenset[str] = frozenset()
+) -> TokenStore:
+    """No more is read than `max_tokens` needs, and nothing while the cache holds it.
+
+    `without` has the units, or the contents, of documents to leave out.
+    """
 
     def build(folder: Path) -> None:
         documents = read_documents(spec, cache, keep=[spec.split_by] if spec.split_by else [])
+        if without:
+            documents = (one for one in documents if without.isdisjoint((one.unit, content_of(one))))
         _write(folder, documents, vocabulary, spec.max_tokens or math.inf, spec.split_by)
 
-    return TokenStore(
-        cached(cache / "tokens" / digest(_CACHE_FORMAT, vocabulary.digest, public_version(spec)), build)
-    )
+    name = digest(_CACHE_FORMAT, vocabulary.digest, public_version(spec), *sorted(without))
+    return TokenStore(cached(cache / "tokens" / name, build))
 
 
 def public_version(spec: Public) -> str:
@@ -211,5 +217,5 @@ def _in_batches(documents: Iterable[Document]) -> Iterator[list[Document]]:
     yield batch
 
 
-def _content(document: Document) -> str:
+def content_of(document: Document) -> str:
     return hashlib.sha256(document.text.encode()).hexdigest()[:32]

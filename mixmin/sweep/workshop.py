@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from mixmin.config.evaluation import Evaluation
 from mixmin.config.schema import Config
 from mixmin.data.records import Records
 from mixmin.errors import Outdated
@@ -84,7 +85,7 @@ class Workshop:
 
         def within(kind: str, key: object) -> Config:
             folder = self.sweep.folder.private / "sweep" / f"{kind}-{digest(key, data)[:16]}"
-            return config.model_copy(update={"output": folder})
+            return config.model_copy(update={"output": folder, "evaluation": Evaluation()})
 
         weights = within("weights", settings(config, LEARN_WEIGHTS)) if candidate.learns_weights else None
         return Entry(candidate, data, within("model", candidate.inputs), weights)

@@ -22,9 +22,10 @@ from mixmin.models.source_models import BUILT_IN
 from mixmin.progress import log
 from mixmin.storage import cached, digest
 from mixmin.tasks.images.features import Encoder
+from mixmin.tasks.images.origins import PoolSample
 from mixmin.training.plain import seeded, train_proxy
 from mixmin.training.ranks import Ranks
-from proxies.base import Inputs, Proxy, Subset
+from proxies.base import Inputs, Proxy, Rows, Subset
 from proxies.calibration import NUM_FOLDS, CalibratedProxy
 from proxies.network import NetworkProxy
 from proxies.probe import LinearProbe
@@ -44,6 +45,16 @@ def proxy_kind(config: Config) -> str:
 
 
 @dataclass(frozen=True)
+class _Lesson:
+    """The public records that one proxy is fitted on."""
+
+    inputs: Inputs
+    labels: Labels
+    groups: Rows
+    digest: str
+
+
+@dataclass(frozen=True)
 class Scorer:
     """One calibrated proxy for each pool of public images. A probe reads features, and other kinds pixels."""
 
@@ -55,36 +66,51 @@ class Scorer:
 
     def probabilities(self, inputs: Inputs) -> list[Array]:
         """For each pool, [records, its labels]."""
-        batch_size = self.config.compute.physical_batch_size * (1 if self.encoder is None else 32)
-        everything = np.arange(len(inputs))
-        found = []
-        for pool in self.public.pools:
-            proxy = self._fitted(pool)
+        return [
+            self._applied(inputs, _Lesson(self._inputs(pool), pool.labels, pool.units()[1], pool.digest()))
+            for pool in self.public.pools
+        ]
 
-            def score(part: slice, proxy: CalibratedProxy = proxy) -> Array:
-                return proxy.probabilities(inputs[everything[part]])
+    def input_log_likelihoods(self, inputs: Inputs) -> Array:
+        """[records, 1, sources]: how like its pool's images each input is, or 0 where that is not judged."""
+        pools = self.public.pools
+        if not self.config.mixture.input_shift or len(pools) == 1:
+            return np.zeros((len(inputs), 1, 1))
+        sample = PoolSample.draw(pools, [self._inputs(pool) for pool in pools], self.config.seed)
+        name = digest("origins", [pool.digest() for pool in pools])
+        chances = sample.balanced(self._applied(inputs, _Lesson(sample, sample.labels, sample.groups, name)))
+        return np.log(chances[:, None, self.public.sources.pools])
 
-            blocks = self.ranks.map(score, len(inputs), batch_size, "Scoring")
-            found.append(np.concatenate([np.empty((0, len(pool.label_names))), *blocks]))
-        return found
-
-    def _fitted(self, pool: Images) -> CalibratedProxy:
-        kind, settings, seed = proxy_kind(self.config), self.config.proxies, self.config.seed
-        inputs = (
+    def _inputs(self, pool: Images) -> Inputs:
+        return (
             Subset(pool.store, pool.rows) if self.encoder is None else self.encoder.cached(pool, self.cache)
         )
+
+    def _applied(self, inputs: Inputs, lesson: _Lesson) -> Array:
+        batch_size = self.config.compute.physical_batch_size * (1 if self.encoder is None else 32)
+        proxy, everything = self._fitted(lesson), np.arange(len(inputs))
+        blocks = self.ranks.map(
+            lambda part: proxy.probabilities(inputs[everything[part]]), len(inputs), batch_size, "Scoring"
+        )
+        return np.concatenate([np.empty((0, lesson.labels.shape[1])), *blocks])
+
+    def _fitted(self, lesson: _Lesson) -> CalibratedProxy:
+        kind, settings, seed = proxy_kind(self.config), self.config.proxies, self.config.seed
+        inputs, shape = lesson.inputs, self.public.pools[0].store.shape[1:]
         with seeded(seed), explained(f"proxies: cannot build {kind}"):
-            proxy = CalibratedProxy(self._maker(kind, pool), NUM_FOLDS if kind == "probe" else 1, seed)
-        made_from = self.encoder.digest if self.encoder else (pool.store.shape[1:], settings.steps)
+            proxy = CalibratedProxy(
+                self._maker(kind, shape, lesson.labels.shape[1]), NUM_FOLDS if kind == "probe" else 1, seed
+            )
+        made_from = self.encoder.digest if self.encoder else (shape, settings.steps)
         folder = (
             self.cache
             / "proxies"
-            / digest(_CACHE_FORMAT, identity(kind), settings.args, made_from, seed, pool.digest())
+            / digest(_CACHE_FORMAT, identity(kind), settings.args, made_from, seed, lesson.digest)
         )
         if not all(self.ranks.gather(folder.exists())):
-            log.info("Fitting a proxy on %s public images", f"{len(pool):,}")
+            log.info("Fitting a proxy on %s public images", f"{len(inputs):,}")
             with seeded(seed):
-                proxy.fit(inputs, pool.labels, pool.units()[1])
+                proxy.fit(inputs, lesson.labels, lesson.groups)
             # Ranks may differ in their BatchNorm statistics, and all must score with one proxy.
             state = self.ranks.from_leader(proxy.state_dict)
             cached(
@@ -99,8 +125,8 @@ class Scorer:
         _require_independence(proxy, inputs, kind)
         return proxy
 
-    def _maker(self, kind: str, pool: Images) -> Callable[[], Proxy]:
-        settings, shape, num_labels = self.config.proxies, pool.store.shape[1:], len(pool.label_names)
+    def _maker(self, kind: str, shape: tuple[int, ...], num_labels: int) -> Callable[[], Proxy]:
+        settings = self.config.proxies
         if kind == "probe":
             return partial(LinearProbe, seed=self.config.seed, **settings.args)
         if kind != "network":
@@ -132,6 +158,6 @@ def _require_independence(proxy: CalibratedProxy, public: Inputs, kind: str) -> 
     )
     if not np.allclose(proxy.probabilities(sample), together, rtol=1e-2, atol=1e-5):
         raise PrivacyRefusal(
-            f"proxies.kind: {kind} gives a record other scores in a batch than alone, so clipping cannot bound "
-            "what a unit contributes; score each record by itself"
+            f"proxies.kind: {kind} gives a record other scores in a batch than alone, so clipping cannot "
+            "bound what a unit contributes; score each record by itself"
         )

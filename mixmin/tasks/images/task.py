@@ -86,8 +86,9 @@ class ImageTask:
             self._require_records_kept_apart()
             encoder = self._untrained_encoder
         scorer = Scorer(self.config, self.public, encoder, self.ranks, self._public_cache)
-        chances = scorer.probabilities(self.features(encoder, records) if encoder else inputs)
-        return log_likelihoods(self.public, chances, records.labels)
+        seen = self.features(encoder, records) if encoder else inputs
+        of_labels = log_likelihoods(self.public, scorer.probabilities(seen), records.labels)
+        return of_labels + scorer.input_log_likelihoods(seen)
 
     def features(self, encoder: Encoder, records: Images) -> Inputs:
         """Of private records. A body that pretraining leaves alone serves every stage, so one pass does."""

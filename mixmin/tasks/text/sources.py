@@ -58,10 +58,15 @@ class TextSources:
         }
 
 
-def text_sources(config: Config, vocabulary: Vocabulary, cache: Path) -> TextSources:
+def text_sources(
+    config: Config, vocabulary: Vocabulary, cache: Path, held_out: Mapping[str, frozenset[str]]
+) -> TextSources:
     length, mixture = config.model.max_length, config.mixture
     # Sorted, so that the order in which a config lists the sets changes nothing.
-    sets = {name: read_public_tokens(spec, vocabulary, cache) for name, spec in sorted(config.public.items())}
+    sets = {
+        name: read_public_tokens(spec, vocabulary, cache, held_out.get(name, frozenset()))
+        for name, spec in sorted(config.public.items())
+    }
     corpus = Corpus(list(sets.values()))
     contents = digest(vocabulary.digest, {name: store.digest for name, store in sets.items()})
     if mixture.clusters is None:

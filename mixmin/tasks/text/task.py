@@ -28,6 +28,7 @@ from mixmin.tasks.text.predict import continue_prompts, model_card
 from mixmin.tasks.text.scoring import fitted_proxies, proxy_kind
 from mixmin.tasks.text.sources import TextSources, text_sources
 from mixmin.tasks.text.tokenizer import train_vocabulary
+from mixmin.tasks.text.tuning import hold_out, nats_per_character
 from mixmin.training.jobs import Finetuning, Pretraining
 from mixmin.training.plain import seeded
 from mixmin.training.ranks import Ranks
@@ -47,6 +48,7 @@ class TextTask:
         self.config, self.ranks = config, ranks
         self._public_cache, self._private_cache = public_cache, private_cache
         self._proxy_kind = proxy_kind(config)
+        self._held_out: dict[str, frozenset[str]] = {}
 
     @cached_property
     def vocabulary(self) -> Vocabulary:
@@ -56,7 +58,7 @@ class TextTask:
 
     @cached_property
     def public(self) -> TextSources:
-        return text_sources(self.config, self.vocabulary, self._public_cache)
+        return text_sources(self.config, self.vocabulary, self._public_cache, self._held_out)
 
     @property
     def sources(self) -> Sources:
@@ -121,6 +123,13 @@ class TextTask:
             return np.stack([losses, (windows[:, 1:] != PAD).sum(axis=1)], axis=1)
 
         return self._sums(records, measure, 2, "Measuring", self.config.compute.physical_batch_size)
+
+    def losses(self, model: LanguageModel, records: Texts) -> NDArray[np.float64]:
+        return nats_per_character(self.apply(model, records)[:, 0], records, self.vocabulary)
+
+    def hold_out(self, choose: Callable[[Texts], NDArray[np.bool_]]) -> Texts:
+        held, self._held_out = hold_out(self.config.public, self.vocabulary, self._public_cache, choose)
+        return held
 
     def embed(self, model: LanguageModel, records: Texts) -> NDArray[np.float32]:
         def encode(windows: Windows) -> NDArray[Any]:

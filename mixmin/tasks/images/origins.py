@@ -1,0 +1,58 @@
+"""Which pool an image is from, for sources whose inputs differ.
+
+With pools equally likely beforehand, P(pool | x) is p_pool(x) over a sum that is the same for all of them.
+Multiplying a source's p(y | x) by it gives the likelihood of (x, y), up to a factor that no weight changes.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from mixmin.data.image_records import Images
+from proxies.base import Inputs, Labels, Rows
+
+_MOST_RECORDS = 20_000
+# A tiny pool would otherwise hold every other to its size.
+_ENOUGH_FOR_A_POOL = 500
+
+
+@dataclass(frozen=True)
+class PoolSample:
+    """About as many records from each pool, labelled with their pool."""
+
+    inputs: Sequence[Inputs]
+    pools: Rows
+    places: Rows
+    groups: Rows
+
+    @classmethod
+    def draw(cls, pools: Sequence[Images], inputs: Sequence[Inputs], seed: int) -> PoolSample:
+        size = min(max(min(map(len, pools)), _ENOUGH_FOR_A_POOL), _MOST_RECORDS // len(pools))
+        generator = np.random.default_rng(seed)
+        places = [np.sort(generator.permutation(len(pool))[:size]) for pool in pools]
+        # A patient who is in two pools is held out of both at once.
+        ids = np.concatenate([pool.split_ids[own] for pool, own in zip(pools, places, strict=True)])
+        owners = np.repeat(np.arange(len(pools)), [len(own) for own in places])
+        return cls(inputs, owners, np.concatenate(places), np.unique(ids, return_inverse=True)[1])
+
+    @property
+    def labels(self) -> Labels:
+        return np.asarray(self.pools[:, None] == np.arange(len(self.inputs)), dtype=np.int8)
+
+    def __len__(self) -> int:
+        return len(self.pools)
+
+    def __getitem__(self, rows: Rows, /) -> NDArray[Any]:
+        pools, places = self.pools[rows], self.places[rows]
+        by_pool = np.concatenate([self.inputs[pool][places[pools == pool]] for pool in np.unique(pools)])
+        return np.asarray(by_pool[np.argsort(np.argsort(pools, kind="stable"))])
+
+    def balanced(self, chances: NDArray[np.float64]) -> NDArray[np.float64]:
+        """From [records, pools] chances at this sample's sizes to those for pools of equal size."""
+        odds = chances / np.bincount(self.pools)
+        return np.asarray(odds / odds.sum(axis=1, keepdims=True))
