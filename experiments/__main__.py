@@ -14,6 +14,7 @@ STUDIES = {
     "proxy_budget": "how long a trained proxy has to train",
     "rare": "rare targets that are not among the sources, on Fashion-MNIST",
     "recipe": "from the published recipe to our defaults, one departure at a time",
+    "starts": "where to start DP finetuning, and how much of the model to train",
     "learner": "how close the private weights come to the optimum, on Fashion-MNIST",
     "speed": "the time and memory of a private step, beside a plain one and Opacus's",
 }
