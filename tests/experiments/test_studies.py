@@ -71,3 +71,11 @@ def test_mistakes_are_named(quick, tmp_path):
         baselines.main(["--work", str(tmp_path), "--xrays", str(tmp_path)])
     with pytest.raises(InputError, match="Effusion"):
         quick("baselines", "--findings", "Efusion")
+
+
+def test_starts(quick):
+    results = quick("starts")
+    assert [row["start"] for row in results["heads"]] == ["random", "imagenet", "xrays_dp", "xrays"]
+    moved = {row["method"]: row["displacement"]["value"] for row in results["methods"]}
+    assert moved["head"] == 0 < min(moved["lora"], moved["full"], moved["full_refit"])
+    assert results["methods"][-1]["over_full"]["low"] <= results["methods"][-1]["over_full"]["high"]
