@@ -20,6 +20,7 @@ from mixmin.data.private import PrivateData, read_private
 from mixmin.data.sources import Sources, Weights
 from mixmin.data.tokens import RecordWindows, Texts, Vocabulary, read_texts
 from mixmin.errors import InputError
+from mixmin.evaluation.language import LanguageModelling
 from mixmin.mixture.scores import Likelihood
 from mixmin.tasks.text import models
 from mixmin.tasks.text.jobs import WINDOWS_PER_UNIT, TextJobs
@@ -42,6 +43,7 @@ _SECONDS_PER_NGRAM_SCORE = 1e-8
 
 class TextTask:
     likelihood: Likelihood = "sequence"
+    measure = LanguageModelling()
     predict = staticmethod(continue_prompts)
 
     def __init__(self, config: Config, ranks: Ranks, public_cache: Path, private_cache: Path) -> None:
