@@ -97,7 +97,7 @@ class Arena:
         return [f"canary-{prefix}-{number}" for number in range(count)]
 
     def divide(self, stage: str, most: int) -> tuple[Records[Any], Records[Any], int]:
-        """At most `most` of the stage's units, all other records, and how many of its units are among those."""
+        """At most `most` of the stage's units, all other records, and how many of its units were left out."""
         records = self.run.private_data.records
         own = self.account.read_by(stage, records)
         if not len(own):

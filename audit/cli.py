@@ -61,7 +61,7 @@ def _parser(game: str) -> argparse.ArgumentParser:
         parser.add_argument(
             "--stand-in",
             metavar="DATA",
-            help="read no private data, but one of the config's public sets, or a file with the private columns",
+            help="in place of the private data: one of the config's public sets, or a public file like it",
         )
     parser.add_argument(
         "--confidence",

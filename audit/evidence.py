@@ -33,7 +33,7 @@ class Evidence(ABC):
         """Whether the attack made fewer errors than the claim allows. Valid for any mechanism."""
 
     def gaussian_bound(self, delta: float, confidence: float) -> float | None:
-        """The ε that the attack shows if the trade-off curve is Gaussian, where the game gives error rates."""
+        """The ε shown if the trade-off curve is Gaussian. It needs a game that gives error rates."""
         return None
 
     def perfect(self) -> Self:

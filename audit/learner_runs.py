@@ -81,7 +81,7 @@ class LearnerRun:
     weights: Array
 
     def contributions(self, cast: Cast) -> Iterator[Array]:
-        """At each step, [outputs, units, sources]: what each unit of the cast would have added, were it there."""
+        """At each step, [outputs, units, sources]: what each unit would have added, were it there."""
         rule = learner.step_rule(**self.settings)
         for step, noisy in enumerate(self.noisy_sums):
             yield learner.clipped_contributions(cast.scores, rule)
@@ -106,7 +106,9 @@ class LearnerRun:
         varying_size = size - np.einsum("tuk,tuk->u", mean_own, total_own)
         # A canary's own part goes back into what was taken for noise, so its own coin is not used.
         signal = shares[first:] - 0.5
-        varying = (varying_along + signal * varying_size) / np.maximum(varying_size, 1e-9)
+        varying = varying_along + signal * varying_size
+        # Where a canary's part hardly varies, all that is left is rounding, and that does depend on its coin.
+        varying = np.divide(varying, varying_size, out=np.zeros_like(size), where=varying_size > 1e-6 * size)
         return np.stack([along + signal * size, varying.clip(-1, 1)], axis=1)
 
 

@@ -94,12 +94,23 @@ def attack_learner(
         views = {WEIGHTS_ALONE: np.broadcast_to(features, (len(canaries), len(features)))}
         return views | ({EACH_STEP: run.step_features(cast, cast.presence(sides[side]))} if each_step else {})
 
+    def repeat(count: int, labels: Callable[[int], tuple[str | int, ...]], noisy: bool) -> list[Views]:
+        played: list[list[Views]] = []
+        for number in track(range(count), "Running the learner"):
+            played.append([measure(side, *labels(side), number, noisy=noisy) for side in range(len(sides))])
+            # A full batch without noise gives the same under every key, so there is no need to go on.
+            if not noisy and len(played) == _RUNS_THAT_SHOW_DETERMINISM and _are_equal(played):
+                played = [played[0]] * count
+                break
+        return [
+            {view: np.stack([run[view] for run in side]) for view in side[0]}
+            for side in zip(*played, strict=True)
+        ]
+
     def evidence(noisy: bool) -> dict[tuple[str, str], IndependentRuns]:
         # Practice runs share their keys between the sides. Counted runs never do.
-        practice = _repeat(
-            lambda side, n: measure(side, "practice", n, noisy=noisy), len(sides), practice_runs
-        )
-        counted = _repeat(lambda side, n: measure(side, "counted", side, n, noisy=noisy), len(sides), runs)
+        practice = repeat(practice_runs, lambda _: ("practice",), noisy)
+        counted = repeat(runs, lambda side: ("counted", side), noisy)
         found = {}
         for view in practice[0]:
             for index, name in enumerate(canaries):
@@ -112,22 +123,9 @@ def attack_learner(
     return [Finding(*row, found, controls[row]) for row, found in evidence(noisy=True).items()]
 
 
-def _repeat(measure: Callable[[int, int], Views], num_sides: int, runs: int) -> list[Views]:
-    """Each side's runs. A full batch without noise gives the same under every key, and is not run on."""
-    played: list[list[Views]] = []
-    for number in track(range(runs), "Running the learner"):
-        played.append([measure(side, number) for side in range(num_sides)])
-        if len(played) == _RUNS_THAT_SHOW_DETERMINISM and all(_same(played[0], other) for other in played):
-            played = [played[0]] * runs
-            break
-    return [
-        {view: np.stack([run[side][view] for run in played]) for view in played[0][side]}
-        for side in range(num_sides)
-    ]
-
-
-def _same(first: list[Views], second: list[Views]) -> bool:
-    return all(np.array_equal(a[view], b[view]) for a, b in zip(first, second, strict=True) for view in a)
+def _are_equal(played: list[list[Views]]) -> bool:
+    pairs = (pair for later in played[1:] for pair in zip(played[0], later, strict=True))
+    return all(np.array_equal(first[view], other[view]) for first, other in pairs for view in first)
 
 
 def _cast(arena: Arena, scored: Scored, canaries: list[Array]) -> Cast:

@@ -7,6 +7,7 @@ import sys
 from mixmin.errors import InputError
 
 STUDIES = {
+    "audits": "the published audit, how sharp ours is, and which planted bugs it catches",
     "architectures": "seven bodies under a private head, on chest X-rays",
     "baselines": "every way of choosing a mixture, on chest X-rays or on your own config",
     "composition": "parallel against sequential composition, by units and share",

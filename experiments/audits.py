@@ -1,0 +1,162 @@
+"""Repeat the published audit, measure how sharp ours is, and plant bugs for it to catch.
+
+The published audit needs the X-rays and the mail of experiments/configs. The rest runs on scikit-learn's digits.
+"""
+
+from __future__ import annotations
+
+import json
+import time
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from audit.arena import Arena
+from audit.options import Options
+from audit.session import run_audit
+from audit.verdict import judge
+from audit.weights import LARGEST, NATURAL, WORST_CASE, Scored, attack_learner, choose_canaries
+from experiments.planted_bugs import planted
+from experiments.results import RESULTS, study_parser, write_results
+from mixmin.commands.terminal import print_table
+from mixmin.config import Config, load_config
+from mixmin.demo.digits import write_digits
+from mixmin.privacy.plan import LEARN_WEIGHTS
+from mixmin.runs.run import open_run
+
+CONFIGS = Path(__file__).parent / "configs"
+PARTS = ("published", "sharpness", "bugs")
+
+_SMALL_BACKGROUND = 16
+_FIGURES = ("canary", "view", "trials", "bound", "gaussian_dp", "without_noise", "ceiling", "verdict")
+_WEIGHTS = Options(each_step=True, background=_SMALL_BACKGROUND)
+_FINETUNE, _PIPELINE = Options(input_canaries=0), Options(runs=300)
+# Each bug meets the games that it reaches. Half the noise is the faintest, so it gets more runs.
+_TRIALS = {
+    "none": {"weights": replace(_WEIGHTS, runs=3000), "finetune": _FINETUNE, "pipeline": _PIPELINE},
+    "half the noise": {"weights": replace(_WEIGHTS, runs=3000), "finetune": _FINETUNE},
+    "no clipping": {"weights": _WEIGHTS, "finetune": _FINETUNE},
+    "clipping per record": {"weights": _WEIGHTS, "finetune": _FINETUNE},
+    "the same noise in every step": {"weights": _WEIGHTS, "finetune": _FINETUNE},
+    "a unit in both partitions": {"pipeline": _PIPELINE},
+}
+_QUICK = {"proxies.steps": 5, "finetune.steps": 2, "finetune.sample_rate": 1, "privacy.epsilon": 4}
+
+Row = dict[str, Any]
+
+
+def main(argv: Sequence[str]) -> None:
+    parser = study_parser("audits", __doc__)
+    parser.add_argument("--only", choices=PARTS, help="run one part, and keep the others' stored figures")
+    parser.add_argument("--work", type=Path, help="keep the run folders here, for their caches")
+    options = parser.parse_args(argv)
+    stored = (options.out or RESULTS) / "audits.json"
+    figures = json.loads(stored.read_text()) if options.only and stored.exists() and not options.quick else {}
+    figures = {part: figures[part] for part in PARTS if part in figures}
+    with TemporaryDirectory() as scratch:
+        work = (options.work or Path(scratch)).absolute()
+        for part, study in zip(PARTS, (published, sharpness, bugs), strict=True):
+            if options.only in (None, part):
+                started = time.process_time()
+                rows = list(study(work, options.quick))
+                figures[part] = {"cpu_seconds": round(time.process_time() - started), "rows": rows}
+                _show(part, rows)
+    print(f"Wrote {write_results('audits', options, figures)}")
+
+
+def published(work: Path, quick: bool) -> Iterator[Row]:
+    """A binary task for each finding, as published, and then text. The attacker sees the weights alone."""
+    configs = [_digits(work, quick)] if quick else [_real(work, name) for name in ("nih", "enron")]
+    for config in configs:
+        with open_run(config) as run:
+            arena = Arena.of(run)
+            scored = Scored.of(arena, 100)
+            for index, output in enumerate(run.task.sources.outputs):
+                started = time.process_time()
+                own = _one_output(scored, slice(index, index + 1))
+                for row in _attack(arena, own, (NATURAL, LARGEST), 20 if quick else 1000, each_step=False):
+                    seconds = round(time.process_time() - started, 1)
+                    yield {"data": config.private.name, "output": output, "cpu_seconds": seconds} | row
+
+
+def sharpness(work: Path, quick: bool) -> Iterator[Row]:
+    with open_run(_digits(work, quick)) as run:
+        arena = Arena.of(run)
+        scored = Scored.of(arena, _SMALL_BACKGROUND)
+        for row in _attack(arena, scored, (WORST_CASE,), 20 if quick else 20_000, each_step=True):
+            yield {"game": "weights", "epsilon": run.config.privacy.epsilon} | row
+    options = _shrunk(Options()) if quick else Options()
+    results, _ = run_audit("finetune", _digits(work, quick, {"privacy.epsilon": 4}), options)
+    for row in _rows(results):
+        yield {"game": "finetune", "epsilon": results["claimed_epsilon"]} | row
+
+
+def bugs(work: Path, quick: bool) -> Iterator[Row]:
+    config = _digits(work, quick)
+    for bug, games in _TRIALS.items():
+        for game, options in games.items():
+            with planted(bug):
+                results, _ = run_audit(game, config, _shrunk(options) if quick else options)
+            # Of the rows that decide the verdict, the one that found most.
+            best = max(_rows(results), key=lambda row: (row["verdict"] == results["verdict"], row["bound"]))
+            yield {"bug": bug, "game": game, "epsilon": results["claimed_epsilon"]} | best
+
+
+def _attack(arena: Arena, scored: Scored, names: Sequence[str], runs: int, *, each_step: bool) -> list[Row]:
+    canaries = {name: unit for name, unit in choose_canaries(arena, scored).items() if name in names}
+    findings = attack_learner(arena, scored, canaries, runs, each_step)
+    return _rows(judge(findings, arena.claim([LEARN_WEIGHTS]), Options.confidence))
+
+
+def _one_output(scored: Scored, output: slice) -> Scored:
+    return replace(
+        scored,
+        background=[unit[:, output] for unit in scored.background],
+        held_out=[unit[:, output] for unit in scored.held_out],
+        prior=scored.prior[output],
+    )
+
+
+def _rows(results: dict[str, Any]) -> list[Row]:
+    return [
+        {key: round(row[key], 3) if isinstance(row[key], float) else row[key] for key in _FIGURES}
+        for row in results["rows"]
+    ]
+
+
+def _shrunk(options: Options) -> Options:
+    return replace(options, runs=5, gradient_canaries=200, input_canaries=min(options.input_canaries, 20))
+
+
+def _real(work: Path, name: str) -> Config:
+    return load_config(CONFIGS / f"{name}.yaml", _apart(work, name) | {"privacy.epsilon": 1})
+
+
+def _digits(work: Path, quick: bool, overrides: dict[str, Any] | None = None) -> Config:
+    """The demo's task, with two images to a unit, so that the claim is for more than a record."""
+    path = write_digits(work / "digits")
+    table = pq.read_table(path.with_name("private.parquet"))
+    writers = pa.array([f"writer-{row // 2}" for row in range(len(table))])
+    pq.write_table(table.append_column("writer", writers), path.with_name("private.parquet"))
+    by_writer = {"private.unit": "writer", "private.num_units": 600}
+    return load_config(
+        path, _apart(work, "digits") | by_writer | (_QUICK if quick else {}) | (overrides or {})
+    )
+
+
+def _apart(work: Path, name: str) -> dict[str, Any]:
+    return {
+        "output": work / name / "run",
+        "privacy.ledger": work / "ledger.sqlite",
+        "privacy.insecure_seed": 0,
+    }
+
+
+def _show(part: str, rows: list[Row]) -> None:
+    print(f"\n{part}")
+    print_table(list(rows[0]), (["" if cell is None else cell for cell in row.values()] for row in rows))

@@ -1,0 +1,74 @@
+"""Bugs to plant in the product, to see whether an audit catches them. They are patches, and never shipped."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
+from typing import Any
+from unittest.mock import patch
+
+import numpy as np
+import torch
+
+from mixmin.data.records import Records
+from mixmin.mixture import learner
+from mixmin.privacy.clipping import Clipper
+from mixmin.privacy.clipping.total import ClippedTotal
+from mixmin.privacy.mechanism import GaussianMechanism
+from mixmin.privacy.split import Split
+
+Patch = tuple[object, str, Callable[..., Any]]
+"""An owner, the name of its function, and what replaces that, given the original before the arguments."""
+
+
+def _unclipped(original: Callable[..., Any], *arguments: Any) -> Any:
+    # Only for this call, since the noise is scaled by the same constant.
+    with patch.object(learner, "CLIP_NORM", 1e30):
+        return original(*arguments)
+
+
+def _overlapping(original: Callable[..., Any], split: Split, partition: str) -> Any:
+    interval = original(split, partition)
+    return replace(interval, low=0.0) if partition == "finetune" else interval
+
+
+def _noise(share: float, step_drawn: Callable[[int], int]) -> Patch:
+    def add_noise(
+        original: Callable[..., Any], self: Any, total: Any, norm: float, key: Any, step: int
+    ) -> Any:
+        return original(self, total, share * norm, key, step_drawn(step))
+
+    return GaussianMechanism, "add_noise", add_noise
+
+
+BUGS: dict[str, list[Patch]] = {
+    "none": [],
+    "half the noise": [_noise(0.5, lambda step: step)],
+    "no clipping": [
+        (learner, "clipped_contributions", _unclipped),
+        (ClippedTotal, "weights", lambda _, total, squares: torch.ones_like(squares)),
+    ],
+    "clipping per record": [
+        (Records, "units", lambda original, records: original(replace(records, ids=None))),
+        (
+            Clipper,
+            "sum",
+            lambda original, clipper, units, load: original(clipper, np.arange(len(units)), load),
+        ),
+    ],
+    "the same noise in every step": [_noise(1.0, lambda step: 0)],
+    "a unit in both partitions": [(Split, "__getitem__", _overlapping)],
+}
+
+
+@contextmanager
+def planted(bug: str) -> Iterator[None]:
+    with ExitStack() as patches:
+        for owner, name, faulty in BUGS[bug]:
+            patches.enter_context(patch.object(owner, name, _around(getattr(owner, name), faulty)))
+        yield
+
+
+def _around(original: Callable[..., Any], faulty: Callable[..., Any]) -> Callable[..., Any]:
+    return lambda *arguments: faulty(original, *arguments)
