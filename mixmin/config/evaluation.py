@@ -30,9 +30,9 @@ class Evaluation(Section):
     subgroups: Names = ()
     """Columns of the private data whose groups are compared: `[sex, age]`. Numbers are put in bands."""
     bands: dict[Text, Edges] = Field(default={})
-    """Where a column's bands meet: `{age: [18, 65]}`. Left out, 40 and 70 for an age, and otherwise thirds."""
+    """Where a column's bands meet: `{age: [18, 65]}`. Left out, 40 and 70 for an age, or else thirds."""
     external: dict[Text, Data] = Field(default={})
-    """Other test sets by name, such as another hospital's. Columns and labels default to the private data's."""
+    """Other test sets by name, such as another hospital's. Their columns default to the private data's."""
     resamples: Annotated[int, Field(ge=100, le=1_000_000)] = 10_000
     """Bootstrap resamples of the test units, for intervals and paired tests."""
     geometry: bool = True

@@ -19,7 +19,7 @@ from mixmin.models.names import public_name
 from mixmin.privacy.plan import FINETUNE
 from mixmin.progress import log
 from mixmin.runs.account import Account
-from mixmin.runs.folder import BACKBONE, MODEL
+from mixmin.runs.folder import BACKBONE, MODEL, SELECTION
 from mixmin.runs.inputs import changes, listed, settings
 from mixmin.runs.run import Run
 from mixmin.storage import digest_files, read_json
@@ -34,12 +34,17 @@ def require_trained(account: Account) -> None:
     config, path = account.run.config, account.run.folder.release / MODEL
     if not path.exists():
         raise InputError(f"there is no model at {path}; `mixmin run` makes one")
+    if (path.parent / SELECTION).exists():
+        # A sweep's winner was charged in a folder of its own. The ledger's pins still hold the test units.
+        if account.is_private:
+            account.run.ranks.from_leader(lambda: account.ledger.quote(account.terms, account.plan_name, ()))
+        return
     charge = account.paid_for(FINETUNE)
     if charge is None:
         if config.privacy.insecure_seed is None:
             raise PrivacyRefusal(
-                f"the ledger {account.ledger.path} has no charge for {path}, so nothing says which units it has "
-                "seen. If the model was edited, finetune puts it back; if the ledger is lost, restore it"
+                f"the ledger {account.ledger.path} has no charge for {path}, so nothing says which units "
+                "it has seen. If it was edited, finetune puts it back; if the ledger is lost, restore it"
             )
         return
     # The inputs that are not settings have spaces in their names.
@@ -98,7 +103,7 @@ def assess(account: Account) -> Entries:
 
 
 def is_current(account: Account) -> bool:
-    """A config that asks for nothing in particular is content with what flags once added to the evaluation."""
+    """An evaluation may hold more than the config asks for, since flags may have added to it."""
     require_trained(account)
     path, now = account.run.folder.private / EVALUATION, _inputs(account.run, account.test_records())
     stored = account.run.ranks.from_leader(lambda: read_json(path).get("inputs", {}) if path.exists() else {})

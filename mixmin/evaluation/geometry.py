@@ -59,8 +59,8 @@ def suggestion(geometry: Entries) -> str:
         sentences = ["Only the head was trained, so the features are as pretraining left them."]
     elif moved is None or moved > _FAR * (spread or 0):
         sentences = [
-            "The features moved farther than records differ from one another, so the model has left its start "
-            "and may transfer badly: try a smaller step size, or train the head alone."
+            "The features moved farther than records differ from one another, so the model has left its "
+            "start and may transfer badly: try a smaller step size, or train the head alone."
         ]
     else:
         sentences = ["The features stayed near their start."]
@@ -70,7 +70,8 @@ def suggestion(geometry: Entries) -> str:
     if gap and gap["value"] is not None:
         if gap["low"] > 0 and gap["value"] >= _LARGE_GAP:
             sentences.append(
-                "A head fitted without privacy does clearly better, so the features hold more than the model uses: "
+                "A head fitted without privacy does clearly better, so the features hold more than the model "
+                "uses: "
                 + ("try more steps, more units or a larger ε." if moved == 0 else "try finetune.refit_share.")
             )
         else:

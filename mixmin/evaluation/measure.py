@@ -40,7 +40,7 @@ Publish = Callable[[Scored, GaussianMechanism, SecretKey], Entries]
 
 
 class Measure(Protocol):
-    """The headline is the one number that sums a model up. It is the mean of its parts, such as the classes."""
+    """The headline is the one number that sums a model up: the mean of its parts, such as the classes."""
 
     @property
     def headline(self) -> str:
@@ -69,5 +69,5 @@ class Measure(Protocol):
         ...
 
     def publisher(self, model: Any, weights: Weights, expected_units: float | None) -> Publish:
-        """The mechanism for metrics.json, set up from public values. Its entries owe the records nothing else."""
+        """The mechanism that gives the entries of metrics.json, set up from public values alone."""
         ...

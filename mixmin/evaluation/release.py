@@ -9,9 +9,9 @@ from mixmin.evaluation.measure import Entries
 from mixmin.privacy.ledger import Charge
 from mixmin.privacy.plan import FINETUNE, LEARN_WEIGHTS, TEST_METRICS
 from mixmin.progress import log
-from mixmin.runs.account import Account
+from mixmin.runs.account import PRODUCTS, Account
 from mixmin.runs.card import release_card, release_statement, statement_of
-from mixmin.runs.folder import METRICS, MODEL
+from mixmin.runs.folder import METRICS, MODEL, SELECTION
 from mixmin.runs.inputs import PRIVATE_DATA, PUBLIC_DATA, settings
 from mixmin.runs.stage import PrivateStage
 from mixmin.runs.weights import mixture_weights
@@ -21,7 +21,7 @@ from mixmin.storage import digest_files, read_json, write_json
 def release_metrics(account: Account, *, rerun: bool) -> Entries:
     """Write the release's metrics.json, and return what it holds.
 
-    Guarantee: a test unit reaches it through one Gaussian mechanism, and any other unit only through the model.
+    Guarantee: a test unit reaches it through one Gaussian mechanism, and any other only through the model.
     """
     run, release = account.run, account.run.folder.release
     run.folder.require_no_winner()
@@ -59,12 +59,17 @@ def release_metrics(account: Account, *, rerun: bool) -> Entries:
 
 
 def _charges_behind_the_model(account: Account) -> list[Charge]:
-    run, finetuned = account.run, account.paid_for(FINETUNE)
-    learned = account.paid_for(LEARN_WEIGHTS)
-    if finetuned is None or (learned is None and run.config.mixture.method == "learned"):
+    run, release = account.run, account.run.folder.release
+    if (release / SELECTION).exists():
         raise PrivacyRefusal(
-            f"the ledger {account.ledger.path} has no charge for the model or the weights in {run.folder.release}, "
-            "so their guarantee cannot be stated; `mixmin run` puts back what was edited"
+            f"{release} is a sweep's, and its statement covers all the candidates. Metrics can be released "
+            "for a single run only"
+        )
+    learned, finetuned = account.paid_for(LEARN_WEIGHTS), account.paid_for(FINETUNE)
+    if finetuned is None or (learned is None and PRODUCTS[LEARN_WEIGHTS].is_in(release)):
+        raise PrivacyRefusal(
+            f"the ledger {account.ledger.path} has no charge for the model or the weights in {release}, so "
+            "their guarantee cannot be stated; `mixmin run` puts back what was edited"
         )
     charges = [learned, finetuned] if learned else [finetuned]
     # The hash keeps its partitions apart whatever the files hold. A fixed set was checked only against these.
@@ -72,7 +77,8 @@ def _charges_behind_the_model(account: Account) -> list[Charge]:
         charge.inputs.get(PRIVATE_DATA) != run.private_data.records.digest() for charge in charges
     ):
         raise PrivacyRefusal(
-            "the weights or the model came from other records than the private data now holds, or from --scores, "
-            "so nothing shows that private.test shares no unit with them. Put the data back, or run all stages again"
+            "the weights or the model came from other records than the private data now holds, or from "
+            "--scores, so nothing shows that private.test shares no unit with them. Put the data back, or "
+            "run all stages again"
         )
     return charges

@@ -22,7 +22,7 @@ def hanley_mcneil_error(auroc: float, num_positives: int, num_negatives: int) ->
 
 
 def hanley_mcneil_p(first: Estimate, second: Estimate, num_positives: int, num_negatives: int) -> float:
-    """Two-sided (1983). The two areas' correlation, which that paper looks up in a table, is their resamples'."""
+    """Two-sided (1983). The areas' correlation, which that paper looks up in a table, is the resamples'."""
     if np.isnan(first.value - second.value):
         return math.nan
     shared = min(len(first.resampled), len(second.resampled))

@@ -87,7 +87,7 @@ def _mean_over(parts: Estimate, chosen: Array) -> Estimate:
 
 
 def _gap(groups: list[Estimate]) -> dict[str, float | None]:
-    """Largest less smallest. Chance alone makes that positive, so the interval holds for all pairs at once."""
+    """Largest less smallest. Chance alone makes that positive, so the interval covers all pairs at once."""
     gap = np.ptp([group.value for group in groups])
     error = np.quantile(np.ptp([group.resampled - group.value for group in groups], axis=0), CONFIDENCE)
     return with_interval(gap, max(0, gap - error), gap + error)

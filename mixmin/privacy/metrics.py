@@ -63,10 +63,10 @@ def noisy_loss_moments(
     mechanism: GaussianMechanism,
     key: SecretKey,
 ) -> Noisy:
-    """The sums over units of 1, x and 2x² - 1, where x is a unit's loss a token, from [0, MAX_LOSS] to [-1, 1].
+    """The sums over units of 1, x and 2x² - 1, where x is a unit's mean loss, mapped onto [-1, 1].
 
-    Guarantee: that of `mechanism`, one full-batch step. All three lie in [-1, 1] and their scales have norm 1.
-    A unit without a finite loss adds nothing.
+    Guarantee: that of `mechanism`, one full-batch step. Losses are cut off at MAX_LOSS, so all three lie in
+    [-1, 1], and their scales have norm 1. A unit without a finite loss adds nothing.
     """
     with np.errstate(all="ignore"):
         means = np.bincount(owners, losses) / np.bincount(owners, num_tokens)

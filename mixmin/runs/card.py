@@ -111,8 +111,8 @@ def _metrics_table(path: Path) -> str:
     }
     return "\n".join(
         [
-            "These come from noisy sums over the test units, each of which counts about the same, and the guarantee "
-            f"covers them. What the noise drowns is undefined, and is left out of a mean. `{METRICS}` has more.",
+            "These come from noisy sums over the test units, each of which counts about the same. What the "
+            f"noise drowns is undefined, and is left out of a mean. `{METRICS}` has the noisy sums.",
             "",
             "| Metric | Value (95% interval) |",
             "| --- | --- |",

@@ -1,4 +1,4 @@
-"""The report's page. It has no script and fetches nothing, and every name on it goes through Jinja's escaping."""
+"""The report's page. It has no script and fetches nothing, and every name on it is escaped."""
 
 from __future__ import annotations
 
