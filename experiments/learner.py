@@ -36,6 +36,7 @@ TARGETS: tuple[Classes, ...] = (
 # The published slope is for k of at least 32.
 _LEAST_K_OF_SLOPE = 32
 _FEW_UNITS = 30
+_DATA = Path(__file__).parents[2] / "shared" / "data"
 
 Results = Iterable[tuple[dict[str, Any], Figures]]
 Rows = list[dict[str, Any]]
@@ -75,13 +76,14 @@ def main(argv: list[str]) -> None:
     parser = study_parser("learner", __doc__)
     add_fashion_option(parser)
     parser.add_argument(
-        "--xrays", type=Path, help="a folder of X-rays (see docs/learner.md), to add that part"
+        "--xrays", type=Path, default=_DATA / "cxr", help="the folder with the X-rays' tables"
     )
-    parser.add_argument("--text", type=Path, help="a folder of texts (see docs/learner.md), to add that part")
+    parser.add_argument(
+        "--text", type=Path, default=_DATA / "text", help="the folder with mail and public text"
+    )
     options = parser.parse_args(argv)
-    for folder in (options.fashion, options.xrays, options.text):
-        if folder and not folder.is_dir():
-            parser.error(f"there is no folder {folder}")
+    if not options.fashion.is_dir():
+        parser.error(f"there is no folder {options.fashion}; install Debian's dataset-fashion-mnist")
     size = _QUICK if options.quick else Size()
 
     probes = FashionProbes(options.fashion, choose_sources(max(size.slope_sources), TARGETS, seed=0))
@@ -95,10 +97,11 @@ def main(argv: list[str]) -> None:
         "labels": _shown("labels", _labels(probes, size)),
         "robustness": _shown("robustness", _robustness(probes, size)),
     }
-    if options.xrays:
-        figures["xrays"] = _shown("xrays", _xrays(options.xrays, size))
-    if options.text:
-        figures["text"] = _shown("text", _text(options.text, size))
+    for part, folder, measure in (("xrays", options.xrays, _xrays), ("text", options.text, _text)):
+        if folder.is_dir():
+            figures[part] = _shown(part, measure(folder, size))
+        else:
+            print(f"{part}: left out, as there is no folder {folder}; name one with --{part}")
     print(f"slope in k: {figures['slope_in_k']}; a small call: {figures['small_call_ms']} ms")
     print(write_results("learner", options, figures))
 

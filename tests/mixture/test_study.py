@@ -14,13 +14,14 @@ DATA = Path(__file__).parents[3] / "shared" / "data"
 
 @pytest.mark.skipif(not DEBIAN_FOLDER.is_dir(), reason="needs Debian's dataset-fashion-mnist")
 def test_the_quick_study_writes_its_figures(tmp_path):
-    real = ["--xrays", str(DATA / "cxr"), "--text", str(DATA / "text")] if DATA.is_dir() else []
-    learner.main(["--quick", "--out", str(tmp_path), *real])
+    learner.main(
+        ["--quick", "--out", str(tmp_path), "--xrays", str(DATA / "cxr"), "--text", str(DATA / "text")]
+    )
     figures = json.loads((tmp_path / "learner.json").read_text())
     assert [row["units"] for row in figures["labels"]] == [30, 300, 30, 300]
     assert 0 < figures["labels"][-1]["adaptive"]["leftover"] < 0.5
     assert figures["slope_in_k"].keys() == {"adaptive", "published"}
-    if not real:
+    if not DATA.is_dir():
         pytest.skip(f"the X-rays and the mail need {DATA}")
     assert 0 < figures["xrays"][0]["adaptive"]["leftover"] < 1
     assert 0 < figures["text"][0]["adaptive"]["leftover"] < 0.5
