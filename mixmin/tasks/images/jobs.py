@@ -28,7 +28,7 @@ from mixmin.privacy.dp_sgd import UnitExamples
 from mixmin.privacy.keys import tag_units
 from mixmin.tasks.images.augment import NUM_DRAWS, augment
 from mixmin.tasks.images.features import Encoder, FeatureHead
-from mixmin.tasks.images.targets import LabelLoss, MixtureTargets, hard_targets
+from mixmin.tasks.images.targets import LabelLoss, MixtureTargets, by_pool, hard_targets
 from mixmin.training.jobs import Finetuning, Pretraining
 from mixmin.training.lora import add_adapters
 from mixmin.training.ranks import Ranks
@@ -142,9 +142,7 @@ class ImageJobs:
             self.model.requires_grad_(False).head.requires_grad_(True)
 
     def _load(self, inputs: list[Inputs], pools: Rows, places: Rows, draws: NDArray[np.float64]) -> Batch:
-        records = np.concatenate(
-            [inputs[pool][places[index : index + 1]] for index, pool in enumerate(pools)]
-        )
+        records = by_pool(pools, lambda pool, own: inputs[pool][places[own]])
         return {"inputs": augment(torch.from_numpy(records), draws), **self._targets(pools, places)}
 
     def _sample(self, inputs: list[Inputs], size: int) -> Batch:

@@ -5,7 +5,9 @@ Hard labels, a mixture's soft labels, unknown labels and class weights are all t
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
@@ -29,6 +31,13 @@ def hard_targets(labels: Labels) -> Batch:
     }
 
 
+def by_pool(pools: Rows, fetch: Callable[[int, Rows], NDArray[Any]]) -> NDArray[Any]:
+    """A row for each record of a batch. `fetch` is called once a pool, with its places in the batch."""
+    places = {pool: np.flatnonzero(pools == pool) for pool in set(pools.tolist())}
+    rows = np.concatenate([fetch(pool, own) for pool, own in places.items()])
+    return rows[np.argsort(np.concatenate(list(places.values())))]
+
+
 class MixtureTargets:
     """A public record's labels, each counted for a class with the weight that the class gives its source.
 
@@ -47,11 +56,10 @@ class MixtureTargets:
 
     def __call__(self, pools: Rows, places: Rows) -> Batch:
         def weigh(value: int) -> Tensor:
-            rows = [
-                (self._pools[pool].labels[place] == value) @ self._mixing[pool]
-                for pool, place in zip(pools, places, strict=True)
-            ]
-            return torch.from_numpy(np.array(rows)).float()
+            rows = by_pool(
+                pools, lambda pool, own: (self._pools[pool].labels[places[own]] == value) @ self._mixing[pool]
+            )
+            return torch.from_numpy(rows).float()
 
         return {"present": weigh(POSITIVE), "absent": weigh(NEGATIVE)}
 
