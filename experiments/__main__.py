@@ -12,6 +12,7 @@ STUDIES = {
     "baselines": "every way of choosing a mixture, on chest X-rays or on your own config",
     "composition": "parallel against sequential composition, by units and share",
     "hospitals": "pneumonia, trained at one hospital and tested at the other",
+    "input_shift": "weights from labels alone and from inputs too, on Kermany against NIH",
     "proxy_budget": "how long a trained proxy has to train",
     "rare": "rare targets that are not among the sources, on Fashion-MNIST",
     "recipe": "from the published recipe to our defaults, one departure at a time",

@@ -99,8 +99,8 @@ def _on_private(candidates: Sequence[Candidate], *, yes: bool, rerun: bool) -> C
         print(
             f"\nThe price: ε = {price.epsilon:g} at δ = {config.privacy.delta:g}, where one run has "
             f"ε = {config.privacy.epsilon:g}. It buys {len(candidates)} models, {price.num_weights} "
-            f"set{'s' * (price.num_weights != 1)} of learned weights and the choice, and is what the winner's "
-            "statement will say.",
+            f"set{'s' * (price.num_weights != 1)} of learned weights and the choice, and is what the "
+            "winner's statement will say.",
             flush=True,
         )
     from mixmin.sweep.private import sweep_privately
