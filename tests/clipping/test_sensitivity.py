@@ -119,8 +119,10 @@ def test_long_sequences_stay_on_the_fast_path():
 def test_the_bound_is_exact_under_autocast(physical_batch_size):
     model, loss, batch = perceptron()
     clipper = Clipper(model, loss, clip_norm=0.01, physical_batch_size=physical_batch_size, autocast=True)
+    units = np.array([0, 0, 1, 1, 2, 3, 3, 3])
+    clipper.sum(units, reference.loader(batch))
     batch["x"][2:] = torch.nan
-    moved = clipper.sum(np.array([0, 0, 1, 1, 2, 3, 3, 3]), reference.loader(batch)).double().norm()
+    moved = clipper.sum(units, reference.loader(batch)).double().norm()
     assert moved == pytest.approx(0.01, rel=1e-5)
 
 

@@ -14,6 +14,7 @@ from numpy.typing import ArrayLike, NDArray
 from torch import Tensor, nn
 
 from mixmin.privacy.clipping.batches import Load, pack_units, read_ahead
+from mixmin.privacy.clipping.memory import keep_freed_memory
 from mixmin.privacy.clipping.objective import Batch, Loss, Objective, count_records, select
 from mixmin.privacy.clipping.one_pass import add_in_one_pass
 from mixmin.privacy.clipping.probe import plans_for
@@ -51,6 +52,8 @@ class Clipper:
             raise ValueError(f"physical_batch_size must be an integer above 0, not {physical_batch_size!r}")
         self._clip_norm = float(clip_norm)
         self._objective = Objective(model, loss, autocast=autocast)
+        if self._objective.device.type == "cpu":
+            keep_freed_memory()
         self._physical_batch_size = physical_batch_size
         self._groups, shares = _clipping_groups(self._objective.names, head, head_share)
         self._limits = [math.sqrt(share) * clip_norm for share in shares]

@@ -83,7 +83,8 @@ class Convolution:
         kernels = outputs.reshape(-1, 1, *outputs.shape[2:])
         found = functional.conv2d(image, kernels, None, self.dilation, 0, self.stride, image.shape[1])
         found = found[0, :, : self.weight_shape[2], : self.weight_shape[3]]
-        return found.view(num_units, -1, *self.weight_shape).sum(1)
+        by_record = found.view(-1, *self.weight_shape).contiguous()
+        return by_record if len(inputs) == num_units else by_record.unflatten(0, (num_units, -1)).sum(1)
 
     def _as_groups(self, inputs: Tensor, outputs: Tensor, num_units: int) -> Tensor:
         """Lay the units side by side as further groups of channels, and ask for one weight gradient."""

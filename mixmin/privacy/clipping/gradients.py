@@ -11,8 +11,12 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from mixmin.privacy.clipping.memory import empty
+
 # Writing one number of a unit's gradient and reading it twice takes about as long as this many multiply-adds.
 _COST_OF_FORMING = 40
+# Above this many numbers a unit, they no longer fit in the cache or on the heap, and take three times as long.
+_LARGE = 2**20
 # Whatever time it would save, a gradient is not formed if it takes this many times the memory of its factors.
 _MOST_MEMORY_FORMED = 2
 # A longer sum of squares in single precision can drop its small terms.
@@ -25,7 +29,6 @@ _ROUNDINGS = 4
 _MOST_TERMS_IN_SINGLE_PRECISION = 256
 # However exact the norm, terms that cancel leave their own rounding errors in the sum.
 _LEAST_ERROR = 2**-30
-_FEWEST_TERMS_TO_HALVE = 64
 
 
 def channels_last(gradient: Tensor, *, leading: int = 0) -> Tensor:
@@ -46,7 +49,8 @@ def squared_norms(rows: Tensor) -> Tensor:
 def cheaper_to_form(terms: int, height: int, width: int) -> bool:
     """Whether a [height, width] sum of `terms` outer products is cheaper to form than to leave in factors."""
     factors, formed = terms * (height + width), height * width
-    return terms * factors > _COST_OF_FORMING * formed and formed < _MOST_MEMORY_FORMED * factors
+    cost = _COST_OF_FORMING * formed * (3 if formed > _LARGE else 1)
+    return terms * factors > cost and formed < _MOST_MEMORY_FORMED * factors
 
 
 @dataclass
@@ -66,24 +70,18 @@ class Outer:
     def to(self, dtype: torch.dtype) -> Outer:
         return Outer(self.left if self.is_lookup else self.left.to(dtype), self.right.to(dtype), self.height)
 
-    def halves(self) -> list[Outer]:
-        """A Gram matrix is symmetric, so of its four blocks only three need be computed."""
-        if self.right.shape[1] < _FEWEST_TERMS_TO_HALVE or not self.right.is_cpu:
-            return [self]
-        pairs = zip(self.left.tensor_split(2, 1), self.right.tensor_split(2, 1), strict=True)
-        return [Outer(left, right, self.height) for left, right in pairs]
-
     def form(self, onto: Tensor | None = None) -> Tensor:
         """[units, height × width], added in place to `onto` if that is given."""
         num_units, _, width = self.right.shape
-        if not self.is_lookup:
-            if onto is None:
-                return torch.bmm(self.left.mT, self.right).flatten(1)
-            return onto.view(num_units, self.height, width).baddbmm_(self.left.mT, self.right).flatten(1)
+        is_new = onto is None
         if onto is None:
-            onto = self.right.new_zeros(num_units, self.height * width)
+            onto = empty(num_units, self.height * width, dtype=self.right.dtype, device=self.right.device)
+        if not self.is_lookup:
+            onto.view(num_units, self.height, width).baddbmm_(self.left.mT, self.right, beta=int(not is_new))
+            return onto
         rows = self.left + self.height * torch.arange(num_units, device=self.left.device)[:, None]
-        onto.view(-1, width).index_add_(0, rows.flatten(), self.right.flatten(0, 1))
+        matrix = (onto.zero_() if is_new else onto).view(-1, width)
+        matrix.index_add_(0, rows.flatten(), self.right.flatten(0, 1))
         return onto
 
     def left_gram(self, other: Outer) -> Tensor:
@@ -122,9 +120,11 @@ class UnitGradients:
         self._dtype = dtype
         self._formed: Tensor | None = None
         self._factored: list[Outer] = []
+        self._measured: tuple[Tensor, Tensor | None] | None = None
 
     def add(self, part: Tensor | Outer) -> None:
         """Take in one use: factors, or a tensor of [units, *the parameter's shape] that may be written to."""
+        self._measured = None
         if isinstance(part, Tensor):
             rows = channels_last(part, leading=1).reshape(len(part), -1).to(self._dtype).contiguous()
             self._formed = rows if self._formed is None else self._formed.add_(rows)
@@ -140,23 +140,25 @@ class UnitGradients:
         return sum(outer.right.shape[1] for outer in self._factored)
 
     def _cheaper_to_form(self) -> bool:
-        terms, height, width = self._terms, self._factored[0].height, self._factored[0].right.shape[2]
-        if all(outer.is_lookup for outer in self._factored):
-            return terms * terms > _COST_OF_FORMING * height
-        return cheaper_to_form(terms, height, width)
+        height, width = self._factored[0].height, self._factored[0].right.shape[2]
+        lookups = sum(outer.right.shape[1] for outer in self._factored if outer.is_lookup)
+        return lookups**2 > _COST_OF_FORMING * height or cheaper_to_form(self._terms - lookups, height, width)
 
     def measure(self) -> tuple[Tensor, Tensor | None]:
         """Each unit's squared norm and, for factors, the rounding error that it may hold.
 
         That error is in proportion to what the squared norm would be if no term cancelled another.
         """
-        if self._formed is not None:
-            return squared_norms(self._formed), None
+        if self._measured is None:
+            self._measured = self._by_grams() if self._formed is None else (squared_norms(self._formed), None)
+        return self._measured
+
+    def _by_grams(self) -> tuple[Tensor, Tensor]:
         dtype = self._dtype if self._terms <= _MOST_TERMS_IN_SINGLE_PRECISION else torch.float64
-        pieces = [piece for outer in self._factored for piece in outer.to(dtype).halves()]
+        factored = [outer.to(dtype) for outer in self._factored]
         squares, lengths = [], []
-        for position, outer in enumerate(pieces):
-            for other in pieces[position:]:
+        for position, outer in enumerate(factored):
+            for other in factored[position:]:
                 left, right = outer.left_gram(other), _gram(outer.right, other.right)
                 if other is outer:
                     diagonals = [

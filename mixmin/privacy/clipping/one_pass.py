@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
@@ -39,7 +39,7 @@ def add_in_one_pass(
     Returns the units that were left out because their norm could not be trusted; or None, with
     nothing added, if the pass did not go as planned.
     """
-    collector = _Collector(objective, sizes)
+    collector = _Collector(objective, plan, sizes)
     keys = {key for key, _ in plan.layout}
     try:
         with objective.buffers_kept():
@@ -83,9 +83,10 @@ def _clip_and_add(runs: list[_Run], total: ClippedTotal, dtype: torch.dtype) -> 
 class _Collector:
     """Turns what each tap hears into its units' gradients."""
 
-    def __init__(self, objective: Objective, sizes: NDArray[np.intp]) -> None:
+    def __init__(self, objective: Objective, plan: Plan, sizes: NDArray[np.intp]) -> None:
         self._parameters, dtype = objective.parameters, objective.dtype
         self._dtype = dtype
+        self._uses_to_come = Counter(position for (_, sources), _ in plan.layout for position in sources)
         firsts = [0, *(np.flatnonzero(np.diff(sizes)) + 1).tolist(), len(sizes)]
         starts = np.concatenate([[0], np.cumsum(sizes)])[firsts].tolist()
         self.runs = [
@@ -109,6 +110,12 @@ class _Collector:
             for operand, rule in tap.operands:
                 for position, part in self._to_parameters(operand, rule(*arguments)):
                     run.gradients[position].add(part)
+        # Norms are cheapest now, while the gradient is in the cache.
+        self._uses_to_come.subtract(tap.key[1])
+        with exact_products():
+            for position in tap.key[1]:
+                for run in self.runs if self._uses_to_come[position] == 0 else ():
+                    run.gradients[position].measure()
 
     def _to_parameters(self, operand: Operand, part: Tensor | Outer) -> Iterator[tuple[int, Tensor | Outer]]:
         """Carry the units' gradients from an operand back to the parameters that it was computed from."""

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from mixmin.privacy.clipping.gradients import channels_last, squared_norms
+from mixmin.privacy.clipping.memory import empty
 from mixmin.privacy.clipping.objective import Objective
 
 
@@ -17,7 +18,7 @@ class ClippedTotal:
     def __init__(self, objective: Objective, groups: Sequence[int], limits: Sequence[float]) -> None:
         self._parameters = objective.parameters
         sizes = [parameter.numel() for parameter in self._parameters]
-        self._flat = torch.zeros(sum(sizes), dtype=objective.dtype, device=objective.device)
+        self._flat = empty(sum(sizes), dtype=objective.dtype, device=objective.device).zero_()
         self.parts = self._flat.split(sizes)
         """For each parameter, flat, and until `finish` in the order of `channels_last`."""
         self.groups = groups
