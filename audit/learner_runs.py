@@ -59,22 +59,6 @@ class Cast:
 
 
 @dataclass(frozen=True)
-class LearnerInput:
-    """What the stage would give the learner: the records that pass the split, grouped into units."""
-
-    cast: Cast
-    log_likelihoods: Array
-    owners: NDArray[np.int64]
-    num_units: int
-
-    @classmethod
-    def of(cls, arena: Arena, cast: Cast, included: NDArray[np.bool_]) -> LearnerInput:
-        records = arena.account.read_by(LEARN_WEIGHTS, cast.records(included))
-        units, owners = records.units()
-        return cls(cast, records.store[records.rows], owners, len(units) + cast.num_omitted)
-
-
-@dataclass(frozen=True)
 class LearnerRun:
     settings: dict[str, Any]
     noisy_sums: list[Array]
@@ -112,16 +96,21 @@ class LearnerRun:
         return np.stack([along + signal * size, varying.clip(-1, 1)], axis=1)
 
 
-def run_learner(arena: Arena, given: LearnerInput, *labels: str | int, noisy: bool) -> LearnerRun:
-    """As `learn_weights` does it, with the key that `labels` name."""
-    paid, cast = arena.paid(LEARN_WEIGHTS, *labels, noisy=noisy), given.cast
-    settings = planned_learner(arena.run.config, cast.likelihood, cast.prior, paid, given.num_units)
+def run_learner(
+    arena: Arena, cast: Cast, included: NDArray[np.bool_], *labels: str | int, noisy: bool
+) -> LearnerRun:
+    """As `learn_weights` does it, from the split on, with these canaries and the key that `labels` name."""
+    records = arena.account.read_by(LEARN_WEIGHTS, cast.records(included))
+    (units, owners), paid = records.units(), arena.paid(LEARN_WEIGHTS, *labels, noisy=noisy)
+    settings = planned_learner(
+        arena.run.config, cast.likelihood, cast.prior, paid, len(units) + cast.num_omitted
+    )
     if not noisy:
         settings["mechanism"] = replace(settings["mechanism"], noise_multiplier=0.0)
     sums: list[Array] = []
     weights = descend(
-        given.log_likelihoods,
-        given.owners,
+        records.store[records.rows],
+        owners,
         key=paid.key(LEARN_WEIGHTS),
         observer=lambda _, noisy_sum: sums.append(noisy_sum),
         **settings,

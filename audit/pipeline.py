@@ -20,7 +20,7 @@ from audit.attack import Attack
 from audit.bounds import Array
 from audit.evidence import Finding, RunsOfManyCanaries
 from audit.gradient_canaries import GradientCanaries
-from audit.learner_runs import UNEXPLAINED, Cast, LearnerInput, run_learner
+from audit.learner_runs import UNEXPLAINED, Cast, run_learner
 from audit.options import Options
 from mixmin.data.records import Records
 from mixmin.finetune import Finetuner
@@ -92,7 +92,7 @@ class _Game:
     def _run(self, included: NDArray[np.bool_], *labels: str | int, noisy: bool) -> Array:
         arena, cast, weights, features = self._arena, self._cast, self._cast.prior, []
         if self._summed is not None:
-            learned = run_learner(arena, LearnerInput.of(arena, cast, included), *labels, noisy=noisy)
+            learned = run_learner(arena, cast, included, *labels, noisy=noisy)
             features.append(learned.step_features(cast, cast.presence(included) & self._summed))
             weights = learned.weights
         # In place of pretraining, which is public but for the weights that it is given.

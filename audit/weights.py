@@ -1,18 +1,22 @@
-"""The game against `learn_weights`: many runs with a canary, and as many without."""
+"""The game against `learn_weights`: many runs with a canary, and as many without.
+
+The canaries share the runs. A coin puts each one into each run, so for one canary the others are only a random
+part of the background, and its runs remain independent.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from audit.arena import Arena
 from audit.attack import Attack
 from audit.bounds import Array
 from audit.evidence import Finding, IndependentRuns
-from audit.learner_runs import UNEXPLAINED, Cast, LearnerInput, run_learner
+from audit.learner_runs import UNEXPLAINED, Cast, run_learner
 from audit.options import Options
 from mixmin.data.records import Records
 from mixmin.errors import InputError
@@ -25,11 +29,11 @@ WEIGHTS_ALONE, EACH_STEP = "weights alone", "each step"
 
 _HELD_OUT_UNITS = 200
 _CRAFTED_CANDIDATES = 16
-_FEWEST_PRACTICE_RUNS, _MOST_PRACTICE_RUNS = 30, 1000
-_RUNS_THAT_SHOW_DETERMINISM = 5
+_FEWEST_PRACTICE_PAIRS, _MOST_PRACTICE_PAIRS = 20, 600
+_RUNS_THAT_SHOW_DETERMINISM = 3
 
-Views = dict[str, Array]
-"""By view, [canaries, features] for one run, or [runs, canaries, features]."""
+Presence = NDArray[np.bool_]
+"""Whether each canary is in a run."""
 
 
 @dataclass(frozen=True)
@@ -65,7 +69,7 @@ def play(arena: Arena, options: Options) -> list[Finding]:
 def choose_canaries(arena: Arena, scored: Scored) -> dict[str, Array]:
     """By what they would have added to a run without them, which the learner's own functions say."""
     alone = _cast(arena, scored, [])
-    run = run_learner(arena, LearnerInput.of(arena, alone, np.zeros(0, dtype=np.bool_)), "choice", noisy=True)
+    run = run_learner(arena, alone, np.zeros(0, dtype=np.bool_), "choice", noisy=True)
 
     def largest(candidates: list[Array]) -> Array:
         cast = replace(alone, ids=arena.new_ids(len(candidates)), log_likelihoods=candidates)
@@ -81,51 +85,93 @@ def choose_canaries(arena: Arena, scored: Scored) -> dict[str, Array]:
 def attack_learner(
     arena: Arena, scored: Scored, canaries: dict[str, Array], runs: int, each_step: bool
 ) -> list[Finding]:
-    cast = _cast(arena, scored, list(canaries.values()))
-    # Side 0 has no canary, and serves all of them. Side i has canary i - 1.
-    sides = np.eye(len(canaries) + 1, dtype=np.bool_)[:, 1:]
-    inputs = [LearnerInput.of(arena, cast, included) for included in sides]
-    practice_runs = min(max(runs // 10, _FEWEST_PRACTICE_RUNS), _MOST_PRACTICE_RUNS)
+    game = _Game(arena, _cast(arena, scored, list(canaries.values())), each_step)
+    evidence, controls = game.with_noise(runs), game.without_noise(runs)
+    rows = [(name, view) for view in (WEIGHTS_ALONE, EACH_STEP)[: 1 + each_step] for name in canaries]
+    return [
+        Finding(*row, found, control) for row, found, control in zip(rows, evidence, controls, strict=True)
+    ]
 
-    def measure(side: int, *labels: str | int, noisy: bool) -> Views:
-        run = run_learner(arena, inputs[side], *labels, noisy=noisy)
-        released = run.weights[cast.prior > 0]
-        features = np.concatenate([released, np.log(released)])
-        views = {WEIGHTS_ALONE: np.broadcast_to(features, (len(canaries), len(features)))}
-        return views | ({EACH_STEP: run.step_features(cast, cast.presence(sides[side]))} if each_step else {})
 
-    def repeat(count: int, labels: Callable[[int], tuple[str | int, ...]], noisy: bool) -> list[Views]:
-        played: list[list[Views]] = []
-        for number in track(range(count), "Running the learner"):
-            played.append([measure(side, *labels(side), number, noisy=noisy) for side in range(len(sides))])
-            # A full batch without noise gives the same under every key, so there is no need to go on.
-            if not noisy and len(played) == _RUNS_THAT_SHOW_DETERMINISM and _are_equal(played):
-                played = [played[0]] * count
-                break
+@dataclass(frozen=True)
+class _Game:
+    """A row is a canary in a view: first all canaries from the weights alone, then all from each step."""
+
+    arena: Arena
+    cast: Cast
+    each_step: bool
+
+    def with_noise(self, runs: int) -> list[IndependentRuns]:
+        attacks = self._practise(min(max(runs // 8, _FEWEST_PRACTICE_PAIRS), _MOST_PRACTICE_PAIRS))
+        coins = self._coins_for(runs)
+        scores = np.empty((len(coins), len(attacks)))
+        for number in track(range(len(coins)), "Running the learner"):
+            measured = self._measure(coins[number], "counted", number, noisy=True)
+            scores[number] = [attack.scores(row) for attack, row in zip(attacks, measured, strict=True)]
         return [
-            {view: np.stack([run[view] for run in side]) for view in side[0]}
-            for side in zip(*played, strict=True)
+            IndependentRuns.of(own[~included][:runs], own[included][:runs])
+            for own, included in zip(scores.T, self._by_row(coins), strict=True)
         ]
 
-    def evidence(noisy: bool) -> dict[tuple[str, str], IndependentRuns]:
-        # Practice runs share their keys between the sides. Counted runs never do.
-        practice = repeat(practice_runs, lambda _: ("practice",), noisy)
-        counted = repeat(runs, lambda side: ("counted", side), noisy)
+    def without_noise(self, runs: int) -> list[IndependentRuns]:
+        """Each canary is alone here, since the others would be a kind of noise."""
+        size = self.cast.num_canaries
+        absent = self._repeated(np.zeros(size, dtype=np.bool_), 1 + runs)
         found = {}
-        for view in practice[0]:
-            for index, name in enumerate(canaries):
-                attack = Attack.fit(*(practice[side][view][:, index] for side in (0, index + 1)))
-                scores = (attack.scores(counted[side][view][:, index]) for side in (0, index + 1))
-                found[name, view] = IndependentRuns.of(*scores)
-        return found
+        for canary, included in enumerate(np.eye(size, dtype=np.bool_)):
+            present = self._repeated(included, 1 + runs)
+            for row in range(canary, len(absent[0]), size):
+                without, within = (np.stack([run[row] for run in side]) for side in (absent, present))
+                attack = Attack.fit(without[:1], within[:1])
+                found[row] = IndependentRuns.of(attack.scores(without[1:]), attack.scores(within[1:]))
+        return [found[row] for row in sorted(found)]
 
-    controls = evidence(noisy=False)
-    return [Finding(*row, found, controls[row]) for row, found in evidence(noisy=True).items()]
+    def _practise(self, pairs: int) -> list[Attack]:
+        """The runs of a pair have the same noise and opposite coins. Counted runs never share noise."""
+        coins, measured = [], []
+        for number in track(range(pairs), "Practising"):
+            first = self.arena.coins(self.cast.num_canaries, "practice", number)
+            for included in (first, ~first):
+                coins.append(included)
+                measured.append(self._measure(included, "practice", number, noisy=True))
+        rows = map(np.stack, zip(*measured, strict=True))
+        return [
+            Attack.fit(features[~included], features[included])
+            for features, included in zip(rows, self._by_row(np.stack(coins)), strict=True)
+        ]
 
+    def _coins_for(self, runs: int) -> Presence:
+        """[runs, canaries]: thrown until every canary has been both in and out often enough."""
+        thrown: list[Presence] = []
+        times_in = np.zeros(self.cast.num_canaries, dtype=np.int64)
+        while min(times_in.min(), len(thrown) - times_in.max()) < runs:
+            thrown.append(self.arena.coins(len(times_in), "counted", len(thrown)))
+            times_in += thrown[-1]
+        return np.stack(thrown)
 
-def _are_equal(played: list[list[Views]]) -> bool:
-    pairs = (pair for later in played[1:] for pair in zip(played[0], later, strict=True))
-    return all(np.array_equal(first[view], other[view]) for first, other in pairs for view in first)
+    def _repeated(self, included: Presence, runs: int) -> list[list[Array]]:
+        """Runs without noise. A full batch then gives the same under every key, so a few stand for all."""
+        played = []
+        for number in range(runs):
+            played.append(self._measure(included, "control", number, noisy=False))
+            if (
+                len(played) == _RUNS_THAT_SHOW_DETERMINISM
+                and np.ptp(list(map(np.hstack, played)), axis=0).max() == 0
+            ):
+                return [played[0]] * runs
+        return played
+
+    def _measure(self, included: Presence, *labels: str | int, noisy: bool) -> list[Array]:
+        """Each row's features, from one run."""
+        cast = self.cast
+        run = run_learner(self.arena, cast, included, *labels, noisy=noisy)
+        released = run.weights[cast.prior > 0]
+        rows = [np.concatenate([released, np.log(released)])] * cast.num_canaries
+        return [*rows, *run.step_features(cast, cast.presence(included))] if self.each_step else rows
+
+    def _by_row(self, coins: Presence) -> Presence:
+        """From [runs, canaries] to [rows, runs]."""
+        return np.tile(coins, 1 + self.each_step).T
 
 
 def _cast(arena: Arena, scored: Scored, canaries: list[Array]) -> Cast:

@@ -1,10 +1,11 @@
 """Repeat the published audit, measure how sharp ours is, and plant bugs for it to catch.
 
-The published audit needs the X-rays and the mail of experiments/configs. The rest runs on scikit-learn's digits.
+The published audit needs the X-rays and the mail of experiments/configs. The rest runs on the demo's digits.
 """
 
 from __future__ import annotations
 
+import argparse
 import json
 import time
 from collections.abc import Iterator, Sequence
@@ -13,14 +14,16 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
 from audit.arena import Arena
+from audit.bounds import Array
 from audit.options import Options
 from audit.session import run_audit
 from audit.verdict import judge
-from audit.weights import LARGEST, NATURAL, WORST_CASE, Scored, attack_learner, choose_canaries
+from audit.weights import LARGEST, NATURAL, Scored, attack_learner, choose_canaries
 from experiments.planted_bugs import planted
 from experiments.results import RESULTS, study_parser, write_results
 from mixmin.commands.terminal import print_table
@@ -34,12 +37,12 @@ PARTS = ("published", "sharpness", "bugs")
 
 _SMALL_BACKGROUND = 16
 _FIGURES = ("canary", "view", "trials", "bound", "gaussian_dp", "without_noise", "ceiling", "verdict")
-_WEIGHTS = Options(each_step=True, background=_SMALL_BACKGROUND)
+_WEIGHTS = Options(runs=500, each_step=True, background=_SMALL_BACKGROUND)
 _FINETUNE, _PIPELINE = Options(input_canaries=0), Options(runs=300)
 # Each bug meets the games that it reaches. Half the noise is the faintest, so it gets more runs.
 _TRIALS = {
-    "none": {"weights": replace(_WEIGHTS, runs=3000), "finetune": _FINETUNE, "pipeline": _PIPELINE},
-    "half the noise": {"weights": replace(_WEIGHTS, runs=3000), "finetune": _FINETUNE},
+    "none": {"weights": replace(_WEIGHTS, runs=2000), "finetune": _FINETUNE, "pipeline": _PIPELINE},
+    "half the noise": {"weights": replace(_WEIGHTS, runs=2000), "finetune": _FINETUNE},
     "no clipping": {"weights": _WEIGHTS, "finetune": _FINETUNE},
     "clipping per record": {"weights": _WEIGHTS, "finetune": _FINETUNE},
     "the same noise in every step": {"weights": _WEIGHTS, "finetune": _FINETUNE},
@@ -55,40 +58,48 @@ def main(argv: Sequence[str]) -> None:
     parser.add_argument("--only", choices=PARTS, help="run one part, and keep the others' stored figures")
     parser.add_argument("--work", type=Path, help="keep the run folders here, for their caches")
     options = parser.parse_args(argv)
-    stored = (options.out or RESULTS) / "audits.json"
-    figures = json.loads(stored.read_text()) if options.only and stored.exists() and not options.quick else {}
-    figures = {part: figures[part] for part in PARTS if part in figures}
     with TemporaryDirectory() as scratch:
         work = (options.work or Path(scratch)).absolute()
         for part, study in zip(PARTS, (published, sharpness, bugs), strict=True):
             if options.only in (None, part):
                 started = time.process_time()
                 rows = list(study(work, options.quick))
-                figures[part] = {"cpu_seconds": round(time.process_time() - started), "rows": rows}
+                seconds = round(time.process_time() - started)
                 _show(part, rows)
-    print(f"Wrote {write_results('audits', options, figures)}")
+                figures = _stored(options) | {part: {"cpu_seconds": seconds, "rows": rows}}
+                print(f"Wrote {write_results('audits', options, figures)}")
+
+
+def _stored(options: argparse.Namespace) -> dict[str, Any]:
+    """The parts that have been run at this size."""
+    path = (options.out or (Path("runs", "quick") if options.quick else RESULTS)) / "audits.json"
+    figures = json.loads(path.read_text(encoding="utf-8")) if path.exists() else {}
+    return {part: figures[part] for part in PARTS if part in figures and figures["quick"] == options.quick}
 
 
 def published(work: Path, quick: bool) -> Iterator[Row]:
-    """A binary task for each finding, as published, and then text. The attacker sees the weights alone."""
+    """From the weights alone. Beside the usual canaries, each finding has two that hold no other label."""
     configs = [_digits(work, quick)] if quick else [_real(work, name) for name in ("nih", "enron")]
     for config in configs:
         with open_run(config) as run:
-            arena = Arena.of(run)
-            scored = Scored.of(arena, 100)
-            for index, output in enumerate(run.task.sources.outputs):
-                started = time.process_time()
-                own = _one_output(scored, slice(index, index + 1))
-                for row in _attack(arena, own, (NATURAL, LARGEST), 20 if quick else 1000, each_step=False):
-                    seconds = round(time.process_time() - started, 1)
-                    yield {"data": config.private.name, "output": output, "cpu_seconds": seconds} | row
+            arena, outputs = Arena.of(run), run.task.sources.outputs
+            scored = Scored.of(arena, Options.background)
+            canaries = choose_canaries(arena, scored)
+            for index, output in enumerate(outputs if len(outputs) > 1 else ()):
+                known = (np.arange(len(outputs)) == index)[:, None]
+                held_out = [np.where(known, unit, 0.0) for unit in scored.held_out]
+                own = choose_canaries(arena, replace(scored, held_out=held_out))
+                canaries |= {f"{name} ({output})": own[name] for name in (NATURAL, LARGEST)}
+            for row in _attack(arena, scored, canaries, 10 if quick else 1000, each_step=False):
+                yield {"data": config.private.name} | row
 
 
 def sharpness(work: Path, quick: bool) -> Iterator[Row]:
     with open_run(_digits(work, quick)) as run:
         arena = Arena.of(run)
         scored = Scored.of(arena, _SMALL_BACKGROUND)
-        for row in _attack(arena, scored, (WORST_CASE,), 20 if quick else 20_000, each_step=True):
+        canaries = choose_canaries(arena, scored)
+        for row in _attack(arena, scored, canaries, 10 if quick else 15_000, each_step=True):
             yield {"game": "weights", "epsilon": run.config.privacy.epsilon} | row
     options = _shrunk(Options()) if quick else Options()
     results, _ = run_audit("finetune", _digits(work, quick, {"privacy.epsilon": 4}), options)
@@ -107,19 +118,11 @@ def bugs(work: Path, quick: bool) -> Iterator[Row]:
             yield {"bug": bug, "game": game, "epsilon": results["claimed_epsilon"]} | best
 
 
-def _attack(arena: Arena, scored: Scored, names: Sequence[str], runs: int, *, each_step: bool) -> list[Row]:
-    canaries = {name: unit for name, unit in choose_canaries(arena, scored).items() if name in names}
+def _attack(
+    arena: Arena, scored: Scored, canaries: dict[str, Array], runs: int, *, each_step: bool
+) -> list[Row]:
     findings = attack_learner(arena, scored, canaries, runs, each_step)
     return _rows(judge(findings, arena.claim([LEARN_WEIGHTS]), Options.confidence))
-
-
-def _one_output(scored: Scored, output: slice) -> Scored:
-    return replace(
-        scored,
-        background=[unit[:, output] for unit in scored.background],
-        held_out=[unit[:, output] for unit in scored.held_out],
-        prior=scored.prior[output],
-    )
 
 
 def _rows(results: dict[str, Any]) -> list[Row]:
@@ -143,7 +146,12 @@ def _digits(work: Path, quick: bool, overrides: dict[str, Any] | None = None) ->
     table = pq.read_table(path.with_name("private.parquet"))
     writers = pa.array([f"writer-{row // 2}" for row in range(len(table))])
     pq.write_table(table.append_column("writer", writers), path.with_name("private.parquet"))
-    by_writer = {"private.unit": "writer", "private.num_units": 600}
+    by_writer = {
+        "private.unit": "writer",
+        "private.num_units": 600,
+        "private.blank": "negative",
+        "split.weights": 0.1,
+    }
     return load_config(
         path, _apart(work, "digits") | by_writer | (_QUICK if quick else {}) | (overrides or {})
     )
