@@ -10,7 +10,7 @@ from collections.abc import Iterator
 
 from experiments.bench import Bench, Changes, Figures, seeded, varied
 from experiments.paired import summary
-from experiments.results import write_results
+from experiments.report import report
 from experiments.xrays import (
     FINDINGS,
     TINY_MODEL,
@@ -64,7 +64,7 @@ def main(argv: list[str]) -> None:
         ]
         print(name, [row["score"] for row in rows[-len(scores) :]], flush=True)
     command = "python -m experiments architectures --xrays FOLDER"
-    print(write_results("architectures", options, {"command": command, "rows": rows}))
+    report("architectures", options, {"command": command, "rows": rows})
 
 
 def _bodies(bench: Bench, base: Config, *, quick: bool) -> Iterator[tuple[str, Changes]]:

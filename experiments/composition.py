@@ -13,7 +13,7 @@ from experiments.fashion import add_fashion_option
 from experiments.mixtures import Mixtures
 from experiments.paired import summary
 from experiments.rare_data import TARGETS, rare_config
-from experiments.results import write_results
+from experiments.report import report
 from experiments.xrays import xray_config, xray_parser
 from mixmin.config.schema import Config
 
@@ -46,7 +46,7 @@ def main(argv: list[str]) -> None:
                 rows.append({"data": name, "units": units} | row)
                 print({key: value for key, value in rows[-1].items() if key != "by_seed"}, flush=True)
     command = "python -m experiments composition --xrays FOLDER"
-    print(write_results("composition", options, {"command": command, "epsilon": 1, "rows": rows}))
+    report("composition", options, {"command": command, "epsilon": 1, "rows": rows})
 
 
 def _rows(

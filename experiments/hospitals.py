@@ -10,7 +10,7 @@ import math
 
 from experiments.bench import Bench, Figures, judge, model_of, seeded, varied
 from experiments.paired import mean, summary
-from experiments.results import write_results
+from experiments.report import report
 from experiments.xrays import only, only_nih, xray_config, xray_parser
 from mixmin.evaluation import macro_auroc
 from mixmin.runs.run import Run
@@ -48,4 +48,4 @@ def main(argv: list[str]) -> None:
         setting = {"trained_at": name, "epsilon": epsilon if epsilon < math.inf else None}
         rows.append(setting | {"own_hospital": mean(own)} | summary(left_out, own_hospital=own))
     command = "python -m experiments hospitals --xrays FOLDER"
-    print(write_results("hospitals", options, {"command": command, "rows": rows}))
+    report("hospitals", options, {"command": command, "rows": rows})

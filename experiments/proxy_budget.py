@@ -10,7 +10,7 @@ import numpy as np
 from experiments.bench import Bench, Figures, seeded, varied
 from experiments.mixtures import Mixtures
 from experiments.paired import mean, summary
-from experiments.results import write_results
+from experiments.report import report
 from experiments.thumbnail_proxy import BATCH_SIZE, thumbnail_proxies
 from experiments.xrays import FINDINGS, only, only_nih, xray_config, xray_parser
 from mixmin.config.schema import Config
@@ -50,7 +50,7 @@ def main(argv: list[str]) -> None:
         for name in runs
     ]
     command = "python -m experiments proxy_budget --xrays FOLDER"
-    print(write_results("proxy_budget", options, {"command": command, "epsilon": 1, "rows": rows}))
+    report("proxy_budget", options, {"command": command, "epsilon": 1, "rows": rows})
 
 
 def _exact(mixtures: Mixtures, config: Config) -> Figures:

@@ -9,7 +9,8 @@ from experiments.fashion import add_fashion_option
 from experiments.mixtures import Mixtures
 from experiments.paired import mean, mean_by_seed, summary
 from experiments.rare_data import NUM_SOURCES, PREVALENCE, TARGETS, name_of, rare_config
-from experiments.results import study_parser, write_results
+from experiments.report import report
+from experiments.results import study_parser
 from experiments.xrays import FEW_STEPS
 
 _ALWAYS = ("uniform", "learned", "not_private")
@@ -45,4 +46,4 @@ def main(argv: list[str]) -> None:
             for method in methods
         ]
     setting = {"epsilon": 1, "delta": 1e-5, "prevalence": PREVALENCE, "sources": NUM_SOURCES}
-    print(write_results("rare", options, setting | {"rows": rows}))
+    report("rare", options, setting | {"rows": rows})

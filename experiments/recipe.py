@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 from experiments.bench import Bench, Changes, seeded, varied
 from experiments.paired import mean_by_seed, summary
-from experiments.results import write_results
+from experiments.report import report
 from experiments.thumbnail_proxy import thumbnail_proxies
 from experiments.xrays import FINDINGS, only, xray_config, xray_parser
 from mixmin.config.schema import Config
@@ -39,7 +39,7 @@ def main(argv: list[str]) -> None:
         "epsilon_of_all_runs": round(gaussian_epsilon(mu * math.sqrt(len(findings)), base.privacy.delta), 2),
         "rows": rows,
     }
-    print(write_results("recipe", options, figures))
+    report("recipe", options, figures)
 
 
 def _steps(bench: Bench, config: Config, *, quick: bool) -> Iterator[tuple[str, Config, bool]]:

@@ -17,7 +17,7 @@ import numpy as np
 import mixmin
 from experiments.bench import Bench, Changes, Figures, seeded, varied
 from experiments.paired import Interval, mean, rounded, summary
-from experiments.results import write_results
+from experiments.report import report
 from experiments.xrays import (
     FINDINGS,
     TINY_MODEL,
@@ -72,7 +72,7 @@ def main(argv: list[str]) -> None:
         "heads": list(_heads(bench, starts, _EPSILONS[:1] if quick else _EPSILONS, seeds)),
         "methods": list(_methods(bench, starts, _QUICK_CELLS if quick else _CELLS, {} if quick else _SHORT)),
     }
-    print(write_results("starts", options, figures))
+    report("starts", options, figures)
 
 
 def _starts(bench: Bench, base: Config, *, quick: bool) -> Iterator[tuple[str, Changes]]:

@@ -35,7 +35,7 @@ def shrunk(name, folder, sections):
 def run_baselines(path, folder, *methods):
     options = ["--quick", "--config", str(path), "--work", str(folder / "work"), "--methods", *methods]
     baselines.main(options)
-    results = folder / "runs" / path.stem / f"baselines_{path.stem}"
+    results = folder / "runs" / path.stem / "baselines"
     return json.loads(results.with_suffix(".json").read_text())["rows"], results.with_suffix(
         ".md"
     ).read_text()
