@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Iterator
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, get_args, get_origin
 
 from pydantic.fields import FieldInfo
@@ -42,7 +44,7 @@ def as_markdown() -> str:
         groups[heading] = [key for key in everything if key.name.startswith(f"{section.name}.")]
     lines = []
     for heading, members in groups.items():
-        lines += [f"### {heading}", "", "| Key | Default | Meaning |", "| --- | --- | --- |"]
+        lines += [f"## {heading}", "", "| Key | Default | Meaning |", "| --- | --- | --- |"]
         for key in members:
             meaning = key.description.replace("|", r"\|")
             lines.append(f"| `{key.name}` | {key.default} | {meaning} |")
@@ -63,3 +65,9 @@ def _default(field: FieldInfo) -> str:
     if field.default in (None, {}, ()) or isinstance(field.default, Section):
         return ""
     return str(field.default).lower()
+
+
+if __name__ == "__main__":
+    page = Path(sys.argv[1])
+    introduction = page.read_text(encoding="utf-8").partition("-->")[0]
+    page.write_text(f"{introduction}-->\n\n{as_markdown()}", encoding="utf-8")

@@ -24,7 +24,10 @@ from tests.second_accountant import tight_epsilon
 def test_a_published_accounting_table_is_reproduced(noise, steps, published, tight):
     mechanism = GaussianMechanism(noise, 1 / 92, steps)
     assert round(renyi_epsilon(renyi_divergence([mechanism]), 6e-6).min(), 1) == published
-    assert tight - 0.005 <= epsilon_spent([mechanism], 6e-6) <= tight * 1.01
+    # The table's tight values are upper bounds on a coarse grid, so ours is held against a fine one too.
+    spent = epsilon_spent([mechanism], 6e-6)
+    assert spent == pytest.approx(tight, rel=0.01)
+    assert spent >= tight_epsilon([vars(mechanism)], 6e-6, about=tight / 5)
 
 
 def test_gaussian_dp_has_its_published_value():
