@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from mixmin.advice import advice_in_words
 from mixmin.commands.terminal import print_table
 from mixmin.config.schema import Config
 from mixmin.privacy.ledger import Ledger
@@ -42,6 +43,7 @@ def preflight(config: Config) -> None:
         if config.not_private_because is None:
             print(membership_risk(config.privacy.epsilon, config.privacy.delta))
             _print_total(run, plan)
+        print("", *advice_in_words(config, sources, task.likelihood), sep="\n")
         print(
             f"\nThese parameters have no fast clipping rule, so each unit takes a pass of its own: {_some(slow)}"
             if slow

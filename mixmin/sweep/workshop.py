@@ -18,9 +18,7 @@ from mixmin.data.records import Records
 from mixmin.errors import Outdated
 from mixmin.finetune import finetune
 from mixmin.learn_weights import learn_weights
-from mixmin.mixture.priors import starting_weights
 from mixmin.pretrain import pretrain
-from mixmin.privacy.clipping import check_model
 from mixmin.privacy.ledger import Charge
 from mixmin.privacy.plan import FINETUNE, LEARN_WEIGHTS
 from mixmin.runs.account import Account, plan_of
@@ -29,8 +27,8 @@ from mixmin.runs.folder import BACKBONE, MODEL, WEIGHTS, RunFolder, public_cache
 from mixmin.runs.inputs import PRIVATE_DATA, PUBLIC_DATA, settings
 from mixmin.runs.lineage import inherited_guarantees
 from mixmin.runs.run import Run, open_run
+from mixmin.runs.trial import try_later_stages
 from mixmin.runs.upstream import charges_upstream
-from mixmin.runs.weights import capped
 from mixmin.storage import digest
 from mixmin.sweep.grid import Candidate
 from mixmin.tasks import Task, task_class
@@ -78,9 +76,7 @@ class Workshop:
         run = self.kind(config, self.sweep.folder, self.sweep.ranks, cache=self._cache)
         plan_of(config)
         inherited_guarantees(config)
-        prior = capped(config, run.task.sources, starting_weights(config.mixture, run.task.sources))
-        job = run.task.finetuning(run.task.start(), prior)
-        check_model(job.module.eval(), job.loss, job.public)
+        try_later_stages(run)
         data = {PRIVATE_DATA: run.private_data.records.digest(), PUBLIC_DATA: run.task.public_digest}
 
         def within(kind: str, key: object) -> Config:
