@@ -30,7 +30,9 @@ def text(cell: Any) -> str:
     if isinstance(cell, float | Decimal) and math.isfinite(cell) and cell == int(cell):
         return str(int(cell))
     written = cell.decode("utf-8", "backslashreplace") if isinstance(cell, bytes) else str(cell)
-    written = unicodedata.normalize("NFC", written).translate(_INVISIBLE).strip()
+    if not written.isascii() or "\0" in written:
+        written = unicodedata.normalize("NFC", written).translate(_INVISIBLE)
+    written = written.strip()
     match = _SPREADSHEET_TEXT.fullmatch(written) or _WHOLE_NUMBER.fullmatch(written)
     return match[1] if match else written
 

@@ -77,15 +77,15 @@ class ImageFolder:
             parts = parts[start:]
         elif len(parts) > 1 and parts[0] == self.root.name:
             parts = parts[1:]
-        if (moved := self.root.joinpath(*parts)).is_file():
-            return moved
-        matches = self._by_name.get(cells.text("/".join(parts)).casefold(), [])
+        if (moved := "/".join(parts)) != name and (file := self.root / moved).is_file():
+            return file
+        matches = self._by_name.get(cells.text(moved).casefold(), [])
         if len(matches) > 1:
             raise InputError(
                 f"{name!r} may be {matches[0]} or {matches[1]}; set `image_root`, or name its folder"
             )
         if not matches:
-            raise Unreadable(f"the image {moved} does not exist")
+            raise Unreadable(f"the image {file} does not exist")
         return self.root / matches[0]
 
     @cached_property
