@@ -10,8 +10,8 @@ from matplotlib.figure import Figure
 
 def draw_roc(results: dict[str, Any], path: Path) -> None:
     """Write a PNG. It holds no name from the user's files."""
-    figure, rates = Figure(figsize=(10, 4.6), layout="constrained"), results["false_positive_rates"]
-    linear, logarithmic = figure.subplots(1, 2)
+    figure, rates = Figure(figsize=(10, 4.6)), results["false_positive_rates"]
+    linear, logarithmic = figure.subplots(1, 2, gridspec_kw={"left": 0.07, "right": 0.98})
     for axes in (linear, logarithmic):
         axes.fill_between(rates, results["allowed_roc"], 1, color="tab:red", alpha=0.08, linewidth=0)
         axes.plot(rates, results["allowed_roc"], color="black", label="the most that the claim allows")

@@ -1,7 +1,7 @@
 """The game against `learn_weights`: many runs with a canary, and as many without.
 
-The canaries share the runs. A coin puts each one into each run, so for one canary the others are only a random
-part of the background, and its runs remain independent.
+The canaries share the runs. A coin puts each one into each run, so for one canary the others are a
+random part of the background, and its runs remain independent.
 """
 
 from __future__ import annotations

@@ -108,11 +108,13 @@ def sharpness(work: Path, quick: bool) -> Iterator[Row]:
 
 
 def bugs(work: Path, quick: bool) -> Iterator[Row]:
-    config = _digits(work, quick)
+    # The pipeline game costs by the step, and ten show a fault of the split as well as fifty.
+    config, shorter = _digits(work, quick), _digits(work, quick, {"finetune.steps": 2 if quick else 10})
     for bug, games in _TRIALS.items():
         for game, options in games.items():
             with planted(bug):
-                results, _ = run_audit(game, config, _shrunk(options) if quick else options)
+                own = shorter if game == "pipeline" else config
+                results, _ = run_audit(game, own, _shrunk(options) if quick else options)
             # Of the rows that decide the verdict, the one that found most.
             best = max(_rows(results), key=lambda row: (row["verdict"] == results["verdict"], row["bound"]))
             yield {"bug": bug, "game": game, "epsilon": results["claimed_epsilon"]} | best
