@@ -9,6 +9,7 @@ from mixmin.errors import InputError
 STUDIES = {
     "scale": "time and peak memory of a whole run, on ten times the images and the emails",
     "audits": "the published audit, how sharp ours is, and which planted bugs it catches",
+    "advice": "the advice of mixmin check, against the learner and the composition study",
     "architectures": "seven bodies under a private head, on chest X-rays",
     "baselines": "every way of choosing a mixture, on chest X-rays or on your own config",
     "composition": "parallel against sequential composition, by units and share",

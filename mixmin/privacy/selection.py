@@ -47,6 +47,7 @@ def choose_best(
     *,
     mechanism: GaussianMechanism,
     key: SecretKey,
+    what_if: ArrayLike | None = None,
     observer: Observer | None = None,
 ) -> Selection:
     """Compare m candidates by [records, m] losses, with `units` an integer for each record.
@@ -55,16 +56,21 @@ def choose_best(
     hard for all of them takes none of the clip norm. How far candidates differ is not known beforehand, so
     the first step is a histogram of these vectors' norms, which sets the clip norm. The others sum them.
 
+    A rare label's positives are too few to show in that histogram, and clipping them would hand the choice to
+    a candidate that never predicts one. `what_if` counters that: it has the losses had each record's label
+    been another, and a unit counts in the histogram by the larger of its two norms.
+
     Guarantee: that of `mechanism`, for adding or removing all records of one unit, whatever they hold, since
     a unit adds 1 to one bin and then one clipped vector to each sum. `key` must be secret and used once, and
-    a record's losses may depend on that record and on the candidates alone. It does not cover the candidates
+    a record's rows may depend on that record and on the candidates alone. It does not cover the candidates
     themselves: the choice depends on all of them, so whoever publishes it pays for all that were trained.
     """
     if mechanism.sample_rate != 1 or mechanism.steps < 2:
         raise ValueError("a selection takes at least two steps on the full batch")
-    vectors = unit_losses(losses, units)
-    vectors -= vectors.mean(axis=1, keepdims=True)
-    norms = np.linalg.norm(vectors, axis=1)
+    vectors = _centred(unit_losses(losses, units))
+    reach = norms = np.linalg.norm(vectors, axis=1)
+    if what_if is not None:
+        reach = np.maximum(norms, np.linalg.norm(_centred(unit_losses(what_if, units)), axis=1))
 
     def release(total: Array, clip_norm: float, step: int) -> Array:
         noisy = mechanism.add_noise(total, clip_norm, key, step)
@@ -73,7 +79,7 @@ def choose_best(
         return noisy
 
     edges = LARGEST_LOSS * math.sqrt(vectors.shape[1]) / 2 / _BIN_RATIO ** np.arange(_NUM_BINS)
-    bins = (norms[:, None] <= edges[1:]).sum(axis=1)
+    bins = (reach[:, None] <= edges[1:]).sum(axis=1)
     counts = release(np.bincount(bins, minlength=_NUM_BINS).astype(np.float64), 1.0, 0)
     # The highest bin that clearly has units. Those above it are too few to be worth more noise.
     occupied = counts > _DEVIATIONS_OF_DOUBT * mechanism.noise_multiplier
@@ -94,3 +100,7 @@ def unit_losses(losses: ArrayLike, units: ArrayLike) -> Array:
     means = np.zeros((len(sizes), cells.shape[1]))
     np.add.at(means, owners, cells / sizes[owners, None])
     return means
+
+
+def _centred(rows: Array) -> Array:
+    return np.asarray(rows - rows.mean(axis=1, keepdims=True))

@@ -85,10 +85,11 @@ def _select(account: Account, stage: PrivateStage, workshop: Workshop, entries: 
     def validation(run: Run) -> Records[Any]:
         return account.partition(run.private_data.records, "validation")
 
-    losses = np.stack([workshop.losses(entry, validation) for entry in entries], axis=1)
+    losses, what_if = np.stack([workshop.losses(entry, validation).T for entry in entries], axis=2)
     _, owners = validation(account.run).units()
     with stage.charged() as paid:
-        choice = choose_best(losses, owners, mechanism=paid.query(SELECT).mechanism, key=paid.key(SELECT))
+        mechanism, key = paid.query(SELECT).mechanism, paid.key(SELECT)
+        choice = choose_best(losses, owners, mechanism=mechanism, key=key, what_if=what_if)
         content = {
             "format": 1,
             "winner": choice.best,

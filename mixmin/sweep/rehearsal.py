@@ -87,7 +87,7 @@ def rehearse(candidates: Sequence[Candidate]) -> dict[str, Any]:
         for number, entry in enumerate(entries, start=1):
             log.info("Candidate %d of %d: %s", number, len(entries), ", ".join(entry.candidate.cells))
             workshop.train(entry, may_repeat=lambda _: True)
-            losses.append(workshop.losses(entry, _judged))
+            losses.append(workshop.losses(entry, _judged)[:, 0])
         by_unit = unit_losses(np.stack(losses, axis=1), judged.units()[1])
         winner = int(by_unit.mean(axis=0).argmin())
         errors = (by_unit - by_unit[:, [winner]]).std(axis=0, ddof=1) / math.sqrt(len(by_unit))

@@ -86,7 +86,7 @@ class Task(Protocol):
         ...
 
     def losses(self, model: Model, records: Records[Any]) -> NDArray[np.float64]:
-        """Each record's loss, a few nats at most, by which models with different settings can be compared."""
+        """[records, 2]: a loss by which any two models compare, and the `what_if` of `choose_best`."""
         ...
 
     def hold_out(self, choose: Callable[[Records[Any]], NDArray[np.bool_]]) -> Records[Any]:

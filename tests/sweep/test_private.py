@@ -59,14 +59,21 @@ def test_the_winner_is_released_under_a_statement_that_covers_all_candidates(con
     assert released(config, "model/privacy.json") == stated
     assert f"The price: ε = {stated['epsilon']:g} " in printed
     assert f"will total ε = {round_up(ledger(config).total('tiny').epsilon):g} " in printed
-    assert "The best: --finetune.learning_rate 0.01 " in printed
+    choice = released(config, "selection.json")
+    assert choice["winner"] == choice["totals"].index(min(choice["totals"]))
+    rate, sampled = ("300", "0.01")[choice["winner"] // 2], ("0.5", "1")[choice["winner"] % 2]
+    assert f"The best: --finetune.learning_rate {rate} --finetune.sample_rate {sampled}" in printed
+    compared = list((config.parent / "run" / "private" / "sweep").glob("model-*/release/model"))
+    compared.sort(key=lambda path: path.stat().st_mtime_ns)
+    model = digest_files(release / "model" / "model.safetensors")
+    assert [digest_files(path / "model.safetensors") for path in compared].index(model) == choice["winner"]
     card = (release / "README.md").read_text()
     assert "the best of 4 candidates" in card
     assert f"(ε = {stated['epsilon']:g}," in card
     assert "(ε = 1," not in card
     names = {"README.md", "backbone", "model", "privacy.json", "selection.json", "weights.json"}
     assert {path.name for path in release.iterdir()} == names
-    assert set(released(config, "selection.json")) == {"format", "winner", "totals", "noise"}
+    assert set(choice) == {"format", "winner", "totals", "noise"}
 
     before = digest_files(release)
     assert sweep(*arguments[:-1]) == 0, "what is paid for needs no confirmation"

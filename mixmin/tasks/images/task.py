@@ -30,7 +30,7 @@ from mixmin.tasks.images.features import Encoder
 from mixmin.tasks.images.jobs import ImageJobs
 from mixmin.tasks.images.predict import as_probabilities, predict_files, probabilities
 from mixmin.tasks.images.scoring import Scorer, log_likelihoods, proxy_kind
-from mixmin.tasks.images.tuning import hold_out, label_losses
+from mixmin.tasks.images.tuning import brier_scores, hold_out
 from mixmin.training.jobs import Finetuning, Pretraining
 from mixmin.training.plain import seeded
 from mixmin.training.ranks import Ranks
@@ -122,7 +122,7 @@ class ImageTask:
         return as_probabilities(logits, exclusive=self.exclusive)
 
     def losses(self, model: Classifier, records: Images) -> NDArray[np.float64]:
-        return label_losses(self.apply(model, records), records.labels, exclusive=self.exclusive)
+        return brier_scores(self.apply(model, records), records.labels, exclusive=self.exclusive)
 
     def hold_out(self, choose: Callable[[Images], NDArray[np.bool_]]) -> Images:
         return hold_out(self._public_sets, self.classes, choose, exclusive=self.exclusive)

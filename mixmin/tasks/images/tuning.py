@@ -11,19 +11,22 @@ from numpy.typing import NDArray
 
 from mixmin.config.data import Public
 from mixmin.data.image_records import Images
-from mixmin.data.labels import NEGATIVE, POSITIVE, UNKNOWN, Labels
+from mixmin.data.labels import POSITIVE, UNKNOWN, Labels
 from mixmin.progress import log
 
-_LEAST_PROBABILITY = 1e-4
 
+def brier_scores(chances: NDArray[np.float64], labels: Labels, *, exclusive: bool) -> NDArray[np.float64]:
+    """[records, 2]: the Brier score, and its mean had one label been another. An unknown label has none.
 
-def label_losses(chances: NDArray[np.float64], labels: Labels, *, exclusive: bool) -> NDArray[np.float64]:
-    """The log loss of the class, or its mean over the outputs. An unknown label has none."""
-    chances = np.clip(chances, _LEAST_PROBABILITY, 1 - _LEAST_PROBABILITY)
-    present = np.where(labels == POSITIVE, -np.log(chances), 0)
+    It ranks as the log loss does, and loses less to clipping, since a confident mistake costs 1 at most.
+    """
+    known, present = labels != UNKNOWN, labels == POSITIVE
     if exclusive:
-        return np.asarray(present.sum(axis=1))
-    return np.asarray((present + np.where(labels == NEGATIVE, -np.log1p(-chances), 0)).mean(axis=1))
+        by_class = (np.square(chances).sum(axis=1, keepdims=True) - 2 * chances + 1) / 2
+        cells = [by_class * present, by_class * (known & ~present) / (labels.shape[1] - 1)]
+        return np.asarray(np.stack(cells, axis=2).sum(axis=1))
+    cells = [np.square(chances - present), np.square(chances - ~present) / labels.shape[1]]
+    return np.asarray((np.stack(cells, axis=2) * known[..., None]).mean(axis=1))
 
 
 def hold_out(

@@ -127,7 +127,8 @@ class TextTask:
         return self._sums(records, measure, 2, "Measuring", self.config.compute.physical_batch_size)
 
     def losses(self, model: LanguageModel, records: Texts) -> NDArray[np.float64]:
-        return nats_per_character(self.apply(model, records)[:, 0], records, self.vocabulary)
+        losses = nats_per_character(self.apply(model, records)[:, 0], records, self.vocabulary)
+        return np.stack([losses, losses], axis=1)
 
     def hold_out(self, choose: Callable[[Texts], NDArray[np.bool_]]) -> Texts:
         held, self._held_out = hold_out(self.config.public, self.vocabulary, self._public_cache, choose)
