@@ -37,7 +37,7 @@ class NgramProxies:
         self._vocab_size, self._order, self._smoothing = vocab_size, order, smoothing
 
     def fit(self, sources: Sequence[Inputs]) -> None:
-        """Of a source that is larger than its share of 33 million tokens, evenly spaced windows are counted."""
+        """Of a source larger than its share of 33 million tokens, evenly spaced windows are counted."""
         counted: list[list[tuple[Codes, Codes]]] = [[] for _ in range(self._order)]
         for source in sources:
             length = source[np.arange(1)].shape[1]

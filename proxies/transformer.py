@@ -40,7 +40,7 @@ class TransformerProxies:
         return -torch.stack(losses, dim=1).double().cpu().numpy()
 
     def state_dict(self) -> State:
-        state = {name: np.array(value.cpu(), order="C") for name, value in self._modules.state_dict().items()}
+        state = {name: value.cpu().numpy() for name, value in self._modules.state_dict().items()}
         return state | {"num_sources": np.array([len(self._modules)])}
 
     def load_state_dict(self, state: State) -> None:

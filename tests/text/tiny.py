@@ -11,6 +11,7 @@ TOPICS = {
     "trading": "price market contract bid hedge broker margin volume deal swap index gas",
 }
 PRIVATE_TOPIC = "trading"
+SECRET = "zqxjkvwpzq"
 TINY_GPT2 = {"n_embd": 16, "n_layer": 1, "n_head": 2}
 
 

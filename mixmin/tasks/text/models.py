@@ -1,7 +1,8 @@
-"""Starting, saving and loading a language model. transformers takes seconds to import, so it is imported late."""
+"""Starting, saving and loading a language model. transformers is slow to import, so that is put off."""
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -17,6 +18,7 @@ from mixmin.storage import read_json, write_json
 TASK = "causal_lm"
 
 _USUAL_VOCAB_SIZE = 8192
+_INITIAL_NORM = 0.7
 
 
 @dataclass(frozen=True)
@@ -78,11 +80,14 @@ def new_network(architecture: str, args: Mapping[str, Any], vocabulary: Vocabula
     usual = _library().AutoConfig.for_model(architecture)
     # A config takes any key, so a misspelt size would silently give a model of billions of parameters.
     if unknown := [key for key in args if not hasattr(usual, key)]:
-        raise InputError(
-            f"args: {architecture} has no setting {unknown[0]!r}; {suggest(unknown[0], list(usual.to_dict()))}"
-        )
+        hint = suggest(unknown[0], list(usual.to_dict()))
+        raise InputError(f"args: {architecture} has no setting {unknown[0]!r}; {hint}")
     positions = usual.attribute_map.get("max_position_embeddings", "max_position_embeddings")
-    return _from_config(architecture, {positions: length, **args, **_sizes(vocabulary)})
+    settings = {positions: length, **args, **_sizes(vocabulary)}
+    if width := getattr(_library().AutoConfig.for_model(architecture, **settings), "hidden_size", None):
+        # The usual 0.02 suits a width near 1,000. A narrow model that starts so small is stuck at unigrams.
+        settings.setdefault("initializer_range", _INITIAL_NORM / math.sqrt(width))
+    return _from_config(architecture, settings)
 
 
 def save_model(model: LanguageModel, folder: Path) -> None:
@@ -124,11 +129,11 @@ def _published_tokenizer(spec: Model) -> Any:
 
 
 def _from_factory(spec: Model, sizes: Mapping[str, Any]) -> tuple[Any, Any]:
-    """Given `vocab_size` and the special tokens it returns a model, and otherwise a model and its tokenizer."""
+    """Given `vocab_size` and the special tokens it returns a model, and otherwise its tokenizer too."""
     made = import_factory(spec.name, "model.name")(**sizes, **spec.args)
     if isinstance(made, tuple) == bool(sizes):
         raise InputError(
-            "model.name: a factory returns (model, tokenizer), or the model alone where model.vocab_size is set"
+            "model.name: a factory returns (model, tokenizer), or with model.vocab_size the model alone"
         )
     network, tokenizer = (made, None) if sizes else made
     if type(network) is not getattr(_library(), type(network).__name__, None):

@@ -78,12 +78,12 @@ def _require_independence(proxies: TextProxies, sample: list[Windows], num_sourc
     together: NDArray[np.float64] = np.asarray(proxies.log_likelihoods(np.concatenate(sample)))
     if together.shape != (len(sample), num_sources):
         raise InputError(
-            f"proxies.kind: {kind} must give [windows, sources] log-likelihoods, and gives {list(together.shape)} "
-            f"for {len(sample)} windows and {num_sources} sources"
+            f"proxies.kind: {kind} must give [windows, sources] log-likelihoods, and gives "
+            f"{list(together.shape)} for {len(sample)} windows and {num_sources} sources"
         )
     alone = np.concatenate([proxies.log_likelihoods(window) for window in sample])
     if not np.allclose(together, alone, rtol=1e-4, atol=1e-3):
         raise PrivacyRefusal(
-            f"proxies.kind: {kind} gives a window other scores in a batch than alone, so clipping cannot bound "
-            "what a unit contributes; score each window by itself"
+            f"proxies.kind: {kind} gives a window other scores in a batch than alone, so clipping cannot "
+            "bound what a unit contributes; score each window by itself"
         )

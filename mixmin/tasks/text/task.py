@@ -108,7 +108,7 @@ class TextTask:
         model = models.load_model(folder)
         if model.tokenizer.get_vocab() != self.vocabulary.tokenizer.get_vocab():
             raise InputError(
-                f"{folder} has another tokenizer than this config gives; the public text or the model has changed"
+                f"{folder} has another tokenizer than this config's; the public text or model has changed"
             )
         model.network.to(self.ranks.device)
         return model

@@ -1,0 +1,83 @@
+import numpy as np
+import pytest
+
+from mixmin.config.data import Data, Public
+from mixmin.data import tokens
+from mixmin.data.tokens import RecordWindows, Vocabulary, read_public_tokens, read_texts
+from mixmin.errors import InputError
+from mixmin.tasks.text.tokenizer import train_vocabulary
+from proxies.text import PAD
+from tests.text.tiny import mail, write_lines
+
+
+@pytest.fixture(scope="module")
+def vocabulary(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("tokenizer")
+    write_lines(folder / "public.jsonl", mail(40))
+    return train_vocabulary({"set": Public(path=str(folder / "public.jsonl"))}, 300, folder)
+
+
+def read(folder, rows, vocabulary):
+    write_lines(folder / "mail.jsonl", rows)
+    return read_texts(Data(path=str(folder / "mail.jsonl"), unit="user"), vocabulary, folder / "cache")
+
+
+@pytest.mark.parametrize("first", [0, 1])
+@pytest.mark.parametrize("length", [2, 3, 16, 500])
+def test_windows_predict_each_token_of_one_record_once(tmp_path, vocabulary, length, first):
+    vocabulary, rows = Vocabulary(vocabulary.tokenizer, first, 0), mail(20)
+    windows = RecordWindows.of(read(tmp_path, rows, vocabulary).select(np.arange(1, 30, 2)), length)
+    for record, row in enumerate(rows[1::2]):
+        whole = [first, *vocabulary.tokenizer.encode(row["text"]).ids, 0]
+        own = windows[np.flatnonzero(windows.records == record)]
+        predicted = own[:, 1:] != PAD
+        assert own[:, 1:][predicted].tolist() == whole[1:]
+        assert own[:, :-1][predicted].tolist() == whole[:-1]
+
+
+def test_a_record_is_read_the_same_whatever_the_others_hold(tmp_path, vocabulary):
+    rows = mail(6)
+    odd = {"user": "odd", "text": "a<|endoftext|>b \x00 日本 " * 50}
+    alone = read(tmp_path / "alone", rows, vocabulary)
+    beside = read(tmp_path / "beside", [odd, *rows], vocabulary)
+    assert beside.contents[1:].tolist() == alone.contents.tolist()
+    first, second = (RecordWindows.of(one, 8) for one in (alone, beside.select(beside.ids != "odd")))
+    assert np.array_equal(first[np.arange(len(first))], second[np.arange(len(second))])
+    assert next(beside.store.documents([0], vocabulary)) == odd["text"].strip()
+
+
+def test_a_changed_file_is_tokenized_again(tmp_path, vocabulary):
+    for text in ("price market", "anchor tide"):
+        records = read(tmp_path, [{"user": "a", "text": text}], vocabulary)
+        public = read_public_tokens(Public(path=str(tmp_path / "mail.jsonl")), vocabulary, tmp_path)
+        assert [*records.store.documents([0], vocabulary), *public.documents([0], vocabulary)] == [text] * 2
+
+
+def test_a_file_that_changes_between_the_two_passes_is_refused(tmp_path, vocabulary, monkeypatch):
+    cached = tokens.cached
+
+    def change_first(folder, build):
+        write_lines(tmp_path / "mail.jsonl", mail(6)[::-1])
+        return cached(folder, build)
+
+    monkeypatch.setattr(tokens, "cached", change_first)
+    with pytest.raises(InputError, match="changed while it was being read"):
+        read(tmp_path, mail(6), vocabulary)
+
+
+def test_max_tokens_stops_the_reading(tmp_path, vocabulary):
+    file = tmp_path / "public.jsonl"
+    write_lines(file, mail(3000))
+    file.write_text(file.read_text() + "{not json\n")
+    store = read_public_tokens(Public(path=str(file), max_tokens=1000), vocabulary, tmp_path)
+    assert len(store.tokens) == store.bounds[-1, 1] == 1000
+    assert isinstance(store.tokens, np.memmap)
+    with pytest.raises(InputError):
+        read_public_tokens(Public(path=str(file)), vocabulary, tmp_path)
+
+
+def test_a_damaged_cache_is_reported(tmp_path, vocabulary):
+    read(tmp_path, mail(6), vocabulary)
+    next((tmp_path / "cache").rglob("tokens.bin")).write_bytes(b"12")
+    with pytest.raises(InputError, match="is damaged; delete it"):
+        read(tmp_path, mail(6), vocabulary)
