@@ -1,6 +1,6 @@
 """Time a private step beside a plain one and Opacus's two modes, with the peak memory of each.
 
-Every method has a process of its own, so that none inherits another's heap, and they take their steps in turn.
+Every method has a process of its own, so that none inherits another's heap, and they step in turn.
 Memory is read from /proc, so this needs Linux.
 """
 

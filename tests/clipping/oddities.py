@@ -255,6 +255,8 @@ SLOW = {
     "in_chunks": lambda m, x: torch.cat([m.first(part) for part in x.split(4)]),
     "record_by_record": lambda m, x: torch.stack([m.first(record) for record in x]),
     "prototypes": lambda m, x: m.first(m.table)[ids(x)] / (2 + x.cos()),
+    "sorted_by_torch": sorted_by_torch,
+    "sorted_by_python": sorted_by_python,
     "experts": experts,
     "attention": lambda: through(nn.TransformerEncoderLayer(SIZE, 2, 8, dropout=0, batch_first=True)),
     "recurrent": recurrent,
@@ -297,12 +299,11 @@ MIXING = {
     "detached_mean": (lambda: through(Centre()), r"layer \(Centre\)"),
     "attention_across_records": (attention_across_records, r"layer.self_attn \(MultiheadAttention\)"),
     "largest_of_the_batch": (lambda m, x: m.first(x / x.max()), r"first \(Linear\)"),
-    "sorted_by_torch": (sorted_by_torch, "first"),
-    "sorted_by_python": (sorted_by_python, "first"),
+    "sorted_and_centred": (lambda m, x: sorted_by_torch(m, x - x.mean(0)), "first"),
     "neighbour": (lambda m, x: m.first(x) * m.second(x).roll(1, 0), "the model"),
     "batch_size": (lambda m, x: m.first(x) / len(x), "the model"),
     "only_in_larger_batches": (lambda m, x: m.first(x - x.mean(0) * (len(x) > 4)), "the model"),
     "scaled_by_frequency": (lambda: lookup(scale_grad_by_freq=True), "embed.weight"),
     "gated_by_zero": (gated_by_zero, "gate"),
 }
-"""In these one record's output, or its place in a layer, depends on the others. With what a refusal must name."""
+"""In these, one record's output depends on the others. With what a refusal must name."""

@@ -96,6 +96,19 @@ def test_nothing_is_left_changed(case):
     assert not any(gradient.requires_grad for gradient in total.values())
 
 
+def test_reduced_precision_products_are_off_for_sums_and_on_again_afterwards(case, monkeypatch):
+    backend, product, seen = torch.backends.mkldnn.matmul, torch.Tensor.addmm_, set()
+    monkeypatch.setattr(
+        torch.Tensor, "addmm_", lambda *args: (seen.add(backend.fp32_precision), product(*args))[1]
+    )
+    before, backend.fp32_precision = backend.fp32_precision, "bf16"
+    try:
+        clipped_gradient_sum(*case, units=UNITS, clip_norm=1)
+        assert (seen, backend.fp32_precision) == ({"ieee"}, "bf16")
+    finally:
+        backend.fp32_precision = before
+
+
 def test_a_model_is_not_kept_alive():
     model, loss, batch = images(nn.Linear(5, 3), (5,))
     clipped_gradient_sum(

@@ -28,7 +28,7 @@ def test_exact_without_a_rule(name):
 @pytest.mark.parametrize("num_records", [2, 3, 4])
 @pytest.mark.parametrize("name", ["sorted_by_python", "reversed", "time_first", "prototypes", "experts"])
 def test_what_was_probed_on_one_batch_does_not_mislead_on_others(name, num_records):
-    model, batch = build(SLOW.get(name) or MIXING[name][0], num_records)
+    model, batch = build(SLOW[name], num_records)
     batch["x"][:, 0, 0] = torch.arange(num_records)
     for _ in range(4):
         reference.assert_exact(model, loss, batch, range(num_records))
@@ -167,10 +167,8 @@ def test_a_buffer_that_is_replaced_is_put_back():
 
 def test_a_forward_pass_that_writes_to_a_parameter_is_refused():
     model, batch = build(lambda: oddities.lookup(max_norm=0.1))
-    before = model.embed.weight.clone()
     with pytest.raises(PrivacyRefusal, match=r"parameter embed\.weight"):
         check_model(model, loss, batch)
-    assert torch.equal(model.embed.weight, before)
 
 
 def test_a_wrong_rule_is_refused(monkeypatch):

@@ -17,6 +17,7 @@ from mixmin.privacy.clipping.total import ClippedTotal
 from mixmin.privacy.errors import PrivacyRefusal
 
 _UNIT_SIZES = np.array([1, 1, 2])
+_MOST_RECORDS = 8
 _TOLERANCE = 1e-3
 # A gradient that is zero in theory, as for the bias of attention keys, is all rounding error.
 _SHARE_OF_WHOLE = 0.05
@@ -34,29 +35,31 @@ def check_model(model: nn.Module, loss: Loss, batch: Batch) -> ModelCheck:
     """Raise PrivacyRefusal, naming the layer, unless the model is fit for private training as it stands.
 
     It must keep its state, compute each record by itself, and give the same clipped sum on the fast path
-    as by autograd. `batch` holds two or more different records, which must not be private. The model is
-    left as it was.
+    as by autograd. `batch` holds two or more different records, which must not be private. A model
+    that passes is left as it was.
     """
     num_records = count_records(batch)
     if num_records < 2:
         raise ValueError("a model is checked on at least 2 different records")
     objective = Objective(model, loss)
-    with torch.inference_mode(False), torch.enable_grad(), exact_products():
-        batch = {name: value.to(objective.device) for name, value in batch.items()}
+    with torch.inference_mode(False), torch.enable_grad(), exact_products(objective.device):
+        batch = {name: value[:_MOST_RECORDS].to(objective.device) for name, value in batch.items()}
         few = select(batch, [index % num_records for index in range(_UNIT_SIZES.sum())])
         _require_fixed_state(objective, few)
-        if (layer := find_mixing(objective, batch)) is not None:
+        plan = make_plan(objective, few)
+        # Rows may change places only in a model that will see one unit at a time.
+        rows_move = plan.reorders and bool(plan.uncovered)
+        if (layer := find_mixing(objective, batch, rows_move=rows_move)) is not None:
             raise PrivacyRefusal(
                 f"{layer} makes one record's output depend on another's, so clipping cannot bound what a "
                 "unit contributes. Compute each record by itself, as GroupNorm and LayerNorm do."
             )
-        plan = make_plan(objective, few)
         slow = plan.uncovered or _compare_with_autograd(objective, plan, few)
     return ModelCheck(tuple(objective.names[position] for position in sorted(slow)))
 
 
 def _require_fixed_state(objective: Objective, batch: Batch) -> None:
-    parameters = [(name, p, p._version, p.detach().clone()) for name, p in objective.model.named_parameters()]
+    marks = _parameter_marks(objective.model)
     with objective.repeatable_randomness(), objective.buffers_kept() as values:
         losses = objective.losses(batch)
         before = dict(values)
@@ -65,14 +68,11 @@ def _require_fixed_state(objective: Objective, batch: Batch) -> None:
             for name, buffer in objective.model.named_buffers()
             if name not in before or not _same(before[name], buffer)
         ]
-    written = [
-        (name, p, old) for name, p, version, old in parameters if p._version != version or not _same(old, p)
-    ]
-    for _, parameter, old in written:
-        parameter.data = old
-    if written:
+    if written := [
+        name for name, mark in _parameter_marks(objective.model).items() if mark != marks.get(name)
+    ]:
         raise PrivacyRefusal(
-            f"the forward pass writes to the parameter {written[0][0]}, which would show the records without "
+            f"the forward pass writes to the parameter {written[0]}, which would show the records without "
             "noise. Leave all changes to the optimizer; an embedding must not have max_norm."
         )
     if changed:
@@ -82,6 +82,13 @@ def _require_fixed_state(objective: Objective, batch: Batch) -> None:
         )
     if not losses.isfinite().all():
         raise ValueError("the model cannot be checked: its loss on the given records is not finite")
+
+
+def _parameter_marks(model: nn.Module) -> dict[str, tuple[int, float]]:
+    """Enough to see a write, through `.data` too, without a copy of a model that may barely fit."""
+    return {
+        name: (p._version, float(p.detach().sum().abs().nan_to_num())) for name, p in model.named_parameters()
+    }
 
 
 def _same(first: Tensor, second: Tensor) -> bool:

@@ -46,9 +46,9 @@ class Clipper:
         head_share: float | None = None,
         autocast: bool = False,
     ) -> None:
-        if not isinstance(clip_norm, Real) or not float(clip_norm) > 0:
+        if not _is_positive(clip_norm, Real):
             raise ValueError(f"clip_norm must be a number above 0, not {clip_norm!r}")
-        if not isinstance(physical_batch_size, Integral) or int(physical_batch_size) < 1:
+        if not _is_positive(physical_batch_size, Integral):
             raise ValueError(f"physical_batch_size must be an integer above 0, not {physical_batch_size!r}")
         self._clip_norm = float(clip_norm)
         self._objective = Objective(model, loss, autocast=autocast)
@@ -124,13 +124,17 @@ def clipped_gradient_sum(
 
     Guarantee: that of `Clipper`. Adding or removing one unit moves the sum by at most `clip_norm`.
     """
-    if not isinstance(clip_norm, Real) or not 0 < float(clip_norm) < math.inf:
+    if not _is_positive(clip_norm, Real) or clip_norm == math.inf:
         raise ValueError(f"clip_norm must be a finite number above 0, not {clip_norm!r}")
     ids, num_records = _as_unit_ids(units), count_records(batch)
     if len(ids) != num_records:
         raise ValueError(f"units must hold one integer a record: it has {len(ids)}, the batch {num_records}")
     clipper = Clipper(model, loss, clip_norm=clip_norm, physical_batch_size=max(1, num_records))
     return clipper.unflatten(clipper.sum(ids, lambda positions: select(batch, torch.from_numpy(positions))))
+
+
+def _is_positive(value: Any, kind: type) -> bool:
+    return isinstance(value, kind) and bool(np.greater(value, 0))
 
 
 def _as_unit_ids(units: ArrayLike | Tensor) -> NDArray[Any]:

@@ -77,14 +77,18 @@ class Convolution:
         return torch.stack([self._weight_gradient(*pair, copies=1) for pair in pairs])
 
     def _by_convolving(self, inputs: Tensor, outputs: Tensor, num_units: int) -> Tensor:
-        """A depthwise gradient is the input convolved with the output's gradient, stride and dilation swapped."""
+        """Depthwise: the input convolved with the output's gradient, with stride and dilation swapped."""
         pixels = functional.pad(inputs.permute(2, 3, 0, 1), [0, 0, 0, 0, *self._pad_widths()]).contiguous()
         image = pixels.flatten(2)[None].movedim(-1, 1)
         kernels = outputs.reshape(-1, 1, *outputs.shape[2:])
         found = functional.conv2d(image, kernels, None, self.dilation, 0, self.stride, image.shape[1])
         found = found[0, :, : self.weight_shape[2], : self.weight_shape[3]]
         by_record = found.view(-1, *self.weight_shape).contiguous()
-        return by_record if len(inputs) == num_units else by_record.unflatten(0, (num_units, -1)).sum(1)
+        return (
+            by_record
+            if len(inputs) == num_units
+            else by_record.view(num_units, -1, *self.weight_shape).sum(1)
+        )
 
     def _as_groups(self, inputs: Tensor, outputs: Tensor, num_units: int) -> Tensor:
         """Lay the units side by side as further groups of channels, and ask for one weight gradient."""
@@ -92,7 +96,7 @@ class Convolution:
             tensor.unflatten(0, (num_units, -1)).transpose(0, 1).flatten(1, 2).contiguous()
             for tensor in (inputs, outputs)
         )
-        return self._weight_gradient(inputs, outputs, copies=num_units).unflatten(0, (num_units, -1))
+        return self._weight_gradient(inputs, outputs, copies=num_units).reshape(num_units, *self.weight_shape)
 
     def _weight_gradient(self, inputs: Tensor, outputs: Tensor, *, copies: int) -> Tensor:
         padding = [before for before, _ in self.padding]

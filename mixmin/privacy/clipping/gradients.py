@@ -15,7 +15,7 @@ from mixmin.privacy.clipping.memory import empty
 
 # Writing one number of a unit's gradient and reading it twice takes about as long as this many multiply-adds.
 _COST_OF_FORMING = 40
-# Above this many numbers a unit, they no longer fit in the cache or on the heap, and take three times as long.
+# Above this many numbers a unit, they fit neither the cache nor the heap, and take three times as long.
 _LARGE = 2**20
 # Whatever time it would save, a gradient is not formed if it takes this many times the memory of its factors.
 _MOST_MEMORY_FORMED = 2

@@ -26,12 +26,15 @@ def probe_records(batch: Batch) -> list[int]:
     return [0, differing[(len(differing) - 1) // 2] if differing else 0, len(largest) - 1]
 
 
-def find_mixing(objective: Objective, batch: Batch) -> str | None:
-    """Name the first layer that mixes the records of `batch`."""
+def find_mixing(objective: Objective, batch: Batch, *, rows_move: bool = False) -> str | None:
+    """Name the first layer that mixes the records of `batch`.
+
+    With `rows_move`, a layer's output may differ by its order alone, so only the loss can convict it.
+    """
     chosen = probe_records(batch)
     records = select(batch, chosen)
-    with exact_products():
-        found = _find_in_outputs(objective, records) or _find_in_gradients(objective, records)
+    with exact_products(objective.device):
+        found = _find_in_outputs(objective, records, rows_move) or _find_in_gradients(objective, records)
         return found or (_whole(objective) if _depends_on_batch_size(objective, batch, chosen[:2]) else None)
 
 
@@ -39,7 +42,7 @@ def _whole(objective: Objective) -> str:
     return f"the loss, or the model ({type(objective.model).__name__}),"
 
 
-def _find_in_outputs(objective: Objective, records: Batch) -> str | None:
+def _find_in_outputs(objective: Objective, records: Batch, rows_move: bool) -> str | None:
     """Each record is replaced in turn, and a number that moves for two of them belongs to no one record.
 
     That holds however a layer lays out its output. Layers are watched as well as losses, since a head of
@@ -64,7 +67,7 @@ def _find_in_outputs(objective: Objective, records: Batch) -> str | None:
         losses_mix |= bool(moved.any())
 
     for (name, _), count in moves.items():
-        if (count > 1).any():
+        if (count > 1).any() and (losses_mix or not rows_move):
             return f"{name or 'the model'} ({type(objective.model.get_submodule(name)).__name__})"
     return _whole(objective) if losses_mix else None
 

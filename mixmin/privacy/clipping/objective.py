@@ -36,10 +36,11 @@ def select(batch: Batch, records: slice | list[int] | Tensor) -> Batch:
 
 
 @contextmanager
-def exact_products() -> Iterator[None]:
+def exact_products(device: torch.device) -> Iterator[None]:
     """Switch off TF32 and bf16 inside single-precision products, so that rounding is what IEEE says."""
-    torch_backends: Any = torch.backends
-    backends = [torch_backends.cuda.matmul, torch_backends.cudnn.conv, torch_backends.mkldnn.matmul]
+    known: Any = torch.backends
+    on_cuda = device.type == "cuda"
+    backends = [known.cuda.matmul, known.cudnn.conv] if on_cuda else [known.mkldnn.matmul, known.mkldnn.conv]
     reduced = [(b, b.fp32_precision) for b in backends if b.fp32_precision not in ("none", "ieee")]
     for backend, _ in reduced:
         backend.fp32_precision = "ieee"
@@ -83,7 +84,7 @@ class Objective:
         with ExitStack() as settings:
             if self.autocast and not full_precision:
                 settings.enter_context(torch.autocast(self.device.type, torch.bfloat16))
-            # A compiler would be run again for every tap and unit size. If none is loaded, nothing is compiled.
+            # A compiler would run again for every tap and unit size. Unless it is loaded, there is none.
             if "torch._dynamo" in sys.modules:
                 settings.enter_context(torch.compiler.set_stance("force_eager"))
             losses = self.loss(self.model, batch)

@@ -48,7 +48,11 @@ def add_in_one_pass(
                 return None
     except RuntimeError:  # An error of the model's own comes again, from plain autograd.
         return None
-    with torch.no_grad(), torch.autocast(objective.device.type, enabled=False), exact_products():
+    with (
+        torch.no_grad(),
+        torch.autocast(objective.device.type, enabled=False),
+        exact_products(objective.device),
+    ):
         return _clip_and_add(collector.runs, total, objective.dtype)
 
 
@@ -112,7 +116,7 @@ class _Collector:
                     run.gradients[position].add(part)
         # Norms are cheapest now, while the gradient is in the cache.
         self._uses_to_come.subtract(tap.key[1])
-        with exact_products():
+        with exact_products(outputs.device):
             for position in tap.key[1]:
                 for run in self.runs if self._uses_to_come[position] == 0 else ():
                     run.gradients[position].measure()

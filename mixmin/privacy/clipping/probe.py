@@ -36,6 +36,8 @@ class Plan:
     """The ways through the model that the probed batches took."""
     conclusive: bool = True
     """False if other records might give another answer."""
+    reorders: bool = False
+    """Whether a layer's rows may come in an order that depends on the data, as they do for experts."""
     fresh: bool = True
     """Whether the batch at hand is the one that was probed."""
 
@@ -96,7 +98,8 @@ def _try_taps(objective: Objective, records: Batch, excluded: set[SiteKey]) -> t
     heard.clear()
     # One record would not do: the middle one keeps its place when the order is reversed.
     unproven = [tap.key[1] for tap in taps if proofs[id(tap)] < 2]
-    return Plan(trace.layout, frozenset(uncovered.union(*unproven)), set(), not unproven), misplaced
+    uncovered = uncovered.union(*unproven)
+    return Plan(trace.layout, frozenset(uncovered), set(), not unproven, trace.reordered), misplaced
 
 
 _PLANS: weakref.WeakKeyDictionary[nn.Module, dict[Hashable, Plan]] = weakref.WeakKeyDictionary()
@@ -104,7 +107,7 @@ _REMEMBERED_PLANS = 256
 
 
 def plans_for(objective: Objective, batch: Batch) -> Iterator[Plan]:
-    """Plans to try for one pass over `batch`: the remembered one, then a new one. None, if it mixes records."""
+    """Plans to try for one pass over `batch`: the remembered one, then a new one, where they are usable."""
     known, setting = _PLANS.setdefault(objective.model, {}), _setting(objective, batch)
     if (remembered := known.get(setting)) is not None:
         if remembered.uncovered:

@@ -49,7 +49,7 @@ def _sum_to(shape: Sequence[int], rows: Tensor, num_units: int) -> Tensor:
     """Undo, for each unit, the broadcasting of `shape` to that of `rows`."""
     padded = (1,) * (rows.ndim - len(shape)) + tuple(shape)
     axes = [axis + 1 for axis, size in enumerate(padded) if size == 1]
-    return rows.unflatten(0, (num_units, -1)).sum(axes).reshape(num_units, *shape)
+    return torch.unflatten(rows, 0, (num_units, -1)).sum(axes).reshape(num_units, *shape)
 
 
 def _shift(shape: Sequence[int]) -> Rule:
@@ -58,7 +58,7 @@ def _shift(shape: Sequence[int]) -> Rule:
 
 def _channel_sums(rows: Tensor, num_units: int) -> Tensor:
     per_record = rows.sum(list(range(2, rows.ndim))) if rows.ndim > 2 else rows
-    return per_record.unflatten(0, (num_units, -1)).sum(1)
+    return torch.unflatten(per_record, 0, (num_units, -1)).sum(1)
 
 
 def _channel_shift(_: Tensor, outputs: Tensor, num_units: int) -> Tensor:

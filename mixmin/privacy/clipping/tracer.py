@@ -91,7 +91,8 @@ class Trace(TorchFunctionMode):
         self._operands = {id(p): Operand(p, frozenset([i]), None) for i, p in enumerate(self._parameters)}
         # Every tap depends on the anchor, so asking for the anchor's gradient runs them all.
         self._anchor = torch.zeros((), device=objective.device, requires_grad=True)
-        self._reordered = False
+        self.reordered = False
+        """Whether the records may have changed places, after which nothing was tapped."""
         self._calls: list[Callable[..., Any]] = []
         self.layout: list[tuple[SiteKey, int]] = []
         """Each tap's key and rows for a record, in order."""
@@ -122,13 +123,13 @@ class Trace(TorchFunctionMode):
         return result
 
     def _call(self, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        self._reordered = self._reordered or _reorders(func, args, self._num_records)
+        self.reordered = self.reordered or _reorders(func, args, self._num_records)
         tensors = list(_tensors_in([*args, *kwargs.values()]))
         operands = {id(t): o for t in tensors if (o := self._operands.get(id(t))) and o.is_intact}
         if not operands or not torch.is_grad_enabled():
             return func(*args, **kwargs)
 
-        unfit = self._reordered or _is_recomputed() or any(tensor.is_complex() for tensor in tensors)
+        unfit = self.reordered or _is_recomputed() or any(tensor.is_complex() for tensor in tensors)
         site = None if unfit else find_site(OUT_OF_PLACE.get(func, func), args, kwargs)
         if site is not None and (tap := self._tap_for(func, site, operands)) is not None:
             return self._call_tapped(func, args, kwargs, site, tap)
