@@ -30,13 +30,13 @@ _FROM_NOTHING = {
     "DenseNet-121": {"name": "densenet121"},
 }
 _PUBLISHED = {
-    "ResNet-18, ImageNet": ("resnet18.a1_in1k", 64),
-    "ResNet-50, ImageNet": ("resnet50.a1_in1k", 64),
-    "ViT-S, DINOv2": ("facebook/dinov2-small", 70),
+    "ResNet-18, ImageNet": ("resnet18.a1_in1k", 48),
+    "ResNet-50, ImageNet": ("resnet50.a1_in1k", 48),
+    "ViT-S, DINOv2": ("facebook/dinov2-small", 56),
 }
 _PIXELS, _STEPS = 32, 100
 _EPSILONS = (0.29, 1.0, 7.89, math.inf)
-_SEEDS = 10
+_SEEDS = 5
 
 
 def main(argv: list[str]) -> None:

@@ -19,7 +19,7 @@ from mixmin.config.schema import Config
 
 _SHARES = (0.05, 0.2, 0.5)
 _XRAY_UNITS, _FASHION_UNITS = (400, 800, 1600), (500, 2000, 8000)
-_SEEDS = 10
+_SEEDS = 5
 
 
 def main(argv: list[str]) -> None:

@@ -36,10 +36,10 @@ from mixmin.runs.folder import MODEL
 from mixmin.runs.run import Run
 from mixmin.storage import cached
 
-_PIXELS, _DINO_PIXELS = 64, 70
+_PIXELS, _DINO_PIXELS = 48, 56
 _PUBLIC_STEPS, _PUBLIC_EPSILON, _PUBLIC_PATIENTS = 150, 8.0, 1100
-_EPSILONS = (1.0, 3.0, 6.0, 9.0, math.inf)
-_SEEDS = 10
+_EPSILONS = (1.0, 3.0, 9.0, math.inf)
+_SEEDS = 5
 _SHORT: Changes = {"finetune.steps": 10, "finetune.sample_rate": 0.1}
 _METHODS: dict[str, Changes] = {
     "head": {"finetune.method": "head"},
