@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Iterator, Sequence
+from itertools import count
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,15 +13,19 @@ from proxies.base import Inputs, State
 from proxies.text import PAD, Windows
 
 Codes = NDArray[np.int64]
+Entries = tuple[Codes, NDArray[np.float64]]
+"""Sorted codes, and a value for each."""
 
 _MAX_TOKENS = 2**25
-_CELLS_AT_ONCE = 2**22
+_CELLS_AT_ONCE = 2**24
 
 
 class NgramProxies:
     """Each order backs off to the one below with a Dirichlet prior, and unigrams to those of all sources.
 
     With h' the history h without its oldest token, p(w | h) = (count(h w) + a p(w | h')) / (count(h) + a).
+    Its logarithm is log p(w | h') plus a term for h and a term for h w, each of them 0 where its count is.
+    So a text's score is a sum of rows from sparse tables.
 
     Args:
         vocab_size: tokens are below this.
@@ -38,19 +42,16 @@ class NgramProxies:
 
     def fit(self, sources: Sequence[Inputs]) -> None:
         """Of a source larger than its share of 33 million tokens, evenly spaced windows are counted."""
-        counted: list[list[tuple[Codes, Codes]]] = [[] for _ in range(self._order)]
-        for source in sources:
-            length = source[np.arange(1)].shape[1]
-            most = min(len(source), max(1, _MAX_TOKENS // len(sources) // length))
-            windows = source[np.arange(most) * len(source) // most]
-            for size, found in enumerate(counted, start=1):
-                codes = self._codes(windows, size)
-                found.append(np.unique(codes[codes >= 0], return_counts=True))
-        state = {}
-        for size, found in enumerate(counted, start=1):
-            state[f"{size}/codes"] = np.concatenate([codes for codes, _ in found])
-            state[f"{size}/counts"] = np.concatenate([counts for _, counts in found]).astype(np.float32)
-            state[f"{size}/entries"] = np.array([len(codes) for codes, _ in found])
+        counted = [self._count(source, _MAX_TOKENS // len(sources)) for source in sources]
+        pooled = np.full(self._vocab_size, 0.5)
+        for (tokens, counts), *_ in counted:
+            pooled[tokens] += counts
+        pooled /= pooled.sum()
+        state: State = {"pooled": pooled}
+        for index, parts in enumerate(zip(*(self._terms(own, pooled) for own in counted), strict=True)):
+            state[f"{index}/codes"] = np.concatenate([codes for codes, _ in parts])
+            state[f"{index}/terms"] = np.concatenate([terms for _, terms in parts], dtype=np.float32)
+            state[f"{index}/lengths"] = np.array([len(codes) for codes, _ in parts])
         self.load_state_dict(state)
 
     def log_likelihoods(self, windows: Windows) -> NDArray[np.float64]:
@@ -62,39 +63,40 @@ class NgramProxies:
         return self._state
 
     def load_state_dict(self, state: State) -> None:
-        self._state, self._num_sources = state, len(state["1/entries"])
-        self._tables = []
-        for size in range(1, self._order + 1):
-            codes, counts = state[f"{size}/codes"], state[f"{size}/counts"]
-            sources = np.repeat(np.arange(self._num_sources), state[f"{size}/entries"])
-            self._tables.append(
-                [
-                    _Table(keys, sources, counts, self._num_sources)
-                    for keys in (codes, codes // self._vocab_size)
-                ]
-            )
-        pooled = np.bincount(state["1/codes"], state["1/counts"], self._vocab_size) + 0.5
-        self._pooled = (pooled / pooled.sum()).astype(np.float32)
+        self._state, self._num_sources = state, len(state["0/lengths"])
+        self._tables = [
+            _Table(*(state[f"{index}/{part}"] for part in ("codes", "terms", "lengths")))
+            for index in range(2 * self._order)
+        ]
+
+    def _count(self, source: Inputs, max_tokens: int) -> list[Entries]:
+        most = min(len(source), max(1, max_tokens // source[np.arange(1)].shape[1]))
+        windows = source[np.arange(most) * len(source) // most]
+        every = (self._codes(windows, size) for size in range(1, self._order + 1))
+        distinct = (np.unique(codes[codes >= 0], return_counts=True) for codes in every)
+        return [(codes, counts.astype(np.float64)) for codes, counts in distinct]
+
+    def _terms(self, counted: list[Entries], pooled: NDArray[np.float64]) -> Iterator[Entries]:
+        """For each order, those of one source's n-grams and then those of their histories."""
+        known, chances = np.arange(self._vocab_size), pooled
+        for size, (codes, counts) in enumerate(counted, start=1):
+            prior = self._vocab_size if size == 1 else self._smoothing
+            below = chances[np.searchsorted(known, codes % self._vocab_size ** max(size - 1, 1))]
+            histories, places = np.unique(codes // self._vocab_size, return_inverse=True)
+            totals = np.bincount(places, counts)
+            yield codes, np.log1p(counts / (prior * below))
+            yield histories, -np.log1p(totals / prior)
+            known, chances = codes, (counts + prior * below) / (totals[places] + prior)
 
     def _score(self, windows: Windows) -> NDArray[np.float64]:
-        """Each token gets the longest n-gram that its window has room for."""
-        codes = [self._codes(windows, size) for size in range(1, self._order + 1)]
-        totals = np.zeros((len(windows), self._num_sources))
-        known, chances = np.arange(self._vocab_size), self._pooled[:, None]
-        for size, (own, (ngrams, histories)) in enumerate(zip(codes, self._tables, strict=True), start=1):
-            distinct = np.unique(own[own >= 0])
-            below = chances[np.searchsorted(known, distinct % self._vocab_size ** max(size - 1, 1))]
-            prior = np.float32(self._vocab_size if size == 1 else self._smoothing)
-            chances = ngrams[distinct]
-            chances += prior * below
-            chances /= histories[distinct // self._vocab_size] + prior
-            known = distinct
-            longest = (own >= 0) if size == self._order else (own >= 0) & (codes[size] < 0)
-            used, columns = np.unique(np.searchsorted(distinct, own[longest]), return_inverse=True)
-            occurrences = sparse.csr_array(
-                (np.ones(len(columns)), (np.nonzero(longest)[0], columns)), shape=(len(windows), len(used))
-            )
-            totals += occurrences @ np.log(chances[used])
+        predicted = windows[:, 1:]
+        pooled = np.log(
+            self._state["pooled"][predicted], where=predicted != PAD, out=np.zeros(predicted.shape)
+        )
+        totals: NDArray[np.float64] = pooled.sum(axis=1, keepdims=True)
+        for size, ngrams, histories in zip(count(1), self._tables[::2], self._tables[1::2]):
+            codes = self._codes(windows, size)
+            totals = totals + ngrams.sums(codes) + histories.sums(codes // self._vocab_size)
         return totals
 
     def _codes(self, windows: Windows, size: int) -> Codes:
@@ -108,16 +110,23 @@ class NgramProxies:
 
 
 class _Table:
-    """Counts by key and source."""
+    """Terms by code and source, from those of each source end to end."""
 
-    def __init__(self, keys: Codes, sources: Codes, counts: NDArray[Any], num_sources: int) -> None:
-        distinct, rows = np.unique(keys, return_inverse=True)
-        # The last row is empty, and stands for every key that no source has.
-        self._keys = np.append(distinct, np.iinfo(np.int64).max)
-        self._counts = sparse.csr_array((counts, (rows, sources)), shape=(len(self._keys), num_sources))
+    def __init__(self, codes: Codes, terms: NDArray[np.float32], lengths: Codes) -> None:
+        distinct, rows = np.unique(codes, return_inverse=True)
+        # The last row is empty, and stands for every code that no source has.
+        self._codes = np.append(distinct, np.iinfo(np.int64).max)
+        sources = np.repeat(np.arange(len(lengths)), lengths)
+        self._terms = sparse.csr_array((terms, (rows, sources)), shape=(len(self._codes), len(lengths)))
 
-    def __getitem__(self, keys: Codes) -> NDArray[np.float32]:
-        rows = np.searchsorted(self._keys, keys)
-        rows[self._keys[rows] != keys] = len(self._keys) - 1
-        found: NDArray[np.float32] = self._counts[rows].toarray()
-        return found
+    def sums(self, codes: Codes) -> NDArray[np.float32]:
+        """[windows, sources]: the terms of each window's codes, summed."""
+        present = codes >= 0
+        distinct, columns = np.unique(codes[present], return_inverse=True)
+        rows = np.searchsorted(self._codes, distinct)
+        rows[self._codes[rows] != distinct] = len(self._codes) - 1
+        ends = np.concatenate([[0], np.cumsum(present.sum(axis=1))])
+        occurrences = sparse.csr_array(
+            (np.ones(len(columns), np.float32), columns, ends), shape=(len(codes), len(distinct))
+        )
+        return np.asarray(occurrences @ self._terms[rows].toarray())

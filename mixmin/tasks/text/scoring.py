@@ -24,8 +24,8 @@ from proxies.ngram import NgramProxies
 from proxies.text import TextProxies, Windows
 from proxies.transformer import TransformerProxies
 
-_CACHE_FORMAT = 1
-SMALL_TRANSFORMER = {"n_embd": 64, "n_layer": 2, "n_head": 2}
+_CACHE_FORMAT = 2
+_SMALL_TRANSFORMER = {"n_embd": 64, "n_layer": 2, "n_head": 2}
 
 
 def proxy_kind(config: Config) -> str:
@@ -67,7 +67,7 @@ def _new_proxies(config: Config, vocabulary: Vocabulary, ranks: Ranks) -> TextPr
     if kind != "transformer":
         made: TextProxies = import_factory(kind, "proxies.kind")(vocab_size=vocabulary.size, **args)
         return made
-    make = partial(new_network, "gpt2", SMALL_TRANSFORMER | args, vocabulary, config.model.max_length)
+    make = partial(new_network, "gpt2", _SMALL_TRANSFORMER | args, vocabulary, config.model.max_length)
     make()
     train = partial(train_proxy, steps=config.proxies.steps, seed=config.seed, ranks=ranks)
     return TransformerProxies(lambda: make().to(ranks.device), train)
