@@ -13,6 +13,7 @@ STUDIES = {
     "architectures": "seven bodies under a private head, on chest X-rays",
     "baselines": "every way of choosing a mixture, on chest X-rays or on your own config",
     "composition": "parallel against sequential composition, by units and share",
+    "enron": "every way of choosing a mixture, on Enron's mail with a guarantee for each sender",
     "hospitals": "pneumonia, trained at one hospital and tested at the other",
     "input_shift": "weights from labels alone and from inputs too, on Kermany against NIH",
     "proxy_budget": "how long a trained proxy has to train",

@@ -1,0 +1,115 @@
+"""Which mixture gives the lowest perplexity on Enron's mail, after finetuning with ε = 1 for each sender.
+
+Senders are placed by a public hash, so that the same ones are held out for every seed: a tenth to report on,
+and others on which all settings were chosen. Each finished run is kept, so the study resumes.
+"""
+
+from __future__ import annotations
+
+import argparse
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from experiments import markdown
+from experiments.bench import Bench, Changes, Figures, add_bench_options, fixed_at, model_of, seeded, varied
+from experiments.enron_data import add_text_option, enron_configs
+from experiments.mixtures import Mixtures
+from experiments.results import study_parser, write_results
+from mixmin.config.schema import Config
+from mixmin.evaluation.bootstrap import bootstrap
+from mixmin.runs.account import Account
+from mixmin.runs.run import Run
+
+_SEEDS, _NUM_CANDIDATES = 3, 4
+_WHOLE_SETS: Changes = {"mixture.clusters": None}
+# Each arm: whose mail it trains on, its method in `Mixtures`, and what else it changes.
+ARMS: dict[str, tuple[str, str, Changes]] = {
+    "uniform over the ten sets": ("all", "uniform", _WHOLE_SETS),
+    "learned over clusters": ("all", "learned_sequential", {}),
+    "uniform over the clusters": ("all", "uniform", {}),
+    "in proportion to size": ("all", "natural", _WHOLE_SETS),
+    "150 busiest, uniform over the ten sets": ("busiest", "uniform", _WHOLE_SETS),
+    "150 busiest, learned over clusters": ("busiest", "learned_sequential", {}),
+    "no pretraining": ("all", "none", _WHOLE_SETS),
+    "clusters learned without privacy": ("all", "not_private", {}),
+    "learned over the ten sets": ("all", "learned_sequential", _WHOLE_SETS),
+    "random search over the ten sets": ("all", "search", {**_WHOLE_SETS, "split.weights": 0.04}),
+}
+_STEP_SIZES = (0.003, None, 0.02)
+"""None is the default, which follows from the noise."""
+
+
+def main(argv: list[str]) -> None:
+    options = _parser().parse_args(argv)
+    bench = Bench(options.work)
+    configs = enron_configs(options, bench)
+    mixtures = Mixtures(bench, num_candidates=2 if options.quick else _NUM_CANDIDATES)
+    seeds = range(options.seeds or (1 if options.quick else _SEEDS))
+
+    rows, baselines = [], {}
+    for name, (senders, method, changes) in ARMS.items():
+        runs = [
+            bench.run(mixtures.configured(varied(configs[senders], changes, seeded(seed)), method), by_user)
+            for seed in seeds
+        ]
+        baseline = baselines.setdefault(senders, runs)
+        rows.append({"arm": name} | _summary(runs, baseline))
+        print(name, rows[-1]["by_seed"], flush=True)
+    step_sizes = list(_step_sizes(bench, configs["tuning"]))
+    path = write_results("enron", options, {"rows": rows, "step_sizes_on_validation": step_sizes})
+    print(f"{table(rows)}\n\n{path}")
+
+
+def by_user(run: Run) -> Figures:
+    """Each held-out user's summed loss and tokens. They stay in the work folder."""
+    records = Account(run).test_records()
+    outputs, owners = run.task.apply(model_of(run), records), records.units()[1]
+    nats, tokens = (np.bincount(owners, column) for column in outputs.T)
+    return {"perplexity": float(np.exp(nats.sum() / tokens.sum())), "users": [nats.tolist(), tokens.tolist()]}
+
+
+def table(rows: list[dict[str, Any]]) -> str:
+    def line(row: dict[str, Any]) -> list[str]:
+        change = {part: 100 * value for part, value in row["change"].items()}
+        by_seed = ", ".join(markdown.plain(value, 1) for value in row["by_seed"])
+        against = markdown.interval(change, 1) if change["value"] else markdown.MISSING
+        return [row["arm"], markdown.plain(row["perplexity"], 1), by_seed, against]
+
+    return markdown.table(["Mixture", "Perplexity", "By seed", "Against uniform, %"], map(line, rows))
+
+
+def _summary(runs: list[Figures], baseline: list[Figures]) -> Figures:
+    """Geometric means over the seeds. The interval resamples users, the same ones on both sides."""
+    (nats, tokens), (baseline_nats, _) = (
+        np.mean([run["users"] for run in own], axis=0) for own in (runs, baseline)
+    )
+
+    def statistic(counts: Any) -> dict[str, Any]:
+        return {"change": np.expm1(counts @ (nats - baseline_nats) / (counts @ tokens))[:, None]}
+
+    change = bootstrap(statistic, len(tokens), 2000)["change"][0].as_json()
+    return {
+        "perplexity": round(float(np.exp(nats.sum() / tokens.sum())), 2),
+        "by_seed": [round(run["perplexity"], 2) for run in runs],
+        "change": {part: round(change[part], 4) for part in ("value", "low", "high")},
+        "mechanisms": runs[0]["mechanisms"],
+    }
+
+
+def _step_sizes(bench: Bench, config: Config) -> Iterator[Figures]:
+    """Both sides get one grid, on the validation users. The weights are held fixed, to pretrain once."""
+    config = varied(config, seeded(0))
+    uniform = {**_WHOLE_SETS, "mixture.method": "uniform"}
+    for mixture, changes in (("uniform", uniform), ("learned", fixed_at(bench.weights(config)))):
+        for rate in _STEP_SIZES:
+            found = bench.run(varied(config, changes, {"finetune.learning_rate": rate}), by_user)
+            yield {"mixture": mixture, "learning_rate": rate, "perplexity": round(found["perplexity"], 2)}
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = study_parser("enron", __doc__)
+    add_bench_options(parser)
+    add_text_option(parser)
+    return parser
