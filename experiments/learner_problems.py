@@ -117,7 +117,7 @@ def xray_problems(folder: Path, max_images: int | None = None) -> dict[str, Prob
 def _read_xrays(path: Path, max_images: int | None) -> tuple[Array, list[set[str]], NDArray[np.intp]]:
     table = pq.read_table(path).slice(0, max_images).to_pydict()
     images = (Image.open(io.BytesIO(image["bytes"])).reduce(8) for image in table["image"])
-    pixels = np.array([np.ravel(image) for image in images], dtype=np.float64)
+    pixels = np.array([np.asarray(image).ravel() for image in images], dtype=np.float64)
     pixels = (pixels - pixels.mean(axis=1, keepdims=True)) / pixels.std(axis=1, keepdims=True)
     return pixels, [set(cell.split("|")) for cell in table["labels"]], _numbered(table["patient_id"])
 

@@ -60,7 +60,7 @@ def _optimum(relative: Array, shares: Array) -> Array:
     Given the whole problem, conic solvers stall far from the optimum once there are thousands of records.
     """
     num_records, num_sources = relative.shape
-    weights = np.full(num_sources, 1 / num_sources)
+    weights: Array = np.full(num_sources, 1 / num_sources)
     if not num_records:
         return weights
     shares = shares / shares.sum()
@@ -74,7 +74,8 @@ def _optimum(relative: Array, shares: Array) -> Array:
         weights = np.maximum(weights * slopes(), _TOLERANCE**2)
     for _ in range(_MOST_NEWTON_STEPS):
         if (slope := slopes()).max() < 1 + _TOLERANCE:
-            return weights / float(weights.sum())
+            weights /= weights.sum()
+            return weights
         useful = (weights > 0.01 * shares.min()) | (slope > 1)
         target = np.zeros(num_sources)
         target[useful] = _newton_target(relative[:, useful] / (relative @ weights)[:, None], shares)
