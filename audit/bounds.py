@@ -12,8 +12,7 @@ from numbers import Integral
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 from scipy.optimize import brentq
-from scipy.special import betaincinv, expit, ndtri
-from scipy.stats import binom
+from scipy.special import betaincinv, gammaln, log_expit, ndtri
 
 from mixmin.errors import InputError
 from mixmin.privacy.accounting import gaussian_epsilon
@@ -61,12 +60,13 @@ def one_run_bound(
     risk = _risk(confidence)
     if correct == 0:
         return 0.0
-    shortfalls = np.arange(1, correct + 1)
+    hits, misses = np.arange(guesses + 1), np.arange(guesses, -1, -1)
+    log_ways = gammaln(guesses + 1) - gammaln(hits + 1) - gammaln(misses + 1)
 
     def p_value(epsilon: float) -> float:
-        accuracy = expit(epsilon)
-        just_short = np.cumsum(binom.pmf(correct - shortfalls, guesses, accuracy)) / shortfalls
-        return float(binom.sf(correct - 1, guesses, accuracy) + 2 * canaries * delta * just_short.max())
+        binomial = np.exp(log_ways + hits * log_expit(epsilon) + misses * log_expit(-epsilon))
+        just_short = np.cumsum(binomial[correct - 1 :: -1]) / hits[1 : correct + 1]
+        return float(binomial[correct:].sum() + 2 * canaries * delta * just_short.max())
 
     refuted, possible = 0.0, _LARGEST_EPSILON
     while possible - refuted > 1e-6:

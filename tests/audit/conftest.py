@@ -18,8 +18,10 @@ def text_file(tmp_path_factory):
 
 
 @pytest.fixture
-def configure(tmp_path):
+def configure(tmp_path, monkeypatch):
     """A config with a run folder and a ledger of its own. Full batches need no numerical accountant."""
+    # Drawing takes longer than a small audit. The command's tests look at the plot.
+    monkeypatch.setattr("audit.session.draw_roc", lambda results, path: path.touch())
 
     def configured(path, **overrides):
         own = {"output": tmp_path / "run", "privacy__ledger": tmp_path / "ledger.sqlite"}

@@ -92,7 +92,7 @@ def test_the_bounds_and_the_help_need_no_torch():
 
 
 class PureNoise:
-    epsilon, is_gaussian_or_below = 0.0, True
+    epsilon = 0.0
 
     def curve(self, rate):
         return 1 - np.asarray(rate)
@@ -102,7 +102,7 @@ class PureNoise:
 
 
 class RandomisedResponse:
-    epsilon, is_gaussian_or_below = 1.0, True
+    epsilon = 1.0
 
     def curve(self, rate):
         return np.maximum(1 - math.e * np.asarray(rate), (1 - np.asarray(rate)) / math.e)
@@ -114,7 +114,6 @@ class RandomisedResponse:
 
 class SubsampledGaussian:
     noise, rate, steps = 2.0, 0.25, 8
-    is_gaussian_or_below = False
     claim = Claim(math.inf, DELTA, [[GaussianMechanism(noise, rate, steps)]])
 
     @property

@@ -94,13 +94,21 @@ def test_an_image_canary_has_only_wrong_labels(image_file, configure, task):
     assert (canaries.losses(0.1 + 0.8 * true) > canaries.losses(0.9 - 0.8 * true)).all()
 
 
-def test_finetuning_is_audited_with_sampling_augmentation_a_count_and_a_refit(image_file, configure):
+def test_gradient_canaries_find_1_of_a_true_4_under_subsampling(image_file, configure):
+    config = configure(image_file, finetune__steps=12, finetune__sample_rate=0.5)
+    results, _ = run_audit(
+        "finetune", config, Options(gradient_canaries=4000, input_canaries=0, background=5)
+    )
+    assert (results["verdict"], results["gaussian_dp_is_a_bound"]) == ("pass", False)
+    assert 1 < results["rows"][0]["bound"] < 4
+
+
+def test_finetuning_is_audited_with_augmentation_a_count_and_a_refit(image_file, configure):
     settings = {
         "method": "full",
         "refit_share": 0.5,
         "refit_steps": 2,
         "augmentation": "jitter",
-        "sample_rate": 0.5,
     }
     config = configure(
         image_file, private__num_units=None, **{f"finetune__{key}": value for key, value in settings.items()}
@@ -109,7 +117,6 @@ def test_finetuning_is_audited_with_sampling_augmentation_a_count_and_a_refit(im
         "finetune", config, Options(gradient_canaries=300, input_canaries=20, background=5)
     )
     assert results["verdict"] == "pass"
-    assert not results["gaussian_dp_is_a_bound"]
     assert [row["canary"] for row in results["rows"]] == ["gradient", "mislabelled image"]
     assert results["rows"][0]["without_noise"] == results["rows"][0]["ceiling"] > 3
 
