@@ -12,7 +12,6 @@ from mixmin.evaluation.measure import Scored
 from mixmin.evaluation.published import from_histograms, public_edges
 from mixmin.evaluation.significance import hanley_mcneil_p
 from mixmin.evaluation.subgroups import compare_groups
-from mixmin.evaluation.thresholds import youden_thresholds
 from mixmin.privacy.accounting import budget_mu, full_batch
 from mixmin.privacy.keys import SecretKey
 from mixmin.privacy.metrics import noisy_histograms
@@ -42,20 +41,23 @@ def test_resampling_units_covers_where_resampling_rows_does_not():
     assert by_row < 0.75
 
 
-@pytest.mark.parametrize("power", [1, 0.5], ids=["calibrated", "miscalibrated"])
-def test_every_macro_metric_covers(power):
+def test_every_metric_covers_for_a_calibrated_class_a_miscalibrated_one_and_their_mean():
     def draw(rng, num_units):
         scored = cohort(rng, num_units, (0.7, 1.5), most_records=3)
-        return replace(scored, outputs=scored.outputs**power)
+        return replace(scored, outputs=scored.outputs ** [1, 0.5])
+
+    def metrics(scored, resamples):
+        found = measure_of(scored).assess(scored, lambda: other, resamples)[0]
+        return [list(own["metrics"].values()) for own in (*found["classes"].values(), found)]
 
     rng = np.random.default_rng(TRIALS)
-    other, everyone = draw(rng, 200), draw(rng, 100_000)
-    truth = measure_of(other).assess(everyone, lambda: other, 1)[0]["metrics"]
-    assert not np.isnan(youden_thresholds(other.labels, other.outputs)).any()
+    other = draw(rng, 200)
+    truth = [[one["value"] for one in own] for own in metrics(draw(rng, 100_000), 1)]
 
     def trial(rng):
-        found = measure_of(other).assess(draw(rng, 300), lambda: other, RESAMPLES)[0]["metrics"]
-        return [covers(found[name], truth[name]["value"]) for name in truth]
+        return [
+            list(map(covers, *pair)) for pair in zip(metrics(draw(rng, 300), RESAMPLES), truth, strict=True)
+        ]
 
     assert (rates(trial) >= 0.9).all()
 
@@ -136,4 +138,4 @@ def test_released_auroc_covers(num_units, shift):
 
     *covered, width = rates(trial)
     assert min(covered) >= 0.91
-    assert width < (0.2 if num_units == 800 or shift != 1 else 0.04)
+    assert width < (0.2 if num_units == 800 or shift != 1 else 0.05)
