@@ -29,6 +29,7 @@ from mixmin.runs.lineage import inherited_guarantees
 from mixmin.runs.run import Run, open_run
 from mixmin.runs.trial import try_later_stages
 from mixmin.runs.upstream import charges_upstream
+from mixmin.runs.weights import release_weights
 from mixmin.storage import digest
 from mixmin.sweep.grid import Candidate
 from mixmin.tasks import Task, task_class
@@ -68,6 +69,7 @@ class Workshop:
     kind: type[CandidateRun] = CandidateRun
     charges: dict[Path, list[Charge]] = field(default_factory=dict)
     """Those behind each model that has been trained, by its folder."""
+    _lenders: dict[Path, str] = field(default_factory=dict)
     _backbones: dict[str, Path] = field(default_factory=dict)
 
     def enter(self, candidate: Candidate) -> Entry:
@@ -94,7 +96,7 @@ class Workshop:
         with self.open(entry.model) as run:
             if entry.weights is not None:
                 self._borrow_weights(run, entry.weights, may_repeat(entry.weights))
-            learn_weights(run.config)
+            release_weights(run)
             twin = self._backbones.setdefault(digest(pretraining_inputs(run)), run.folder.release / BACKBONE)
             run.ranks.from_leader(lambda: _copy_if_missing(twin, run.folder))
             pretrain(run.config)
@@ -114,10 +116,12 @@ class Workshop:
         return self.sweep.folder.private / "cache"
 
     def _borrow_weights(self, run: Run, config: Config, may_repeat: bool) -> None:
-        with self.open(config) as lender:
-            run.lender = Account(lender).run_id
-            _attempt(learn_weights, config, may_repeat)
-        run.ranks.from_leader(lambda: _copy_if_missing(lender.folder.release / WEIGHTS, run.folder))
+        if config.output not in self._lenders:
+            with self.open(config) as lender:
+                _attempt(learn_weights, config, may_repeat)
+                self._lenders[config.output] = Account(lender).run_id
+        run.lender = self._lenders[config.output]
+        run.ranks.from_leader(lambda: _copy_if_missing(RunFolder.of(config).release / WEIGHTS, run.folder))
 
 
 def runs_of(entry: Entry) -> dict[str, Config]:

@@ -15,7 +15,9 @@ def write_run():
             "pretrain": {"method": "head", "steps": 2, "batch_size": 16},
             "finetune": {"steps": 3, "sample_rate": 1, "learning_rate": 0.01},
         }
-        return tiny.write_run(folder, **quick | sections)
+        config = tiny.write_run(folder, **quick | sections)
+        tiny.write_private(folder / "private.parquet", num_units=60)
+        return config
 
     return write
 

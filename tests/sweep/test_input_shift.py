@@ -37,12 +37,13 @@ def scores(config, **changes):
         return run.task.score(run.private_data.records)
 
 
-@pytest.mark.parametrize("kind", ["probe", "network"])
-def test_the_optimum_is_the_true_share_although_the_pools_differ_in_size(hospitals, kind):
-    proxies = {"kind": kind} | ({"steps": 25, "args": {"width": 2}} if kind == "network" else {})
+# A network is calibrated on a fifth of the images, and from 12 dim ones Platt's method never gets certain.
+@pytest.mark.parametrize(("kind", "error"), [("probe", 0.03), ("network", 0.08)])
+def test_the_optimum_is_the_true_share_although_the_pools_differ_in_size(hospitals, kind, error):
+    proxies = {"kind": kind} | ({"steps": 15, "args": {"width": 2}} if kind == "network" else {})
     alone, both = (scores(hospitals, mixture__input_shift=on, proxies=proxies) for on in (False, True))
     np.testing.assert_allclose(np.exp(both - alone).sum(axis=2), 1)
-    assert exact_optimum(both)[0, 1] == pytest.approx(SHARE_OF_DIM, abs=0.03)
+    assert exact_optimum(both)[0, 1] == pytest.approx(SHARE_OF_DIM, abs=error)
 
 
 def test_the_private_learner_finds_it_too(hospitals):

@@ -78,10 +78,10 @@ def test_the_winner_is_released_under_a_statement_that_covers_all_candidates(con
     before = digest_files(release)
     assert sweep(*arguments[:-1]) == 0, "what is paid for needs no confirmation"
     # The ordinary stages would find the winner's charges, and state those alone.
-    for command in ("run", "learn_weights", "finetune"):
+    for command in ("run", "learn_weights", "pretrain", "finetune"):
         for more in ([], ["--rerun"]):
             assert main([command, "--config", str(config), *more]) == 3
-    assert main(["pretrain", "--config", str(config), "--rerun"]) == 3
+    assert main(["evaluate", "--config", str(config), "--release", "--evaluation.resamples", "100"]) == 3
     assert digest_files(release) == before
     assert charged(config).total() == 6
     assert main(["evaluate", "--config", str(config), "--evaluation.resamples", "100"]) == 0
@@ -182,7 +182,7 @@ def test_a_changed_grid_or_data_set_needs_rerun_and_pays_for_what_is_new(config,
 
     shutil.rmtree(next((config.parent / "run" / "private" / "sweep").glob("model-*")))
     assert sweep(*wider) == 3
-    tiny.write_private(config.parent / "private.parquet", seed=2)
+    tiny.write_private(config.parent / "private.parquet", num_units=60, seed=2)
     assert sweep(*wider) == 3
     assert "the private data" in capsys.readouterr().err
     assert charged(config).total() == 6
