@@ -74,10 +74,14 @@ def suggestion(geometry: Entries) -> str:
                 "uses: "
                 + ("try more steps, more units or a larger ε." if moved == 0 else "try finetune.refit_share.")
             )
+        elif gap["value"] >= _LARGE_GAP:
+            sentences.append(
+                "A head fitted without privacy does better, but by no more than chance explains."
+            )
         else:
             sentences.append(
-                "A head fitted without privacy is not clearly better, so look for gains in the features: "
-                "a start nearer to this kind of data."
+                "A head fitted without privacy does no better to speak of, so look for gains in the "
+                "features: a start nearer to this kind of data."
             )
     return " ".join(sentences)
 

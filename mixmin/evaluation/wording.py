@@ -65,7 +65,7 @@ def p_value(p: float | None) -> str:
 
 
 def as_range(found: Mapping[str, float | None], *, signed: bool = False) -> str:
-    if found["value"] is None or found["low"] is None:
+    if found["value"] is None or found["low"] in (None, found["high"]):
         return ""
     low, high = (plain(found[end], like=found["value"], signed=signed) for end in ("low", "high"))
     return f"{low} or more" if found["high"] is None else f"{low} to {high}"

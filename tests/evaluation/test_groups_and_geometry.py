@@ -109,4 +109,5 @@ def test_the_sentence_follows_the_geometry():
     assert "left its start" in said(before + 2)
     assert "fewer directions" in said(before * [1, 1, 0, 0, 0, 0])
     assert "refit_share" in said(before + 0.1, value=0.05, low=0.02)
-    assert "not clearly better" in said(before + 0.1, value=0.05, low=-0.01)
+    assert "chance explains" in said(before + 0.1, value=0.05, low=-0.01)
+    assert "gains in the features" in said(before + 0.1, value=0.002, low=-0.01)

@@ -24,8 +24,8 @@ class Axis:
     def down(self, value: float) -> float:
         return round(100 - self.at(value), 2)
 
-    def label(self, tick: float) -> str:
-        return f"{tick:g}".replace("-", "−")
+    def label(self, tick: float, percent: bool = False) -> str:
+        return f"{100 * tick:g}%" if percent else f"{tick:,g}".replace("-", "−")
 
 
 def axis(values: Iterable[float | None], most_ticks: int = _MOST_TICKS) -> Axis:

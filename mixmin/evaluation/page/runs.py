@@ -35,12 +35,15 @@ class EvaluatedRun:
         return dict(self.evaluation["metrics"][self.evaluation["headline"]])
 
     @property
-    def units(self) -> str:
-        """What to call them in a sentence."""
+    def unit(self) -> str:
+        """What to call one in a sentence."""
         unit = self.statement["unit"].casefold()
         known = ("patient", "subject", "sender", "user", "mailbox", "record")
-        word = next((word for word in known if unit.startswith(word)), "unit")
-        return word + ("es" if word.endswith("x") else "s")
+        return next((word for word in known if unit.startswith(word)), "unit")
+
+    @property
+    def units(self) -> str:
+        return self.unit + ("es" if self.unit.endswith("x") else "s")
 
 
 def read_runs(roots: Sequence[Path]) -> list[EvaluatedRun]:
