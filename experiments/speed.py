@@ -150,6 +150,7 @@ def main(argv: list[str]) -> None:
         grown = lanes.submit(growth, settings)
     figures = {
         "threads": settings.threads,
+        "repeats": settings.repeats,
         "logical_batch": settings.logical_batch,
         "cases": {case: longest_first[case].result() for case in CASES},
         "growth": grown.result(),

@@ -23,9 +23,13 @@ def _table(cases: dict[str, Any], title: str, figure: str, plain_format: str) ->
 def tables(results: dict[str, Any]) -> str:
     cases, machine, growth, head = (results[key] for key in ("cases", "machine", "growth", "head_only"))
     threads = results["threads"]
+    clock = "CPU time of one thread" if threads == 1 else f"time on the clock with {threads} threads"
+    busy = any(sum(case["plain"]["clock"]) > 1.25 * sum(case["plain"]["cpu"]) for case in cases.values())
     lines = [
-        f"{machine['cpu']}, {machine['cores']} cores, torch {machine['torch']}; "
-        + ("CPU time of one thread." if threads == 1 else f"{threads} threads, time on the clock."),
+        f"{machine['cpu']}, {machine['cores']} cores, torch {machine['torch']}; {clock}, the median of "
+        f"{results['repeats']} steps (1 for Opacus)."
+        + " Other jobs were using the cores, so the times are rough."
+        * busy,
         "",
         *_table(cases, f"Step of {results['logical_batch']} records", "seconds", "{:.2f} s"),
         *_table(cases, "Peak memory", "peak_mib", "{:.0f} MiB"),

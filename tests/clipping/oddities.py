@@ -132,6 +132,17 @@ def hook_on_a_view(m, x):
     return x @ weight
 
 
+def hook_after_use(m, x):
+    weight = m.table.T
+    output = x @ weight
+    weight.register_hook(torch.tril)
+    return output
+
+
+def four_dimensions(function):
+    return lambda: Oddity(function, block=nn.Parameter(torch.randn(SIZE, 3, 2, 1)))
+
+
 def frozen_parts():
     model = Oddity(lambda m, x: m.second(m.first(x * m.vector).tanh()))
     model.first.weight.requires_grad_(False)
@@ -225,6 +236,10 @@ FAST = {
     "subclassed_convolution": lambda: through(Standardized(SIZE, 4, 3)),
     "forward_hooks": forward_hooks,
     "backward_hook": backward_hook,
+    "hook_after_use": hook_after_use,
+    "bare_image": four_dimensions(lambda m, x: x.view(-1, SIZE, 3, 2, 1) * m.block),
+    "kernel_as_matrix": four_dimensions(lambda m, x: functional.linear(x, m.block.flatten(1))),
+    "matrix_as_kernel": lambda m, x: functional.conv2d(x.view(-1, 3, 4, 3), m.table.view(2, 3, 3, 2)),
     "weight_norm": lambda: through(parametrizations.weight_norm(nn.Linear(SIZE, 4))),
     "spectral_norm": lambda: through(parametrizations.spectral_norm(nn.Linear(SIZE, 4)).eval()),
     "orthogonal": lambda: through(parametrizations.orthogonal(nn.Linear(SIZE, SIZE))),

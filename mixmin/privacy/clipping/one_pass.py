@@ -130,6 +130,7 @@ class _Collector:
             yield positions[0], part
             return
         is_whole_view = tensor._base is source and tensor.numel() == source.numel() and source.is_contiguous()
+        is_whole_view = is_whole_view and operand.is_intact
         is_transpose = is_whole_view and source.ndim == 2 and _same_layout(tensor, source.T)
         if is_transpose and isinstance(part, Outer) and not part.is_lookup:
             yield positions[0], Outer(part.right, part.left, len(source))
