@@ -1,0 +1,173 @@
+"""Each published claim beside our figure, which is read from the results files."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from statistics import geometric_mean
+
+from experiments.baseline_tables import TOGETHER, over_findings
+from experiments.markdown import interval, plain, table
+from experiments.study_tables import STARTS, Results, find
+
+NOT_RUN = "not run"
+
+
+def _beats_the_baselines(results: Results) -> str:
+    learned, search = (over_findings(results["rows"], method, 1) for method in ("learned", "search"))
+    return (
+        f"at ε = 1, with a run for each finding: {interval(learned['over_uniform'])} over uniform; "
+        f"random search gets {interval(search['over_uniform'])}"
+    )
+
+
+def _cardiomegaly(results: Results) -> str:
+    same = {"scope": "Cardiomegaly", "epsilon": 1}
+    learned, uniform = (find(results["rows"], method=method, **same) for method in ("learned", "uniform"))
+    return f"{learned['score'] / uniform['score'] - 1:+.1%}, that is {interval(learned['over_uniform'])}"
+
+
+def _rare(results: Results) -> str:
+    rows = [row for row in results["rows"] if row["method"] == "learned"]
+    return "; ".join(f"{interval(row['over_uniform'])} at {row['records']:,} records" for row in rows)
+
+
+def _price_on_xrays(results: Results) -> str:
+    return interval(find(results["rows"], scope=TOGETHER, epsilon=1, method="learned")["over_not_private"])
+
+
+def _price_on_fashion(results: Results) -> str:
+    row = find(reversed(results["rows"]), method="learned")
+    return f"{interval(row['over_not_private'])} at {row['records']:,} records"
+
+
+def _text(results: Results) -> str:
+    def change(arm: str) -> str:
+        found = find(results["rows"], arm=arm)["change"]
+        return interval({part: 100 * value for part, value in found.items()}, 1)
+
+    return (
+        f"in per cent, against uniform: {change('learned over clusters')} with all senders, and "
+        f"{change('150 busiest, learned over clusters')} with the 150 busiest"
+    )
+
+
+def _slope(results: Results) -> str:
+    slopes, most = results["slope_in_k"], results["against_k"][-1]["k"]
+    return f"{slopes['adaptive']:.2f} up to k = {most}; {slopes['published']:.2f} with the published rule"
+
+
+def _proxies(results: Results) -> str:
+    rows = [row for row in results["rows"] if row["proxy"].isdigit()]
+    gains, cosines = [row["over_uniform"]["value"] for row in rows], [row["cosine"] for row in rows]
+    above, clear = (sum((row["over_uniform"][part] or 0) > 0 for row in rows) for part in ("value", "low"))
+    return (
+        f"{above} of {len(rows)} above uniform, {clear} of them clearly ({min(gains):+.3f} to {max(gains):+.3f}); "
+        f"cosine at least {min(cosines):.2f}"
+    )
+
+
+def _composition(results: Results) -> str:
+    rows = [row for row in results["rows"] if row["composition"] == "sequential" and row["share"] == 0.2]
+    row = max((row for row in rows if row["data"] == "xrays"), key=lambda row: row["units"])
+    return f"sequential less parallel: {interval(row['over_parallel'])} at {row['units']:,} patients"
+
+
+def _audit(results: Results) -> str:
+    rows = [row for row in results["published"]["rows"] if row["data"].startswith("nih")]
+    natural, largest = (
+        max(row["bound"] for row in rows if row["canary"].startswith(name)) for name in ("natural", "largest")
+    )
+    unprotected = max(row["without_noise"] for row in rows)
+    return f"per patient: natural at most {natural:g}; largest at most {largest:g}; without noise {unprotected:.2f}"
+
+
+def _starts(results: Results) -> str:
+    rows = [row for row in results["heads"] if row["epsilon"] == 1]
+    return "; ".join(f"{STARTS[row['start']]} {plain(row['score'])}" for row in rows)
+
+
+def _contrasts(results: Results) -> str:
+    domain, objective = (
+        interval(find(results["heads"], start=start, epsilon=1)["over_imagenet"])
+        for start in ("xrays", "self_supervised")
+    )
+    return f"at ε = 1: domain {domain}, objective {objective}"
+
+
+def _gap(results: Results) -> str:
+    def span(epsilon: float | None) -> str:
+        rows = [row for row in results["methods"] if (row["method"], row["epsilon"]) == ("full", epsilon)]
+        gaps = sorted(row["utilisation_gap"]["value"] for row in rows)
+        return " to ".join(dict.fromkeys(map(plain, gaps[:1] + gaps[-1:]))) or NOT_RUN
+
+    return f"full finetuning: {span(None)} without privacy, {span(1)} at ε = 1"
+
+
+def _speed(results: Results) -> str:
+    ratios = [case["ours"]["seconds"] / case["plain"]["seconds"] for case in results["cases"].values()]
+    return f"a step takes {geometric_mean(ratios):.2f} times a plain one ({min(ratios):.2f} to {max(ratios):.2f})"
+
+
+def _architectures(results: Results) -> str:
+    best = max((row for row in results["rows"] if row["epsilon"] is None), key=lambda row: row["score"])[
+        "model"
+    ]
+    low, high, ceiling = (
+        plain(find(results["rows"], model=best, epsilon=e)["score"]) for e in (0.29, 7.89, None)
+    )
+    return f"{low} and {high}, against {ceiling} ({best})"
+
+
+# The claim, the published figure, our study, and how to read our figure from it.
+_CLAIMS: tuple[tuple[str, str, str, Callable[[Results], str]], ...] = (
+    (
+        "Learning beats uniform and random search [1]",
+        "up to +0.037 macro AUROC",
+        "baselines",
+        _beats_the_baselines,
+    ),
+    ("... most for a rare finding [1]", "+22.8% on Cardiomegaly at ε = 1", "baselines", _cardiomegaly),
+    ("... and so on Fashion-MNIST", "", "rare", _rare),
+    ("It is close to mixing without privacy [1]", "within 0.001 and 0.006", "baselines", _price_on_xrays),
+    ("... and so on Fashion-MNIST", "", "rare", _price_on_fashion),
+    ("It lowers perplexity on Enron [1]", "by 16%, with 148 users", "enron", _text),
+    ("The error grows as √k [1]", "slope 0.49 for k ≥ 32", "learner", _slope),
+    (
+        "Cheap proxies suffice [1]",
+        "1 to 6 epochs: all above uniform; stable weights",
+        "proxy_budget",
+        _proxies,
+    ),
+    ("Sequential is like parallel [1]", "similar AUROC", "composition", _composition),
+    (
+        "The learner passes its audit at ε = 1 [1]",
+        "per image: natural canary 0; largest gradient at most 0.131; without noise up to 5.60",
+        "audits",
+        _audit,
+    ),
+    (
+        "The start decides the result [2]",
+        "random 0.521; ImageNet 0.668; DINOv3 0.732; X-rays, with DP 0.772; X-rays 0.821",
+        "starts",
+        _starts,
+    ),
+    ("The domain outweighs the objective [2]", "by 2.2 to 3.7 times", "starts", _contrasts),
+    ("Privacy costs time [2, 4]", "2.1 times, and about 10 times", "speed", _speed),
+    ("DP leaves a utilisation gap [3]", "about 0 without privacy; 0.034 to 0.080 at ε ≤ 1", "starts", _gap),
+    (
+        "Little AUROC is lost [4]",
+        "0.83 at ε = 0.29 and 0.87 at 7.89, against 0.90",
+        "architectures",
+        _architectures,
+    ),
+)
+
+
+def claims(studies: Mapping[str, Results]) -> str:
+    return table(
+        ["Claim", "Published", "Ours", "Study"],
+        (
+            [claim, published, read(studies[study]) if study in studies else NOT_RUN, f"`{study}`"]
+            for claim, published, study, read in _CLAIMS
+        ),
+    )

@@ -1,0 +1,62 @@
+"""Fill docs/results.md from the results files. A block there opens with <!-- NAME --> and ends with <!-- end -->."""
+
+from __future__ import annotations
+
+import argparse
+import json
+import re
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+
+from experiments import baseline_tables, study_tables
+from experiments.claims import NOT_RUN, claims
+from experiments.markdown import table
+from experiments.report import TABLES
+from experiments.results import RESULTS
+from experiments.study_tables import Results
+
+PAGE = Path(__file__).parent.parent / "docs" / "results.md"
+_BLOCK = re.compile(r"<!-- (\w+) -->\n.*?<!-- end -->", re.DOTALL)
+_BESIDE_EACH_OTHER = ("uniform", "learned", "namesake", "namesake_learned", "not_private")
+
+
+def main(argv: list[str]) -> None:
+    argparse.ArgumentParser(prog="python -m experiments tables", description=__doc__).parse_args(argv)
+    PAGE.write_text(filled(PAGE.read_text(encoding="utf-8"), read_studies()), encoding="utf-8")
+    print(PAGE)
+
+
+def read_studies() -> dict[str, Results]:
+    return {path.stem: json.loads(path.read_bytes()) for path in sorted(RESULTS.glob("*.json"))}
+
+
+def filled(page: str, studies: Mapping[str, Results]) -> str:
+    blocks = dict(_blocks(studies))
+    return _BLOCK.sub(
+        lambda found: f"<!-- {found[1]} -->\n{blocks.get(found[1], NOT_RUN)}\n<!-- end -->", page
+    )
+
+
+def _blocks(studies: Mapping[str, Results]) -> Iterator[tuple[str, str]]:
+    yield "claims", claims(studies)
+    yield "commands", _commands(studies)
+    for study in studies.keys() & TABLES.keys():
+        yield from ((name, make(studies[study])) for name, make in TABLES[study].items())
+    if "starts" in studies:
+        yield "correlations", study_tables.correlations(studies["starts"])
+    if "baselines" in studies:
+        rows = studies["baselines"]["rows"]
+        yield "baselines", baseline_tables.against_epsilon(rows)
+        yield "prior_and_learning", study_tables.prior_and_learning(studies["baselines"])
+        yield "by_class", baseline_tables.by_class(rows, 1, _BESIDE_EACH_OTHER)
+        yield "by_finding", baseline_tables.by_finding(rows, 1)
+
+
+def _commands(studies: Mapping[str, Results]) -> str:
+    def line(name: str) -> list[str]:
+        results = studies[name]
+        seeds = sorted({len(row["by_seed"]) for row in results.get("rows") or results["heads"]})
+        return [f"`{results['command']}`", " or ".join(map(str, seeds)), results["machine"]["cpu"]]
+
+    ours = [name for name in studies if name == "baselines" or name in TABLES]
+    return table(["Command", "Seeds", "Processor"], map(line, ours))
