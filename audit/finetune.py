@@ -68,7 +68,8 @@ def _with_input_canaries(
     added = arena.account.read_by(FINETUNE, canaries.records.select(included[owners]))
 
     def losses() -> Array:
-        return np.bincount(owners, canaries.losses(arena.run.task.apply(model, canaries.records)))
+        by_record = canaries.losses(arena.run.task.apply(model, canaries.records))
+        return np.bincount(owners, by_record).astype(np.float64)
 
     def job_of(phase: Run) -> Finetuning:
         job = phase.task.finetuning(model, weights)

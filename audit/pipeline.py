@@ -35,7 +35,7 @@ _CANARIES_OF_A_KIND = 128
 _IDS_TRIED = 2**15
 _BACKGROUND_UNITS_OF_A_STAGE = 8
 _ORDINARY_SOURCES = 4
-_PRACTICE_RUNS = 10
+_PRACTICE_PAIRS = 5
 
 
 def play(arena: Arena, options: Options) -> list[Finding]:
@@ -51,9 +51,16 @@ def play(arena: Arena, options: Options) -> list[Finding]:
     game = _Game(arena, [one for some in chosen.values() for one in some])
     kind_of = np.repeat(list(chosen), [len(some) for some in chosen.values()])
 
+    def coins(purpose: str, runs: int) -> NDArray[np.bool_]:
+        return np.stack([arena.coins(len(kind_of), purpose, number) for number in range(runs)])
+
+    # With opposite coins too, practice has every canary on both sides, however few there are of its kind.
+    was_in, included = coins("practice", _PRACTICE_PAIRS), coins("counted", options.runs)
+    was_in = np.concatenate([was_in, ~was_in])
+
     def evidence(noisy: bool) -> list[RunsOfManyCanaries]:
-        practice, was_in = game.runs("practice", _PRACTICE_RUNS, noisy=noisy)
-        counted, included = game.runs("counted", options.runs, noisy=noisy)
+        practice = game.runs(was_in, "practice", noisy=noisy)
+        counted = game.runs(included, "counted", noisy=noisy)
         found = []
         for own in (kind_of == kind for kind in chosen):
             attack = Attack.balanced(practice[~was_in & own], practice[was_in & own])
@@ -80,14 +87,13 @@ class _Game:
             self._cast.records(np.zeros(len(ids), np.bool_)),
         )
 
-    def runs(self, purpose: str, count: int, *, noisy: bool) -> tuple[Array, NDArray[np.bool_]]:
-        """[runs, canaries, features], and [runs, canaries] of the coins."""
-        coins = np.stack([self._arena.coins(len(self._ids), purpose, number) for number in range(count)])
+    def runs(self, coins: NDArray[np.bool_], purpose: str, *, noisy: bool) -> Array:
+        """From [runs, canaries] coins to [runs, canaries, features]."""
         features = []
-        for number in track(range(count), "Running both stages"):
+        for number in track(range(len(coins)), "Running both stages"):
             with quietly():
                 features.append(self._run(coins[number], purpose, number, noisy=noisy))
-        return np.stack(features), coins
+        return np.stack(features)
 
     def _run(self, included: NDArray[np.bool_], *labels: str | int, noisy: bool) -> Array:
         arena, cast, weights, features = self._arena, self._cast, self._cast.prior, []

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 from unittest.mock import patch
 
 import numpy as np
@@ -18,8 +18,12 @@ from mixmin.privacy.clipping.total import ClippedTotal
 from mixmin.privacy.mechanism import GaussianMechanism
 from mixmin.privacy.split import Split
 
-Patch = tuple[object, str, Callable[..., Any]]
-"""An owner, the name of its function, and what replaces that, given the original before the arguments."""
+
+class Patch(NamedTuple):
+    owner: object
+    name: str
+    faulty: Callable[..., Any]
+    """Replaces the owner's function of this name, and is given the original before the arguments."""
 
 
 def _unclipped(original: Callable[..., Any], *arguments: Any) -> Any:
@@ -39,26 +43,26 @@ def _noise(share: float, step_drawn: Callable[[int], int]) -> Patch:
     ) -> Any:
         return original(self, total, share * norm, key, step_drawn(step))
 
-    return GaussianMechanism, "add_noise", add_noise
+    return Patch(GaussianMechanism, "add_noise", add_noise)
 
 
 BUGS: dict[str, list[Patch]] = {
     "none": [],
     "half the noise": [_noise(0.5, lambda step: step)],
     "no clipping": [
-        (learner, "clipped_contributions", _unclipped),
-        (ClippedTotal, "weights", lambda _, total, squares: torch.ones_like(squares)),
+        Patch(learner, "clipped_contributions", _unclipped),
+        Patch(ClippedTotal, "weights", lambda _, total, squares: torch.ones_like(squares)),
     ],
     "clipping per record": [
-        (Records, "units", lambda original, records: original(replace(records, ids=None))),
-        (
+        Patch(Records, "units", lambda original, records: original(replace(records, ids=None))),
+        Patch(
             Clipper,
             "sum",
             lambda original, clipper, units, load: original(clipper, np.arange(len(units)), load),
         ),
     ],
     "the same noise in every step": [_noise(1.0, lambda step: 0)],
-    "a unit in both partitions": [(Split, "__getitem__", _overlapping)],
+    "a unit in both partitions": [Patch(Split, "__getitem__", _overlapping)],
 }
 
 
