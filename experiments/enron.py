@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import argparse
 from collections.abc import Iterator
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -16,28 +17,40 @@ from experiments import markdown
 from experiments.bench import Bench, Changes, Figures, add_bench_options, fixed_at, model_of, seeded, varied
 from experiments.enron_data import add_text_option, enron_configs
 from experiments.mixtures import Mixtures
+from experiments.paired import rounded
 from experiments.results import study_parser, write_results
 from mixmin.config.schema import Config
 from mixmin.evaluation.bootstrap import bootstrap
 from mixmin.runs.account import Account
 from mixmin.runs.run import Run
 
-_SEEDS, _NUM_CANDIDATES = 3, 4
+_NUM_CANDIDATES = 4
 _WHOLE_SETS: Changes = {"mixture.clusters": None}
-# Each arm: whose mail it trains on, its method in `Mixtures`, and what else it changes.
-ARMS: dict[str, tuple[str, str, Changes]] = {
-    "uniform over the ten sets": ("all", "uniform", _WHOLE_SETS),
-    "learned over clusters": ("all", "learned_sequential", {}),
-    "uniform over the clusters": ("all", "uniform", {}),
-    "in proportion to size": ("all", "natural", _WHOLE_SETS),
-    "150 busiest, uniform over the ten sets": ("busiest", "uniform", _WHOLE_SETS),
-    "150 busiest, learned over clusters": ("busiest", "learned_sequential", {}),
-    "no pretraining": ("all", "none", _WHOLE_SETS),
-    "clusters learned without privacy": ("all", "not_private", {}),
-    "learned over the ten sets": ("all", "learned_sequential", _WHOLE_SETS),
-    "random search over the ten sets": ("all", "search", {**_WHOLE_SETS, "split.weights": 0.04}),
+
+
+@dataclass(frozen=True)
+class Arm:
+    method: str
+    """One of `Mixtures`'."""
+    changes: Changes = field(default_factory=dict)
+    senders: str = "all"
+    seeds: int = 3
+
+
+# The first arm of each choice of senders is its baseline.
+ARMS = {
+    "uniform over the ten sets": Arm("uniform", _WHOLE_SETS),
+    "learned over clusters": Arm("learned_sequential"),
+    "in proportion to size": Arm("natural", _WHOLE_SETS, seeds=1),
+    "uniform over the clusters": Arm("uniform", seeds=1),
+    "150 busiest: uniform over the ten sets": Arm("uniform", _WHOLE_SETS, "busiest", seeds=1),
+    "150 busiest: learned over clusters": Arm("learned_sequential", {}, "busiest", seeds=1),
+    "no pretraining": Arm("none", _WHOLE_SETS, seeds=1),
+    "clusters learned without privacy": Arm("not_private", seeds=1),
+    "learned over the ten sets": Arm("learned_sequential", _WHOLE_SETS, seeds=1),
+    "random search over the ten sets": Arm("search", {**_WHOLE_SETS, "split.weights": 0.04}, seeds=1),
 }
-_STEP_SIZES = (0.003, None, 0.02)
+_STEP_SIZES = (0.004, None, 0.016)
 """None is the default, which follows from the noise."""
 
 
@@ -46,16 +59,18 @@ def main(argv: list[str]) -> None:
     bench = Bench(options.work)
     configs = enron_configs(options, bench)
     mixtures = Mixtures(bench, num_candidates=2 if options.quick else _NUM_CANDIDATES)
-    seeds = range(options.seeds or (1 if options.quick else _SEEDS))
 
-    rows, baselines = [], {}
-    for name, (senders, method, changes) in ARMS.items():
-        runs = [
-            bench.run(mixtures.configured(varied(configs[senders], changes, seeded(seed)), method), by_user)
-            for seed in seeds
-        ]
-        baseline = baselines.setdefault(senders, runs)
-        rows.append({"arm": name} | _summary(runs, baseline))
+    def runs_of(arm: Arm) -> Iterator[Figures]:
+        for seed in range(options.seeds or (1 if options.quick else arm.seeds)):
+            config = varied(configs[arm.senders], arm.changes, seeded(seed))
+            yield bench.run(mixtures.configured(config, arm.method), by_user)
+
+    rows: list[Figures] = []
+    baselines: dict[str, list[Figures]] = {}
+    for name, arm in ARMS.items():
+        runs = list(runs_of(arm))
+        rows.append({"arm": name} | _summary(runs, baselines.setdefault(arm.senders, runs)[: len(runs)]))
+        write_results("enron", options, {"rows": rows})
         print(name, rows[-1]["by_seed"], flush=True)
     step_sizes = list(_step_sizes(bench, configs["tuning"]))
     path = write_results("enron", options, {"rows": rows, "step_sizes_on_validation": step_sizes})
@@ -87,13 +102,13 @@ def _summary(runs: list[Figures], baseline: list[Figures]) -> Figures:
     )
 
     def statistic(counts: Any) -> dict[str, Any]:
-        return {"change": np.expm1(counts @ (nats - baseline_nats) / (counts @ tokens))[:, None]}
+        return {"change": np.expm1((nats - baseline_nats) @ counts / (tokens @ counts))}
 
-    change = bootstrap(statistic, len(tokens), 2000)["change"][0].as_json()
+    change = bootstrap(statistic, len(tokens), 2000)["change"].as_json()
     return {
         "perplexity": round(float(np.exp(nats.sum() / tokens.sum())), 2),
         "by_seed": [round(run["perplexity"], 2) for run in runs],
-        "change": {part: round(change[part], 4) for part in ("value", "low", "high")},
+        "change": {part: rounded(change[part]) for part in ("value", "low", "high")},
         "mechanisms": runs[0]["mechanisms"],
     }
 

@@ -17,7 +17,7 @@ from mixmin.config.schema import Config
 from mixmin.errors import InputError
 
 _CONFIG = Path(__file__).parent / "configs" / "enron.yaml"
-_TEST_BELOW, _VALIDATION_BELOW = 0.1, 0.17
+_TEST_BELOW, _VALIDATION_BELOW = 0.1, 0.25
 _NUM_BUSIEST = 150
 
 _SMALL: Changes = {
@@ -26,12 +26,12 @@ _SMALL: Changes = {
     "model.args.num_hidden_layers": 1,
     "pretrain.steps": 500,
     "finetune.steps": 20,
-    "finetune.sample_rate": 0.04,
+    "finetune.sample_rate": 0.05,
     "finetune.max_records_per_unit": 1,
 }
 _FOR_FEW_USERS: Changes = {
     "private.num_units": _NUM_BUSIEST,
-    "mixture.clusters": 16,
+    "mixture.clusters": 48,
     "split.weights": 0.6,
     "finetune.steps": 8,
     "finetune.sample_rate": 1,
@@ -76,7 +76,7 @@ def enron_configs(options: argparse.Namespace, bench: Bench) -> dict[str, Config
     choices = {
         "all": (np.ones_like(test), test, {"private.num_units": 6600}),
         "busiest": (test | [sender in busiest for sender in senders], test, _FOR_FEW_USERS),
-        "tuning": (~test, places < _VALIDATION_BELOW, {"private.num_units": 6100}),
+        "tuning": (~test, places < _VALIDATION_BELOW, {"private.num_units": 5500}),
     }
     configs = {}
     for name, (kept, held_out, changes) in choices.items():

@@ -1,0 +1,39 @@
+import gzip
+import json
+import math
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+
+from experiments import enron
+from experiments.xrays import CONFIGS
+from mixmin import load_config
+from tests.text.tiny import TOPICS, mail, sentence
+
+
+def test_the_lora_config_is_valid():
+    config = load_config(CONFIGS / "enron_lora.yaml")
+    assert (config.finetune.method, config.model.pretrained) == ("lora", True)
+
+
+def test_the_quick_study_compares_each_arm_with_its_baseline(tmp_path):
+    (tmp_path / "public").mkdir()
+    rng = np.random.default_rng(0)
+    for name, topic in zip(load_config(CONFIGS / "enron.yaml").public, list(TOPICS) * 4, strict=False):
+        lines = "\n".join(json.dumps({"text": sentence(rng, topic)}) for _ in range(5))
+        (tmp_path / f"public/{name}.jsonl.gz").write_bytes(gzip.compress(lines.encode()))
+    pq.write_table(
+        pa.Table.from_pylist(mail(70)).rename_columns(["user_id", "text"]), tmp_path / "enron.parquet"
+    )
+
+    enron.main(["--quick", *(f"--{option}={tmp_path}" for option in ("text", "work", "out"))])
+    results = json.loads((tmp_path / "enron.json").read_text())
+    uniform, learned, *_ = rows = results["rows"]
+    assert [row["arm"] for row in rows] == list(enron.ARMS)
+    assert all(1 < row["perplexity"] < math.inf for row in [*rows, *results["step_sizes_on_validation"]])
+    assert learned["change"]["value"] == pytest.approx(
+        learned["perplexity"] / uniform["perplexity"] - 1, abs=1e-3
+    )
+    assert [one["name"] for one in uniform["mechanisms"]] == ["finetune"]
