@@ -28,7 +28,7 @@ def main(parser: argparse.ArgumentParser, argv: Sequence[str]) -> None:
         help="the released thresholds by which to say yes or no; left out, balanced if any were released",
     )
     config, options = parse_with_optional_config(parser, argv)
-    folder = _model_folder(options.model or (config and RunFolder.of(config).release / MODEL))
+    folder = _model_folder(options.model or (RunFolder.of(config).release / MODEL if config else None))
     if (folder / STATEMENT).exists() and not read_json(folder / STATEMENT)["private"]:
         log.warning("this model is NOT PRIVATE")
     thresholds = _released_thresholds(folder, options.threshold)
@@ -47,7 +47,7 @@ def main(parser: argparse.ArgumentParser, argv: Sequence[str]) -> None:
             if options.out
             else nullcontext(sys.stdout) as file
         ):
-            for values in (rows[0].keys(), *(row.values() for row in rows)):
+            for values in (list(rows[0]), *(list(row.values()) for row in rows)):
                 cells = [
                     f"{value:.6g}" if isinstance(value, float) else spreadsheet_text(str(value))
                     for value in values

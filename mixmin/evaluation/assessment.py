@@ -105,8 +105,9 @@ def assess(account: Account) -> Entries:
 def is_current(account: Account) -> bool:
     """An evaluation may hold more than the config asks for, since flags may have added to it."""
     require_trained(account)
-    path, now = account.run.folder.private / EVALUATION, _inputs(account.run, account.test_records())
-    stored = account.run.ranks.from_leader(lambda: read_json(path).get("inputs", {}) if path.exists() else {})
+    run, now = account.run, _inputs(account.run, account.test_records())
+    path = run.folder.private / EVALUATION
+    stored: Entries = run.ranks.from_leader(lambda: read_json(path)["inputs"] if path.exists() else {})
     return all(stored.get(key) == value for key, value in now.items() if key != "settings") and all(
         stored["settings"].get(key) == value for key, value in now["settings"].items()
     )

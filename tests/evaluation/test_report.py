@@ -12,6 +12,7 @@ from sklearn.metrics import roc_auc_score
 import mixmin
 from mixmin import InputError, PrivacyRefusal
 from mixmin.cli import main
+from mixmin.config.evaluation import Evaluation
 from mixmin.evaluate import evaluate
 from mixmin.evaluation.page.drawing import axis
 from mixmin.finetune import finetune
@@ -128,6 +129,7 @@ def test_runs_side_by_side(trained):
             )
         )
         mixmin.run(configs[-1])
+    evaluate(configs[2].model_copy(update={"evaluation": Evaluation(release=True, resamples=200)}))
     path = report(configs)
     text = Page(path).text
     first, second, _ = (json.loads((one.output / "private/evaluation.json").read_text()) for one in configs)
@@ -183,3 +185,16 @@ def test_an_axis_holds_its_values_between_round_ticks(values):
     found = axis(values)
     assert 2 <= len(found.ticks) <= 6
     assert all(found.low <= value <= found.high for value in values if value is not None)
+
+
+def test_a_sweeps_winner_is_evaluated_with_validation_thresholds_and_releases_no_metrics(trained, capsys):
+    flags = ["--config", str(trained), "--output", str(trained.parent / "swept"), "--split.validation", "0.1"]
+    flags += ["--mixture.method", "uniform"]
+    assert main(["sweep", *flags, "--grid", "finetune.learning_rate=0.1,0.01", "--on-private", "--yes"]) == 0
+    assert main(["report", *flags, "--evaluation.bands.age", "[50, 200]"]) == 0
+    text = Page(trained.parent / "swept/private/report.html").text
+    assert "on the validation patients" in text
+    assert "200 and over 0 patients, too small to say undefined" in text
+    assert main(["evaluate", *flags, "--release"]) == 3
+    assert main(["evaluate", *flags, "--split.test", "0.6"]) == 3
+    assert "units would move" in capsys.readouterr().err
