@@ -139,7 +139,9 @@ def _shrunk(options: Options) -> Options:
 
 
 def _real(work: Path, name: str) -> Config:
-    return load_config(CONFIGS / f"{name}.yaml", _apart(work, name) | {"privacy.epsilon": 1})
+    """Under parallel composition the learner has all of ε, as in the published audit."""
+    privacy = {"privacy.epsilon": 1, "privacy.composition": "parallel"}
+    return load_config(CONFIGS / f"{name}.yaml", _apart(work, name) | privacy)
 
 
 def _digits(work: Path, quick: bool, overrides: dict[str, Any] | None = None) -> Config:
