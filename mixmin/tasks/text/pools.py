@@ -25,7 +25,7 @@ class Corpus:
 
     def __getitem__(self, places: Rows) -> Rows:
         sets, tokens = self.sets_of(places), np.empty_like(places)
-        for index in np.flatnonzero(np.bincount(sets.ravel())):
+        for index in np.flatnonzero(np.bincount(sets.ravel())).tolist():
             own = sets == index
             tokens[own] = self.stores[index].tokens[places[own] - self.offsets[index]]
         return tokens
