@@ -89,7 +89,7 @@ def assess(account: Account) -> Entries:
                 for column, own in groups.items()
             },
             "external": {
-                name: _assess_external(run, model, own, lambda: validation() or scored)
+                name: _assess_external(run, name, model, own, lambda: validation() or scored)
                 for name, own in others.items()
             },
             "geometry": _geometry(account, model, records, scored) if options.geometry else None,
@@ -107,7 +107,9 @@ def is_current(account: Account) -> bool:
     require_trained(account)
     run, now = account.run, _inputs(account.run, account.test_records())
     path = run.folder.private / EVALUATION
-    stored: Entries = run.ranks.from_leader(lambda: read_json(path)["inputs"] if path.exists() else {})
+    stored: Entries = run.ranks.from_leader(
+        lambda: read_json(path).get("inputs", {}) if path.exists() else {}
+    )
     return all(stored.get(key) == value for key, value in now.items() if key != "settings") and all(
         stored["settings"].get(key) == value for key, value in now["settings"].items()
     )
@@ -154,16 +156,17 @@ def _read_external(run: Run, name: str, spec: Data) -> Records[Any]:
         records = run.task.read(Private(name=name, classes=private.classes, **(layout | own)))
     except InputError as error:
         raise InputError(f"evaluation.external.{name}: {error}") from error
-    if set(records.contents) & set(run.private_data.records.contents) or run.task.sets_that_overlap(records):
-        log.warning(
-            "some records of evaluation.external.%s are in this run's data too, so they are not unseen", name
-        )
     return records
 
 
-def _assess_external(run: Run, model: Model, records: Records[Any], held_out: HeldOut) -> Entries:
+def _assess_external(run: Run, name: str, model: Model, records: Records[Any], held_out: HeldOut) -> Entries:
+    shared = set(records.contents) & set(run.private_data.records.contents)
+    overlaps = bool(shared or run.task.sets_that_overlap(records))
+    if overlaps:
+        log.warning("some records of evaluation.external.%s are in this run's data too", name)
     scored = _finite(score(run, model, records))
-    return scored.sizes() | run.task.measure.assess(scored, held_out, run.config.evaluation.resamples)[0]
+    entries, _ = run.task.measure.assess(scored, held_out, run.config.evaluation.resamples)
+    return scored.sizes() | {"overlaps": overlaps} | entries
 
 
 def _geometry(account: Account, model: Model, records: Records[Any], scored: Scored) -> Entries:

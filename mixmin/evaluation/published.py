@@ -34,7 +34,7 @@ def from_histograms(noisy: Noisy, edges: Array, classes: Sequence[str]) -> dict[
         clear = (histograms.sum(axis=1) > _CLEAR_OF_NOISE * deviations * math.sqrt(len(own_edges) + 1)).all()
         entries[name] = {
             "metrics": {"auroc": _auroc(histograms, deviations) if clear else _UNDEFINED},
-            "thresholds": _operating_points(histograms, own_edges) if clear else {},
+            "thresholds": _operating_points(histograms, deviations, own_edges) if clear else {},
             "edges": own_edges.tolist(),
             "noisy_negatives": histograms[0].round(2).tolist(),
             "noisy_positives": histograms[1].round(2).tolist(),
@@ -94,7 +94,7 @@ def _macro(aurocs: list[Any]) -> dict[str, float | None]:
     return with_interval(mean, mean - down / len(aurocs), mean + up / len(aurocs))
 
 
-def _operating_points(histograms: Array, edges: Array) -> dict[str, dict[str, float]]:
+def _operating_points(histograms: Array, deviations: Array, edges: Array) -> dict[str, dict[str, Any]]:
     """A score at or above the threshold is a yes. Where no edge reaches an aim, the nearest one stands."""
     shares = np.cumsum(histograms, axis=1)[:, :-1] / histograms.sum(axis=1, keepdims=True)
     rising = (
@@ -109,8 +109,16 @@ def _operating_points(histograms: Array, edges: Array) -> dict[str, dict[str, fl
     return {
         name: {
             "threshold": float(edges[edge]),
-            "sensitivity": round(float(1 - missed[edge]), 3),
-            "specificity": round(float(specificity[edge]), 3),
+            "sensitivity": _share(1 - missed[edge], len(edges) - edge, histograms[1], deviations[1]),
+            "specificity": _share(specificity[edge], edge + 1, histograms[0], deviations[0]),
         }
         for name, edge in chosen.items()
     }
+
+
+def _share(share: float, num_bins: int, histogram: Array, deviation: float) -> dict[str, float | None]:
+    """The share of a noisy histogram that lies in `num_bins` of its bins, with its noise and sampling error."""
+    total = histogram.sum()
+    noise = deviation**2 * (num_bins * (1 - share) ** 2 + (len(histogram) - num_bins) * share**2)
+    error = Z * math.sqrt(noise + total * share * (1 - share)) / total
+    return with_interval(share, max(0, share - error), min(1, share + error))

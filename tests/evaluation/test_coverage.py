@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
+from scipy.special import logit, ndtr
 
 from mixmin.evaluation import bootstrap_auroc, bootstrap_perplexity
 from mixmin.evaluation.geometry import feature_change
@@ -134,7 +135,13 @@ def test_released_auroc_covers(num_units, shift):
         found = from_histograms(noisy, edges, "abc")
         each = [own["metrics"]["auroc"] for own in (*found["classes"].values(), found)]
         truths = [*true_auroc(separations), true_auroc(separations).mean()]
-        return [*map(covers, each, truths), each[-1]["high"] - each[-1]["low"]]
+        point = found["classes"]["b"]["thresholds"]["specific"]
+        caught = ndtr(0.5 - logit(point["threshold"]) + logit(0.15))
+        return [
+            *map(covers, each, truths),
+            covers(point["sensitivity"], caught),
+            each[-1]["high"] - each[-1]["low"],
+        ]
 
     *covered, width = rates(trial)
     assert min(covered) >= 0.91

@@ -92,10 +92,10 @@ def test_thresholds_do_what_they_say():
     points = from_histograms(noisy, edges, "a")["classes"]["a"]["thresholds"]
     for point in points.values():
         flagged = scored.outputs >= point["threshold"]
-        assert flagged[scored.labels == 1].mean() == pytest.approx(point["sensitivity"], abs=1e-3)
-        assert (~flagged[scored.labels == 0]).mean() == pytest.approx(point["specificity"], abs=1e-3)
-    assert 0.9 <= points["sensitive"]["sensitivity"] < 0.95
-    assert 0.9 <= points["specific"]["specificity"] < 0.96
+        assert flagged[scored.labels == 1].mean() == pytest.approx(point["sensitivity"]["value"], abs=1e-3)
+        assert (~flagged[scored.labels == 0]).mean() == pytest.approx(point["specificity"]["value"], abs=1e-3)
+    assert 0.9 <= points["sensitive"]["sensitivity"]["value"] < 0.95
+    assert 0.9 <= points["specific"]["specificity"]["value"] < 0.96
     assert points["balanced"]["threshold"] == pytest.approx(0.3, abs=0.08)
 
 

@@ -79,6 +79,7 @@ def test_flags_reach_the_page_and_names_stay_text(trained, capsys):
     assert main(["evaluate", "--config", str(trained), "--subgroups", "gender"]) == 2
     assert "gender" in capsys.readouterr().err
     flags = ["--subgroups", "sex", "age", "--external", str(trained.parent / "clinic.parquet"), "--release"]
+    flags += ["--external", str(trained.parent / "private.parquet")]
     assert main(["evaluate", "--config", str(trained), *flags]) == 0
     assert "too small to say" in capsys.readouterr().out
 
@@ -108,7 +109,8 @@ def test_flags_reach_the_page_and_names_stay_text(trained, capsys):
         "How well it does Do not publish",
         "Test results with noise Safe to publish",
         "ε = 3 and δ = 1e-06 for each child",
-        "clinic 90 records of 60 patients",
+        "clinic 90 records of 60 patients alpha",
+        "private 900 records of 600 patients Some of these records are also",
         "70 and over",
         "Utilisation gap",
         "0.123",
