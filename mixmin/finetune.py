@@ -12,6 +12,7 @@ from typing import Any, Self
 
 from mixmin.config.schema import Finetune
 from mixmin.data.records import Records
+from mixmin.privacy.clipping import check_model
 from mixmin.privacy.dp_sgd import UnitExamples
 from mixmin.privacy.ledger import Charge
 from mixmin.privacy.mechanism import Observer
@@ -24,7 +25,7 @@ from mixmin.runs.inputs import PRIVATE_DATA, settings
 from mixmin.runs.lineage import inherited_guarantees
 from mixmin.runs.run import ConfigLike, Run, open_run
 from mixmin.runs.stage import Paid, PrivateStage
-from mixmin.runs.upstream import charges_upstream
+from mixmin.runs.upstream import charges_upstream, require_current_weights
 from mixmin.runs.weights import mixture_weights
 from mixmin.storage import digest_files
 from mixmin.training.checkpoint import Checkpoint
@@ -44,13 +45,15 @@ def finetune(config: ConfigLike, *, rerun: bool = False) -> Path:
     with open_run(config) as run:
         account, release = Account(run), run.folder.release
         inherited_guarantees(run.config)
-        upstream = charges_upstream(account, rerun=rerun)
+        upstream = charges_upstream(account)
         inputs = settings(run.config, FINETUNE) | {
             PRIVATE_DATA: run.private_data.records.digest(),
             "the backbone": digest_files(release / BACKBONE),
         }
         spent = [query for charge in upstream for query in charge.queries]
         stage = PrivateStage(account, FINETUNE, inputs, rerun=rerun, upstream=spent)
+        if not stage.is_charged and not rerun:
+            require_current_weights(account, upstream)
         if stage.is_done:
             log.info("The model has been finetuned already.")
         else:
@@ -70,6 +73,10 @@ def finetune(config: ConfigLike, *, rerun: bool = False) -> Path:
 def _train(account: Account, stage: PrivateStage, upstream: list[Charge]) -> None:
     run, task = account.run, account.run.task
     model, weights = task.load(run.folder.release / BACKBONE), mixture_weights(run)
+    if run.config.finetune.refit_share:
+        # What the refit would refuse, it refuses now.
+        refit = _for_refitting(run).task.finetuning(task.load(run.folder.release / BACKBONE), weights)
+        check_model(refit.module.eval(), refit.loss, refit.public)
     records = account.read_by(FINETUNE, run.private_data.records)
     finetuner = Finetuner.prepare(run, lambda phase: phase.task.finetuning(model, weights), records)
     with stage.charged() as paid:

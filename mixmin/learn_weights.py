@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from mixmin.config import Config
-from mixmin.data.records import Records
+from mixmin.data.records import Records, Texts
 from mixmin.data.scores import read_scores
 from mixmin.data.sources import Sources, Weights
 from mixmin.errors import InputError
@@ -24,13 +24,14 @@ from mixmin.privacy.plan import LEARN_WEIGHTS
 from mixmin.progress import log
 from mixmin.runs.account import Account
 from mixmin.runs.card import release_card, release_statement, statement_of
-from mixmin.runs.folder import WEIGHTS
+from mixmin.runs.folder import BACKBONE, MODEL, WEIGHTS
 from mixmin.runs.inputs import PRIVATE_DATA, PUBLIC_DATA, SCORES, Inputs, settings
 from mixmin.runs.lineage import inherited_guarantees
+from mixmin.runs.roster import note_units, require_same_ids
 from mixmin.runs.run import ConfigLike, Run, open_run
 from mixmin.runs.stage import Paid, PrivateStage
 from mixmin.runs.trial import try_later_stages
-from mixmin.runs.weights import Table, read_uncapped, release_weights, write_weights
+from mixmin.runs.weights import Table, read_uncapped, release_weights, uncapped_table, write_weights
 
 __all__ = ["learn_weights"]
 
@@ -51,7 +52,8 @@ def learn_weights(
             if scores is not None:
                 raise InputError("--scores needs mixture.method: learned")
             log.info("The mixture is %s, so no private data is read.", run.config.mixture.method)
-            return release_weights(run)
+            # What was built on other weights keeps them, until pretrain replaces both.
+            return uncapped_table(run) if (run.folder.release / BACKBONE).exists() else release_weights(run)
 
         account = Account(run)
         inherited_guarantees(run.config)
@@ -65,16 +67,19 @@ def learn_weights(
             if scores is None:
                 try_later_stages(run)
             with run.timed(LEARN_WEIGHTS):
-                _learn(account, stage, account.read_by(LEARN_WEIGHTS, records), sources, score)
+                _learn(account, stage, records, sources, score)
 
         if not stage.is_published:
-            statement = statement_of(account, [stage.charge])
             run.ranks.from_leader(lambda: run.folder.withdraw_after(WEIGHTS))
+        # A model's statement covers the weights too.
+        alone = run.ranks.from_leader(lambda: not (run.folder.release / MODEL).exists())
+        statement = statement_of(account, [stage.charge])
+        if alone:
             release_statement(account, statement)
-            stage.publish()
+        stage.publish()
         table = release_weights(run) if scores is None else read_uncapped(run.folder.release / WEIGHTS)
-        if not stage.is_published or not (run.folder.release / "README.md").exists():
-            release_card(account, statement_of(account, [stage.charge]))
+        if alone:
+            release_card(account, statement)
         return table
 
 
@@ -82,9 +87,9 @@ Score = Callable[[Records[Any]], Any]
 
 
 def _learn(
-    account: Account, stage: PrivateStage, records: Records[Any], sources: Sources, score: Score
+    account: Account, stage: PrivateStage, everyone: Records[Any], sources: Sources, score: Score
 ) -> None:
-    run = account.run
+    run, records = account.run, account.read_by(LEARN_WEIGHTS, everyone)
     prior, log_likelihoods = starting_weights(run.config.mixture, sources), score(records)
     units, owners = records.units()
     with stage.charged() as paid:
@@ -93,6 +98,7 @@ def _learn(
             learner = planned_learner(run.config, run.task.likelihood, prior, paid, len(units))
             weights = descend(log_likelihoods, owners, key=paid.key(LEARN_WEIGHTS), **learner)
             write_weights(paid.output, run.config, as_table(weights, sources))
+            note_units(paid.output.parent, read=records.split_ids, known=everyone.split_ids)
 
         run.ranks.from_leader(learn)
 
@@ -126,4 +132,14 @@ def _from_file(run: Run, path: Path) -> tuple[Records[Any], Sources, Score, Inpu
     if private.test and (test := run.private_data.fixed_test) is not None:
         held_out = set(test.split_ids)
         records = records.select(np.array([unit not in held_out for unit in records.split_ids]))
+    if (present := _private_ids(run)) is not None:
+        require_same_ids(records.split_ids, present)
     return records, sources, lambda own: own.store[own.rows], {SCORES: records.digest()}
+
+
+def _private_ids(run: Run) -> Texts | None:
+    """Those who want only the weights need no private data that mixmin can read."""
+    try:
+        return run.private_data.records.split_ids if Path(run.config.private.path).exists() else None
+    except InputError:
+        return None

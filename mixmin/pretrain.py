@@ -37,8 +37,9 @@ def pretrain(config: ConfigLike, *, rerun: bool = False) -> Path:
         else:
             if changed and not rerun:
                 _keep_what_was_paid_for(run, changed)
-            with run.timed("pretrain"):
-                _train(run)
+            if changed == [] or not _bring_back(run):
+                with run.timed("pretrain"):
+                    _train(run)
         return run.folder.release / BACKBONE
 
 
@@ -64,6 +65,19 @@ def _train(run: Run) -> None:
     run.ranks.from_leader(lambda: folder.withdraw_after(WEIGHTS))
     release_weights(run)
     run.ranks.from_leader(publish)
+
+
+def _bring_back(run: Run) -> bool:
+    """Training may not repeat bit for bit, and a model that was paid for is tied to its very backbone."""
+    folder = run.folder
+    shelved = run.ranks.from_leader(lambda: folder.superseded(BACKBONE))
+    earlier = next((path for path in shelved if changes_since_pretraining(run, path) == []), None)
+    if earlier is not None:
+        log.info("Taking the backbone that was pretrained earlier with these inputs.")
+        run.ranks.from_leader(lambda: folder.withdraw_after(WEIGHTS))
+        release_weights(run)
+        run.ranks.from_leader(lambda: folder.publish(BACKBONE, earlier))
+    return earlier is not None
 
 
 def _keep_what_was_paid_for(run: Run, changed: list[str]) -> None:

@@ -22,7 +22,8 @@ _NAMED = 8
 def preflight(config: Config) -> None:
     with open_run(config) as run:
         plan, task = plan_of(config), run.task
-        inherited_guarantees(config)
+        charges = Ledger(ledger_path(config)).charges(config.private.name)
+        inherited = inherited_guarantees(config, {charge.output for charge in charges if charge.released})
         records, sources = run.private_data.records, task.sources
         slow = try_later_stages(run).slow_parameters
 
@@ -38,10 +39,11 @@ def preflight(config: Config) -> None:
             terms_of(config).unit,
             (),
             not_private_because=config.not_private_because,
+            inherited=inherited,
         )
         print(f"\nThe result will be {statement.headline()}")
         if config.not_private_because is None:
-            print(membership_risk(config.privacy.epsilon, config.privacy.delta))
+            print(membership_risk(*statement.whole))
             _print_total(run, plan)
         print("", *advice_in_words(config, sources, task.likelihood), sep="\n")
         print(

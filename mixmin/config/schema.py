@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import json
 import math
+import re
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, model_validator
+from pydantic import Field, field_validator, model_validator
 
 from mixmin.config.data import Private, Public
 from mixmin.config.evaluation import Evaluation
@@ -84,6 +86,15 @@ class Model(Section):
     """Train a tokenizer of this size on the public text. Left out, the model's own, or 8,192 for an architecture."""
     args: Arguments = Field(default={})
     """Arguments for the model's constructor, such as `{in_chans: 1}`, or a language model's config: `{n_layer: 2}`."""
+
+    @field_validator("args")
+    @classmethod
+    def _holds_no_path(cls, args: dict[str, Any]) -> dict[str, Any]:
+        if path := re.search(r'"(~?/|[A-Za-z]:\\)[^"]+', json.dumps(args, default=str)):
+            raise ValueError(
+                f"these are published with the model, so they cannot hold the path {path[0][1:]}"
+            )
+        return args
 
     @model_validator(mode="before")
     @classmethod

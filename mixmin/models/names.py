@@ -38,8 +38,8 @@ def public_name(name: str) -> str:
 def identity(name: str) -> str:
     """Changes when a named file or folder changes, and not when it moves."""
     module, _, factory = name.rpartition(":")
-    if names_code(name) and Path(module).is_file():
-        return f"{factory} {digest_files(Path(module))}"
+    if names_code(name) and (file := _source_file(module)):
+        return f"{factory} {digest_files(file)}"
     folder = local_folder(name)
     return digest_files(folder) if folder and folder.exists() else name
 
@@ -60,6 +60,15 @@ def import_factory(name: str, key: str) -> Callable[..., Any]:
         known = [name for name, value in vars(module).items() if callable(value)]
         raise InputError(f"{key}: {module_name} has no function {attribute!r}; {suggest(attribute, known)}")
     return factory  # type: ignore[no-any-return]
+
+
+def _source_file(module: str) -> Path | None:
+    try:
+        found = None if module.endswith(".py") else importlib.util.find_spec(module)
+    except (ImportError, ValueError):
+        return None
+    file = Path(found.origin if found and found.origin else module)
+    return file if file.is_file() else None
 
 
 def _import_file(file: Path) -> Any:

@@ -7,7 +7,7 @@ import os
 import sqlite3
 from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager, suppress
-from dataclasses import astuple, dataclass
+from dataclasses import astuple, dataclass, replace
 from datetime import UTC, datetime
 from pathlib import Path
 from tempfile import NamedTemporaryFile
@@ -24,6 +24,8 @@ Planned = tuple[str, Sequence[Query]]
 
 _FORMAT = 1
 _LOCK_WAIT_SECONDS = 120
+# Marks a query that was planned for a later stage, and is not part of the charge that it is stored with.
+_PLANNED = "planned:"
 _SCHEMA = f"""
     CREATE TABLE data_sets (
         name TEXT PRIMARY KEY, split_key BLOB NOT NULL,
@@ -137,15 +139,12 @@ class Ledger:
             if request.released:
                 _admit(database, terms, [(request.plan, [*request.queries, *later])])
             place = (terms.data_set, request.run, request.stage)
-            database.execute(
-                "UPDATE charges SET key = NULL WHERE data_set = ? AND run = ? AND stage = ?", place
-            )
             now, key = datetime.now(UTC).isoformat(timespec="seconds"), SecretKey.generate()
             charge = database.execute(
                 "INSERT INTO charges VALUES (NULL, ?, ?, ?, ?, ?, ?, ?, ?, NULL)",
                 (*place, request.plan, request.released, json.dumps(request.inputs), now, key.material),
             ).lastrowid
-            for query in request.queries:
+            for query in (*request.queries, *(replace(one, name=_PLANNED + one.name) for one in later)):
                 database.execute(
                     "INSERT INTO queries VALUES (?, ?, ?, ?, ?, ?, ?, ?)",
                     (
@@ -157,6 +156,24 @@ class Ledger:
                     ),
                 )
             return _charges(database, terms.data_set)[-1]
+
+    def set_cap(self, terms: Terms) -> None:
+        """Remember the cap that `terms` name, even if the run is then refused or has nothing to do."""
+        if terms.lifetime_epsilon is not None:
+            with self._transaction(create=True) as database:
+                _register(database, terms.data_set)
+                database.execute(
+                    "UPDATE data_sets SET lifetime_epsilon = ?, lifetime_delta = coalesce(?, lifetime_delta) "
+                    "WHERE name = ?",
+                    (terms.lifetime_epsilon, terms.lifetime_delta, terms.data_set),
+                )
+
+    def abandon(self, charge: Charge) -> None:
+        """Erase the key of a charge that will not be finished. It stays in the total."""
+        with self._transaction() as database:
+            database.execute(
+                "UPDATE charges SET key = NULL WHERE id = ? AND run = ?", (charge.id, charge.run)
+            )
 
     def finish(self, charge: Charge, output: str) -> None:
         """Erase the key, so that the noise can be neither rebuilt nor used again."""
@@ -243,10 +260,11 @@ def _admit(database: sqlite3.Connection, terms: Terms, runs: Sequence[Planned]) 
     spent = _released(database, terms.data_set)
     new = [(plan, query) for plan, queries in runs for query in queries]
     epsilon = total_epsilon([*spent, *new], order, delta)
-    if new and cap is not None and not epsilon <= cap:
+    planned = _planned(database, terms.data_set)
+    if new and cap is not None and not (held := total_epsilon([*spent, *new], order, delta, planned)) <= cap:
         raise PrivacyRefusal(
             f"this would take {terms.data_set!r} from ε = {total_epsilon(spent, order, delta):.3g} to "
-            f"{epsilon:.3g} at δ = {delta:g}, past privacy.lifetime_epsilon = {cap:g}; nothing was charged"
+            f"{held:.3g} at δ = {delta:g}, past privacy.lifetime_epsilon = {cap:g}; nothing was charged"
         )
     database.execute(
         "UPDATE data_sets SET unit = ?, test_share = ?, renyi_order = ?, lifetime_epsilon = ?, "
@@ -261,6 +279,15 @@ def _released(database: sqlite3.Connection, data_set: str) -> list[tuple[str, Qu
     return [(charge.plan, query) for charge in released for query in charge.queries]
 
 
+def _planned(database: sqlite3.Connection, data_set: str) -> list[tuple[str, Query]]:
+    return [
+        (row["plan"], replace(query, name=query.name.removeprefix(_PLANNED)))
+        for row in database.execute("SELECT * FROM charges WHERE data_set = ? AND released", (data_set,))
+        for query in _queries(database, row["id"])
+        if query.name.startswith(_PLANNED)
+    ]
+
+
 def _charges(database: sqlite3.Connection, data_set: str) -> list[Charge]:
     return [
         Charge(
@@ -270,7 +297,7 @@ def _charges(database: sqlite3.Connection, data_set: str) -> list[Charge]:
             plan=row["plan"],
             released=bool(row["released"]),
             inputs=json.loads(row["inputs"]),
-            queries=_queries(database, row["id"]),
+            queries=tuple(one for one in _queries(database, row["id"]) if not one.name.startswith(_PLANNED)),
             charged_at=row["charged_at"],
             key=None if row["key"] is None else SecretKey(row["key"]),
             output=row["output"],

@@ -18,6 +18,9 @@ from mixmin.privacy.split import FIXED_TEST
 
 _EXPECTED_RUNS = 4
 
+Named = tuple[str, Query]
+"""A query, after the name of its plan."""
+
 
 def choose_order(first_run: Sequence[Query], lifetime_epsilon: float | None, delta: float) -> float:
     """The order that suits runs like the first: the most of them under the cap, or else a handful."""
@@ -35,8 +38,15 @@ def choose_order(first_run: Sequence[Query], lifetime_epsilon: float | None, del
     return float(RDP_ORDERS[int(np.argmin(renyi_epsilon(runs * divergence, delta)))])
 
 
-def total_epsilon(charges: Sequence[tuple[str, Query]], order: float, delta: float) -> float:
-    """The ε of the worst-off unit, over (plan, query) pairs. A plan's queries were fixed together."""
+def total_epsilon(
+    charges: Sequence[Named], order: float, delta: float, planned: Sequence[Named] = ()
+) -> float:
+    """The ε of the worst-off unit. A plan's queries were fixed together.
+
+    A unit's first plan gets the tight bound for as long as it is the only one. Whoever has seen part of it could
+    either finish it or turn to another, and two rules that each hold do not cover the choice between them. So
+    under a cap, what is `planned` of the first plan counts towards the Rényi sum, which then covers both.
+    """
     total = 0.0
     for position in worst_case_positions(query for _, query in charges):
         seen = [
@@ -45,10 +55,17 @@ def total_epsilon(charges: Sequence[tuple[str, Query]], order: float, delta: flo
             if position in query.interval or query.interval == FIXED_TEST
         ]
         mechanisms = [query.mechanism for _, query in seen]
-        if len({plan for plan, _ in seen}) == 1 and len({query.name for _, query in seen}) == len(seen):
-            # One plan, made before anything read these units: nothing was chosen from their results.
+        names = {(plan, query.name) for plan, query in seen}
+        # Metrics on a fixed test set may be asked for afterwards, so they are a plan of their own.
+        plans = {(plan, query.interval == FIXED_TEST) for plan, query in seen}
+        if len(plans) == 1 and len(names) == len(seen):
             epsilon = epsilon_spent(mechanisms, delta)
         else:
+            mechanisms += {
+                query.name: query.mechanism
+                for plan, query in planned
+                if plan == seen[0][0] and position in query.interval and (plan, query.name) not in names
+            }.values()
             epsilon = float(renyi_epsilon(renyi_divergence(mechanisms, (order,)), delta, (order,))[0])
         total = max(total, epsilon)
     return total

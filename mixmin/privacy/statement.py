@@ -41,6 +41,24 @@ class Inherited:
     epsilon: float | None
     delta: float
     unit: str
+    digest: str
+    """Of its released files, by which a ledger knows it."""
+    same_data: bool
+
+    def in_words(self) -> str:
+        if not self.private:
+            return (
+                "It starts from a model that was trained without privacy. Nothing protects that model's data."
+            )
+        start = (
+            f"It starts from a model with ε = {self.epsilon:g} and δ = {self.delta:g} for each {self.unit}"
+        )
+        if self.same_data:
+            return f"{start}, from the same data. That is added into the figures above."
+        return (
+            f"{start} of its own private data. That guarantee still holds, and for someone who is in both sets of "
+            "data, the two ε add up, as do the two δ."
+        )
 
 
 @dataclass(frozen=True)
@@ -63,15 +81,22 @@ class Statement:
             return "adding or removing one record"
         return f"adding or removing all records with one value of {self.unit}"
 
+    @property
+    def whole(self) -> tuple[float, float]:
+        """The ε and δ of the release: this run's, and those of its starts that were trained on the same data."""
+        again = [earlier for earlier in self.inherited if earlier.same_data]
+        epsilon = self.epsilon + sum(earlier.epsilon or math.inf for earlier in again)
+        return epsilon, self.delta + sum(earlier.delta for earlier in again)
+
     def as_json(self) -> dict[str, Any]:
         """Enough to recompute ε with another accountant. JSON has no infinity, so no guarantee is null."""
         spent = run_epsilon(self.queries, self.delta)
-        total = self.all_runs
+        total, (epsilon, delta) = self.all_runs, self.whole
         return {
             "format": 1,
             "private": self.not_private_because is None,
-            "epsilon": self.epsilon if math.isfinite(self.epsilon) else None,
-            "delta": self.delta,
+            "epsilon": epsilon if math.isfinite(epsilon) else None,
+            "delta": delta,
             "epsilon_spent": spent if math.isfinite(spent) else None,
             "unit": self.unit,
             "neighbours": self.neighbours,
@@ -90,7 +115,8 @@ class Statement:
     def headline(self) -> str:
         if self.not_private_because:
             return f"NOT PRIVATE: {self.not_private_because}. Do not publish this."
-        return f"(ε = {self.epsilon:g}, δ = {self.delta:g})-differentially private for {self.neighbours}."
+        epsilon, delta = self.whole
+        return f"(ε = {epsilon:g}, δ = {delta:g})-differentially private for {self.neighbours}."
 
     def as_markdown(self) -> str:
         table = [
@@ -113,18 +139,11 @@ class Statement:
                 "All released runs on the same private data, up to and including this one, together have "
                 f"ε = {round_up(self.all_runs.epsilon):g} at δ = {self.all_runs.delta:g}."
             )
-        for earlier in self.inherited:
-            paragraphs.append(
-                f"It starts from a model that was trained on other private data with ε = {earlier.epsilon:g} and "
-                f"δ = {earlier.delta:g} for each {earlier.unit}. That guarantee still holds, and for someone who is "
-                "in both sets of data, the two ε add up, as do the two δ."
-                if earlier.private
-                else "It starts from a model that was trained without privacy. Nothing protects that model's data."
-            )
+        paragraphs += [earlier.in_words() for earlier in self.inherited]
         return "\n\n".join(
             [
                 *paragraphs,
-                membership_risk(self.epsilon, self.delta),
+                membership_risk(*self.whole),
                 mechanisms,
                 f"{_PARTITIONS} Accountant: {ACCOUNTANT}. `privacy.json` has the exact values.",
                 "The guarantee does not cover:",

@@ -112,13 +112,20 @@ class Account:
             charge for charge in everything if charge.stage == stage and charge.released == self.is_private
         ]
 
-    def paid_for(self, stage: str) -> Charge | None:
-        """The charge that the stage's result in the release came from."""
+    def paid_for(self, stage: str, changes: Callable[[Charge], list[str]] = lambda _: []) -> Charge | None:
+        """The charge that the stage's result in the release came from. Of several, that with the fewest `changes`."""
         found = self.run.ranks.from_leader(lambda: self.products[stage].digest_in(self.run.folder.release))
         matching = [charge for charge in self.charges(stage) if found and charge.output == found]
         # A learner that finds no evidence returns its prior, so several charges may have one result.
         ours = (self.run_id, self.run.lender)
-        return max(matching, key=lambda charge: (charge.run in ours, charge.id), default=None)
+        return max(
+            matching, key=lambda charge: (charge.run in ours, -len(changes(charge)), charge.id), default=None
+        )
+
+    def outputs(self) -> set[str | None]:
+        """The digests of all that was released from this data set."""
+        everything = self.run.ranks.from_leader(lambda: self.ledger.charges(self.terms.data_set))
+        return {charge.output for charge in everything if charge.released}
 
     def charges_after(self, stage: str) -> list[Charge]:
         """Those behind the release's results of the later stages."""
@@ -141,20 +148,28 @@ class Account:
                     f"does not hold for {self.terms.data_set!r}. With another key the partitions would overlap, and earlier "
                     "spending would be forgotten; restore the ledger, privacy.ledger or private.name"
                 )
+            if "last_charge" in state and state["last_charge"] not in map(
+                _name, self.ledger.charges(self.terms.data_set)
+            ):
+                raise PrivacyRefusal(
+                    f"the ledger {self.ledger.path} lacks a charge that {config.output} was given, so it is an older "
+                    "copy and its total is too low; restore the newest one"
+                )
             key = self.ledger.split_key(self.terms.data_set)
         if not file.exists():
             write_json(file, state)
         return f"{state['id']}/{self.run.folder.release.name}", key
 
-    def remember_the_key(self) -> None:
+    def remember(self, charge: Charge) -> None:
         """From the first charge on. Before it, a folder may still change its ledger or its data set's name."""
         file = self.run.folder.private / "run.json"
         if self.is_private:
-            write_json(
-                file,
-                read_json(file)
-                | {"data_set": self.terms.data_set, "split_key_check": _check(self._split_key)},
-            )
+            ties = {"data_set": self.terms.data_set, "split_key_check": _check(self._split_key)}
+            write_json(file, read_json(file) | ties | {"last_charge": _name(charge)})
+
+
+def _name(charge: Charge) -> str:
+    return f"{charge.id} {charge.charged_at}"
 
 
 def _check(key: SecretKey) -> str:

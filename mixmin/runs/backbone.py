@@ -4,13 +4,12 @@ from __future__ import annotations
 
 from pathlib import Path
 
-from mixmin.runs.folder import BACKBONE
+from mixmin.runs.folder import BACKBONE, STAMP
 from mixmin.runs.inputs import PUBLIC_DATA, Inputs, changes, settings
+from mixmin.runs.lineage import inherited_guarantees
 from mixmin.runs.run import Run
 from mixmin.runs.weights import uncapped_table
 from mixmin.storage import digest, read_json, write_json
-
-_STAMP = "pretraining.json"
 
 
 def pretraining_inputs(run: Run) -> Inputs:
@@ -24,14 +23,26 @@ def pretraining_inputs(run: Run) -> Inputs:
 
 def stamp(folder: Path, run: Run) -> None:
     """Values are hashed, since a user's arguments may name files."""
-    private = run.config.not_private_because is None
-    write_json(folder / _STAMP, {"format": 1, "private": private, "inputs": _hashed(pretraining_inputs(run))})
+    config = run.config
+    content = {
+        "format": 1,
+        "private": config.not_private_because is None,
+        "from_public_data_alone": config.mixture.method != "learned" and not inherited_guarantees(config),
+        "inputs": _hashed(pretraining_inputs(run)),
+    }
+    write_json(folder / STAMP, content)
 
 
-def changes_since_pretraining(run: Run) -> list[str] | None:
-    """What differs from when the release's backbone was made, or None if there is none."""
-    path = run.folder.release / BACKBONE / _STAMP
-    return changes(read_json(path)["inputs"], _hashed(pretraining_inputs(run))) if path.exists() else None
+def changes_since_pretraining(run: Run, backbone: Path | None = None) -> list[str] | None:
+    """What differs from when a backbone was made, by default the release's, or None if there is none."""
+    path = (backbone or run.folder.release / BACKBONE) / STAMP
+    if not path.exists():
+        return None
+    stamped = read_json(path)
+    changed = changes(stamped["inputs"], _hashed(pretraining_inputs(run)))
+    return changed + ["whether the run is private"] * (
+        stamped["private"] != (run.config.not_private_because is None)
+    )
 
 
 def _hashed(inputs: Inputs) -> Inputs:

@@ -31,7 +31,7 @@ def statement_of(account: Account, charges: Sequence[Charge]) -> Statement:
         tuple(query for charge in charges for query in charge.queries),
         all_runs=total if account.is_private else None,
         not_private_because=config.not_private_because,
-        inherited=inherited_guarantees(config),
+        inherited=inherited_guarantees(config, account.outputs()),
     )
 
 

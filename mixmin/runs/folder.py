@@ -9,15 +9,20 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from filelock import FileLock, Timeout
 from platformdirs import user_cache_path, user_state_path
 
 from mixmin.config.schema import Config
 from mixmin.errors import InputError, PrivacyRefusal
-from mixmin.storage import replacing
+from mixmin.storage import digest, replacing
+
+if TYPE_CHECKING:
+    from mixmin.privacy.ledger import Charge
 
 WEIGHTS, BACKBONE, MODEL, STATEMENT = "weights.json", "backbone", "model", "privacy.json"
+STAMP = "pretraining.json"
 SELECTION = "selection.json"
 METRICS = "metrics.json"
 _BUILT_IN_ORDER = (WEIGHTS, BACKBONE, MODEL, METRICS)
@@ -42,6 +47,16 @@ class RunFolder:
     @property
     def checkpoints(self) -> Path:
         return self.private / "checkpoints" / self.release.name
+
+    def output_of(self, charge: Charge) -> Path:
+        return self.private / "outputs" / _label(charge)
+
+    def checkpoints_of(self, charge: Charge) -> Path:
+        return self.checkpoints / charge.stage / _label(charge)
+
+    def superseded(self, name: str) -> list[Path]:
+        """Newest first."""
+        return sorted(self.private.glob(f"superseded/*/{name}"), reverse=True)
 
     def require_no_winner(self) -> None:
         """A stage would restate a sweep's release as a single run, which does not cover the choice."""
@@ -90,6 +105,13 @@ class RunFolder:
         except OSError as error:
             raise InputError(f"output: cannot use {self.root} ({error.strerror})") from error
         return lock
+
+
+def _label(charge: Charge) -> str:
+    """More than the charge's number, which a ledger that was restored from a backup gives out again."""
+    return (
+        f"{charge.id}-{charge.stage}-{digest(charge.run, charge.charged_at, charge.plan, charge.inputs)[:12]}"
+    )
 
 
 def ledger_path(config: Config | None) -> Path:

@@ -22,7 +22,8 @@ _SETTINGS = {
     "finetune": (*_PRIVATE, "finetune.*"),
 }
 # Files are known by their contents, and these other keys do not reach a mechanism.
-_IGNORED = ("*.path", "*.image_root", "privacy.ledger", "privacy.lifetime_*", "mixture.max_repeats")
+_FILES = ("private.path", "private.test.path", "private.image_root", "public.*.path", "public.*.image_root")
+_IGNORED = (*_FILES, "privacy.ledger", "privacy.lifetime_*", "mixture.max_repeats")
 
 
 def settings(config: Config, stage: str) -> Inputs:

@@ -58,19 +58,32 @@ class PrivateStage:
     ) -> None:
         self._account, self._name, self._upstream = account, name, upstream
         self._inputs = inputs | {VERSION: mixmin.__version__}
-        self._product, self._folder, self._ranks = account.products[name], account.run.folder, account.run.ranks
+        self._product, self._folder, self._ranks = (
+            account.products[name],
+            account.run.folder,
+            account.run.ranks,
+        )
         if name != SELECT:
             self._folder.require_no_winner()
-        charges, self._published = account.charges(name), account.paid_for(name)
-        own = [charge for charge in charges if charge.run == account.run_id]
+        if differing := [
+            key for other in self._ranks.gather(self._inputs) for key in changes(other, self._inputs)
+        ]:
+            raise PrivacyRefusal(
+                f"the ranks must read the same, and they differ in {listed(sorted(set(differing)))}"
+            )
+        if account.is_private:
+            self._ranks.from_leader(lambda: account.ledger.set_cap(account.terms))
+        self._published = account.paid_for(name, self._changes)
+        own = [charge for charge in account.charges(name) if charge.run == account.run_id]
+        self._unfinished = [charge for charge in own if charge.key is not None]
         kept = self._ranks.from_leader(
             lambda: [charge for charge in own if not self._changes(charge) and self._is_kept(charge)]
         )
         if self._published and not self._changes(self._published):
             kept.append(self._published)
         self._charge: Charge | None = None
-        if own and own[-1].key is not None and not self._changes(own[-1]):
-            self._charge = own[-1]
+        if resumable := [charge for charge in self._unfinished if not self._changes(charge)]:
+            self._charge = resumable[-1]
         elif kept and not rerun:
             self._charge = max(kept, key=lambda charge: charge.id)
         elif not rerun:
@@ -81,6 +94,10 @@ class PrivateStage:
     @property
     def is_done(self) -> bool:
         return self._charge is not None and self._charge.output is not None
+
+    @property
+    def is_charged(self) -> bool:
+        return self._charge is not None
 
     @contextmanager
     def charged(self) -> Iterator[Paid]:
@@ -93,13 +110,14 @@ class PrivateStage:
         charge, seed = self._charge, config.privacy.insecure_seed
         secret = charge.key if seed is None else SecretKey.insecure(seed).derive(self._name)
         assert secret is not None
-        output, checkpoints = (
-            self._output(charge),
-            self._folder.checkpoints / self._name / self._label(charge),
-        )
+        output, checkpoints = self._folder.output_of(charge), self._folder.checkpoints_of(charge)
 
         def begin() -> None:
-            account.remember_the_key()
+            account.remember(charge)
+            # A copy of this folder shares its id, and may still need the keys of what was begun there.
+            for other in self._unfinished:
+                if other != charge and self._folder.checkpoints_of(other).exists():
+                    account.ledger.abandon(other)
             remove(output)
             output.mkdir(parents=True)
             checkpoints.mkdir(parents=True, exist_ok=True)
@@ -121,7 +139,7 @@ class PrivateStage:
     def publish(self) -> None:
         """Put the result in the release. The caller has written a statement that covers it."""
         if not self.is_published:
-            source = self._output(self.charge) / self._product.name
+            source = self._folder.output_of(self.charge) / self._product.name
             self._ranks.from_leader(lambda: self._folder.publish(self._product.name, source))
 
     def _open_charge(self) -> Charge:
@@ -133,25 +151,25 @@ class PrivateStage:
         return account.ledger.charge(account.terms, request, account.plan.after(self._name))
 
     def _finish(self, charge: Charge) -> None:
-        output = self._output(charge)
+        output = self._folder.output_of(charge)
         flush(output)
         self._account.ledger.finish(charge, self._product.digest(output / self._product.name))
         remove(self._folder.checkpoints / self._name)
 
     def _changes(self, charge: Charge) -> list[str]:
         """Another version may draw the same noise for other gradients, which matters only while a key lives."""
-        return [
-            key for key in changes(charge.inputs, self._inputs) if key != VERSION or charge.output is None
-        ]
+        changed = [key for key in changes(charge.inputs, self._inputs) if key != VERSION or not charge.output]
+        charged, planned = (
+            {query.interval for query in own}
+            for own in (charge.queries, self._account.plan.stages[self._name])
+        )
+        return changed or ([] if charged == planned else ["the partition"])
 
     def _is_kept(self, charge: Charge) -> bool:
-        return charge.output is not None and self._product.digest_in(self._output(charge)) == charge.output
-
-    def _output(self, charge: Charge) -> Path:
-        return self._folder.private / "outputs" / self._label(charge)
-
-    def _label(self, charge: Charge) -> str:
-        return f"{charge.id}-{charge.stage}-{self._folder.release.name}"
+        return (
+            charge.output is not None
+            and self._product.digest_in(self._folder.output_of(charge)) == charge.output
+        )
 
     def _refuse_to_spend_again(self, earlier: Charge | None) -> None:
         path = self._folder.release / self._product.name

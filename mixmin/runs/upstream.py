@@ -9,10 +9,11 @@ from mixmin.runs.account import PRODUCTS, Account
 from mixmin.runs.backbone import changes_since_pretraining
 from mixmin.runs.folder import BACKBONE, WEIGHTS
 from mixmin.runs.inputs import PRIVATE_DATA, PUBLIC_DATA, SCORES, VERSION, changes, listed, settings
+from mixmin.runs.roster import may_be_renamed
 from mixmin.runs.weights import uncapped_table
 
 
-def charges_upstream(account: Account, *, rerun: bool) -> list[Charge]:
+def charges_upstream(account: Account) -> list[Charge]:
     """The charges that the backbone rests on.
 
     Guarantee: the backbone owes nothing to the private data but the output of these charges, and they were
@@ -20,7 +21,7 @@ def charges_upstream(account: Account, *, rerun: bool) -> list[Charge]:
     """
     run = account.run
     uncapped_table(run)
-    charges = [_charge_of_weights(account, rerun)] if run.config.mixture.method == "learned" else []
+    charges = [_charge_of_weights(account)] if run.config.mixture.method == "learned" else []
     if not charges and PRODUCTS[LEARN_WEIGHTS].is_in(run.folder.release):
         raise PrivacyRefusal(
             f"{run.folder.release / WEIGHTS} was learned from private data, and mixture.method is now "
@@ -44,8 +45,18 @@ def changes_since_learning(account: Account, charge: Charge) -> list[str]:
     return [key for key in changes(charge.inputs, now) if key not in (SCORES, VERSION)]
 
 
-def _charge_of_weights(account: Account, rerun: bool) -> Charge:
-    run, charge = account.run, account.paid_for(LEARN_WEIGHTS)
+def require_current_weights(account: Account, upstream: list[Charge]) -> None:
+    """Weights from other settings are safe to build on, but a new charge for that must be asked for."""
+    for charge in upstream:
+        if changed := changes_since_learning(account, charge):
+            raise PrivacyRefusal(
+                f"{_outdated(account, changed)} To keep the weights as they are, run finetune with --rerun."
+            )
+
+
+def _charge_of_weights(account: Account) -> Charge:
+    run = account.run
+    charge = account.paid_for(LEARN_WEIGHTS, lambda charge: changes_since_learning(account, charge))
     if charge is None:
         raise PrivacyRefusal(
             f"the ledger {account.ledger.path} has no charge for the weights in {run.folder.release / WEIGHTS}. If they "
@@ -57,11 +68,21 @@ def _charge_of_weights(account: Account, rerun: bool) -> Charge:
     same_units = all(
         (query.partition, query.interval) == (planned.partition, planned.interval) for query in charge.queries
     )
-    fits = charge.plan == account.plan_name or (same_units and planned.partition == "weights")
-    if not fits or (changed and not rerun):
-        keep = " To keep the weights as they are, run finetune with --rerun." if fits else ""
-        raise PrivacyRefusal(
-            f"since learn_weights ran, this has changed: {listed(changed)}. Put it back, or run all stages again with "
-            f"`mixmin run --rerun`, for a new charge of up to ε = {run.config.privacy.epsilon:g}.{keep}"
-        )
+    if not same_units or (charge.plan != account.plan_name and planned.partition != "weights"):
+        raise PrivacyRefusal(_outdated(account, changed or ["the partition"]))
+    if planned.partition == "weights" and (SCORES in charge.inputs or PRIVATE_DATA in changed):
+        renamed = may_be_renamed(run.folder.output_of(charge), run.private_data.records.split_ids)
+        if renamed or (renamed is None and PRIVATE_DATA in changed):
+            raise PrivacyRefusal(
+                "the private data lacks units that the weights were learned from, and has new ones. If those are the "
+                "same under other ids (007 and 7, or without private.unit, an input that was saved again), they would "
+                "be in both partitions. Give them their earlier ids, or run learn_weights again with --rerun"
+            )
     return charge
+
+
+def _outdated(account: Account, changed: list[str]) -> str:
+    return (
+        f"since learn_weights ran, this has changed: {listed(changed)}. Put it back, or run all stages again with "
+        f"`mixmin run --rerun`, for a new charge of up to ε = {account.run.config.privacy.epsilon:g}."
+    )

@@ -7,7 +7,7 @@ from typing import Any
 
 from mixmin.config.schema import Config
 from mixmin.data.sources import Sources, Weights
-from mixmin.errors import InputError
+from mixmin.errors import InputError, PrivacyRefusal
 from mixmin.mixture.caps import cap_weights
 from mixmin.mixture.priors import as_table, from_table, starting_weights
 from mixmin.runs.folder import WEIGHTS
@@ -47,6 +47,8 @@ def uncapped_table(run: Run) -> Table:
         return as_table(starting_weights(config.mixture, sources), sources)
     if not path.exists() or read_json(path).get("method", "learned") != "learned":
         raise InputError(f"there are no learned weights at {path}; run learn_weights first")
+    if config.not_private_because is None and read_json(path).get("private") is False:
+        raise PrivacyRefusal(f"{path} was learned without privacy, and must not be in a release; take it out")
     table = read_uncapped(path)
     if set(table) != set(sources.outputs):
         raise InputError(

@@ -65,7 +65,9 @@ def _statement(account: Account, choice: Charge, workshop: Workshop, entries: Se
         charges |= {charge.id: charge for charge in workshop.charges[entry.model.output]}
     alone = statement_of(account, [*charges.values(), choice])
     queries = as_stated(alone.queries)
-    starts = {entry.model.model.name: inherited_guarantees(entry.model) for entry in entries}
+    starts = {
+        entry.model.model.name: inherited_guarantees(entry.model, account.outputs()) for entry in entries
+    }
     return replace(
         alone,
         epsilon=max(alone.epsilon, round_up(run_epsilon(queries, alone.delta))),

@@ -104,7 +104,7 @@ class Workshop:
             account = Account(run)
             own = account.paid_for(FINETUNE)
             assert own is not None
-            self.charges[entry.model.output] = [*charges_upstream(account, rerun=False), own]
+            self.charges[entry.model.output] = [*charges_upstream(account), own]
 
     def losses(self, entry: Entry, records: Callable[[Run], Records[Any]]) -> NDArray[np.float64]:
         """Each candidate reads the records for itself, since their size or their tokens may be its own."""

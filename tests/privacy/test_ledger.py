@@ -131,3 +131,12 @@ def test_a_newer_format_is_refused(ledger):
         database.execute("PRAGMA user_version = 99")
     with pytest.raises(PrivacyRefusal, match="format 99"):
         ledger.charges("scans")
+
+
+def test_a_plan_that_has_begun_cannot_be_traded_for_another_under_the_cap(ledger):
+    capped, rest = replace(TERMS, lifetime_epsilon=1), request("a", 0.9)
+    ledger.charge(capped, request("a", 0.3, name="first"), rest.queries)
+    with pytest.raises(PrivacyRefusal, match="lifetime_epsilon"):
+        ledger.charge(capped, request("b", 0.3))
+    ledger.charge(capped, rest)
+    assert ledger.total("scans").epsilon <= 1

@@ -16,7 +16,7 @@ from mixmin.cli import main
 from mixmin.privacy.ledger import Ledger
 from mixmin.storage import digest_files
 from mixmin.training import checkpoint, loop
-from tests.tiny import configure
+from tests.tiny import configure, write_private
 
 SEEDED = {"privacy__insecure_seed": 3, "private__num_units": None}
 
@@ -135,3 +135,28 @@ def test_the_command_says_how_to_go_on(fresh, monkeypatch, capsys, error, status
     fail_at_call(monkeypatch, Path, "write_text", 1, error)
     assert main(["run", "--config", str(fresh)]) == status
     assert "Run the same command again" in capsys.readouterr().err
+
+
+def test_a_resumed_stage_reads_no_units_but_those_it_was_charged_for(fresh):
+    die(configure(fresh, mixture__method="uniform"), Ledger, "finish", 1)
+    write_private(test := fresh.parent / "test.parquet", num_units=20, seed=9, prefix="other-")
+    with pytest.raises(PrivacyRefusal, match="the partition"):
+        mixmin.run(configure(fresh, mixture__method="uniform", private__test__path=test))
+
+
+def test_a_ledger_from_before_the_last_charge_is_refused(fresh):
+    die(configure(fresh), Ledger, "charge", 2)
+    backup = (fresh.parent / "ledger.sqlite").read_bytes()
+    die(configure(fresh), Ledger, "finish", 1)
+    (fresh.parent / "ledger.sqlite").write_bytes(backup)
+    with pytest.raises(PrivacyRefusal, match="older copy"):
+        mixmin.run(fresh)
+
+
+def test_a_copy_of_the_folder_leaves_the_originals_charge_open(fresh, charges):
+    die(configure(fresh), Ledger, "charge", 2)
+    shutil.copytree(fresh.parent / "run", fresh.parent / "copy")
+    die(configure(fresh), Ledger, "finish", 1)
+    mixmin.run(configure(fresh, output=fresh.parent / "copy", finetune__clip_norm=2), rerun=True)
+    mixmin.run(fresh)
+    assert [bool(charge.output) for charge in charges()] == [True] * 3

@@ -173,10 +173,8 @@ def test_a_released_model_starts_the_next_run_and_hands_on_its_guarantee(finishe
         mixture__method="uniform",
     )
     release = mixmin.run(second)
-    assert (stated(release)["epsilon"], stated(release)["starts_from"]) == (
-        2,
-        [{"private": True, "epsilon": 1, "delta": 1e-5, "unit": "patient"}],
-    )
+    (earlier,) = stated(release)["starts_from"]
+    assert (stated(release)["epsilon"], earlier["epsilon"], earlier["same_data"]) == (2, 1, False)
     assert digest_files(release / "backbone/model.safetensors") == digest_files(start / "model.safetensors")
     assert str(finished.parent) not in "".join(
         file.read_text() for file in release.rglob("*") if file.suffix in (".md", ".json")
@@ -187,3 +185,25 @@ def test_a_start_that_saw_the_same_data_without_privacy_is_refused(fresh):
     start = mixmin.run(configure(fresh, privacy__epsilon=math.inf, mixture__method="uniform")) / "model"
     with pytest.raises(mixmin.PrivacyRefusal, match="without privacy"):
         mixmin.run(configure(fresh, model={"name": str(start)}))
+
+
+@pytest.mark.parametrize("part", ["model", "backbone"])
+def test_a_start_from_the_same_data_is_added_into_the_guarantee(finished, part):
+    start = {"name": str(finished.parent / "run/release" / part)}
+    release = mixmin.run(
+        configure(finished, model=start, output=finished.parent / "second", mixture__method="uniform")
+    )
+    assert (stated(release)["epsilon"], stated(release)["delta"]) == (2, 2e-5)
+    assert "taken together, is **(ε = 2," in (release / "README.md").read_text()
+
+
+def test_weights_without_privacy_are_not_taken_into_a_release(fresh):
+    learn_weights(configure(fresh, privacy__epsilon=math.inf))
+    (fresh.parent / "run/not-private").rename(fresh.parent / "run/release")
+    with pytest.raises(mixmin.PrivacyRefusal, match="without privacy"):
+        mixmin.pretrain.pretrain(fresh)
+
+
+def test_a_path_among_the_models_arguments_is_refused(fresh):
+    with pytest.raises(mixmin.InputError, match=r"model\.args.*published"):
+        configure(fresh, model__args={"checkpoint": "/home/someone/start.pt"})

@@ -179,3 +179,36 @@ def test_a_mistake_is_found_before_any_charge(fresh, charges, changes, named):
 def test_a_second_job_on_the_folder_is_refused(fresh):
     with open_run(fresh), pytest.raises(InputError, match="another job"):
         learn_weights(fresh)
+
+
+def test_a_refused_run_leaves_its_cap_behind(finished):
+    for cap in (1.2, None):
+        with pytest.raises(PrivacyRefusal, match="lifetime_epsilon"):
+            mixmin.run(configure(finished, output=finished.parent / "second", privacy__lifetime_epsilon=cap))
+
+
+def test_weights_are_kept_for_corrected_labels_and_not_for_new_ids(finished):
+    write_private(finished.parent / "private.parquet", seed=2)
+    finetune(finished, rerun=True)
+    assert finetune(finished).is_dir()
+    write_private(finished.parent / "private.parquet", prefix="renamed-")
+    with pytest.raises(PrivacyRefusal, match="other ids"):
+        finetune(finished, rerun=True)
+
+
+def test_a_backbone_comes_back_as_it_was_and_with_it_the_model(finished, charges):
+    before = digest_files(release_of(finished) / "model")
+    (release_of(finished) / "weights.json").unlink()
+    assert (
+        digest_files(mixmin.run(configure(finished, compute__precision="bf16")) / "model"),
+        len(charges()),
+    ) == (before, 2)
+
+
+def test_charges_with_one_result_are_told_apart(fresh, charges, monkeypatch):
+    monkeypatch.setattr(mixmin.learn_weights, "descend", lambda *_, prior, **__: prior)
+    learn_weights(fresh)
+    learn_weights(configure(fresh, privacy__epsilon=2), rerun=True)
+    assert json.loads((release_of(fresh) / "privacy.json").read_text())["epsilon"] == 2
+    assert json.loads((mixmin.run(fresh) / "privacy.json").read_text())["epsilon_spent"] <= 1
+    assert len(charges()) == 3

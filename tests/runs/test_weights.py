@@ -59,3 +59,10 @@ def test_the_cap_bounds_repeats_and_changes_for_free(fresh, charges):
     assert share_of_the_small_set(learn_weights, 0.03) == pytest.approx(0.03 * 200 / 48, abs=1e-5)
     assert share_of_the_small_set(pretrain, 0.06) == pytest.approx(0.06 * 200 / 48, abs=1e-5)
     assert len(charges()) == 1
+
+
+def test_scores_under_other_ids_are_refused_before_the_charge(fresh, charges):
+    scores = write_scores(fresh.parent / "scores.csv", dict.fromkeys(map(str, range(300)), "east"))
+    with pytest.raises(mixmin.InputError, match="spell ids alike"):
+        learn_weights(fresh, scores=scores)
+    assert charges() == []
