@@ -38,7 +38,7 @@ class Convolution:
         left = outputs.movedim(1, -1).reshape(num_units, -1, height)
         terms = left.shape[1]
         if not cheaper_to_form(terms, height, width):
-            return Outer(left, self._patches(inputs).reshape(num_units, terms, width), height)
+            return Outer(left, self._patches(inputs).unflatten(0, (num_units, -1)), height)
 
         limit = _PATCH_NUMBERS_ON_CPU if inputs.is_cpu else _PATCH_NUMBERS_ON_ACCELERATOR
         if terms * width > 4 * limit:

@@ -6,6 +6,7 @@ matrices, and the clipped sum from one product (book-keeping: Bu et al., ICML 20
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
 
 import torch
@@ -60,15 +61,25 @@ class Outer:
     left: Tensor
     """[units, terms, height]; or [units, terms] of row numbers, which stand for one-hot vectors."""
     right: Tensor
-    """[units, terms, width]"""
+    """[units, terms, width]; or, until `ready`, any view of those numbers, such as overlapping patches."""
     height: int
 
     @property
     def is_lookup(self) -> bool:
         return self.left.ndim == 2
 
-    def to(self, dtype: torch.dtype) -> Outer:
-        return Outer(self.left if self.is_lookup else self.left.to(dtype), self.right.to(dtype), self.height)
+    @property
+    def terms(self) -> int:
+        return self.left.shape[1]
+
+    @property
+    def width(self) -> int:
+        return math.prod(self.right.shape[1:]) // self.terms
+
+    def ready(self, dtype: torch.dtype) -> Outer:
+        """The factors as the methods below need them. Patches are copied here, so as not to be held."""
+        right = self.right.reshape(len(self.right), self.terms, self.width).to(dtype)
+        return Outer(self.left if self.is_lookup else self.left.to(dtype), right, self.height)
 
     def form(self, onto: Tensor | None = None) -> Tensor:
         """[units, height × width], added in place to `onto` if that is given."""
@@ -132,16 +143,16 @@ class UnitGradients:
             self._factored.append(part)
         if self._formed is not None or self._cheaper_to_form():
             for outer in self._factored:
-                self._formed = outer.to(self._dtype).form(self._formed)
+                self._formed = outer.ready(self._dtype).form(self._formed)
             self._factored.clear()
 
     @property
     def _terms(self) -> int:
-        return sum(outer.right.shape[1] for outer in self._factored)
+        return sum(outer.terms for outer in self._factored)
 
     def _cheaper_to_form(self) -> bool:
-        height, width = self._factored[0].height, self._factored[0].right.shape[2]
-        lookups = sum(outer.right.shape[1] for outer in self._factored if outer.is_lookup)
+        height, width = self._factored[0].height, self._factored[0].width
+        lookups = sum(outer.terms for outer in self._factored if outer.is_lookup)
         return lookups**2 > _COST_OF_FORMING * height or cheaper_to_form(self._terms - lookups, height, width)
 
     def measure(self) -> tuple[Tensor, Tensor | None]:
@@ -155,7 +166,7 @@ class UnitGradients:
 
     def _by_grams(self) -> tuple[Tensor, Tensor]:
         dtype = self._dtype if self._terms <= _MOST_TERMS_IN_SINGLE_PRECISION else torch.float64
-        factored = [outer.to(dtype) for outer in self._factored]
+        factored = [outer.ready(dtype) for outer in self._factored]
         squares, lengths = [], []
         for position, outer in enumerate(factored):
             for other in factored[position:]:
@@ -181,4 +192,4 @@ class UnitGradients:
         if self._formed is not None:
             total.addmv_(self._formed.T, weights)
         for outer in self._factored:
-            outer.to(self._dtype).add_to(total, weights)
+            outer.ready(self._dtype).add_to(total, weights)

@@ -137,7 +137,7 @@ class _Collector:
             return
 
         if isinstance(part, Outer):
-            part = _formed_as(part, tensor.shape)
+            part = _formed_as(part.ready(self._dtype), tensor.shape)
         if is_whole_view and tensor.is_contiguous():
             yield positions[0], part.reshape(len(part), *source.shape)
             return
