@@ -31,7 +31,7 @@ def main(parser: argparse.ArgumentParser, argv: Sequence[str]) -> None:
         if not evaluation["private"]:
             print("The model is NOT PRIVATE.")
         if config.evaluation.release:
-            print(f"\nWith noise, as in {folder.release / METRICS}")
+            print(f"\nWith noise, as in {folder.release / METRICS}; a mean leaves out what is undefined")
             _print_metrics(read_json(folder.release / METRICS))
 
 

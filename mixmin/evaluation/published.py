@@ -117,7 +117,7 @@ def _operating_points(histograms: Array, deviations: Array, edges: Array) -> dic
 
 
 def _share(share: float, num_bins: int, histogram: Array, deviation: float) -> dict[str, float | None]:
-    """The share of a noisy histogram that lies in `num_bins` of its bins, with its noise and sampling error."""
+    """The share of a noisy histogram in `num_bins` of its bins, with the error of noise and sampling."""
     total = histogram.sum()
     noise = deviation**2 * (num_bins * (1 - share) ** 2 + (len(histogram) - num_bins) * share**2)
     error = Z * math.sqrt(noise + total * share * (1 - share)) / total

@@ -57,7 +57,7 @@ def plain(value: float | None, *, like: float | None = None, signed: bool = Fals
         return "undefined"
     size = abs(value if like is None else like)
     decimals = 3 if size < 10 else 1 if size < 1000 else 0
-    return f"{value:{'+' if signed else ''}z,.{decimals}f}".replace("-", "−")
+    return f"{value:{'+' if signed else 'z'},.{decimals}f}".replace("-", "−")
 
 
 def p_value(p: float | None) -> str:

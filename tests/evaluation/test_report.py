@@ -135,7 +135,7 @@ def test_runs_side_by_side(trained):
     path = report(configs)
     text = Page(path).text
     first, second, _ = (json.loads((one.output / "private/evaluation.json").read_text()) for one in configs)
-    assert f"{first['macro_auroc'] - second['macro_auroc']:+z.3f}".replace("-", "−") in text
+    assert f"{first['macro_auroc'] - second['macro_auroc']:+.3f}".replace("-", "−") in text
     assert path == trained.parent / "run/private/report.html"
     assert path.stat().st_mode & 0o077 == 0
     for expected in (
