@@ -19,7 +19,7 @@ from mixmin.finetune import finetune
 from mixmin.report import report
 from mixmin.runs.account import Account
 from mixmin.runs.run import open_run
-from mixmin.storage import digest_files
+from mixmin.storage import digest_files, write_json
 from tests.evaluation.cohorts import write_patients
 from tests.text import tiny as tiny_text
 from tests.tiny import configure, png
@@ -90,7 +90,7 @@ def test_flags_reach_the_page_and_names_stay_text(trained, capsys):
         "claimed_epsilon": 1,
         "delta": 1e-5,
         "confidence": 0.95,
-        "verdict": "consistent",
+        "verdict": "pass",
     }
     (private / "audits/weights.json").write_text(json.dumps({"format": 1, **audit, "rows": [row]}))
     (private / "audits/weights.png").write_bytes(png(np.zeros((2, 2))))
@@ -118,6 +118,8 @@ def test_flags_reach_the_page_and_names_stay_text(trained, capsys):
     ):
         assert expected in page.text
     assert "patient-" not in page.text
+    write_json(private / "audits/other.json", {"format": 1, **audit, "verdict": "violation", "rows": []})
+    assert "The privacy guarantee Do not publish An audit" in Page(report(private.parent)).text
     rows = list(csv.DictReader((private / "evaluation.csv").read_text().splitlines()))
     assert {row["records"] for row in rows} >= {"test", "external: clinic", f"sex: {FORMULA}"}
 

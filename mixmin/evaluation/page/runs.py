@@ -35,6 +35,15 @@ class EvaluatedRun:
         return dict(self.evaluation["metrics"][self.evaluation["headline"]])
 
     @property
+    def is_refuted(self) -> bool:
+        return any(audit["verdict"] == "violation" for audit in self.audits.values())
+
+    @property
+    def is_safe(self) -> bool:
+        """Whether what is in its release may be marked as safe to publish."""
+        return bool(self.statement["private"]) and not self.is_refuted
+
+    @property
     def unit(self) -> str:
         """What to call one in a sentence."""
         unit = self.statement["unit"].casefold()
