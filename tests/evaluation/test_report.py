@@ -3,6 +3,7 @@
 import csv
 import json
 import shutil
+from dataclasses import asdict
 from html.parser import HTMLParser
 
 import numpy as np
@@ -16,6 +17,7 @@ from mixmin.config.evaluation import Evaluation
 from mixmin.evaluate import evaluate
 from mixmin.evaluation.page.drawing import axis
 from mixmin.finetune import finetune
+from mixmin.privacy.statement import Inherited
 from mixmin.report import report
 from mixmin.runs.account import Account
 from mixmin.runs.run import open_run
@@ -95,7 +97,7 @@ def test_flags_reach_the_page_and_names_stay_text(trained, capsys):
     (private / "audits/weights.json").write_text(json.dumps({"format": 1, **audit, "rows": [row]}))
     (private / "audits/weights.png").write_bytes(png(np.zeros((2, 2))))
     stated = json.loads((private.parent / "release/privacy.json").read_text())
-    stated["starts_from"] = [{"private": True, "epsilon": 3, "delta": 1e-6, "unit": "child"}]
+    stated["starts_from"] = [asdict(Inherited(True, 3, 1e-6, "child", digest="", same_data=False))]
     (private.parent / "release/privacy.json").write_text(json.dumps(stated))
 
     assert main(["report", "--config", str(trained)]) == 0
