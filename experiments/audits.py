@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import argparse
 import json
+import sys
 import time
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -63,7 +64,10 @@ def main(argv: Sequence[str]) -> None:
         for part, study in zip(PARTS, (published, sharpness, bugs), strict=True):
             if options.only in (None, part):
                 started = time.process_time()
-                rows = list(study(work, options.quick))
+                rows = []
+                for row in study(work, options.quick):
+                    rows.append(row)
+                    print(*row.values(), sep=", ", file=sys.stderr)
                 seconds = round(time.process_time() - started)
                 _show(part, rows)
                 figures = _stored(options) | {part: {"cpu_seconds": seconds, "rows": rows}}
