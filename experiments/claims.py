@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping
 from statistics import geometric_mean
 
 from experiments.baseline_tables import TOGETHER, over_findings
-from experiments.markdown import interval, plain, table
+from experiments.markdown import interval, plain, signed, table
 from experiments.study_tables import STARTS, Results, find
 
 NOT_RUN = "not run"
@@ -61,8 +61,8 @@ def _proxies(results: Results) -> str:
     gains, cosines = [row["over_uniform"]["value"] for row in rows], [row["cosine"] for row in rows]
     above, clear = (sum((row["over_uniform"][part] or 0) > 0 for row in rows) for part in ("value", "low"))
     return (
-        f"{above} of {len(rows)} above uniform, {clear} of them clearly ({min(gains):+.3f} to {max(gains):+.3f}); "
-        f"cosine at least {min(cosines):.2f}"
+        f"{above} of {len(rows)} above uniform, {clear} of them clearly "
+        f"({signed(min(gains))} to {signed(max(gains))}); cosine at least {min(cosines):.2f}"
     )
 
 
@@ -78,7 +78,7 @@ def _audit(results: Results) -> str:
         max(row["bound"] for row in rows if row["canary"].startswith(name)) for name in ("natural", "largest")
     )
     unprotected = max(row["without_noise"] for row in rows)
-    return f"per patient: natural at most {natural:g}; largest at most {largest:g}; without noise {unprotected:.2f}"
+    return f"per patient: natural {natural:g}; largest gradient {largest:g}; without noise {unprotected:.2f}"
 
 
 def _starts(results: Results) -> str:
@@ -105,7 +105,7 @@ def _gap(results: Results) -> str:
 
 def _speed(results: Results) -> str:
     ratios = [case["ours"]["seconds"] / case["plain"]["seconds"] for case in results["cases"].values()]
-    return f"a step takes {geometric_mean(ratios):.2f} times a plain one ({min(ratios):.2f} to {max(ratios):.2f})"
+    return f"{geometric_mean(ratios):.2f} times for a step ({min(ratios):.2f} to {max(ratios):.2f})"
 
 
 def _architectures(results: Results) -> str:

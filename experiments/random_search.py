@@ -20,7 +20,7 @@ from mixmin.privacy.selection import choose_best, plan_selection
 from mixmin.runs.account import Account
 from mixmin.runs.folder import BACKBONE
 from mixmin.runs.run import Run
-from mixmin.tasks.images.tuning import label_losses
+from mixmin.tasks.images.tuning import brier_scores
 
 NUM_CANDIDATES = 12
 # From nearly one source to nearly all.
@@ -54,8 +54,10 @@ def _search(bench: Bench, num_candidates: int, run: Run) -> Figures:
     assert run_epsilon([*[choice] * len(sources.outputs), *account.plan.queries], delta) <= epsilon
     key, owners = SecretKey.insecure(config.seed), records.units()[1]
     best = [
-        choose_best(cells, owners, mechanism=mechanism, key=key.derive(f"choose {output}")).best
-        for output, cells in zip(sources.outputs, np.transpose(losses), strict=True)
+        choose_best(
+            cells, owners, what_if=what_if, mechanism=mechanism, key=key.derive(f"choose {output}")
+        ).best
+        for output, (cells, what_if) in zip(sources.outputs, np.transpose(losses, (1, 3, 2, 0)), strict=True)
     ]
     return dict(as_table(candidates[best, np.arange(len(best))], sources))
 
@@ -69,9 +71,9 @@ def _draw(sources: Sources, count: int, seed: int) -> Weights:
 
 
 def _losses(run: Run, records: Records[Any]) -> NDArray[np.float64]:
-    """[records, outputs of the mixture], under the run's backbone."""
+    """[outputs of the mixture, records, 2]: `Task.losses` under the run's backbone."""
     model = model_of(run, BACKBONE)
     if len(run.task.sources.outputs) == 1:
-        return run.task.losses(model, records)[:, None]
+        return run.task.losses(model, records)[None]
     columns = zip(run.task.apply(model, records).T, records.labels.T, strict=True)
-    return np.transpose([label_losses(p[:, None], y[:, None], exclusive=False) for p, y in columns])
+    return np.array([brier_scores(p[:, None], y[:, None], exclusive=False) for p, y in columns])

@@ -1,4 +1,4 @@
-"""Fill docs/results.md from the results files. A block there opens with <!-- NAME --> and ends with <!-- end -->."""
+"""Fill docs/results.md from the results files. A block there runs from <!-- NAME --> to <!-- end -->."""
 
 from __future__ import annotations
 

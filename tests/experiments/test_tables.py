@@ -1,0 +1,23 @@
+from experiments.claims import NOT_RUN
+from experiments.markdown import interval
+from experiments.tables import PAGE, filled, read_studies
+
+
+def test_the_page_holds_what_the_results_files_hold():
+    page = PAGE.read_text(encoding="utf-8")
+    assert filled(page, read_studies()) == page, "run `python -m experiments tables`"
+
+
+def test_no_reported_figure_is_from_a_quick_run():
+    assert not [name for name, results in read_studies().items() if results["quick"]]
+
+
+def test_a_figure_without_a_results_file_does_not_stay():
+    assert (
+        filled("a\n<!-- rare -->\n0.9\n<!-- end -->\nb", {})
+        == f"a\n<!-- rare -->\n{NOT_RUN}\n<!-- end -->\nb"
+    )
+
+
+def test_an_interval_never_shows_minus_zero():
+    assert interval({"value": -0.0001, "low": -0.0126, "high": 0.012}) == "+0.000 [−0.013, +0.012]"
