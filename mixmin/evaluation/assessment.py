@@ -20,7 +20,7 @@ from mixmin.privacy.plan import FINETUNE
 from mixmin.progress import log
 from mixmin.runs.account import Account
 from mixmin.runs.folder import BACKBONE, MODEL, SELECTION
-from mixmin.runs.inputs import changes, listed, settings
+from mixmin.runs.inputs import PRIVATE_DATA, changes, listed, settings
 from mixmin.runs.run import Run
 from mixmin.storage import digest_files, read_json
 from mixmin.tasks.protocol import Model
@@ -68,6 +68,7 @@ def assess(account: Account) -> Entries:
             for column in options.columns
         }
         others = {name: _read_external(run, name, spec) for name, spec in options.external.items()}
+        _warn_of_other_data(account)
         model = run.task.load(run.folder.release / MODEL)
         scored = _finite(score(run, model, records))
 
@@ -127,6 +128,12 @@ def _inputs(run: Run, records: Records[Any]) -> Entries:
 def score(run: Run, model: Model, records: Records[Any]) -> Scored:
     units, owners = records.units()
     return Scored(run.task.apply(model, records), records.labels, owners, len(units))
+
+
+def _warn_of_other_data(account: Account) -> None:
+    charge = account.paid_for(FINETUNE)
+    if charge and charge.inputs.get(PRIVATE_DATA) != account.run.private_data.records.digest():
+        log.warning("the private data has changed since finetune; if ids did, test units may have been seen")
 
 
 def _finite(scored: Scored) -> Scored:

@@ -7,13 +7,14 @@ from mixmin.evaluation.assessment import require_trained, score
 from mixmin.evaluation.bootstrap import CONFIDENCE
 from mixmin.evaluation.measure import Entries
 from mixmin.privacy.ledger import Charge
-from mixmin.privacy.plan import FINETUNE, LEARN_WEIGHTS, TEST_METRICS
+from mixmin.privacy.plan import FINETUNE, TEST_METRICS
 from mixmin.progress import log
-from mixmin.runs.account import PRODUCTS, Account
+from mixmin.runs.account import Account
 from mixmin.runs.card import release_card, release_statement, statement_of
 from mixmin.runs.folder import METRICS, MODEL, SELECTION
 from mixmin.runs.inputs import PRIVATE_DATA, PUBLIC_DATA, settings
 from mixmin.runs.stage import PrivateStage
+from mixmin.runs.upstream import charges_upstream
 from mixmin.runs.weights import mixture_weights
 from mixmin.storage import digest_files, read_json, write_json
 
@@ -65,20 +66,18 @@ def _charges_behind_the_model(account: Account) -> list[Charge]:
             f"{release} is a sweep's, and its statement covers all the candidates. Metrics can be released "
             "for a single run only"
         )
-    learned, finetuned = account.paid_for(LEARN_WEIGHTS), account.paid_for(FINETUNE)
-    if finetuned is None or (learned is None and PRODUCTS[LEARN_WEIGHTS].is_in(release)):
-        raise PrivacyRefusal(
-            f"the ledger {account.ledger.path} has no charge for the model or the weights in {release}, so "
-            "their guarantee cannot be stated; `mixmin run` puts back what was edited"
-        )
-    charges = [learned, finetuned] if learned else [finetuned]
-    # The hash keeps its partitions apart whatever the files hold. A fixed set was checked only against these.
-    if run.config.private.test and any(
-        charge.inputs.get(PRIVATE_DATA) != run.private_data.records.digest() for charge in charges
-    ):
-        raise PrivacyRefusal(
-            "the weights or the model came from other records than the private data now holds, or from "
-            "--scores, so nothing shows that private.test shares no unit with them. Put the data back, or "
-            "run all stages again"
-        )
+    finetuned = account.paid_for(FINETUNE)
+    if finetuned is None:
+        raise PrivacyRefusal(f"the ledger {account.ledger.path} has no charge for {release / MODEL}")
+    charges = [*charges_upstream(account), finetuned]
+    # Only for the records that were trained on is it known that no test unit is among them: a fixed test set
+    # was checked against those, and under a respelt id a unit hashes anew. `charges_upstream` has looked for
+    # respelt ids in the weights' own partition.
+    for charge in charges:
+        looked_at = not run.config.private.test and charge.queries[0].partition == "weights"
+        if not looked_at and charge.inputs.get(PRIVATE_DATA) != run.private_data.records.digest():
+            raise PrivacyRefusal(
+                f"{charge.stage} read other records than the private data now holds, so nothing shows that "
+                "the test set shares no unit with them. Put the data back, or run all stages again"
+            )
     return charges

@@ -127,11 +127,20 @@ def test_what_is_released_follows_from_the_noisy_sums_alone(trained, monkeypatch
     monkeypatch.setattr(GaussianMechanism, "add_noise", fixed)
     evaluate(releasing(trained))
     first = read(trained, "metrics.json")
-    write_patients(trained.parent / "private.parquet", 300, seed=5)
-    with pytest.raises(PrivacyRefusal, match="changed: the test records"):
-        evaluate(releasing(trained))
+    monkeypatch.setattr(release, "score", lambda *_: cohort(np.random.default_rng(0), 9, (1, 2)))
     evaluate(releasing(trained), rerun=True)
     assert read(trained, "metrics.json") == first
+
+
+def test_respelt_ids_could_put_a_trained_on_unit_in_the_test_partition(trained, caplog):
+    write_patients(trained.parent / "private.parquet", 600, prefix="patient-0")
+    with pytest.raises(PrivacyRefusal, match="other ids"):
+        evaluate(releasing(trained), rerun=True)
+    assert "has changed since finetune" in caplog.text
+    write_patients(trained.parent / "private.parquet", 600, seed=5)
+    with pytest.raises(PrivacyRefusal, match="finetune read other records"):
+        evaluate(releasing(trained), rerun=True)
+    assert "test_metrics" not in stages(trained)
 
 
 def test_the_mechanism_is_charged_first_and_reads_only_test_units(trained, monkeypatch):
@@ -181,6 +190,10 @@ def test_a_fixed_test_set_adds_up_in_the_ledger_and_must_be_apart_from_what_was_
         assert stated["epsilon_spent"] <= stated["epsilon"] == 1
         totals.append(stated["all_runs"]["epsilon"])
     assert totals[0] <= 1 < 1.3 < totals[1] < totals[2] - 0.2
+
+    write_patients(folder / "later.parquet", 90, seed=2, prefix="later-")
+    with pytest.raises(PrivacyRefusal, match="changed: the test records"):
+        evaluate(config)
 
     # The two sets are still disjoint, but the patients who were trained on are now the test set.
     write_patients(folder / "later.parquet", 100, seed=2)
