@@ -76,7 +76,8 @@ def main(argv: list[str]) -> None:
 
 
 def _starts(bench: Bench, base: Config, *, quick: bool) -> Iterator[tuple[str, Changes]]:
-    yield "random", random_start(bench, TINY_MODEL if quick else Model(name="resnet18", image_size=_PIXELS))
+    untrained = TINY_MODEL if quick else Model(name="resnet18", image_size=_PIXELS)
+    yield "random", random_start(bench, base, untrained)
     if not quick:
         base = varied(base, {"model.image_size": _PIXELS})
     yield "imagenet", {"model": base.model.model_dump()}

@@ -10,9 +10,6 @@ from experiments.results import study_parser
 from mixmin import load_config
 from mixmin.config.schema import Config, Model
 from mixmin.errors import InputError
-from mixmin.models.families import save_classifier, start_classifier
-from mixmin.storage import cached, digest
-from mixmin.training import plain
 
 CONFIGS = Path(__file__).parent / "configs"
 PRIVATE, PUBLIC, KERMANY = "nih_private.parquet", "nih_public.parquet", "kermany.parquet"
@@ -40,7 +37,7 @@ def xray_config(options: argparse.Namespace, bench: Bench) -> Config:
     if missing := [name for name in paths.values() if not (folder / name).is_file()]:
         raise InputError(f"--xrays: {folder} has no {missing[0]}")
     config = load_config(CONFIGS / "nih.yaml", {key: folder / name for key, name in paths.items()})
-    return varied(config, FEW_STEPS, random_start(bench, TINY_MODEL)) if options.quick else config
+    return varied(config, FEW_STEPS, random_start(bench, config, TINY_MODEL)) if options.quick else config
 
 
 def only_nih(config: Config) -> Changes:
@@ -51,15 +48,12 @@ def only(finding: str) -> Changes:
     return {"task": "binary", "private.classes": [finding]}
 
 
-def random_start(bench: Bench, model: Model) -> Changes:
-    """Untrained weights in a folder, so that they are the same for every seed and are encoded with once."""
-
-    def save(folder: Path) -> None:
-        with plain.seeded(0):
-            save_classifier(start_classifier(model, ("any",)), folder, "binary", ("any",))
-
-    folder = cached(bench.folder / "starts" / digest(model.model_dump_json()), save)
-    return starting_from(folder, model.image_size)
+def random_start(bench: Bench, config: Config, model: Model) -> Changes:
+    """Untrained weights in a folder, so that they are the same for every seed and encode each image once."""
+    untrained = {"model": model.model_dump(), "mixture.method": "uniform", "pretrain.steps": 0}
+    # A start with other classes gets a new head, as a published one does.
+    with bench.open(varied(config, untrained, only("any"), seeded(0))) as run:
+        return starting_from(bench.pretrain(run), model.image_size)
 
 
 def starting_from(name: str | Path, image_size: int | None) -> Changes:

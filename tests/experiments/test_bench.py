@@ -25,7 +25,7 @@ def bench(tmp_path):
 @pytest.fixture
 def frozen(tmp_path, bench):
     config = configure(write_run(tmp_path), pretrain__method="head", finetune__sample_rate=1)
-    return varied(config, random_start(bench, TINY_MODEL), {"proxies": {"kind": "probe"}}, seeded(0))
+    return varied(config, random_start(bench, config, TINY_MODEL), {"proxies": {"kind": "probe"}}, seeded(0))
 
 
 def outputs(run):
