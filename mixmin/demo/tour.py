@@ -12,6 +12,7 @@ from mixmin.evaluate import evaluate
 from mixmin.pipeline import run
 from mixmin.privacy.statement import membership_risk
 from mixmin.progress import log
+from mixmin.report import report
 from mixmin.runs.folder import STATEMENT, WEIGHTS
 from mixmin.storage import read_json, remove
 
@@ -37,7 +38,9 @@ def tour(folder: Path) -> None:
     print(membership_risk(stated["epsilon"], stated["delta"]))
     print("\nOn held-out records, at the same ε")
     print_table(("Mixture", "Macro AUROC"), [(name, f"{found['macro_auroc']:.3f}") for name, found in scores])
-    print(f"\nSafe to publish: {release}\nThe config: {file}")
+    print(
+        f"\nSafe to publish: {release}\nThe config:      {file}\nThe report:      {report([learned, uniform])}"
+    )
 
 
 def _clear(folder: Path) -> None:

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from mixmin.config.data import Data
 from mixmin.config.schema import Compute, Config
-from mixmin.data.image_records import Images, image_column, read_images
+from mixmin.data.image_records import Images, read_images
 from mixmin.data.readers import read_rows
 from mixmin.models.classifier import Classifier
 from mixmin.models.families import load_classifier
@@ -52,7 +52,7 @@ def predict_files(
         # New files may be private too, so nothing of them is kept.
         with TemporaryDirectory() as scratch:
             spec = _reading(Path(path).absolute(), config, Path(scratch))
-            records = read_images(spec, model.form.shape, Path(scratch), labels=None)
+            records = read_images(spec, model.form.shape, Path(scratch), labels=None, keep=["file"])
             chances = probabilities(
                 model,
                 records,
@@ -60,20 +60,18 @@ def predict_files(
                 ranks=ranks,
                 batch_size=batch_size,
             )
-            for row, values in zip(
-                read_rows(spec, [image_column(spec)], Path(scratch)), chances, strict=True
-            ):
-                yield {"input": row.place, **dict(zip(description["classes"], values.tolist(), strict=True))}
+            for file, values in zip(records.attributes["file"], chances, strict=True):
+                yield {"input": file, **dict(zip(description["classes"], values.tolist(), strict=True))}
 
 
 def _reading(path: Path, config: Config | None, cache: Path) -> Data:
     """A table is read like the private one where it has that one's image column."""
-    plain = Data(path=str(path))
+    plain = Data(path=str(path), skip_unreadable=bool(config and config.private.skip_unreadable))
     if config is None or config.private.input is None:
         return plain
     columns = {name.strip().casefold() for name in next(read_rows(plain, [], cache)).cells}
     return (
-        Data(path=str(path), input=config.private.input)
+        plain.model_copy(update={"input": config.private.input})
         if config.private.input.casefold() in columns
         else plain
     )

@@ -1,0 +1,22 @@
+"""`make demo` runs the demo itself."""
+
+import pyarrow.parquet as pq
+
+from mixmin import load_config
+from mixmin.cli import main
+from mixmin.demo.digits import write_digits
+
+
+def test_no_source_is_a_target_and_no_image_is_on_both_sides(tmp_path):
+    config = load_config(write_digits(tmp_path))
+    public, private = (
+        pq.read_table(tmp_path / f"{name}.parquet").to_pydict() for name in ("public", "private")
+    )
+    assert not set(public["labels"]) & set(config.private.classes)
+    assert not set(public["image"]) & set(private["image"])
+
+
+def test_the_demo_deletes_nothing_of_anyone_elses(tmp_path):
+    (tmp_path / "learned").write_text("mine")
+    assert main(["demo", "--output", str(tmp_path)]) == 2
+    assert (tmp_path / "learned").exists()

@@ -1,0 +1,111 @@
+"""The manual's commands, configs, code and links, and the shipped configs."""
+
+import argparse
+import re
+import shlex
+from pathlib import Path
+
+import pytest
+import yaml
+
+import audit.cli
+import experiments.__main__
+import mixmin.cli
+from mixmin import load_config
+from mixmin.commands import options
+from mixmin.config.reference import as_markdown
+from tests.tiny import write_run
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def blocks(language):
+    pattern = re.compile(rf"```{language}\n(.*?)```", re.DOTALL)
+    return [(page.name, block) for page in PAGES for block in pattern.findall(page.read_text())]
+
+
+def commands():
+    lines = [line for _, block in blocks("sh") for line in block.replace("\\\n", " ").splitlines()]
+    ours = r"(?:\S*/)?(mixmin(?:-audit)?|python -m (?:mixmin\S*|audit|experiments)) (.*)"
+    return [found.groups() for line in lines if (found := re.fullmatch(ours, line.strip()))]
+
+
+class Parsed(Exception):
+    pass
+
+
+@pytest.mark.parametrize(("program", "arguments"), commands())
+def test_a_command_is_understood(program, arguments, tmp_path, monkeypatch):
+    """Each is stopped once its options have been parsed, and its overrides are tried on a real config."""
+    parse, with_overrides, overrides = argparse.ArgumentParser.parse_args, options.parse_yaml, []
+    words = shlex.split(arguments, comments=True)
+
+    def parse_and_stop(parser, argv=None):
+        found = parse(parser, argv)
+        chooses_only = (
+            list(argv or ()) == words[:1]
+            and len(vars(found)) == 1
+            and not program.startswith("python -m mixmin.")
+        )
+        if chooses_only:
+            return found
+        raise Parsed
+
+    monkeypatch.setattr(argparse.ArgumentParser, "parse_args", parse_and_stop)
+    monkeypatch.setattr(
+        options, "parse_yaml", lambda value, flag: overrides.append((flag[2:], with_overrides(value, flag)))
+    )
+    if program.startswith("python -m mixmin."):
+        program, words = "mixmin", [program.rpartition(".")[2], *words]
+    monkeypatch.setattr("sys.argv", [program, *words])
+    module = (
+        audit.cli if "audit" in program else experiments.__main__ if "experiments" in program else mixmin.cli
+    )
+    with pytest.raises(Parsed):
+        module.main()
+    assert load_config(write_run(tmp_path), dict(overrides)) if overrides else words
+
+
+@pytest.mark.parametrize(
+    "file", sorted((ROOT / "experiments/configs").glob("*.yaml")), ids=lambda file: file.name
+)
+def test_a_shipped_config_is_valid(file):
+    assert load_config(file).privacy.epsilon > 0
+
+
+@pytest.mark.parametrize(("page", "block"), [pair for pair in blocks("yaml") if "grid.yaml" not in pair[1]])
+def test_an_example_holds_only_known_keys(page, block, tmp_path):
+    """Examples are parts of a config, so keys may be missing, and nothing else may be wrong."""
+    (tmp_path / "part.yaml").write_text(block)
+    assert isinstance(yaml.safe_load(block), dict)
+    try:
+        load_config(tmp_path / "part.yaml")
+    except mixmin.InputError as error:
+        complaints = str(error).splitlines()
+    else:
+        complaints = []
+    assert [line for line in complaints if not line.endswith("is required")] == []
+
+
+def test_the_python_example_runs(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(write_run(tmp_path).parent)
+    exec(next(block for page, block in blocks("python") if page == "runs.md"), {})
+    assert 0 < float(capsys.readouterr().out) <= 1
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    prose = re.sub(r"```.*?```|`[^`\n]*`", "", page.read_text(), flags=re.DOTALL)
+    for target, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", prose):
+        linked = page.parent / target if target else page
+        assert linked.exists(), target
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", linked.read_text(), re.MULTILINE)
+            assert anchor in [
+                re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings
+            ]
+
+
+def test_the_config_reference_is_current():
+    assert (ROOT / "docs/config.md").read_text().endswith(as_markdown())
