@@ -37,7 +37,8 @@ def main(argv: Sequence[str]) -> None:
         figures[name] = [_measure(write, size, size // _RECORDS_PER_UNIT[name]) for size in sizes]
         for row in figures[name]:
             print(
-                f"{row['records']:>8,} {name}: {row['seconds']:6.1f} s, {row['peak_megabytes']:,} MB at the peak"
+                f"{row['records']:>8,} {name}: {row['seconds']:6.1f} s, {row['peak_megabytes']:,} MB at "
+                "the peak"
             )
     write_results("scale", options, figures)
 

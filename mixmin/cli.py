@@ -1,4 +1,7 @@
-"""The `mixmin` command. Each subcommand lives in `mixmin.commands`, and imports what is slow only when it runs."""
+"""The `mixmin` command.
+
+Each subcommand lives in `mixmin.commands`, and imports what is slow only when it runs.
+"""
 
 from __future__ import annotations
 
@@ -31,7 +34,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     arguments = list(sys.argv[1:] if argv is None else argv)
     parser = argparse.ArgumentParser(
         prog="mixmin",
-        description="Learn privately which public data to pretrain on, then finetune with differential privacy.",
+        description="Learn privately which public data to pretrain on, then finetune with DP.",
         epilog="commands:\n"
         + "\n".join(f"  {name:<15}{summary}" for name, summary in COMMANDS.items())
         + "\n\nexit status: 0 success, 2 bad input, 3 a refusal on privacy grounds",

@@ -27,7 +27,7 @@ def pretrain(config: ConfigLike, *, rerun: bool = False) -> Path:
 
     Args:
         config: a `Config`, or the path of its file.
-        rerun: train again in any case, even though a model that was paid for is built on the present backbone.
+        rerun: train again in any case, even if a model that was paid for rests on the present backbone.
     """
     with open_run(config) as run:
         run.folder.require_no_winner()
@@ -83,7 +83,7 @@ def _bring_back(run: Run) -> bool:
 def _keep_what_was_paid_for(run: Run, changed: list[str]) -> None:
     if (run.folder.release / MODEL).exists() or (run.folder.checkpoints / FINETUNE).exists():
         raise Outdated(
-            f"since pretrain ran, this has changed: {listed(changed)}. Finetuning on the present backbone has been "
-            "paid for. Put it back, or add --rerun: pretrain is free, but finetune must then run again, for a new "
-            f"charge of up to ε = {run.config.privacy.epsilon:g}."
+            f"since pretrain ran, this has changed: {listed(changed)}. Finetuning on the present backbone "
+            "has been paid for. Put it back, or add --rerun: pretrain is free, but finetune must then "
+            f"run again, for a new charge of up to ε = {run.config.privacy.epsilon:g}."
         )

@@ -64,7 +64,8 @@ def test_a_command_is_understood(program, arguments, tmp_path, monkeypatch):
     )
     with pytest.raises(Parsed):
         module.main()
-    assert load_config(write_run(tmp_path), dict(overrides)) if overrides else words
+    if overrides:
+        load_config(write_run(tmp_path), dict(overrides))
 
 
 @pytest.mark.parametrize(

@@ -18,13 +18,17 @@ def perceptron(num_classes, in_chans, size, hidden=32):
 
 
 class ClassMeans:
-    """Scores an image by how far it lies towards the mean of a label's positives. mixmin calibrates the scores."""
+    """Scores an image by how far it lies towards the mean of a label's positives. mixmin calibrates the
+    scores."""
 
     def __init__(self, num_labels):
         self.num_labels = num_labels
 
     def fit(self, inputs, labels):
-        """`inputs[rows]` gives pixels from 0 to 255. `labels` is [records, labels] of 1, 0, or -1 for unknown."""
+        """`inputs[rows]` gives pixels from 0 to 255.
+
+        `labels` is [records, labels] of 1, 0, or -1 for unknown.
+        """
         pixels = inputs[np.arange(len(inputs))].reshape(len(inputs), -1) / 255
         positive, negative = (
             (labels == value) / np.maximum((labels == value).sum(axis=0), 1) for value in (1, 0)

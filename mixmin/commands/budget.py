@@ -37,7 +37,8 @@ def main(parser: argparse.ArgumentParser, argv: Sequence[str]) -> None:
         else:
             cap = "" if total.lifetime_epsilon is None else f", of a lifetime ε of {total.lifetime_epsilon:g}"
             print(
-                f"\n{name}: ε = {round_up(total.epsilon):g} at δ = {total.delta:g} for the worst-off unit{cap}"
+                f"\n{name}: ε = {round_up(total.epsilon):g} at δ = {total.delta:g} for the worst-off "
+                f"unit{cap}"
             )
         rows = [
             (

@@ -47,7 +47,8 @@ def preflight(config: Config) -> None:
             _print_total(run, plan)
         print("", *advice_in_words(config, sources, task.likelihood), sep="\n")
         print(
-            f"\nThese parameters have no fast clipping rule, so each unit takes a pass of its own: {_some(slow)}"
+            "\nThese parameters have no fast clipping rule, so each unit takes a pass of its own: "
+            f"{_some(slow)}"
             if slow
             else "\nEvery trained parameter has a fast clipping rule."
         )
@@ -107,7 +108,8 @@ def _print_total(run: Run, plan: Plan) -> None:
     queries = [query for stage, own in plan.stages.items() if stage not in charged for query in own]
     total = ledger.quote(terms, plan_name(run.config), queries)
     print(
-        f"After it, all runs on {terms.data_set!r} will total ε = {round_up(total.epsilon):g} at δ = {total.delta:g}."
+        f"After it, all runs on {terms.data_set!r} will total ε = {round_up(total.epsilon):g} at δ = "
+        f"{total.delta:g}."
     )
 
 

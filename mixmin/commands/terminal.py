@@ -15,7 +15,8 @@ _GO_ON = "Run the same command again to go on; a stage that was charged resumes 
 
 
 def exit_status(command: Callable[[], int | None]) -> int:
-    """Run `command` with progress on stderr, and turn what users can mend into a message without a traceback."""
+    """Run `command` with progress on stderr, and turn what users can mend into a message without a
+    traceback."""
     log, handler = logging.getLogger("mixmin"), logging.StreamHandler()
     handler.setFormatter(_Formatter())
     level, propagate = log.level, log.propagate

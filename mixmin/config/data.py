@@ -29,7 +29,8 @@ class Data(Section):
     uncertain: Literal["unknown", "negative", "positive"] = "unknown"
     """What -1 means in a 0/1 column. Unknown labels are masked."""
     blank: Literal["unknown", "negative"] | None = None
-    """What an empty label cell means. Left out, unknown; an empty list of names is all negative, unless multiclass."""
+    """What an empty label cell means. Left out, unknown; an empty list of names is all negative, unless
+    multiclass."""
     image_root: Path | None = None
     """The folder that image file names start from. Left out, the table's folder."""
     dicom_tag: Text | None = None

@@ -36,7 +36,8 @@ class Privacy(Section):
     delta: Fraction
     """The δ of this run. Keep it well below 1 / the number of units."""
     composition: Literal["parallel", "sequential"] = "parallel"
-    """`parallel` gives the two private stages disjoint units; `sequential` gives both all units and shares the budget."""
+    """`parallel` gives the two private stages disjoint units; `sequential` gives both all units and
+    shares the budget."""
     ledger: Path | None = None
     """The ledger's file, which a team shares. Left out, $MIXMIN_LEDGER or a file in your state folder."""
     lifetime_epsilon: Epsilon | None = None
@@ -60,32 +61,39 @@ class Mixture(Section):
     method: Literal["learned", "uniform", "natural", "fixed"] = "learned"
     """`learned` from private data, `uniform`, `natural` (in proportion to size), or `fixed` at the prior."""
     prior: Literal["uniform", "by_name"] | WeightTable = "uniform"
-    """Where learning starts: `uniform`, `by_name` (favour a class's namesakes), or weights by source, or by class and source."""
+    """Where learning starts: `uniform`, `by_name` (favour a class's namesakes), or weights by source, or
+    by class and source."""
     rule: Literal["adaptive", "published"] = "adaptive"
-    """The learner's steps: `adaptive` follows the noise level; `published` is plain clipped DP-SGD, for comparison."""
+    """The learner's steps: `adaptive` follows the noise level; `published` is plain clipped DP-SGD, for
+    comparison."""
     input_shift: bool = False
     """Judge a source also by how like the private images its own are, and not by its labels alone."""
     max_repeats: Positive | None = None
     """Pretraining passes over no set of public records more often than this."""
     clusters: Annotated[int, Field(ge=2, le=10_000)] | None = None
-    """Cut all public text into chunks and group them into this many clusters, which replace the sets as sources."""
+    """Cut all public text into chunks and group them into this many clusters, which replace the sets as
+    sources."""
     chunk_size: Annotated[int, Field(ge=2, le=65_536)] | None = None
     """The tokens in a chunk that is clustered. Left out, `model.max_length`."""
 
 
 class Model(Section):
     name: Text
-    """A timm or transformers model, its folder, `resnet9`, `resnet9_3d`, a text architecture (`gpt2`), or `module:factory`."""
+    """A timm or transformers model, its folder, `resnet9`, `resnet9_3d`, a text architecture (`gpt2`), or
+    `module:factory`."""
     pretrained: bool | None = None
-    """Start from the named model's weights. Left out, true for a folder, a Hub id or a timm name with a tag."""
+    """Start from the named model's weights. Left out, true for a folder, a Hub id or a timm name with a
+    tag."""
     image_size: Annotated[int, Field(ge=1, le=4096)] | None = None
     """Images are resized to this many pixels a side. Left out, the model's own size, or 64 if it has none."""
     max_length: Annotated[int, Field(ge=2, le=1_048_576)] = 128
     """Text is cut into windows of this many tokens."""
     vocab_size: Annotated[int, Field(ge=257, le=1_048_576)] | None = None
-    """Train a tokenizer of this size on the public text. Left out, the model's own, or 8,192 for an architecture."""
+    """Train a tokenizer of this size on the public text. Left out, the model's own, or 8,192 for an
+    architecture."""
     args: Arguments = Field(default={})
-    """Arguments for the model's constructor, such as `{in_chans: 1}`, or a language model's config: `{n_layer: 2}`."""
+    """Arguments for the model's constructor, such as `{in_chans: 1}`, or a language model's config:
+    `{n_layer: 2}`."""
 
     @field_validator("args")
     @classmethod
@@ -107,11 +115,13 @@ class Model(Section):
 
 class Proxies(Section):
     kind: Text | None = None
-    """`probe`, `network` or `module:factory`. Left out, `probe` for a pretrained model and otherwise `network`. For text, `ngram` (the default) or `transformer`."""
+    """`probe`, `network` or `module:factory`. Left out, `probe` for a pretrained model and otherwise
+    `network`. For text, `ngram` (the default) or `transformer`."""
     steps: Count = 300
     """Training steps of a trained proxy."""
     args: Arguments = Field(default={})
-    """Arguments for the proxy: `{width: 16}` for `network`, `{order: 2}` for `ngram`, `{n_embd: 64}` for `transformer`, or those of your factory."""
+    """Arguments for the proxy: `{width: 16}` for `network`, `{order: 2}` for `ngram`, `{n_embd: 64}` for
+    `transformer`, or those of your factory."""
 
 
 class Pretrain(Section):
@@ -131,13 +141,15 @@ class Pretrain(Section):
 
 class Finetune(Section):
     method: Literal["full", "head", "lora"] | None = None
-    """Train all parameters, only the head (on cached features), or low-rank adapters. Left out, `head` for images and `full` for text."""
+    """Train all parameters, only the head (on cached features), or low-rank adapters. Left out, `head`
+    for images and `full` for text."""
     steps: Count = 50
     """DP-SGD steps."""
     sample_rate: Annotated[float, Field(gt=0, le=1)] = 0.25
     """The chance that a unit is in a step's batch."""
     learning_rate: Positive | None = None
-    """The step size. Left out, it follows from the noise and from how much noise the model bears on public data."""
+    """The step size. Left out, it follows from the noise and from how much noise the model bears on
+    public data."""
     optimizer: Optimizer = "adam"
     """`adam`, or `sgd` with momentum."""
     clip_norm: Positive = 1.0
@@ -145,13 +157,15 @@ class Finetune(Section):
     averaging: Annotated[float, Field(ge=0, le=1)] = 0.5
     """The released weights are the mean over this last share of the steps."""
     class_weights: Literal["none", "public"] | dict[str, Positive] = "none"
-    """The weight of each class's positives in the loss: `none`, `public` (from the mixture's rates), or by class."""
+    """The weight of each class's positives in the loss: `none`, `public` (from the mixture's rates), or
+    by class."""
     augmentation: Augmentation = "none"
     """As in `pretrain`. With one, `head` cannot use cached features."""
     augmentations: Count = 1
     """Augmented copies of each record, averaged before clipping."""
     max_records_per_unit: Count | None = None
-    """A step draws at most this many of a unit's records. It saves time and leaves the guarantee as it is. For text it counts windows, and is 4 if left out."""
+    """A step draws at most this many of a unit's records. It saves time and leaves the guarantee as it
+    is. For text it counts windows, and is 4 if left out."""
     head_learning_rate: Positive | None = None
     """A step size for the head alone, under `full` or `lora`."""
     head_clip_share: Fraction | None = None
@@ -176,7 +190,8 @@ class Compute(Section):
     precision: Literal["auto", "fp32", "bf16"] = "auto"
     """`bf16` autocasts training; norms, sums and noise stay in fp32. `auto` takes it on GPUs that have it."""
     physical_batch_size: Count = 32
-    """Records on a device at once in private training and scoring. It changes memory and speed, not the result."""
+    """Records on a device at once in private training and scoring. It changes memory and speed, not the
+    result."""
     cache: Path | None = None
     """Where public images, features and proxies are kept. Left out, $MIXMIN_CACHE or your cache folder."""
 

@@ -16,10 +16,15 @@ TARGETS = {"looped": (0, 6, 8), "straight": (1, 7)}
 
 _NUM_PUBLIC = 600
 _CONFIG = """\
-# The private labels say whether a digit is looped (0, 6, 8) or straight (1, 7). The public ones name the digit.
+# Private labels say whether a digit is looped (0, 6, 8) or straight (1, 7). Public ones name the digit.
 task: multilabel
 output: learned
-private: {name: digits-demo, path: private.parquet, classes: [looped, straight], blank: negative, num_units: 1200}
+private:
+  name: digits-demo
+  path: private.parquet
+  classes: [looped, straight]
+  blank: negative
+  num_units: 1200
 public:
   digit: {path: public.parquet, split_by: labels}
 privacy: {epsilon: 1, delta: 1e-5, ledger: ledger.sqlite}

@@ -39,7 +39,8 @@ def tour(folder: Path) -> None:
     print("\nOn held-out records, at the same ε")
     print_table(("Mixture", "Macro AUROC"), [(name, f"{found['macro_auroc']:.3f}") for name, found in scores])
     print(
-        f"\nSafe to publish: {release}\nThe config:      {file}\nThe report:      {report([learned, uniform])}"
+        f"\nSafe to publish: {release}\nThe config:      {file}\nThe report:      "
+        f"{report([learned, uniform])}"
     )
 
 

@@ -88,7 +88,8 @@ class Classifier(nn.Module):
                 logits = self(pixels)
         except (RuntimeError, ValueError, AssertionError, AttributeError) as error:
             raise InputError(
-                f"model: it cannot take images of shape {list(self.form.shape)} ({error}); see model.image_size"
+                f"model: it cannot take images of shape {list(self.form.shape)} ({error}); see "
+                "model.image_size"
             ) from error
         if not calls or logits.ndim != 2:
             raise InputError("model: it must have parameters, and give [records, classes] logits")

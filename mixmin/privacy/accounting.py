@@ -95,7 +95,10 @@ def calibrate(
 
 
 def _just_below_zero(falling: Callable[[float], float], point: float) -> float:
-    """A point at which `falling` was seen to be at most 0, and nearly 0. Secant steps, kept inside a bracket."""
+    """A point at which `falling` was seen to be at most 0, and nearly 0.
+
+    Secant steps, kept inside a bracket.
+    """
     low, high, slope, value = -math.inf, math.inf, -1.1, falling(point)
     while True:
         low, high = (point, high) if value > 0 else (low, point)
@@ -110,7 +113,10 @@ def _just_below_zero(falling: Callable[[float], float], point: float) -> float:
 def renyi_divergence(
     mechanisms: Iterable[GaussianMechanism], orders: tuple[float, ...] = RDP_ORDERS
 ) -> NDArray[np.float64]:
-    """Rényi DP at each order. At an order fixed beforehand these add up, however the mechanisms are chosen."""
+    """Rényi DP at each order.
+
+    At an order fixed beforehand these add up, however the mechanisms are chosen.
+    """
     total = np.zeros(len(orders))
     for mechanism in mechanisms:
         total += _renyi_divergence(mechanism, orders)

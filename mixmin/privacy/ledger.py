@@ -118,7 +118,10 @@ class Ledger:
             return Total(epsilon, row["lifetime_delta"], row["lifetime_epsilon"])
 
     def quote(self, terms: Terms, plan: str, queries: Sequence[Query]) -> Total:
-        """The total that `queries` would bring about, or the refusal that they would meet. Records nothing."""
+        """The total that `queries` would bring about, or the refusal that they would meet.
+
+        Records nothing.
+        """
         return self.quote_in_turn(terms, [(plan, queries)])
 
     def quote_in_turn(self, terms: Terms, runs: Sequence[Planned]) -> Total:
@@ -210,12 +213,13 @@ class Ledger:
                 database.commit()
         except (sqlite3.Error, json.JSONDecodeError) as error:
             raise PrivacyRefusal(
-                f"the ledger {self.path} cannot be used ({error}). It has not been changed or reset; if it is "
-                "damaged, restore it from a backup"
+                f"the ledger {self.path} cannot be used ({error}). It has not been changed or reset; if "
+                "it is damaged, restore it from a backup"
             ) from error
 
     def _create(self) -> None:
-        """The file appears whole, so that an empty one is a damaged ledger and is never taken for a new one."""
+        """The file appears whole, so that an empty one is a damaged ledger and is never taken for a new
+        one."""
         self.path.parent.mkdir(parents=True, exist_ok=True)
         with NamedTemporaryFile(dir=self.path.parent, prefix=f".{self.path.name}.") as new:
             with closing(sqlite3.connect(new.name)) as database:
@@ -245,8 +249,8 @@ def _admit(database: sqlite3.Connection, terms: Terms, runs: Sequence[Planned]) 
     pinned = _register(database, terms.data_set)
     if pinned["unit"] is not None and pinned["unit"].casefold() != terms.unit.casefold():
         raise PrivacyRefusal(
-            f"the ledger protects {terms.data_set!r} by the unit {pinned['unit']!r}, and this run's private.unit "
-            f"is {terms.unit!r}; guarantees for different units cannot be added up"
+            f"the ledger protects {terms.data_set!r} by the unit {pinned['unit']!r}, and this run's "
+            f"private.unit is {terms.unit!r}; guarantees for different units cannot be added up"
         )
     if pinned["test_share"] not in (None, terms.test_share):
         raise PrivacyRefusal(

@@ -43,9 +43,9 @@ def total_epsilon(
 ) -> float:
     """The ε of the worst-off unit. A plan's queries were fixed together.
 
-    A unit's first plan gets the tight bound for as long as it is the only one. Whoever has seen part of it could
-    either finish it or turn to another, and two rules that each hold do not cover the choice between them. So
-    under a cap, what is `planned` of the first plan counts towards the Rényi sum, which then covers both.
+    A unit's first plan gets the tight bound for as long as it is the only one. Whoever has seen part of it
+    could either finish it or turn to another, and two rules that each hold do not cover the choice between
+    them. So under a cap, what is `planned` of the first plan counts towards the Rényi sum, which covers both.
     """
     total = 0.0
     for position in worst_case_positions(query for _, query in charges):

@@ -108,7 +108,8 @@ def with_test_metrics(plan: Plan, epsilon: float, delta: float) -> Plan:
 
 
 def worst_case_positions(queries: Iterable[Query]) -> list[float]:
-    """The hash values to try in search of the worst-off unit: a set of queries grows only where one starts."""
+    """The hash values to try in search of the worst-off unit: a set of queries grows only where one
+    starts."""
     return sorted({query.interval.low for query in queries})
 
 

@@ -14,22 +14,23 @@ ACCOUNTANT = (
     "Gaussian DP in closed form for full batches; otherwise the lesser of Opacus's PRV and RDP bounds"
 )
 NOT_COVERED = (
-    "Choices that people made after looking at private data or at test metrics, such as settings or which run "
-    "to publish.",
+    "Choices that people made after looking at private data or at test metrics, such as settings or "
+    "which run to publish.",
     "Whether the data passed validation: a malformed record stops a run, and its operator sees that.",
     "People who appear in another unit's records, or under more than one id.",
     "Private records that are also in a public source or in the base model's training data.",
     "Floating-point effects: the proof is for real numbers, and the noise is drawn in floating point.",
 )
 _PARTITIONS = (
-    "Units are placed in partitions by a keyed hash of their id. `weights`, `finetune` and `test` share no unit; "
-    "`train` is the first two together and `all` is every unit. A unit pays only for the mechanisms that read "
-    "its partition. `learn_weights` is listed as one step, and takes several smaller ones of exactly that total."
+    "Units are placed in partitions by a keyed hash of their id. `weights`, `finetune` and `test` share "
+    "no unit; `train` is the first two together and `all` is every unit. A unit pays only for the "
+    "mechanisms that read its partition. `learn_weights` is listed as one step, and takes several "
+    "smaller ones of exactly that total."
 )
 _SELECTION = (
-    "The model is the best of {} candidates. Which one was published depends on all of them, so this ε covers the "
-    "mechanisms of every candidate and `select`, which compared them on the `validation` partition. That shares "
-    "no unit with `train` or `test`."
+    "The model is the best of {} candidates. Which one was published depends on all of them, so this ε "
+    "covers the mechanisms of every candidate and `select`, which compared them on the `validation` "
+    "partition. That shares no unit with `train` or `test`."
 )
 
 
@@ -56,8 +57,8 @@ class Inherited:
         if self.same_data:
             return f"{start}, from the same data. That is added into the figures above."
         return (
-            f"{start} of its own private data. That guarantee still holds, and for someone who is in both sets of "
-            "data, the two ε add up, as do the two δ."
+            f"{start} of its own private data. That guarantee still holds, and for someone who is in both "
+            "sets of data, the two ε add up, as do the two δ."
         )
 
 
@@ -74,6 +75,8 @@ class Statement:
     inherited: tuple[Inherited, ...] = ()
     num_candidates: int = 1
     """Among how many models a mechanism chose this one. `queries` are those of them all."""
+    selection: str | None = None
+    """The digest of that mechanism's output, by which a ledger knows the winner."""
 
     @property
     def neighbours(self) -> str:
@@ -83,7 +86,8 @@ class Statement:
 
     @property
     def whole(self) -> tuple[float, float]:
-        """The ε and δ of the release: this run's, and those of its starts that were trained on the same data."""
+        """The ε and δ of the release: this run's, and those of its starts that were trained on the same
+        data."""
         again = [earlier for earlier in self.inherited if earlier.same_data]
         epsilon = self.epsilon + sum(earlier.epsilon or math.inf for earlier in again)
         return epsilon, self.delta + sum(earlier.delta for earlier in again)
@@ -106,6 +110,7 @@ class Statement:
                 for query in self.queries
             ],
             "num_candidates": self.num_candidates,
+            **({"selection": self.selection} if self.selection else {}),
             "all_runs": total and {"epsilon": total.epsilon, "delta": total.delta},
             "starts_from": [asdict(earlier) for earlier in self.inherited],
             "not_private_because": self.not_private_because,
@@ -158,9 +163,9 @@ def membership_risk(epsilon: float, delta: float) -> str:
     found = min(1.0, odds * false_alarms + delta, 1 - (1 - false_alarms - delta) / odds)
     accuracy = (odds + delta) / (1 + odds)
     return (
-        "An attacker who knows all the other data and asks whether one unit was in it, at even odds, is right "
-        f"at most {round_up(100 * accuracy):g}% of the time. One who wrongly accuses {false_alarms:.0%} of "
-        f"outsiders finds at most {round_up(100 * found):g}% of members."
+        "An attacker who knows all the other data and asks whether one unit was in it, at even odds, is "
+        f"right at most {round_up(100 * accuracy):g}% of the time. One who wrongly accuses "
+        f"{false_alarms:.0%} of outsiders finds at most {round_up(100 * found):g}% of members."
     )
 
 

@@ -113,7 +113,10 @@ class Account:
         ]
 
     def paid_for(self, stage: str, changes: Callable[[Charge], list[str]] = lambda _: []) -> Charge | None:
-        """The charge that the stage's result in the release came from. Of several, that with the fewest `changes`."""
+        """The charge that the stage's result in the release came from.
+
+        Of several, that with the fewest `changes`.
+        """
         found = self.run.ranks.from_leader(lambda: self.products[stage].digest_in(self.run.folder.release))
         matching = [charge for charge in self.charges(stage) if found and charge.output == found]
         # A learner that finds no evidence returns its prior, so several charges may have one result.
@@ -144,16 +147,17 @@ class Account:
                 known and _check(self.ledger.split_key(self.terms.data_set)) == state["split_key_check"]
             ):
                 raise PrivacyRefusal(
-                    f"{config.output} was run on {state['data_set']!r} with a split key that the ledger {self.ledger.path} "
-                    f"does not hold for {self.terms.data_set!r}. With another key the partitions would overlap, and earlier "
-                    "spending would be forgotten; restore the ledger, privacy.ledger or private.name"
+                    f"{config.output} was run on {state['data_set']!r} with a split key that the ledger "
+                    f"{self.ledger.path} does not hold for {self.terms.data_set!r}. With another key the "
+                    "partitions would overlap, and earlier spending would be forgotten; restore the "
+                    "ledger, privacy.ledger or private.name"
                 )
             if "last_charge" in state and state["last_charge"] not in map(
                 _name, self.ledger.charges(self.terms.data_set)
             ):
                 raise PrivacyRefusal(
-                    f"the ledger {self.ledger.path} lacks a charge that {config.output} was given, so it is an older "
-                    "copy and its total is too low; restore the newest one"
+                    f"the ledger {self.ledger.path} lacks a charge that {config.output} was given, so it "
+                    "is an older copy and its total is too low; restore the newest one"
                 )
             key = self.ledger.split_key(self.terms.data_set)
         if not file.exists():
@@ -161,7 +165,10 @@ class Account:
         return f"{state['id']}/{self.run.folder.release.name}", key
 
     def remember(self, charge: Charge) -> None:
-        """From the first charge on. Before it, a folder may still change its ledger or its data set's name."""
+        """From the first charge on.
+
+        Before it, a folder may still change its ledger or its data set's name.
+        """
         file = self.run.folder.private / "run.json"
         if self.is_private:
             ties = {"data_set": self.terms.data_set, "split_key_check": _check(self._split_key)}

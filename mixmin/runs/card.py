@@ -42,7 +42,8 @@ def write_statement(path: Path, account: Account, statement: Statement) -> None:
 
 
 def release_statement(account: Account, statement: Statement) -> None:
-    """Before the results that it covers are published, so that the release never holds more than it states."""
+    """Before the results that it covers are published, so that the release never holds more than it
+    states."""
 
     def write() -> None:
         with account.run.folder.writing(STATEMENT) as partial:
@@ -73,8 +74,9 @@ def _card(account: Account, statement: Statement) -> str:
         front |= library
         title = f"A {config.task} model"
         sections += [
-            f"It starts from {_plain(base)} ({'with' if config.model.pretrained else 'without'} its weights), was pretrained "
-            "on the public mixture below, and was finetuned on private data. `backbone/` is the model before finetuning.",
+            f"It starts from {_plain(base)} ({'with' if config.model.pretrained else 'without'} its "
+            "weights), was pretrained on the public mixture below, and was finetuned on private data. "
+            "`backbone/` is the model before finetuning.",
             f"## Use\n\n```python\n{code}\n```",
         ]
     if (release / METRICS).exists():

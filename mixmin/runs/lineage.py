@@ -17,7 +17,7 @@ from mixmin.storage import digest_files, read_json
 def inherited_guarantees(config: Config, paid_for: Collection[str | None] = ()) -> tuple[Inherited, ...]:
     """Of the starting model and of those that it started from, nearest first.
 
-    `paid_for` are the outputs that the ledger has for this run's data set, and tell which starts came from it.
+    `paid_for` are the ledger's outputs for this run's data set, and tell which starts came from it.
     """
     folder = local_folder(config.model.name)
     path = (
@@ -45,7 +45,7 @@ def inherited_guarantees(config: Config, paid_for: Collection[str | None] = ()) 
             one["digest"],
             one["digest"] in paid_for,
         )
-        for one in (stated | {"digest": output}, *earlier)
+        for one in (stated | {"digest": stated.get("selection", output)}, *earlier)
     )
 
 

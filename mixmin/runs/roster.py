@@ -1,6 +1,6 @@
 """Do units still have the ids that the weights were learned under?
 
-Partitions are disjoint only for as long as they do. `007` in one file and `7` in the next is one patient in both.
+Partitions are disjoint only while they do: `007` in one file and `7` in the next is one patient in both.
 """
 
 from __future__ import annotations
@@ -23,8 +23,9 @@ def require_same_ids(scored: Texts, private: Texts) -> None:
     own, known = set(scored), set(private)
     if own - known and known - own:
         raise InputError(
-            f"--scores: {min(own - known)!r} is not in the private data, and {min(known - own)!r} has no scores. Both "
-            "files must spell ids alike, or one unit may land in two partitions; mend or drop those rows"
+            f"--scores: {min(own - known)!r} is not in the private data, and {min(known - own)!r} has no "
+            "scores. Both files must spell ids alike, or one unit may land in two partitions; mend or "
+            "drop those rows"
         )
 
 

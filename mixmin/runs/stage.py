@@ -39,7 +39,8 @@ class Paid:
         return self.secret.derive(name)
 
     def expected_units(self, exact: int) -> float:
-        """The partition's size: from the declared count, or else from a noisy one that was part of the charge."""
+        """The partition's size: from the declared count, or else from a noisy one that was part of the
+        charge."""
         stage = self.charge.stage
         if self.num_units is not None:
             return self.num_units * self.query(stage).interval.share
@@ -50,7 +51,7 @@ class PrivateStage:
     """Decides, before any work, whether a stage is done, resumes, is charged, or is refused.
 
     Guarantee: a key is used for one set of `inputs` only, and each key has its own charge in the ledger.
-    `upstream` are the queries behind everything else in the release; with this stage's they must fit the run's ε.
+    `upstream` are the queries behind the rest of the release; with this stage's they must fit the run's ε.
     """
 
     def __init__(
@@ -101,7 +102,10 @@ class PrivateStage:
 
     @contextmanager
     def charged(self) -> Iterator[Paid]:
-        """Charge, or take up the open charge. When the block ends, the result is recorded and the key erased."""
+        """Charge, or take up the open charge.
+
+        When the block ends, the result is recorded and the key erased.
+        """
         account, config = self._account, self._account.run.config
         if self._charge is None:
             self._charge = self._ranks.from_leader(self._open_charge)
@@ -157,7 +161,8 @@ class PrivateStage:
         remove(self._folder.checkpoints / self._name)
 
     def _changes(self, charge: Charge) -> list[str]:
-        """Another version may draw the same noise for other gradients, which matters only while a key lives."""
+        """Another version may draw the same noise for other gradients, which matters only while a key
+        lives."""
         changed = [key for key in changes(charge.inputs, self._inputs) if key != VERSION or not charge.output]
         charged, planned = (
             {query.interval for query in own}
@@ -198,7 +203,10 @@ class PrivateStage:
             return f"The ledger would refuse that too: {refusal}"
         cost = round_up(run_epsilon(plan.stages[self._name], delta))
         later = ", and the stages after it must then run again too" if plan.after(self._name) else ""
-        return f"That is a new charge of ε = {cost:g}{later}; the data set's total would be ε = {round_up(total.epsilon):g}."
+        return (
+            f"That is a new charge of ε = {cost:g}{later}; the data set's total would be "
+            f"ε = {round_up(total.epsilon):g}."
+        )
 
     def _require_room(self) -> None:
         """Refuse now what the ledger would refuse after the proxies have been fitted."""
@@ -206,8 +214,9 @@ class PrivateStage:
         own = account.plan.stages[self._name]
         if not (spent := run_epsilon([*self._upstream, *own], account.terms.delta)) <= epsilon:
             raise PrivacyRefusal(
-                f"with what is already in the release, {self._name} would make it ε = {round_up(spent):g}, past "
-                f"privacy.epsilon = {epsilon:g}; run the earlier stages again with --rerun, or put the settings back"
+                f"with what is already in the release, {self._name} would make it ε = "
+                f"{round_up(spent):g}, past privacy.epsilon = {epsilon:g}; run the earlier stages again "
+                "with --rerun, or put the settings back"
             )
         if account.is_private:
             queries = [*own, *account.plan.after(self._name)]

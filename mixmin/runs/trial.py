@@ -9,7 +9,8 @@ from mixmin.runs.weights import capped
 
 
 def try_later_stages(run: Run) -> ModelCheck:
-    """Raise if no mixture meets the cap on repeats, or if the model cannot be finetuned as the config asks."""
+    """Raise if no mixture meets the cap on repeats, or if the model cannot be finetuned as the config
+    asks."""
     config, task = run.config, run.task
     weights = capped(config, task.sources, starting_weights(config.mixture, task.sources))
     job = task.finetuning(task.start(), weights)

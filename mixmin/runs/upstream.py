@@ -32,7 +32,8 @@ def charges_upstream(account: Account) -> list[Charge]:
         raise InputError(f"there is no backbone at {run.folder.release / BACKBONE}; run pretrain first")
     if changed:
         raise PrivacyRefusal(
-            f"since pretrain ran, this has changed: {listed(changed)}. Put it back, or run pretrain again first, which is free"
+            f"since pretrain ran, this has changed: {listed(changed)}. Put it back, or run pretrain again "
+            "first, which is free"
         )
     return charges
 
@@ -59,9 +60,10 @@ def _charge_of_weights(account: Account) -> Charge:
     charge = account.paid_for(LEARN_WEIGHTS, lambda charge: changes_since_learning(account, charge))
     if charge is None:
         raise PrivacyRefusal(
-            f"the ledger {account.ledger.path} has no charge for the weights in {run.folder.release / WEIGHTS}. If they "
-            "were edited, learn_weights puts them back. If the ledger is lost, so is the split key, and finetune "
-            "cannot keep clear of the units that they were learned from"
+            f"the ledger {account.ledger.path} has no charge for the weights in "
+            f"{run.folder.release / WEIGHTS}. If they were edited, learn_weights puts them back. If the "
+            "ledger is lost, so is the split key, and finetune cannot keep clear of the units that they "
+            "were learned from"
         )
     changed = changes_since_learning(account, charge)
     planned = account.plan.query(LEARN_WEIGHTS)
@@ -74,15 +76,17 @@ def _charge_of_weights(account: Account) -> Charge:
         renamed = may_be_renamed(run.folder.output_of(charge), run.private_data.records.split_ids)
         if renamed or (renamed is None and PRIVATE_DATA in changed):
             raise PrivacyRefusal(
-                "the private data lacks units that the weights were learned from, and has new ones. If those are the "
-                "same under other ids (007 and 7, or without private.unit, an input that was saved again), they would "
-                "be in both partitions. Give them their earlier ids, or run learn_weights again with --rerun"
+                "the private data lacks units that the weights were learned from, and has new ones. If "
+                "those are the same under other ids (007 and 7, or without private.unit, an input that "
+                "was saved again), they would be in both partitions. Give them their earlier ids, or run "
+                "learn_weights again with --rerun"
             )
     return charge
 
 
 def _outdated(account: Account, changed: list[str]) -> str:
     return (
-        f"since learn_weights ran, this has changed: {listed(changed)}. Put it back, or run all stages again with "
-        f"`mixmin run --rerun`, for a new charge of up to ε = {account.run.config.privacy.epsilon:g}."
+        f"since learn_weights ran, this has changed: {listed(changed)}. Put it back, or run all stages "
+        "again with `mixmin run --rerun`, for a new charge of up to ε = "
+        f"{account.run.config.privacy.epsilon:g}."
     )

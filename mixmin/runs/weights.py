@@ -52,7 +52,8 @@ def uncapped_table(run: Run) -> Table:
     table = read_uncapped(path)
     if set(table) != set(sources.outputs):
         raise InputError(
-            f"{path} is for the outputs {list(table)}, and this run has {list(sources.outputs)}; run learn_weights again"
+            f"{path} is for the outputs {list(table)}, and this run has {list(sources.outputs)}; run "
+            "learn_weights again"
         )
     return table
 
@@ -75,8 +76,9 @@ def capped(config: Config, sources: Sources, weights: Weights) -> Weights:
         )
     except InputError as error:
         raise InputError(
-            f"mixture.max_repeats: no mixture draws pretraining's {drawn:,} records from the {sources.pool_sizes.sum():,} "
-            f"public ones in {repeats:g} passes; raise it, or lower pretrain.steps"
+            f"mixture.max_repeats: no mixture draws pretraining's {drawn:,} records from the "
+            f"{sources.pool_sizes.sum():,} public ones in {repeats:g} passes; raise it, or lower "
+            "pretrain.steps"
         ) from error
 
 

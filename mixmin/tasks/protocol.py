@@ -82,7 +82,8 @@ class Task(Protocol):
     def finetuning(self, model: Model, weights: Weights) -> Finetuning: ...
 
     def apply(self, model: Model, records: Records[Any]) -> NDArray[np.float64]:
-        """A row a record: each class's probability, or a text's summed loss in nats and its number of tokens."""
+        """A row a record: each class's probability, or a text's summed loss in nats and its number of
+        tokens."""
         ...
 
     def losses(self, model: Model, records: Records[Any]) -> NDArray[np.float64]:

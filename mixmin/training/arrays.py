@@ -20,7 +20,7 @@ def cached_array(folder: Path, blocks: Iterator[NDArray[Any]], ranks: Ranks) -> 
     if not all(ranks.gather(folder.exists())):
         if ranks.first_on_machine:
             folder.parent.mkdir(parents=True, exist_ok=True)
-            # No lock is held meanwhile: a rank that waited for it would leave the others waiting for its blocks.
+            # No lock is held meanwhile: a rank that waited for it would hold up the others' blocks.
             with TemporaryDirectory(dir=folder.parent, prefix=".") as scratch:
                 DiskArray.write(Path(scratch), blocks)
                 cached(folder, lambda partial: _move_files(Path(scratch), partial))

@@ -31,7 +31,8 @@ class Job:
 @dataclass(frozen=True, kw_only=True)
 class Pretraining(Job):
     load: Callable[[Rows, Rows, NDArray[np.float64]], Batch]
-    """Records by their pool and their place in it, given `num_draws` uniform numbers each for augmentation."""
+    """Records by their pool and their place in it, given `num_draws` uniform numbers each for
+    augmentation."""
     num_draws: int = 0
     head_speed_up: float = 1.0
     """A new head on a trained body takes steps this many times longer."""

@@ -1,4 +1,4 @@
-"""The one training loop. Proxies, pretraining and DP-SGD differ only in where a step's gradient comes from."""
+"""The one training loop. Proxies, pretraining and DP-SGD differ only in where the gradient comes from."""
 
 from __future__ import annotations
 
@@ -52,7 +52,10 @@ def train(
     status: Status | None = None,
     checkpoint: Checkpoint | None = None,
 ) -> None:
-    """Train `module` in place. A step must depend on its number and the weights alone, so that it can resume."""
+    """Train `module` in place.
+
+    A step must depend on its number and the weights alone, so that it can resume.
+    """
     trainer = _Trainer(module, schedule)
     first = 0
     if checkpoint is not None and (saved := checkpoint.load()) is not None:
@@ -89,7 +92,7 @@ class _Trainer:
     def step(self, step: int, gradient: torch.Tensor) -> None:
         parameters = list(self._parameters.values())
         for parameter, part in zip(parameters, gradient.split([p.numel() for p in parameters]), strict=True):
-            # The fused optimizer walks a parameter and its gradient in memory order, so their layouts must agree.
+            # The fused optimizer walks a parameter and its gradient in memory order, so layouts must agree.
             part = part.view(parameter.shape)
             parameter.grad = part if parameter.is_contiguous() else torch.empty_like(parameter).copy_(part)
         for group in self._optimizer.param_groups:

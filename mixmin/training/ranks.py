@@ -94,7 +94,10 @@ class Ranks:
     def map(
         self, work: Callable[[slice], Result], length: int, batch_size: int, title: str
     ) -> Iterator[Result]:
-        """`work` on each batch of range(length), in order. The ranks take turns, and each gets every result."""
+        """`work` on each batch of range(length), in order.
+
+        The ranks take turns, and each gets every result.
+        """
         for first in track(range(0, length, batch_size * self.size), title):
             start = first + self.rank * batch_size
             own = [work(slice(start, min(start + batch_size, length)))] if start < length else []

@@ -123,7 +123,8 @@ import numpy as np
 from torch import nn
 
 def model(num_classes):
-    return nn.Sequential(nn.Conv2d(1, 4, 3), nn.BatchNorm2d(4, track_running_stats=False), nn.Flatten(), nn.Linear(144, num_classes))
+    mixing = nn.BatchNorm2d(4, track_running_stats=False)
+    return nn.Sequential(nn.Conv2d(1, 4, 3), mixing, nn.Flatten(), nn.Linear(144, num_classes))
 
 class Proxy:
     def __init__(self, num_labels): pass

@@ -37,7 +37,9 @@ def test_two_processes_give_the_result_of_one(fresh, charges):
             "private.num_units": "null",
             "proxies": "{steps: 4, args: {width: 4}}",
             "pretrain.optimizer": "sgd",
-            "finetune": "{method: full, steps: 3, sample_rate: 0.2, augmentation: jitter, optimizer: sgd, refit_share: 0.2, refit_steps: 2}",
+            "finetune": "{method: full, steps: 3, sample_rate: 0.2, augmentation: jitter, optimizer: sgd}",
+            "finetune.refit_share": 0.2,
+            "finetune.refit_steps": 2,
         }
         return [f"--{key}={value}" for key, value in settings.items()]
 

@@ -51,7 +51,10 @@ class Encoder:
         ).numpy()
 
     def cached(self, records: Images, cache: Path, *, whole_store: bool = False) -> Inputs:
-        """The records' features. With `whole_store`, one pass serves any later selection from the same files."""
+        """The records' features.
+
+        With `whole_store`, one pass serves any later selection from the same files.
+        """
         rows = np.arange(len(records.store)) if whole_store or not len(records) else records.rows
         folder = cache / "features" / digest(self.digest, records.store.folder.name, rows.tobytes())
         blocks = self._ranks.map(

@@ -131,7 +131,8 @@ class ImageJobs:
         return _RATE_FROM_WEIGHTS if self.config.model.pretrained else _RATE_FROM_SCRATCH
 
     def _head_only(self, head: FeatureHead) -> dict[str, Any]:
-        """Adam moves every weight alike, so this rate moves a logit by about the same for any number of features."""
+        """Adam moves every weight alike, so this rate moves a logit by about the same for any number of
+        features."""
         return {
             "learning_rate": 0.5 / math.sqrt(head.linear.in_features),
             "finish": lambda: head.write_to(self.model.head),
@@ -168,7 +169,8 @@ class ImageJobs:
 
     @torch.no_grad()
     def _start_at_the_base_rates(self) -> None:
-        """A new head would otherwise spend its first steps, and distort the body, on learning how rare labels are."""
+        """A new head would otherwise spend its first steps, and distort the body, on learning how rare
+        labels are."""
         head: Any = self.model.head
         is_new = not self.config.model.pretrained or not head.weight.any()
         if self.model.has_linear_head and head.bias is not None and is_new:

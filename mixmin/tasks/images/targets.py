@@ -41,7 +41,7 @@ def by_pool(pools: Rows, fetch: Callable[[int, Rows], NDArray[Any]]) -> NDArray[
 class MixtureTargets:
     """A public record's labels, each counted for a class with the weight that the class gives its source.
 
-    Dividing by the chance of drawing the record's pool makes each class's expected loss that of its own mixture.
+    Dividing by the chance of drawing its pool makes each class's expected loss that of its own mixture.
     """
 
     def __init__(self, public: LabelSources, weights: Weights) -> None:
@@ -81,7 +81,7 @@ class MixtureTargets:
 class LabelLoss:
     """Cross-entropy, by softmax if the classes are `exclusive` and otherwise summed over them.
 
-    Weighting a class raises its best logit by the log of the weight. That is added here, and so is not learned:
+    Weighting a class raises its best logit by the log of the weight. That is added here, and not learned:
     the model's own outputs remain probabilities, and a good start remains one.
     """
 
