@@ -68,7 +68,7 @@ def sweep_privately(
                 run.ranks.from_leader(
                     lambda: confirm(account.ledger.quote_in_turn(account.terms, [*owed.values()]))
                 )
-        run.ranks.from_leader(lambda: _begin(account, inputs))
+        run.ranks.from_leader(lambda: write_json(_state(run), {"format": 1, "inputs": inputs}))
 
         for number, entry in enumerate(entries, start=1):
             log.info("Candidate %d of %d: %s", number, len(entries), ", ".join(entry.candidate.cells))
@@ -143,11 +143,6 @@ def _models(run: Run, entries: Sequence[Entry]) -> Inputs:
 
 def _state(run: Run) -> Path:
     return run.folder.private / "sweep" / f"{run.folder.release.name}.json"
-
-
-def _begin(account: Account, inputs: Inputs) -> None:
-    account.remember_the_key()
-    write_json(_state(account.run), {"format": 1, "inputs": inputs})
 
 
 def _require_unchanged(run: Run, inputs: Inputs, rerun: bool) -> None:

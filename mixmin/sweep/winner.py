@@ -13,11 +13,11 @@ from mixmin.privacy.statement import Statement, round_up
 from mixmin.progress import log
 from mixmin.runs.account import Account
 from mixmin.runs.card import release_card, release_statement, statement_of, write_statement
-from mixmin.runs.folder import BACKBONE, MODEL, SELECTION, STATEMENT, WEIGHTS, RunFolder
+from mixmin.runs.folder import BACKBONE, MODEL, SELECTION, STAMP, STATEMENT, WEIGHTS, RunFolder
 from mixmin.runs.lineage import inherited_guarantees
 from mixmin.runs.run import Run
 from mixmin.runs.stage import PrivateStage
-from mixmin.storage import read_json
+from mixmin.storage import read_json, write_json
 from mixmin.sweep.price import as_stated
 from mixmin.sweep.workshop import Entry, Workshop
 
@@ -44,9 +44,13 @@ def release_winner(
     source = RunFolder.of(winner.model).release
 
     def copy() -> None:
-        for name in (WEIGHTS, BACKBONE):
-            if not (folder.release / name).exists():
-                folder.publish(name, source / name)
+        if not (folder.release / WEIGHTS).exists():
+            folder.publish(WEIGHTS, source / WEIGHTS)
+        if not (folder.release / BACKBONE).exists():
+            with folder.writing(BACKBONE) as partial:
+                shutil.copytree(source / BACKBONE, partial)
+                # Even on a mixture that was not learned, it is the backbone that private data chose.
+                write_json(partial / STAMP, read_json(partial / STAMP) | {"from_public_data_alone": False})
         if not (folder.release / MODEL).exists():
             with folder.writing(MODEL) as partial:
                 shutil.copytree(source / MODEL, partial)
@@ -74,4 +78,5 @@ def _statement(account: Account, choice: Charge, workshop: Workshop, entries: Se
         queries=queries,
         inherited=tuple(earlier for own in starts.values() for earlier in own),
         num_candidates=len(entries),
+        selection=choice.output,
     )

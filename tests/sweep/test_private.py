@@ -10,6 +10,7 @@ from mixmin.privacy.ledger import Ledger
 from mixmin.privacy.selection import choose_best
 from mixmin.privacy.statement import round_up
 from mixmin.runs.account import Account
+from mixmin.runs.lineage import inherited_guarantees
 from mixmin.runs.run import open_run
 from mixmin.storage import digest_files
 from mixmin.tasks.images.task import ImageTask
@@ -186,6 +187,16 @@ def test_a_changed_grid_or_data_set_needs_rerun_and_pays_for_what_is_new(config,
     assert sweep(*wider) == 3
     assert "the private data" in capsys.readouterr().err
     assert charged(config).total() == 6
+
+
+def test_a_run_that_starts_from_the_winner_inherits_the_whole_price(config, sweep):
+    assert sweep("--grid", "pretrain.steps=1,2", "--mixture.method", "uniform", *PAY) == 0
+    outputs = {charge.output for charge in ledger(config).charges("tiny")}
+    for part in ("model", "backbone"):
+        start = tiny.configure(config, model={"name": str(config.parent / "run" / "release" / part)})
+        (earlier,) = inherited_guarantees(start, outputs)
+        assert earlier.same_data
+        assert earlier.epsilon == released(config, "privacy.json")["epsilon"] > 1.4
 
 
 def test_an_ordinary_release_is_left_alone(config, sweep):
