@@ -46,7 +46,7 @@ def main(argv: Sequence[str]) -> None:
 def _measure(write: Write, count: int, num_units: int) -> dict[str, Any]:
     with TemporaryDirectory() as scratch:
         folder = Path(scratch)
-        settings = write(folder, count) | {
+        settings: dict[str, Any] = write(folder, count) | {
             "output": "run",
             "privacy": {"epsilon": 1, "delta": 1e-6, "ledger": "ledger.sqlite"},
             "pretrain": {"steps": 10},

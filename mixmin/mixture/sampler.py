@@ -31,7 +31,7 @@ class MixtureSampler:
         self._advance()
         pools = np.repeat(np.arange(len(before)), self._drawn - before)
         turns = [turn for start, stop in zip(before, self._drawn, strict=True) for turn in range(start, stop)]
-        return pools, np.array([self._record(pool, turn) for pool, turn in zip(pools, turns, strict=True)])
+        return pools, np.array([self._record(*pair) for pair in zip(pools.tolist(), turns, strict=True)])
 
     def _advance(self) -> None:
         """Give each place in the batch to the pool whose next record is due first."""

@@ -138,7 +138,9 @@ class Account:
     def _enrol(self) -> tuple[str, SecretKey]:
         """Tie the folder to one data set and one split key, so that a lost ledger is noticed."""
         config, file = self.run.config, self.run.folder.private / "run.json"
-        state = read_json(file) if file.exists() else {"format": 1, "id": secrets.token_hex(8)}
+        state: dict[str, Any] = (
+            read_json(file) if file.exists() else {"format": 1, "id": secrets.token_hex(8)}
+        )
         if config.privacy.insecure_seed is not None:
             key = SecretKey.insecure(config.privacy.insecure_seed).derive("split")
         else:

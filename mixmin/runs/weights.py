@@ -25,7 +25,7 @@ def write_weights(path: Path, config: Config, table: Table, **further: Any) -> N
 
 def read_uncapped(path: Path) -> Table:
     content = read_json(path)
-    table = content.get("before_cap", content.get("weights"))
+    table: Any = content.get("before_cap", content.get("weights"))
     rows = table.values() if isinstance(table, dict) else [None]
     if not all(
         isinstance(row, dict) and all(isinstance(value, int | float) for value in row.values())

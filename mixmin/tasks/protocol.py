@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any, ClassVar, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -31,6 +31,8 @@ class Task(Protocol):
     """
 
     likelihood: Likelihood
+    predict: ClassVar[staticmethod[..., Iterator[dict[str, Any]]]]
+    """Given a model's folder, files or prompts, the config if any and the ranks: a row for each input."""
 
     def __init__(self, config: Config, ranks: Ranks, public_cache: Path, private_cache: Path) -> None: ...
 
@@ -107,11 +109,4 @@ class Task(Protocol):
 
     def model_card(self, folder: Path) -> tuple[dict[str, str], str]:
         """The card's front matter, and Python code that loads the export in `folder` without mixmin."""
-        ...
-
-    @staticmethod
-    def predict(
-        folder: Path, inputs: Sequence[str], config: Config | None, ranks: Ranks
-    ) -> Iterator[dict[str, Any]]:
-        """Apply the export in `folder`: a row for each image in the files `inputs`, or for each prompt."""
         ...

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 import torch
@@ -42,7 +42,7 @@ _PUBLIC_SAMPLE = 512
 
 class ImageTask:
     likelihood: Likelihood = "label"
-    predict = staticmethod(predict_files)
+    predict: ClassVar[staticmethod[..., Iterator[dict[str, Any]]]] = staticmethod(predict_files)
 
     def __init__(self, config: Config, ranks: Ranks, public_cache: Path, private_cache: Path) -> None:
         self.config, self.ranks, self.classes = config, ranks, config.private.classes

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 import torch
@@ -44,7 +44,7 @@ _SECONDS_PER_NGRAM_SCORE = 1e-8
 class TextTask:
     likelihood: Likelihood = "sequence"
     measure = LanguageModelling()
-    predict = staticmethod(continue_prompts)
+    predict: ClassVar[staticmethod[..., Iterator[dict[str, Any]]]] = staticmethod(continue_prompts)
 
     def __init__(self, config: Config, ranks: Ranks, public_cache: Path, private_cache: Path) -> None:
         self.config, self.ranks = config, ranks
