@@ -72,7 +72,7 @@ class SecretKey:
         # ECB is AES as a pseudorandom function: each block is one tag, encrypted by itself.
         cipher = Cipher(algorithms.AES(self.derive("per unit", *labels).material), modes.ECB())
         words = np.frombuffer(cipher.encryptor().update(units.tobytes()), dtype="<u8")[::2]
-        return (words >> np.uint64(11)).astype(np.float64) * 2.0**-53
+        return np.asarray((words >> np.uint64(11)) * 2.0**-53, dtype=np.float64)
 
 
 def _box_muller(bits: bytes, pairs: NDArray[Float]) -> None:

@@ -134,7 +134,7 @@ def clipped_gradient_sum(
 
 
 def _is_positive(value: Any, kind: type) -> bool:
-    return isinstance(value, kind) and bool(np.greater(value, 0))
+    return issubclass(type(value), kind) and bool(value > 0)
 
 
 def _as_unit_ids(units: ArrayLike | Tensor) -> NDArray[Any]:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import cast
 
 import torch
 from torch import Tensor
@@ -105,11 +106,10 @@ class Convolution:
         weight = inputs.new_empty(copies * self.weight_shape[0], *self.weight_shape[1:])
         geometry = (self.stride, padding, self.dilation, False, [0] * len(padding), copies * self.groups)
         only_weight = (False, True, False)
-        found: Tensor
         _, found, _ = torch.ops.aten.convolution_backward(
             outputs, inputs, weight, None, *geometry, only_weight
         )
-        return found
+        return cast(Tensor, found)
 
     def _pad_widths(self) -> list[int]:
         return [width for pair in reversed(self.padding) for width in pair]
