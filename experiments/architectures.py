@@ -63,8 +63,7 @@ def main(argv: list[str]) -> None:
             for epsilon, own in scores.items()
         ]
         print(name, [row["score"] for row in rows[-len(scores) :]], flush=True)
-    command = "python -m experiments architectures --xrays FOLDER"
-    report("architectures", options, {"command": command, "rows": rows})
+    report("architectures", options, {"rows": rows})
 
 
 def _bodies(bench: Bench, base: Config, *, quick: bool) -> Iterator[tuple[str, Changes]]:

@@ -48,7 +48,11 @@ def main(argv: list[str]) -> None:
     seeds = range(options.seeds or (1 if options.quick else num_seeds))
 
     mixtures = Mixtures(bench, proxies, 2 if options.quick else NUM_CANDIDATES)
-    methods = [method for method in _applicable(bench, config) if method in {"uniform", *options.methods}]
+    methods = [
+        method
+        for method in _applicable(bench, config)
+        if method in {"uniform", *(options.methods or METHODS)}
+    ]
     rows: Rows = []
     for epsilon, scope in itertools.product(epsilons, (TOGETHER, *findings)):
         scoped = varied(config, {} if scope == TOGETHER else only(scope), {"privacy.epsilon": epsilon})
@@ -57,8 +61,7 @@ def main(argv: list[str]) -> None:
         rows += [{"scope": scope, "epsilon": epsilon} | row for row in _compared(runs)]
         print(f"{scope}, ε = {epsilon:g}:", {row["method"]: row["score"] for row in rows[-len(runs) :]})
 
-    command = f"python -m experiments baselines {'--config FILE' if options.config else '--xrays FOLDER'}"
-    report("baselines", options, {"command": command, "delta": config.privacy.delta, "rows": rows})
+    report("baselines", options, {"delta": config.privacy.delta, "rows": rows})
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -66,9 +69,7 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument("--config", type=Path, help="a run's config; the tables go to its output folder")
     parser.add_argument("--epsilons", type=float, nargs="+", metavar="E", help="in place of 1, 2 and 5")
     parser.add_argument("--findings", nargs="*", metavar="CLASS", help="those that get a run of their own")
-    parser.add_argument(
-        "--methods", nargs="+", choices=METHODS, default=METHODS, metavar="NAME", help=", ".join(METHODS)
-    )
+    parser.add_argument("--methods", nargs="+", choices=METHODS, metavar="NAME", help=", ".join(METHODS))
     return parser
 
 

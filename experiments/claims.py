@@ -5,19 +5,19 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping
 from statistics import geometric_mean
 
-from experiments.baseline_tables import TOGETHER, over_findings
+from experiments.baseline_tables import TOGETHER
 from experiments.markdown import interval, plain, signed, table
-from experiments.study_tables import STARTS, Results, find
+from experiments.study_tables import STARTS, MissingRow, Results, find
 
 NOT_RUN = "not run"
 
 
 def _beats_the_baselines(results: Results) -> str:
-    learned, search = (over_findings(results["rows"], method, 1) for method in ("learned", "search"))
-    return (
-        f"at ε = 1, with a run for each finding: {interval(learned['over_uniform'])} over uniform; "
-        f"random search gets {interval(search['over_uniform'])}"
+    learned, from_prior, search = (
+        interval(find(results["rows"], scope=TOGETHER, epsilon=1, method=method)["over_uniform"])
+        for method in ("learned", "namesake_learned", "search")
     )
+    return f"over uniform at ε = 1: {learned}; with the prior {from_prior}; random search {search}"
 
 
 def _cardiomegaly(results: Results) -> str:
@@ -167,7 +167,14 @@ def claims(studies: Mapping[str, Results]) -> str:
     return table(
         ["Claim", "Published", "Ours", "Study"],
         (
-            [claim, published, read(studies[study]) if study in studies else NOT_RUN, f"`{study}`"]
+            [claim, published, _figure(read, studies.get(study)), f"`{study}`"]
             for claim, published, study, read in _CLAIMS
         ),
     )
+
+
+def _figure(read: Callable[[Results], str], results: Results | None) -> str:
+    try:
+        return NOT_RUN if results is None else read(results)
+    except MissingRow:
+        return NOT_RUN

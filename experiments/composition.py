@@ -45,8 +45,7 @@ def main(argv: list[str]) -> None:
             for row in _rows(mixtures, config, units, shares, seeds):
                 rows.append({"data": name, "units": units} | row)
                 print({key: value for key, value in rows[-1].items() if key != "by_seed"}, flush=True)
-    command = "python -m experiments composition --xrays FOLDER"
-    report("composition", options, {"command": command, "epsilon": 1, "rows": rows})
+    report("composition", options, {"epsilon": 1, "rows": rows})
 
 
 def _rows(

@@ -47,5 +47,4 @@ def main(argv: list[str]) -> None:
         own, left_out = ([figures[key] for figures in runs] for key in ("score", "left_out"))
         setting = {"trained_at": name, "epsilon": epsilon if epsilon < math.inf else None}
         rows.append(setting | {"own_hospital": mean(own)} | summary(left_out, own_hospital=own))
-    command = "python -m experiments hospitals --xrays FOLDER"
-    report("hospitals", options, {"command": command, "rows": rows})
+    report("hospitals", options, {"rows": rows})

@@ -49,8 +49,7 @@ def main(argv: list[str]) -> None:
         | summary(scores[name], uniform=scores["uniform"])
         for name in runs
     ]
-    command = "python -m experiments proxy_budget --xrays FOLDER"
-    report("proxy_budget", options, {"command": command, "epsilon": 1, "rows": rows})
+    report("proxy_budget", options, {"epsilon": 1, "rows": rows})
 
 
 def _exact(mixtures: Mixtures, config: Config) -> Figures:

@@ -34,7 +34,6 @@ def main(argv: list[str]) -> None:
     ]
     mu = budget_mu(base.privacy.epsilon, base.privacy.delta)
     figures = {
-        "command": "python -m experiments recipe --xrays FOLDER",
         "epsilon": base.privacy.epsilon,
         "epsilon_of_all_runs": round(gaussian_epsilon(mu * math.sqrt(len(findings)), base.privacy.delta), 2),
         "rows": rows,

@@ -32,7 +32,7 @@ _NOTE = (
 
 
 def report(name: str, options: argparse.Namespace, results: Results) -> None:
-    path = write_results(name, options, results)
+    path = write_results(name, options, {"command": _command(name, options)} | results)
     if name == "baselines":
         tables = dict(baseline_tables.all_tables(results["rows"]))
     else:
@@ -41,3 +41,14 @@ def report(name: str, options: argparse.Namespace, results: Results) -> None:
     path.with_suffix(".md").write_text(text, encoding="utf-8")
     draw(name, results, path.with_suffix(".png"))
     print(f"{text}\n{path}")
+
+
+def _command(name: str, options: argparse.Namespace) -> str:
+    """With each option that bears on the figures, and without the user's paths."""
+    given, words = vars(options), ["python -m experiments", name]
+    words += [f"--{key} {kind}" for key, kind in (("xrays", "FOLDER"), ("config", "FILE")) if given.get(key)]
+    for key in ("seeds", "epsilons", "findings", "methods", "cells"):
+        if given.get(key) is not None:
+            values = given[key] if isinstance(given[key], list) else [given[key]]
+            words += [f"--{key}", *(str(value).removesuffix(".0") for value in values)]
+    return " ".join(words)

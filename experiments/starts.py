@@ -61,16 +61,18 @@ _QUICK_CELLS: tuple[Cell, ...] = tuple(itertools.product(("xrays",), (1.0,), _ME
 
 
 def main(argv: list[str]) -> None:
-    options = xray_parser("starts", __doc__).parse_args(argv)
+    parser = xray_parser("starts", __doc__)
+    parser.add_argument("--cells", type=int, help=f"only the first of the {len(_CELLS)} one-seed runs")
+    options = parser.parse_args(argv)
     bench, quick = Bench(options.work), options.quick
     base = xray_config(options, bench)
     base = varied(base, only_nih(base), {"private.classes": FINDINGS, "mixture.method": "fixed"})
     starts = {name: varied(base, _BASE_RATES, start) for name, start in _starts(bench, base, quick=quick)}
     seeds = range(options.seeds or (1 if quick else _SEEDS))
+    cells = _QUICK_CELLS if quick else _CELLS[: options.cells]
     figures = {
-        "command": "python -m experiments starts --xrays FOLDER",
         "heads": list(_heads(bench, starts, _EPSILONS[:1] if quick else _EPSILONS, seeds)),
-        "methods": list(_methods(bench, starts, _QUICK_CELLS if quick else _CELLS, {} if quick else _SHORT)),
+        "methods": list(_methods(bench, starts, cells, {} if quick else _SHORT)),
     }
     report("starts", options, figures)
 

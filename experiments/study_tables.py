@@ -35,8 +35,15 @@ _METRICS = {
 _SUBGROUPS = {"sex_gap": "Sex gap", "age_gap": "Age gap", "sex_worst": "Worse sex", "age_worst": "Worst age"}
 
 
+class MissingRow(LookupError):
+    """The study was run without this part."""
+
+
 def find(rows: Iterable[Row], **wanted: object) -> Row:
-    return next(row for row in rows if all(row[key] == value for key, value in wanted.items()))
+    for row in rows:
+        if all(row[key] == value for key, value in wanted.items()):
+            return row
+    raise MissingRow(wanted)
 
 
 def rare(results: Results) -> str:

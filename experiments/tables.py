@@ -49,7 +49,8 @@ def _blocks(studies: Mapping[str, Results]) -> Iterator[tuple[str, str]]:
         yield "baselines", baseline_tables.against_epsilon(rows)
         yield "prior_and_learning", study_tables.prior_and_learning(studies["baselines"])
         yield "by_class", baseline_tables.by_class(rows, 1, _BESIDE_EACH_OTHER)
-        yield "by_finding", baseline_tables.by_finding(rows, 1)
+        if any(row["scope"] != baseline_tables.TOGETHER for row in rows):
+            yield "by_finding", baseline_tables.by_finding(rows, 1)
 
 
 def _commands(studies: Mapping[str, Results]) -> str:
