@@ -1,5 +1,5 @@
 # LoRA on a pretrained GPT-2 for Enron's mail, with a guarantee for all that one sender wrote.
-# It is sized for a few minutes on a CPU. With a GPU, raise the steps, the sample rate and max_length.
+# It is sized to try on a CPU, too small to learn much. For use, raise the steps, the sample rate and max_length.
 task: causal_lm
 output: ../../runs/enron_lora
 private:
@@ -16,7 +16,7 @@ public:
 privacy: {epsilon: 1, delta: 1e-5}
 split: {weights: 0.2, test: 0.2}
 mixture: {method: learned, clusters: 32}
-model: {name: distilbert/distilgpt2, pretrained: true, max_length: 24}
+model: {name: distilbert/distilgpt2, pretrained: true, max_length: 16}
 pretrain: {steps: 5, batch_size: 8}
-finetune: {method: lora, lora_rank: 4, steps: 6, sample_rate: 0.01, max_records_per_unit: 1}
+finetune: {method: lora, lora_rank: 4, steps: 4, sample_rate: 0.01, max_records_per_unit: 1}
 compute: {physical_batch_size: 16}

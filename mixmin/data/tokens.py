@@ -113,6 +113,14 @@ class RecordWindows:
         firsts = starts[owners] + turns * (length - 1)
         return cls(records.store, length, owners, firsts, np.minimum(firsts + length, stops[owners]))
 
+    @classmethod
+    def one_of_each(cls, records: Texts, length: int) -> RecordWindows:
+        """A short record whole, and of a longer one a full window, placed by the hash of its own text."""
+        starts, stops = records.store.bounds[records.rows].T
+        hashes = np.array([int(content[:12], 16) for content in records.contents], dtype=np.int64)
+        firsts = starts + hashes % np.maximum(stops - starts - length + 1, 1)
+        return cls(records.store, length, np.arange(len(records)), firsts, np.minimum(firsts + length, stops))
+
     def __len__(self) -> int:
         return len(self.records)
 

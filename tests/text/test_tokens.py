@@ -35,14 +35,24 @@ def test_windows_predict_each_token_of_one_record_once(tmp_path, vocabulary, len
         assert own[:, :-1][predicted].tolist() == whole[:-1]
 
 
+def test_the_scored_window_is_as_full_as_its_record_allows(tmp_path, vocabulary):
+    records = read(tmp_path, mail(60), vocabulary)
+    (starts, stops), windows = records.store.bounds.T, RecordWindows.one_of_each(records, 40)
+    assert np.array_equal(windows.stops - windows.starts, np.minimum(stops - starts, 40))
+    assert (starts <= windows.starts).all()
+    assert (starts < windows.starts).any()
+    assert (windows.stops <= stops).all()
+
+
 def test_a_record_is_read_the_same_whatever_the_others_hold(tmp_path, vocabulary):
     rows = mail(6)
     odd = {"user": "odd", "text": "a<|endoftext|>b \x00 日本 " * 50}
     alone = read(tmp_path / "alone", rows, vocabulary)
     beside = read(tmp_path / "beside", [odd, *rows], vocabulary)
     assert beside.contents[1:].tolist() == alone.contents.tolist()
-    first, second = (RecordWindows.of(one, 8) for one in (alone, beside.select(beside.ids != "odd")))
-    assert np.array_equal(first[np.arange(len(first))], second[np.arange(len(second))])
+    for cut in (RecordWindows.of, RecordWindows.one_of_each):
+        first, second = (cut(one, 8) for one in (alone, beside.select(beside.ids != "odd")))
+        assert np.array_equal(first[np.arange(len(first))], second[np.arange(len(second))])
     assert next(beside.store.documents([0], vocabulary)) == odd["text"].strip()
 
 

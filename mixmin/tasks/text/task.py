@@ -38,7 +38,7 @@ from proxies.transformer import summed_loss
 
 _WINDOWS_SCORED_AT_ONCE = 1024
 _USUAL_TOKENS_PER_RECORD = 200
-_SECONDS_PER_NGRAM_SCORE = 1e-8
+_SECONDS_PER_NGRAM_SCORE = 4e-9
 
 
 class TextTask:
@@ -89,9 +89,13 @@ class TextTask:
         return [overlap.public for overlap in document_overlaps(private, public)]
 
     def score(self, records: Texts) -> NDArray[np.float64]:
+        """Of one window of each record. Scored whole, long texts all go to the broadest source."""
         proxies = fitted_proxies(self.config, self.public, self.vocabulary, self.ranks, self._public_cache)
-        width = len(self.sources.names)
-        return self._sums(records, proxies.log_likelihoods, width, "Scoring", _WINDOWS_SCORED_AT_ONCE)[
+        windows, width = (
+            RecordWindows.one_of_each(records, self.config.model.max_length),
+            len(self.sources.names),
+        )
+        return self._sums(windows, proxies.log_likelihoods, width, "Scoring", _WINDOWS_SCORED_AT_ONCE)[
             :, None
         ]
 
@@ -124,7 +128,9 @@ class TextTask:
             losses = summed_loss(model.network, self._on_device(windows)).cpu().numpy()
             return np.stack([losses, (windows[:, 1:] != PAD).sum(axis=1)], axis=1)
 
-        return self._sums(records, measure, 2, "Measuring", self.config.compute.physical_batch_size)
+        return self._sums(
+            self._windows(records), measure, 2, "Measuring", self.config.compute.physical_batch_size
+        )
 
     def losses(self, model: LanguageModel, records: Texts) -> NDArray[np.float64]:
         losses = nats_per_character(self.apply(model, records)[:, 0], records, self.vocabulary)
@@ -142,7 +148,9 @@ class TextTask:
             return np.asarray((counted * (tokens[:, 1:, None] != PAD)).sum(dim=1).cpu())
 
         width = model.network.get_output_embeddings().in_features + 1
-        sums = self._sums(records, encode, width, "Encoding", self.config.compute.physical_batch_size)
+        sums = self._sums(
+            self._windows(records), encode, width, "Encoding", self.config.compute.physical_batch_size
+        )
         return (sums[:, :-1] / sums[:, -1:]).astype(np.float32)
 
     def estimate_seconds(self, num_records: dict[str, float]) -> dict[str, float]:
@@ -155,7 +163,7 @@ class TextTask:
             summed_loss(network, windows).cpu()
         seconds = (time.perf_counter() - started) / len(windows) / self.ranks.size
         per_record = _USUAL_TOKENS_PER_RECORD / config.model.max_length + 0.5
-        scored = num_records.get("learn_weights", 0) * per_record * num_sources
+        scored = num_records.get("learn_weights", 0) * num_sources
         if self._proxy_kind == "ngram":
             scoring = scored * config.model.max_length * _SECONDS_PER_NGRAM_SCORE
         else:
@@ -174,10 +182,14 @@ class TextTask:
 
     @torch.no_grad()
     def _sums(
-        self, records: Texts, work: Callable[[Windows], NDArray[Any]], width: int, title: str, at_once: int
+        self,
+        windows: RecordWindows,
+        work: Callable[[Windows], NDArray[Any]],
+        width: int,
+        title: str,
+        at_once: int,
     ) -> NDArray[np.float64]:
         """[records, width]: what `work` gives for each window, summed over a record's windows."""
-        windows = RecordWindows.of(records, self.config.model.max_length)
         # Windows of like length go together, which leaves little padding to compute.
         order = np.argsort(windows.starts - windows.stops, kind="stable")
 
@@ -185,10 +197,13 @@ class TextTask:
             batch = windows[order[part]]
             return part, work(batch[:, : (batch[0] != PAD).sum()])
 
-        sums = np.zeros((len(records), width))
+        sums = np.zeros((windows.records.max(initial=-1) + 1, width))
         for part, values in self.ranks.map(compute, len(windows), at_once, title):
             np.add.at(sums, windows.records[order[part]], values)
         return sums
+
+    def _windows(self, records: Texts) -> RecordWindows:
+        return RecordWindows.of(records, self.config.model.max_length)
 
     def _on_device(self, windows: Windows) -> torch.Tensor:
         return torch.from_numpy(windows).to(self.ranks.device)
