@@ -75,6 +75,11 @@ def _charges_behind_the_model(account: Account) -> list[Charge]:
     # respelt ids in the weights' own partition.
     for charge in charges:
         looked_at = not run.config.private.test and charge.queries[0].partition == "weights"
+        if not looked_at and PRIVATE_DATA not in charge.inputs:
+            raise PrivacyRefusal(
+                "the weights came from --scores, so nothing shows that they read no test unit. With "
+                "--scores, metrics can be released under parallel composition and split.test only"
+            )
         if not looked_at and charge.inputs.get(PRIVATE_DATA) != run.private_data.records.digest():
             raise PrivacyRefusal(
                 f"{charge.stage} read other records than the private data now holds, so nothing shows that "
