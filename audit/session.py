@@ -19,11 +19,12 @@ from audit.plot import draw_roc
 from audit.verdict import judge
 from mixmin.config import Config
 from mixmin.config.data import Data, Private
+from mixmin.data.apart import file_in_common
 from mixmin.errors import InputError
 from mixmin.privacy.ledger import Request
 from mixmin.privacy.plan import FINETUNE, LEARN_WEIGHTS
 from mixmin.runs.run import open_run
-from mixmin.storage import digest, replacing, write_json
+from mixmin.storage import digest, read_json, replacing, write_json
 
 _STAGES = {"weights": [LEARN_WEIGHTS], "finetune": [FINETUNE], "pipeline": [LEARN_WEIGHTS, FINETUNE]}
 
@@ -42,10 +43,20 @@ def run_audit(game: str, config: Config, options: Options) -> tuple[dict[str, An
         results = {"format": 1, "game": game, "data": data}
         results |= judge(findings, arena.claim(stages), options.confidence)
         path = run.folder.private / "audits" / f"{game}{'-stand-in' * (data == 'stand-in')}.json"
+        _keep_violation(path)
         write_json(path, results)
         with replacing(path.with_suffix(".png")) as partial:
             draw_roc(results, partial)
     return results, path
+
+
+def _keep_violation(path: Path) -> None:
+    """A later audit that is weaker, or has other settings, must not erase it from the report."""
+    if path.exists() and (earlier := read_json(path))["verdict"] == "violation":
+        kept = path.with_stem(f"{path.stem}-earlier-violation-{digest(earlier)[:6]}")
+        path.rename(kept)
+        if path.with_suffix(".png").exists():
+            path.with_suffix(".png").rename(kept.with_suffix(".png"))
 
 
 @contextmanager
@@ -101,8 +112,7 @@ def _with_stand_in(config: Config, name: str) -> Config:
                 f"--stand-in: {name!r} is no file, and none of the public sets {list(config.public)}"
             )
         stand_in = private.model_copy(update={"path": str(path), "image_root": None, "test": None})
-    own = [Path(one).resolve() for one in (private.path, private.test and private.test.path) if one]
-    if Path(stand_in.path).resolve() in own:
+    if file_in_common(private, stand_in):
         raise InputError(
             "--stand-in names the private data; leave it out, and the ledger will list the audit"
         )

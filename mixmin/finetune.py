@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from mixmin.config.schema import Finetune
+from mixmin.data.apart import require_public_apart
 from mixmin.data.records import Records
 from mixmin.privacy.clipping import check_model
 from mixmin.privacy.dp_sgd import UnitExamples
@@ -43,6 +44,7 @@ def finetune(config: ConfigLike, *, rerun: bool = False) -> Path:
         rerun: run again, with new noise and a new charge.
     """
     with open_run(config) as run:
+        require_public_apart(run.config)
         account, release = Account(run), run.folder.release
         inherited_guarantees(run.config)
         upstream = charges_upstream(account)

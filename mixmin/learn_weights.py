@@ -14,6 +14,7 @@ from typing import Any
 import numpy as np
 
 from mixmin.config import Config
+from mixmin.data.apart import require_public_apart
 from mixmin.data.records import Records, Texts
 from mixmin.data.scores import read_scores
 from mixmin.data.sources import Sources, Weights
@@ -48,6 +49,8 @@ def learn_weights(
     """
     with open_run(config) as run:
         run.folder.require_no_winner()
+        if scores is None:
+            require_public_apart(run.config)
         if run.config.mixture.method != "learned":
             if scores is not None:
                 raise InputError("--scores needs mixture.method: learned")

@@ -7,6 +7,7 @@ if __name__ == "__main__":  # Before the imports, so that help and mistakes are 
 
 from pathlib import Path
 
+from mixmin.data.apart import require_public_apart
 from mixmin.errors import Outdated
 from mixmin.privacy.plan import FINETUNE
 from mixmin.progress import log
@@ -31,6 +32,7 @@ def pretrain(config: ConfigLike, *, rerun: bool = False) -> Path:
     """
     with open_run(config) as run:
         run.folder.require_no_winner()
+        require_public_apart(run.config)
         changed = changes_since_pretraining(run)
         if changed == [] and not rerun:
             log.info("The backbone has been pretrained already.")

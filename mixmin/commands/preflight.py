@@ -5,21 +5,31 @@ from __future__ import annotations
 from mixmin.advice import advice_in_words
 from mixmin.commands.terminal import print_table
 from mixmin.config.schema import Config
+from mixmin.data.apart import require_public_apart
+from mixmin.errors import PrivacyRefusal
 from mixmin.privacy.ledger import Ledger
 from mixmin.privacy.plan import Plan, run_epsilon
 from mixmin.privacy.split import Partition
 from mixmin.privacy.statement import Statement, membership_risk, round_up
 from mixmin.progress import duration, log
 from mixmin.runs.account import Account, plan_name, plan_of, terms_of
-from mixmin.runs.folder import ledger_path
+from mixmin.runs.folder import RunFolder, ledger_path
 from mixmin.runs.lineage import inherited_guarantees
 from mixmin.runs.run import Run, open_run
 from mixmin.runs.trial import try_later_stages
 
 _NAMED = 8
+_HANDFUL = 20
 
 
 def preflight(config: Config) -> None:
+    try:
+        require_public_apart(config)
+    except PrivacyRefusal as refusal:
+        log.warning("the stages will refuse this config: %s", refusal)
+        # What is read as public must not reach the shared cache.
+        own = config.compute.model_copy(update={"cache": RunFolder.of(config).private / "cache"})
+        config = config.model_copy(update={"compute": own})
     with open_run(config) as run:
         plan, task = plan_of(config), run.task
         charges = Ledger(ledger_path(config)).charges(config.private.name)
@@ -127,6 +137,9 @@ def _warn(run: Run) -> None:
         )
     if declared and not declared / 3 < num_units < declared * 3:
         log.warning("private.num_units is off by more than a factor of 3, which spoils the step sizes")
+    if config.private.unit and num_units < _HANDFUL:
+        units = _some(tuple(records.units()[0]))
+        log.warning("there are only a handful of units (%s); are private.unit and private.path right?", units)
     if config.private.unit is None:
         log.warning(
             "private.unit is not set, so the guarantee is for one record; a person with several has less"

@@ -100,7 +100,7 @@ def _on_private(candidates: Sequence[Candidate], *, yes: bool, rerun: bool) -> C
             f"\nThe price: ε = {price.epsilon:g} at δ = {config.privacy.delta:g}, where one run has "
             f"ε = {config.privacy.epsilon:g}. It buys {len(candidates)} models, {price.num_weights} "
             f"set{'s' * (price.num_weights != 1)} of learned weights and the choice, and is what the "
-            "winner's statement will say.",
+            "winner's statement will say, besides the ε of any start that was trained on the same data.",
             flush=True,
         )
     from mixmin.sweep.private import sweep_privately

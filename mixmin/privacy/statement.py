@@ -22,10 +22,11 @@ NOT_COVERED = (
     "Floating-point effects: the proof is for real numbers, and the noise is drawn in floating point.",
 )
 _PARTITIONS = (
-    "Units are placed in partitions by a keyed hash of their id. `weights`, `finetune` and `test` share "
-    "no unit; `train` is the first two together and `all` is every unit. A unit pays only for the "
-    "mechanisms that read its partition. `learn_weights` is listed as one step, and takes several "
-    "smaller ones of exactly that total."
+    "Units are placed in partitions by a keyed hash of their id, or are in a fixed test set that was "
+    "checked to share none with the rest. `weights`, `finetune` and `test` share no unit; `train` is the "
+    "first two together and `all` is every unit. A unit pays only for the mechanisms that read its "
+    "partition. `learn_weights` is listed as one step, and takes several smaller ones of exactly that "
+    "total."
 )
 _SELECTION = (
     "The model is the best of {} candidates. Which one was published depends on all of them, so this ε "

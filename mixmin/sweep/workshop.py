@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 
 from mixmin.config.evaluation import Evaluation
 from mixmin.config.schema import Config
+from mixmin.data.apart import require_public_apart
 from mixmin.data.records import Records
 from mixmin.errors import Outdated
 from mixmin.finetune import finetune
@@ -76,6 +77,7 @@ class Workshop:
         """Read its data and try its settings, so that a mistake shows before anything is trained."""
         config = candidate.config
         run = self.kind(config, self.sweep.folder, self.sweep.ranks, cache=self._cache)
+        require_public_apart(config)
         plan_of(config)
         inherited_guarantees(config)
         try_later_stages(run)

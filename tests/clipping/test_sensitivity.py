@@ -141,3 +141,15 @@ def test_the_head_and_the_rest_are_clipped_to_their_shares(physical_batch_size):
         < 1e-4
     )
     assert reference.relative_error(expected, reference.clip_and_sum(rows, clip_norm)) > 1e-2
+
+
+def test_a_norm_so_large_that_its_weight_is_denormal():
+    model = nn.Linear(1100, 1100, bias=False)
+    nn.init.zeros_(model.weight)
+    batch = {"inputs": torch.zeros(2, 260, 1100), "slopes": torch.zeros(2, 260, 1100)}
+    batch["inputs"][1, 0, 0], batch["slopes"][1, 0, 0] = 3e22, 4.6e22
+
+    def loss(model, batch):
+        return (model(batch["inputs"]) * batch["slopes"]).sum(dim=(1, 2))
+
+    assert clipped_gradient_sum(model, loss, batch, units=[0, 1], clip_norm=1.0)["weight"].norm() <= 1.0001

@@ -6,6 +6,7 @@ from email.message import EmailMessage
 
 import pytest
 
+from mixmin.data.mail.boxes import mailbox_and_folder
 from mixmin.data.mail.message import address, read_message
 from mixmin.data.mail.quotes import own_words
 from mixmin.errors import InputError
@@ -269,3 +270,8 @@ def test_answers_between_quotes_stay():
 )
 def test_the_senders_own_words_stay(body):
     assert own_words(body) == body
+
+
+def test_nested_folders_of_a_lower_case_maildir_stay_one_mailbox():
+    for folder in (["INBOX"], ["Work", "2020"]):
+        assert mailbox_and_folder(["alice", "maildir", *folder, "cur"], "root")[0] == "alice"

@@ -7,6 +7,7 @@ import pytest
 
 import mixmin
 from mixmin import InputError, PrivacyRefusal
+from mixmin.data.apart import require_public_apart
 from mixmin.finetune import finetune
 from mixmin.learn_weights import learn_weights
 from mixmin.pretrain import pretrain
@@ -212,3 +213,22 @@ def test_charges_with_one_result_are_told_apart(fresh, charges, monkeypatch):
     assert json.loads((release_of(fresh) / "privacy.json").read_text())["epsilon"] == 2
     assert json.loads((mixmin.run(fresh) / "privacy.json").read_text())["epsilon_spent"] <= 1
     assert len(charges()) == 3
+
+
+@pytest.mark.parametrize("stage", [learn_weights, pretrain, finetune])
+@pytest.mark.parametrize("public", ["*.parquet", ".", "private.parquet"])
+def test_a_public_path_that_takes_in_the_private_file_is_refused(fresh, stage, public):
+    with pytest.raises(PrivacyRefusal, match=r"public\.corners reads .*private\.parquet"):
+        stage(configure(fresh, public__corners__path=fresh.parent / public))
+
+
+def test_one_file_may_hold_both_under_filters_that_exclude_each_other(fresh):
+    def with_filters(private, public):
+        path = fresh.parent / "private.parquet"
+        return configure(
+            fresh, private__where={"site": private}, public__corners={"path": path, "where": {"Site": public}}
+        )
+
+    require_public_apart(with_filters("a", ["b", "c"]))
+    with pytest.raises(PrivacyRefusal):
+        require_public_apart(with_filters("a", ["b", "A"]))

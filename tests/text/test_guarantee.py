@@ -4,13 +4,14 @@ import numpy as np
 import pytest
 import torch
 
+from mixmin import InputError
 from mixmin.mixture import descend
 from mixmin.mixture.learner import CLIP_NORM
 from mixmin.privacy.accounting import full_batch
 from mixmin.privacy.keys import SecretKey
 from mixmin.runs.run import open_run
 from mixmin.training.private import PrivateTrainer
-from tests.text.tiny import SECRET, TOPICS, mail, write_lines, write_run
+from tests.text.tiny import SECRET, TINY_GPT2, TOPICS, mail, write_lines, write_run
 from tests.tiny import configure
 
 KEY, MECHANISM = SecretKey.insecure(0), full_batch(1.0, 1)
@@ -101,3 +102,31 @@ def test_the_tokenizer_is_the_same_without_the_secret(finished, fresh, tmp_path)
         released = run.task.load(finished.parent / "run/release/model").tokenizer
         assert released.get_vocab() == run.task.vocabulary.tokenizer.get_vocab()
     assert released.tokenize(SECRET) == list(SECRET)
+
+
+def test_a_long_record_changes_no_other_records_padding(tmp_path):
+    def padded_widths(more_mail):
+        with open_run(
+            write_run(
+                tmp_path,
+                more_mail,
+                model={"name": "gpt2", "vocab_size": 400, "max_length": 64, "args": TINY_GPT2},
+            )
+        ) as run:
+            windows = run.task._windows(run.private_data.records)
+            return run.task._sums(
+                windows, lambda batch: np.full((len(batch), 1), batch.shape[1]), 1, "", 1000
+            )
+
+    assert (padded_widths([{"user": "wordy", "text": "onion " * 200}])[:-1] == padded_widths([])).all()
+
+
+def test_a_model_that_looks_ahead_is_refused(tmp_path):
+    args = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 16}
+    with (
+        open_run(
+            write_run(tmp_path, model={"name": "bert", "vocab_size": 400, "max_length": 16, "args": args})
+        ) as run,
+        pytest.raises(InputError, match="not a causal"),
+    ):
+        run.task.start()

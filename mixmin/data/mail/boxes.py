@@ -76,10 +76,10 @@ def _holds_one_message(file: Path) -> bool:
 def mailbox_and_folder(parts: Sequence[str], root: str) -> tuple[str, str]:
     """Read OWNER/FOLDER/... off the path to a message's folder or to its mbox, from `root` down."""
     names = [_MBOX_SUFFIX.sub("", part) for part in parts if part != "mbox"]
-    if names and names[-1] in _MAILDIR_PARTS:
+    if in_maildir := bool(names) and names[-1] in _MAILDIR_PARTS:
         names.pop()
     # CMU's archive unpacks to maildir/OWNER/FOLDER, and a home folder has OWNER/Maildir/.FOLDER.
-    if "maildir" in names[:-2]:
+    if "maildir" in names[:-2] and not in_maildir:
         names = names[names.index("maildir") + 1 :]
     names = [name for name in names if name.lower() != "maildir"]
     if not names or names[0].startswith("."):

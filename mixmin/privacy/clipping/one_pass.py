@@ -69,7 +69,10 @@ def _clip_and_add(runs: list[_Run], total: ClippedTotal, dtype: torch.dtype) -> 
 
     precise = margin <= _LARGEST_MARGIN * torch.maximum(squares, total.limits.square())
     trusted = (precise & (squares + margin).isfinite()).all(0)
-    weights = total.weights(squares.clamp(min=0) + margin).to(dtype)
+    weights = total.weights(squares.clamp(min=0) + margin)
+    # A denormal weight may round up to nearly twice its value.
+    trusted &= (weights >= torch.finfo(dtype).tiny).all(0)
+    weights = weights.to(dtype)
     left_out: list[int] = (~trusted).nonzero().flatten().tolist()
 
     for run in runs:

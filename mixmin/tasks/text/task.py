@@ -36,6 +36,7 @@ from mixmin.training.ranks import Ranks
 from proxies.text import PAD, Windows
 from proxies.transformer import summed_loss
 
+_WIDTH_STEP = 8
 _WINDOWS_SCORED_AT_ONCE = 1024
 _USUAL_TOKENS_PER_RECORD = 200
 _SECONDS_PER_NGRAM_SCORE = 4e-9
@@ -102,6 +103,7 @@ class TextTask:
     def start(self) -> LanguageModel:
         with seeded(self.config.seed):
             model = models.start_model(self.config.model, self.vocabulary)
+        _require_causal(model)
         model.network.to(self.ranks.device)
         return model
 
@@ -195,7 +197,9 @@ class TextTask:
 
         def compute(part: slice) -> tuple[slice, NDArray[Any]]:
             batch = windows[order[part]]
-            return part, work(batch[:, : (batch[0] != PAD).sum()])
+            # A window's padding follows from its own length, so that no other record can change its result.
+            widths = -(-(batch != PAD).sum(axis=1) // _WIDTH_STEP) * _WIDTH_STEP
+            return part, np.concatenate([work(batch[widths == own, :own]) for own in np.unique(widths)[::-1]])
 
         sums = np.zeros((windows.records.max(initial=-1) + 1, width))
         for part, values in self.ranks.map(compute, len(windows), at_once, title):
@@ -207,3 +211,10 @@ class TextTask:
 
     def _on_device(self, windows: Windows) -> torch.Tensor:
         return torch.from_numpy(windows).to(self.ranks.device)
+
+
+@torch.no_grad()
+def _require_causal(model: LanguageModel) -> None:
+    first, second = model.network(input_ids=torch.tensor([[1, 2, 3], [1, 2, 4]])).logits[:, :2]
+    if not torch.allclose(first, second, rtol=1e-5, atol=1e-6 * float(first.abs().max())):
+        raise InputError("model: its predictions look at later tokens, so it is not a causal language model")

@@ -1,0 +1,54 @@
+"""Is a public set read from the private data's own files? It takes only the paths to tell."""
+
+from __future__ import annotations
+
+from pathlib import Path
+
+from mixmin.config.data import Data, Private
+from mixmin.config.schema import Config
+from mixmin.data.cells import folded
+from mixmin.data.files import named_files, root_of
+from mixmin.errors import InputError, PrivacyRefusal
+
+
+def require_public_apart(config: Config) -> None:
+    """Public data goes into the release unprotected, so a glob that is too wide would publish private
+    records."""
+    for name, public in config.public.items():
+        if shared := file_in_common(config.private, public):
+            raise PrivacyRefusal(
+                f"public.{name} reads {shared}, which is private data, and nothing protects a public set. "
+                "Narrow its path, or give both a `where` that no row can meet twice"
+            )
+
+
+def file_in_common(private: Private, other: Data) -> str | None:
+    """One from which both may take the same rows."""
+    for column, values in private.where.items():
+        theirs = [own for name, own in other.where.items() if folded(name) == folded(column)]
+        if theirs and not set(map(folded, values)) & set(map(folded, theirs[0])):
+            return None
+    for path in filter(None, (private.path, private.test and private.test.path)):
+        if not Path(path).is_absolute():
+            if (path, private.hub_config, private.hub_split) == (
+                other.path,
+                other.hub_config,
+                other.hub_split,
+            ):
+                return path
+        elif shared := _shared_files(Path(path), Path(other.path)):
+            return str(min(shared))
+    return None
+
+
+def _shared_files(first: Path, second: Path) -> set[Path]:
+    roots = root_of(first).resolve(), root_of(second).resolve()
+    linked = first.is_symlink() or second.is_symlink()
+    # Folders may hold a great many files, and those that do not lie inside each other need no listing.
+    if not (linked or roots[0].is_relative_to(roots[1]) or roots[1].is_relative_to(roots[0])):
+        return set()
+    try:
+        return set(map(Path.resolve, named_files(first))) & set(map(Path.resolve, named_files(second)))
+    except InputError:
+        # What is missing is reported by whatever has to read it.
+        return set()
