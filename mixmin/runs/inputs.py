@@ -31,7 +31,7 @@ def settings(config: Config, stage: str) -> Inputs:
     patterns = _SETTINGS[stage]
     if stage == "learn_weights" and config.privacy.composition == "sequential":
         patterns += ("finetune.steps", "finetune.sample_rate", "finetune.refit_*")
-    stated = dict(_flattened(config.model_dump(exclude_defaults=True)))
+    stated = dict(flattened(config.model_dump(exclude_defaults=True)))
     stated |= {key: identity(stated[key]) for key in ("model.name", "proxies.kind") if key in stated}
     return {
         key: json.dumps(value, default=str)
@@ -48,10 +48,10 @@ def listed(names: list[str]) -> str:
     return ", ".join(names[:6]) + (", ..." if len(names) > 6 else "")
 
 
-def _flattened(section: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+def flattened(section: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
     for name, value in section.items():
         if isinstance(value, Mapping):
-            yield from _flattened(value, f"{prefix}{name}.")
+            yield from flattened(value, f"{prefix}{name}.")
         else:
             yield prefix + name, value
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import json
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from operator import attrgetter
 from pathlib import Path
@@ -16,7 +16,7 @@ from mixmin.config.document import parse_yaml, read_document
 from mixmin.errors import InputError
 from mixmin.privacy.plan import FINETUNE, LEARN_WEIGHTS
 from mixmin.progress import log
-from mixmin.runs.inputs import Inputs, settings
+from mixmin.runs.inputs import Inputs, flattened, settings
 from mixmin.storage import digest
 
 Grid = dict[str, list[Any]]
@@ -70,7 +70,7 @@ def read_grid(arguments: Sequence[str]) -> Grid:
             listed = text if text.lstrip().startswith("[") else f"[{text}]"
             entries = [(key.strip(), parse_yaml(listed, f"--grid {key}"))]
         elif Path(argument).is_file():
-            entries = list(_flattened(read_document(Path(argument))))
+            entries = list(flattened(read_document(Path(argument))))
         else:
             raise InputError(f"--grid: {argument!r} is neither a file nor KEY=VALUE,VALUE")
         for key, values in entries:
@@ -110,11 +110,3 @@ def require_the_same(candidates: Sequence[Candidate], keys: Sequence[str], becau
         first, *others = (attrgetter(key)(candidate.config) for candidate in candidates)
         if any(other != first for other in others):
             raise InputError(f"the grid cannot change {key}: {because}")
-
-
-def _flattened(section: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
-    for name, value in section.items():
-        if isinstance(value, Mapping):
-            yield from _flattened(value, f"{prefix}{name}.")
-        else:
-            yield prefix + name, value
