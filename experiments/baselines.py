@@ -22,6 +22,7 @@ from experiments.xrays import FINDINGS, only, xray_config, xray_parser
 from mixmin import load_config
 from mixmin.config.schema import Config
 from mixmin.errors import InputError, suggest
+from mixmin.runs.weights import Table
 from mixmin.tasks.images.task import ImageTask
 
 _SEEDS, _SEEDS_ON_XRAYS = 5, 10
@@ -91,4 +92,13 @@ def _compared(runs: dict[str, list[Figures]]) -> Iterator[dict[str, Any]]:
         row = {"method": method} | summary(scores[method], **others)
         if len(classes := own[0].get("by_class", ())) > 1:
             row["by_class"] = {name: mean([run["by_class"][name] for run in own]) for name in classes}
-        yield row
+        yield row | {"weight_on_namesake": mean([_on_namesakes(run["weights"]) for run in own])}
+
+
+def _on_namesakes(weights: Table) -> float | None:
+    return mean(
+        [
+            sum(weight for source, weight in row.items() if source.rpartition("/")[2] == output)
+            for output, row in weights.items()
+        ]
+    )

@@ -16,7 +16,7 @@ from mixmin.evaluation import macro_auroc
 from mixmin.runs.run import Run
 
 _EPSILONS = (1.0, 3.0, 9.0, math.inf)
-_SEEDS = 10
+_SEEDS = 5
 _KERMANY_PATIENTS = 3100
 
 

@@ -16,7 +16,7 @@ from experiments.xrays import FINDINGS, only, only_nih, xray_config, xray_parser
 from mixmin.config.schema import Config
 from proxies.calibration import NUM_FOLDS
 
-_SEEDS, _MOST_EPOCHS = 10, 6
+_SEEDS, _MOST_EPOCHS = 5, 6
 
 
 def main(argv: list[str]) -> None:

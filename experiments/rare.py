@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from experiments.bench import Bench, add_bench_options, varied
+from experiments.bench import Bench, Figures, add_bench_options, varied
 from experiments.fashion import add_fashion_option
 from experiments.mixtures import Mixtures
 from experiments.paired import mean, rounded, summary
@@ -33,16 +33,20 @@ def main(argv: list[str]) -> None:
 
     rows: list[dict[str, Any]] = []
     for num_records, methods in ({200: _ALWAYS} if options.quick else _METHODS_BY_RECORDS).items():
-        scores: dict[str, list[float | None]] = {method: [] for method in methods}
+        runs: dict[str, list[Figures]] = {method: [] for method in methods}
         for seed, target in zip(seeds, targets, strict=True):
             config = varied(
                 rare_config(options.fashion, mixtures.bench.folder, target, num_records), *smaller
             )
             for method in methods:
-                scores[method] += mixtures.scores(config, method, [seed])
-            print(num_records, name_of(target), {name: rounded(own[-1]) for name, own in scores.items()})
+                runs[method] += mixtures.runs(config, method, [seed])
+            print(
+                num_records, name_of(target), {name: rounded(own[-1]["score"]) for name, own in runs.items()}
+            )
+        scores = {method: [figures["score"] for figures in own] for method, own in runs.items()}
         rows += [
             {"records": num_records, "method": method}
+            | {"largest_weight": mean([max(one["weights"]["target"].values()) for one in runs[method]])}
             | summary(own, uniform=scores["uniform"], not_private=scores["not_private"])
             | {
                 "by_target": {

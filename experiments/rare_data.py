@@ -28,7 +28,7 @@ def name_of(classes: Classes) -> str:
 
 
 def rare_config(fashion: Path, work: Path, target: Classes, num_records: int) -> Config:
-    """Nothing is set but the data, the model and the budget. Each record is a unit.
+    """Nothing that bears on the result is set but the data, the model and ε. Each record is a unit.
 
     The private records are training images. The public ones and the test set are disjoint parts of the other
     file. The test set keeps all of its positives, since AUROC does not depend on their share.
@@ -53,6 +53,7 @@ def rare_config(fashion: Path, work: Path, target: Classes, num_records: int) ->
             "public": {"fashion": {"path": str(public / "public.parquet"), "split_by": "labels"}},
             "privacy": {"epsilon": 1, "delta": 1e-5},
             "model": _MODEL,
+            "compute": {"physical_batch_size": 256},
         }
     )
 

@@ -50,11 +50,18 @@ def rare(results: Results) -> str:
     def line(row: Row) -> list[str]:
         gaps = (_unless(row["method"] == name, row[f"over_{name}"]) for name in ("uniform", "not_private"))
         by_target = map(plain, row["by_target"].values())
-        return [f"{row['records']:,}", METHODS[row["method"]], *by_target, plain(row["score"]), *gaps]
+        return [
+            f"{row['records']:,}",
+            METHODS[row["method"]],
+            *by_target,
+            plain(row["score"]),
+            *gaps,
+            plain(row["largest_weight"], 2),
+        ]
 
     rows = results["rows"]
     header = ["Records", "Mixture", *rows[0]["by_target"], "Mean", "Less uniform", "Less without privacy"]
-    return table(header, map(line, rows))
+    return table([*header, "Largest weight"], map(line, rows))
 
 
 def prior_and_learning(results: Results) -> str:
@@ -69,9 +76,13 @@ def prior_and_learning(results: Results) -> str:
     }
     epsilons = _distinct(rows, "epsilon")
     return table(
-        ["What is gained by", *map(budget, epsilons)],
+        ["What is gained by", *map(budget, epsilons), f"Weight on the namesake, {budget(epsilons[0])}"],
         (
-            [name, *(interval(find(rows, method=ours, epsilon=one)[f"over_{theirs}"]) for one in epsilons)]
+            [
+                name,
+                *(interval(find(rows, method=ours, epsilon=one)[f"over_{theirs}"]) for one in epsilons),
+                plain(find(rows, method=ours)["weight_on_namesake"], 2),
+            ]
             for name, (ours, theirs) in parts.items()
         ),
     )
