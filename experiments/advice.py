@@ -23,7 +23,6 @@ from experiments.results import RESULTS, study_parser, write_results
 from mixmin.advice import advise, expected_progress
 from mixmin.config.schema import Config
 from mixmin.data.sources import Sources
-from mixmin.errors import InputError
 from mixmin.privacy.accounting import budget_mu
 
 Row = dict[str, Any]
@@ -40,9 +39,11 @@ def main(argv: list[str]) -> None:
     parser.add_argument("--text", type=Path, help="the folder with mail and public text")
     parser.add_argument("--composition", type=Path, default=RESULTS / "composition.json", metavar="FILE")
     options = parser.parse_args(argv)
-    if not options.composition.is_file():
-        raise InputError(f"there is no {options.composition}; `python -m experiments composition` writes it")
-    studied = json.loads(options.composition.read_bytes())["rows"]
+    studied = json.loads(options.composition.read_bytes())["rows"] if options.composition.is_file() else []
+    if not studied:
+        print(
+            f"composition: left out, until `python -m experiments composition` writes {options.composition}"
+        )
     choices = [
         _choice([*rows]) for _, rows in itertools.groupby(studied, lambda row: (row["data"], row["units"]))
     ]
