@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
+from functools import partial
 from statistics import geometric_mean
 
 from experiments.baseline_tables import TOGETHER
@@ -41,14 +42,13 @@ def _price_on_fashion(results: Results) -> str:
 
 
 def _text(results: Results) -> str:
-    def change(arm: str) -> str:
+    def change(arm: str, results: Results) -> str:
         found = find(results["rows"], arm=arm)["change"]
         return interval({part: 100 * value for part, value in found.items()}, 1)
 
-    return (
-        f"in per cent, against uniform: {change('learned over clusters')} with all senders, and "
-        f"{change('150 busiest, learned over clusters')} with the 150 busiest"
-    )
+    arms = {"all senders": "learned over clusters", "the 150 busiest": "150 busiest: learned over clusters"}
+    found = (f"{who} {_figure(partial(change, arm), results)}" for who, arm in arms.items())
+    return f"in per cent, against uniform: {'; '.join(found)}"
 
 
 def _slope(results: Results) -> str:
