@@ -40,12 +40,12 @@ _SMALL_BACKGROUND = 16
 _FIGURES = ("canary", "view", "trials", "bound", "gaussian_dp", "without_noise", "ceiling", "verdict")
 _WEIGHTS = Options(runs=500, each_step=True, background=_SMALL_BACKGROUND)
 _FINETUNE, _PIPELINE = Options(input_canaries=0), Options(runs=300)
-# Each bug meets the games that it reaches. Half the noise is the faintest, so it gets more runs.
+# Each bug meets the games that it reaches. The faint ones get more runs.
 _TRIALS = {
     "none": {"weights": replace(_WEIGHTS, runs=2000), "finetune": _FINETUNE, "pipeline": _PIPELINE},
     "half the noise": {"weights": replace(_WEIGHTS, runs=2000), "finetune": _FINETUNE},
     "no clipping": {"weights": _WEIGHTS, "finetune": _FINETUNE},
-    "clipping per record": {"weights": _WEIGHTS, "finetune": _FINETUNE},
+    "clipping per record": {"weights": replace(_WEIGHTS, runs=2000), "finetune": _FINETUNE},
     "the same noise in every step": {"weights": _WEIGHTS, "finetune": _FINETUNE},
     "a unit in both partitions": {"pipeline": _PIPELINE},
 }
