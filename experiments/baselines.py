@@ -25,7 +25,7 @@ from mixmin.errors import InputError, suggest
 from mixmin.runs.weights import Table
 from mixmin.tasks.images.task import ImageTask
 
-_SEEDS, _SEEDS_ON_XRAYS = 5, 10
+_SEEDS = 5
 
 
 def main(argv: list[str]) -> None:
@@ -34,19 +34,18 @@ def main(argv: list[str]) -> None:
     if options.config:
         config = load_config(options.config)
         findings = config.private.classes if config.task == "multilabel" else ()
-        proxies, num_seeds = {"proxies.kind": "network"}, _SEEDS
+        proxies = {"proxies.kind": "network"}
         options.out = options.out or config.output
     else:
         config, findings = xray_config(options, bench), FINDINGS
         proxies = dict(thumbnail_proxies(quick=options.quick))
-        num_seeds = _SEEDS_ON_XRAYS
     findings = (findings[:1] if options.quick else findings) if options.findings is None else options.findings
     if unknown := [finding for finding in findings if finding not in config.private.classes]:
         raise InputError(
             f"--findings: there is no class {unknown[0]!r}; {suggest(unknown[0], config.private.classes)}"
         )
     epsilons = options.epsilons or ([1.0] if options.quick else [1.0, 2.0, 5.0])
-    seeds = range(options.seeds or (1 if options.quick else num_seeds))
+    seeds = range(options.seeds or (1 if options.quick else _SEEDS))
 
     mixtures = Mixtures(bench, proxies, 2 if options.quick else NUM_CANDIDATES)
     methods = [
@@ -57,8 +56,7 @@ def main(argv: list[str]) -> None:
     rows: Rows = []
     for epsilon, scope in itertools.product(epsilons, (TOGETHER, *findings)):
         scoped = varied(config, {} if scope == TOGETHER else only(scope), {"privacy.epsilon": epsilon})
-        own_seeds = seeds if scope == TOGETHER or options.seeds else seeds[:_SEEDS]
-        runs = {method: mixtures.runs(scoped, method, own_seeds) for method in methods}
+        runs = {method: mixtures.runs(scoped, method, seeds) for method in methods}
         rows += [{"scope": scope, "epsilon": epsilon} | row for row in _compared(runs)]
         print(f"{scope}, ε = {epsilon:g}:", {row["method"]: row["score"] for row in rows[-len(runs) :]})
 

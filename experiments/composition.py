@@ -18,18 +18,19 @@ from experiments.xrays import xray_config, xray_parser
 from mixmin.config.schema import Config
 
 _SHARES = (0.05, 0.2, 0.5)
-_XRAY_UNITS, _FASHION_UNITS = (400, 800, 1600), (500, 2000, 8000)
+_XRAY_UNITS, _FASHION_UNITS = (400, 1600), (500, 8000)
 _SEEDS = 5
 
 
 def main(argv: list[str]) -> None:
     parser = xray_parser("composition", __doc__)
     add_fashion_option(parser)
+    parser.add_argument("--shares", type=float, nargs="+", metavar="S", help=f"in place of {_SHARES}")
     options = parser.parse_args(argv)
     mixtures = Mixtures(Bench(options.work))
     xrays = xray_config(options, mixtures.bench)
     seeds = range(options.seeds or (1 if options.quick else _SEEDS))
-    shares = _SHARES[1:2] if options.quick else _SHARES
+    shares = options.shares or (_SHARES[1:2] if options.quick else _SHARES)
     xray_units, fashion_units = ((800,), (200,)) if options.quick else (_XRAY_UNITS, _FASHION_UNITS)
 
     # The X-rays' frozen body, at a size that suits these images.

@@ -35,9 +35,10 @@ from mixmin.evaluation.stored import read_evaluation
 from mixmin.runs.folder import MODEL
 from mixmin.runs.run import Run
 from mixmin.storage import cached
+from mixmin.tasks.images.task import ImageTask
 
 _PIXELS, _DINO_PIXELS = 48, 56
-_PUBLIC_STEPS, _PUBLIC_EPSILON, _PUBLIC_PATIENTS = 150, 8.0, 1100
+_PUBLIC_STEPS, _PUBLIC_EPSILON = 150, 8.0
 _EPSILONS = (1.0, 3.0, 9.0, math.inf)
 _SEEDS = 5
 _SHORT: Changes = {"finetune.steps": 10, "finetune.sample_rate": 0.1}
@@ -90,11 +91,17 @@ def _starts(bench: Bench, base: Config, *, quick: bool) -> Iterator[tuple[str, C
 
 
 def _trained_privately(bench: Bench, config: Config) -> Changes:
-    """The public X-rays stand for another hospital's private ones."""
+    """Nine in ten of the public patients stand for another hospital's private ones."""
+    with bench.open(varied(config, seeded(0))) as run:
+        assert isinstance(run.task, ImageTask)
+        patients = run.task.public.pools[0].units()[0]
+    public, unit = patients[::10], config.private.unit
     elsewhere = {
+        "public.nih.where": {unit: public},
+        "private.where": {unit: sorted(set(patients) - set(public))},
         "private.name": "another-hospital",
         "private.path": config.public["nih"].path,
-        "private.num_units": _PUBLIC_PATIENTS,
+        "private.num_units": len(patients) - len(public),
         "privacy.epsilon": _PUBLIC_EPSILON,
         "split.test": 0,
         "finetune.sample_rate": max(config.finetune.sample_rate, 0.25),
