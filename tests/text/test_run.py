@@ -24,8 +24,8 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, GPT2Config, GPT2LM
 def new(width, **sizes):
     return GPT2LMHeadModel(GPT2Config(n_embd=width, n_layer=1, n_head=1, n_positions=16, **sizes))
 
-def released(folder):
-    return AutoModelForCausalLM.from_pretrained(folder), AutoTokenizer.from_pretrained(folder)
+def released():
+    return AutoModelForCausalLM.from_pretrained(FOLDER), AutoTokenizer.from_pretrained(FOLDER)
 
 def unknown(**sizes):
     return type("Own", (GPT2LMHeadModel,), {})(new(8, **sizes).config)
@@ -90,9 +90,9 @@ def test_a_llama_trains_only_what_the_method_names(fresh, method, pattern):
 @pytest.mark.parametrize("start", ["folder", "factory"])
 def test_a_run_starts_from_a_pretrained_model_and_its_tokenizer(finished, fresh, start):
     folder = finished.parent / "run/release/backbone"
-    (fresh.parent / "own.py").write_text(FACTORY)
-    by_factory = {"name": f"{fresh.parent / 'own.py'}:released", "args": {"folder": str(folder)}}
-    model = {"max_length": 8} | ({"name": str(folder)} if start == "folder" else by_factory)
+    (fresh.parent / "own.py").write_text(f"FOLDER = {str(folder)!r}{FACTORY}")
+    name = str(folder) if start == "folder" else f"{fresh.parent / 'own.py'}:released"
+    model = {"name": name, "max_length": 8}
     settings = {"steps": 2, "method": "lora", "head_clip_share": 0.3, "refit_share": 0.2, "refit_steps": 1}
     release = mixmin.run(configure(fresh, model=model, pretrain__steps=0, finetune=settings))
     torch.testing.assert_close(
