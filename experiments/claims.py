@@ -22,9 +22,11 @@ def _beats_the_baselines(results: Results) -> str:
 
 
 def _cardiomegaly(results: Results) -> str:
-    same = {"scope": "Cardiomegaly", "epsilon": 1}
-    learned, uniform = (find(results["rows"], method=method, **same) for method in ("learned", "uniform"))
-    return f"{learned['score'] / uniform['score'] - 1:+.1%}, that is {interval(learned['over_uniform'])}"
+    uniform, learned, from_prior = (
+        find(results["rows"], scope=TOGETHER, epsilon=1, method=method)["by_class"]["Cardiomegaly"]
+        for method in ("uniform", "learned", "namesake_learned")
+    )
+    return f"in the run for all: {learned / uniform - 1:+.1%}; with the prior {from_prior / uniform - 1:+.1%}"
 
 
 def _rare(results: Results) -> str:

@@ -64,6 +64,7 @@ _QUICK_CELLS: tuple[Cell, ...] = tuple(itertools.product(("xrays",), (1.0,), _ME
 def main(argv: list[str]) -> None:
     parser = xray_parser("starts", __doc__)
     parser.add_argument("--cells", type=int, help=f"only the first of the {len(_CELLS)} one-seed runs")
+    parser.add_argument("--epsilons", type=float, nargs="+", metavar="E", help="the heads' budgets")
     options = parser.parse_args(argv)
     bench, quick = Bench(options.work), options.quick
     base = xray_config(options, bench)
@@ -71,8 +72,9 @@ def main(argv: list[str]) -> None:
     starts = {name: varied(base, _BASE_RATES, start) for name, start in _starts(bench, base, quick=quick)}
     seeds = range(options.seeds or (1 if quick else _SEEDS))
     cells = _QUICK_CELLS if quick else _CELLS[: options.cells]
+    epsilons = options.epsilons or (_EPSILONS[:1] if quick else _EPSILONS)
     figures = {
-        "heads": list(_heads(bench, starts, _EPSILONS[:1] if quick else _EPSILONS, seeds)),
+        "heads": list(_heads(bench, starts, epsilons, seeds)),
         "methods": list(_methods(bench, starts, cells, {} if quick else _SHORT)),
     }
     report("starts", options, figures)
