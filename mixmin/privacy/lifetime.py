@@ -13,10 +13,12 @@ from collections.abc import Sequence
 import numpy as np
 
 from mixmin.privacy.accounting import RDP_ORDERS, epsilon_spent, renyi_divergence, renyi_epsilon
+from mixmin.privacy.mechanism import GaussianMechanism
 from mixmin.privacy.plan import Query, worst_case_positions
 from mixmin.privacy.split import FIXED_TEST
 
 _EXPECTED_RUNS = 4
+_SHARES_OF_DELTA = (0.8, 0.04, 0.04, 0.04, 0.04, 0.04)
 
 Named = tuple[str, Query]
 """A query, after the name of its plan."""
@@ -66,6 +68,18 @@ def total_epsilon(
                 for plan, query in planned
                 if plan == seen[0][0] and position in query.interval and (plan, query.name) not in names
             }.values()
-            epsilon = float(renyi_epsilon(renyi_divergence(mechanisms, (order,)), delta, (order,))[0])
+            epsilon = _adaptive_epsilon(mechanisms, order, delta)
         total = max(total, epsilon)
     return total
+
+
+def _adaptive_epsilon(mechanisms: Sequence[GaussianMechanism], order: float, delta: float) -> float:
+    """The best of a few orders, each with its own share of δ, so that choosing among them afterwards is paid for.
+
+    The lower ones serve when later runs are far larger than the first, which the order was chosen for.
+    """
+    orders = tuple(1 + (order - 1) / 2**halvings for halvings in range(len(_SHARES_OF_DELTA)))
+    return min(
+        float(renyi_epsilon(renyi_divergence(mechanisms, (own,)), share * delta, (own,))[0])
+        for own, share in zip(orders, _SHARES_OF_DELTA, strict=True)
+    )

@@ -140,3 +140,12 @@ def test_a_plan_that_has_begun_cannot_be_traded_for_another_under_the_cap(ledger
         ledger.charge(capped, request("b", 0.3))
     ledger.charge(capped, rest)
     assert ledger.total("scans").epsilon <= 1
+
+
+def test_runs_far_larger_than_the_first_total_less_than_their_sum(ledger):
+    for epsilon in (0.5, 1, 2, 8):
+        ledger.charge(TERMS, request(str(epsilon), epsilon))
+    tight = tight_epsilon(
+        [vars(charge.queries[0].mechanism) for charge in ledger.charges("scans")], 1e-5, about=8
+    )
+    assert tight < ledger.total("scans").epsilon < 11.5
