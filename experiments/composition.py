@@ -26,6 +26,7 @@ def main(argv: list[str]) -> None:
     parser = xray_parser("composition", __doc__)
     add_fashion_option(parser)
     parser.add_argument("--shares", type=float, nargs="+", metavar="S", help=f"in place of {_SHARES}")
+    parser.add_argument("--data", choices=("xrays", "fashion"), help="only this data set")
     options = parser.parse_args(argv)
     mixtures = Mixtures(Bench(options.work))
     xrays = xray_config(options, mixtures.bench)
@@ -42,7 +43,7 @@ def main(argv: list[str]) -> None:
     )
     rows = []
     for name, config, sizes in (("xrays", xrays, xray_units), ("fashion", fashion, fashion_units)):
-        for units in sizes:
+        for units in sizes if options.data in (None, name) else ():
             for row in _rows(mixtures, config, units, shares, seeds):
                 rows.append({"data": name, "units": units} | row)
                 print({key: value for key, value in rows[-1].items() if key != "by_seed"}, flush=True)

@@ -47,7 +47,7 @@ def _command(name: str, options: argparse.Namespace) -> str:
     """With each option that bears on the figures, and without the user's paths."""
     given, words = vars(options), ["python -m experiments", name]
     words += [f"--{key} {kind}" for key, kind in (("xrays", "FOLDER"), ("config", "FILE")) if given.get(key)]
-    for key in ("seeds", "epsilons", "findings", "methods", "shares", "cells"):
+    for key in ("seeds", "epsilons", "findings", "methods", "data", "shares", "cells"):
         if given.get(key) is not None:
             values = given[key] if isinstance(given[key], list) else [given[key]]
             words += [f"--{key}", *(str(value).removesuffix(".0") for value in values)]
