@@ -74,7 +74,7 @@ def total_epsilon(
 
 
 def _adaptive_epsilon(mechanisms: Sequence[GaussianMechanism], order: float, delta: float) -> float:
-    """The best of a few orders, each with its own share of δ, so that choosing among them afterwards is paid for.
+    """The best of a few orders. Each has its own share of δ, which pays for choosing among them afterwards.
 
     The lower ones serve when later runs are far larger than the first, which the order was chosen for.
     """
