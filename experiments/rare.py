@@ -18,7 +18,7 @@ from experiments.xrays import FEW_STEPS
 
 _ALWAYS = ("uniform", "learned", "not_private")
 _METHODS_BY_RECORDS = {2000: ("none", *_ALWAYS), 30_000: _ALWAYS}
-_SEEDS = 10
+_SEEDS = 5
 
 
 def main(argv: list[str]) -> None:
