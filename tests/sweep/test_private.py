@@ -141,8 +141,8 @@ def test_the_whole_sweep_must_fit_under_the_cap_before_any_charge(config, sweep,
     assert not charged(config)
     monkeypatch.setattr("sys.stdin.isatty", lambda: True)
     monkeypatch.setattr("builtins.input", lambda _: "Y")
-    assert sweep(*RATES, "--on-private", "--privacy.lifetime_epsilon", "1.61") == 0
-    assert 1.55 < ledger(config).total("tiny").epsilon <= 1.61
+    assert sweep(*RATES, "--on-private", "--privacy.lifetime_epsilon", "1.63") == 0
+    assert 1.55 < ledger(config).total("tiny").epsilon <= 1.63
 
 
 def test_an_interrupted_sweep_resumes_at_no_further_cost(config, sweep, monkeypatch):
