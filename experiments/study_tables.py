@@ -21,6 +21,7 @@ STARTS = {
     "xrays": "X-rays",
 }
 _FINETUNING = {"head": "head", "lora": "LoRA", "full": "full", "full_refit": "full, then refit"}
+_FEWEST_TO_CORRELATE = 8
 _HOSPITALS = {"nih": "NIH", "kermany": "Kermany"}
 _METRICS = {
     "auroc": "AUROC",
@@ -216,6 +217,8 @@ def refit(results: Results) -> str:
 
 def correlations(results: Results) -> str:
     rows = [row for row in results["methods"] if row["method"] != "head"]
+    if len(rows) < _FEWEST_TO_CORRELATE:
+        return f"With {len(rows)} runs that train the body, there are too few to correlate these with AUROC."
     names = {"displacement": "Δ", "effective_dimension": "the dimension", "utilisation_gap": "G"}
     scores = [row["score"] for row in rows]
     found = (
