@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator
+from typing import Any
 
 from experiments.bench import Bench, Changes, Figures, seeded, varied
 from experiments.paired import summary
@@ -23,7 +24,7 @@ from experiments.xrays import (
 from mixmin.config.schema import Config
 from mixmin.models.families import start_classifier
 
-_FROM_NOTHING = {
+_FROM_NOTHING: dict[str, dict[str, Any]] = {
     "ResNet9": {"name": "resnet9", "args": {"width": 16}},
     "ResNet-18": {"name": "resnet18"},
     "EfficientNet-B0": {"name": "efficientnet_b0"},

@@ -29,7 +29,8 @@ def draw(name: str, results: Results, path: Path) -> None:
 
 def _differences(axes: Axes, points: Sequence[tuple[str, str, Row]], title: str) -> None:
     """Each point is a line's name, a series and an interval."""
-    lines, series = (list(dict.fromkeys(point[part] for point in points)) for part in (0, 1))
+    lines = list(dict.fromkeys(line for line, _, _ in points))
+    series = list(dict.fromkeys(name for _, name, _ in points))
     for index, name in enumerate(series):
         own = [(line, found) for line, one, found in points if one == name and found["value"] is not None]
         heights = [lines.index(line) + 0.22 * (index - (len(series) - 1) / 2) for line, _ in own]
@@ -46,7 +47,7 @@ def _against_epsilon(axes: Axes, points: Sequence[tuple[str, float | None, float
     for name in dict.fromkeys(point[0] for point in points):
         scores = {epsilon: score for one, epsilon, score in points if one == name}
         ceiling = scores.pop(None, None)
-        (line,) = axes.plot(list(scores), list(scores.values()), "o-", ms=4, label=name)
+        (line,) = axes.plot(*zip(*scores.items(), strict=True), "o-", ms=4, label=name)
         if ceiling is not None:
             axes.axhline(ceiling, color=line.get_color(), linestyle=":", linewidth=1)
     axes.set(xlabel="ε (dotted: no privacy)", ylabel="AUROC")
