@@ -28,7 +28,7 @@ def file_in_common(private: Private, other: Data) -> str | None:
         theirs = [own for name, own in other.where.items() if folded(name) == folded(column)]
         if theirs and not set(map(folded, values)) & set(map(folded, theirs[0])):
             return None
-    for path in filter(None, (private.path, private.test and private.test.path)):
+    for path in [private.path, *([private.test.path] if private.test and private.test.path else [])]:
         if not Path(path).is_absolute():
             if (path, private.hub_config, private.hub_split) == (
                 other.path,
