@@ -9,6 +9,7 @@ import sys
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from datetime import timedelta
+from functools import cache
 from typing import Any, TypeVar
 
 import torch
@@ -51,6 +52,7 @@ class Ranks:
         if not distributed.is_initialized():
             distributed.init_process_group("cpu:gloo,cuda:nccl" if cuda else "gloo", timeout=_PATIENCE)
             atexit.register(distributed.destroy_process_group)
+        _group()  # All ranks must make it together, and here none is busy yet.
         return cls(device, autocast, distributed.get_rank(), distributed.get_world_size(), local_rank == 0)
 
     @property
@@ -65,14 +67,14 @@ class Ranks:
 
     def sum(self, tensor: torch.Tensor) -> torch.Tensor:
         if self.size > 1:
-            distributed.all_reduce(tensor)
+            distributed.all_reduce(tensor, group=_group())
         return tensor
 
     def gather(self, own: Result) -> list[Result]:
         """Every rank's value, in the order of the ranks."""
         everyone = [own] * self.size
         if self.size > 1:
-            distributed.all_gather_object(everyone, own)
+            distributed.all_gather_object(everyone, own, group=_group())
         return everyone
 
     def from_leader(self, work: Callable[[], Result]) -> Result:
@@ -103,3 +105,22 @@ class Ranks:
             own = [work(slice(start, min(start + batch_size, length)))] if start < length else []
             for results in self.gather(own):
                 yield from results
+
+
+@cache
+def _group() -> distributed.ProcessGroup:
+    """All ranks, in a group that nothing else refers to, so that its threads end before Python does.
+
+    Making an optimizer imports modules that keep the default group alive for good. If one of its threads
+    frees a collective's tensors while Python shuts down, the process aborts after a successful run.
+    """
+    atexit.register(_leave_group)
+    group: distributed.ProcessGroup = distributed.new_group(timeout=_PATIENCE)
+    return group
+
+
+def _leave_group() -> None:
+    # A program that set up the default group itself may have destroyed all groups by now.
+    if distributed.is_initialized():
+        distributed.destroy_process_group(_group())
+    _group.cache_clear()

@@ -12,41 +12,39 @@ from mixmin.cli import main
 
 
 def torchrun(*arguments):
-    launcher = [
-        sys.executable,
-        "-m",
-        "torch.distributed.run",
-        "--standalone",
-        "--local-addr=127.0.0.1",
-        "--nproc_per_node=2",
-    ]
-    return subprocess.run(
-        [*launcher, "-m", "mixmin", *arguments], capture_output=True, text=True, timeout=600, check=False
+    launcher = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", "--nproc_per_node=2"]
+    done = subprocess.run(
+        [sys.executable, *launcher, *arguments], capture_output=True, text=True, timeout=600, check=False
     )
+    assert done.returncode == 0, done.stderr
+    return done.stdout
+
+
+def run_arguments(config, name, settings):
+    # SGD, since Adam would blow up the rounding error of a gradient that is zero in theory.
+    settings = settings | {
+        "config": config,
+        "output": config.parent / name,
+        "compute.cache": config.parent / f"cache-{name}",
+        "privacy.insecure_seed": 0,
+        "pretrain.optimizer": "sgd",
+        "finetune.optimizer": "sgd",
+    }
+    return ["run", *(f"--{key}={value}" for key, value in settings.items())]
 
 
 def test_two_processes_give_the_result_of_one(fresh, charges):
-    def options(name):
-        # SGD, since Adam would blow up the rounding error of a gradient that is zero in theory.
-        settings = {
-            "config": fresh,
-            "output": fresh.parent / name,
-            "compute.cache": fresh.parent / f"cache-{name}",
-            "compute.physical_batch_size": 16,
-            "privacy.insecure_seed": 0,
-            "private.num_units": "null",
-            "proxies": "{steps: 4, args: {width: 4}}",
-            "pretrain.optimizer": "sgd",
-            "finetune": "{method: full, steps: 3, sample_rate: 0.2, augmentation: jitter, optimizer: sgd}",
-            "finetune.refit_share": 0.2,
-            "finetune.refit_steps": 2,
-        }
-        return [f"--{key}={value}" for key, value in settings.items()]
-
-    done = torchrun("run", *options("two"))
-    assert done.returncode == 0, done.stderr
+    settings = {
+        "compute.physical_batch_size": 16,
+        "private.num_units": "null",
+        "proxies": "{steps: 4, args: {width: 4}}",
+        "finetune": "{method: full, steps: 3, sample_rate: 0.2, augmentation: jitter}",
+        "finetune.refit_share": 0.2,
+        "finetune.refit_steps": 2,
+    }
+    torchrun("-m", "mixmin", *run_arguments(fresh, "two", settings))
     assert len(charges()) == 2
-    assert main(["run", *options("one")]) == 0
+    assert main(run_arguments(fresh, "one", settings)) == 0
     one, two = (fresh.parent / name / "not-private" for name in ("one", "two"))
     assert (one / "privacy.json").read_text() == (two / "privacy.json").read_text()
     weights = [
@@ -57,3 +55,31 @@ def test_two_processes_give_the_result_of_one(fresh, charges):
         torch.testing.assert_close(
             *(load_file(release / name / "model.safetensors") for release in (one, two)), atol=1e-4, rtol=1e-3
         )
+
+
+_WATCHED_JOB = """
+import atexit, weakref, torch
+from torch import distributed
+from mixmin.config.schema import Compute
+from mixmin.training.ranks import Ranks
+
+used = []
+def watch(name, collective):
+    def watched(*arguments, group=None):
+        used.append(weakref.ref(group or distributed.group.WORLD))
+        collective(*arguments, group=group)
+    setattr(distributed, name, watched)
+for name in ("all_reduce", "all_gather_object"):
+    watch(name, getattr(distributed, name))
+atexit.register(lambda: print(f"[{sum(group() is not None for group in used)} of {len(used)} alive]"))
+
+ranks = Ranks.join(Compute(device="cpu"))
+torch.optim.SGD([torch.zeros(1, requires_grad=True)])
+assert ranks.sum(torch.ones(1)) == 2 and ranks.gather(ranks.rank) == [0, 1]
+"""
+
+
+def test_no_group_that_was_used_outlives_the_job(tmp_path):
+    """Its threads would now and then abort the process as Python shuts down."""
+    (tmp_path / "job.py").write_text(_WATCHED_JOB)
+    assert torchrun(tmp_path / "job.py").count("[0 of 2 alive]") == 2

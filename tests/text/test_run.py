@@ -13,7 +13,7 @@ from mixmin.cli import main
 from mixmin.errors import InputError
 from mixmin.learn_weights import learn_weights
 from mixmin.runs.run import open_run
-from tests.runs.test_ranks import torchrun
+from tests.runs.test_ranks import run_arguments, torchrun
 from tests.text.tiny import TOPICS, mail
 from tests.tiny import configure
 
@@ -155,22 +155,12 @@ def test_the_template_is_a_valid_config():
 
 
 def test_two_processes_give_the_result_of_one(fresh):
-    def options(name):
-        settings = {
-            "config": fresh,
-            "output": fresh.parent / name,
-            "compute.cache": fresh.parent / f"cache-{name}",
-            "privacy.insecure_seed": 0,
-            "mixture.clusters": 3,
-            "proxies": "{kind: transformer, steps: 5, args: {n_embd: 8, n_layer: 1}}",
-            "pretrain.optimizer": "sgd",
-            "finetune.optimizer": "sgd",
-        }
-        return [f"--{key}={value}" for key, value in settings.items()]
-
-    done = torchrun("run", *options("two"))
-    assert done.returncode == 0, done.stderr
-    assert main(["run", *options("one")]) == 0
+    settings = {
+        "mixture.clusters": 3,
+        "proxies": "{kind: transformer, steps: 5, args: {n_embd: 8, n_layer: 1}}",
+    }
+    torchrun("-m", "mixmin", *run_arguments(fresh, "two", settings))
+    assert main(run_arguments(fresh, "one", settings)) == 0
     models = [
         load_file(fresh.parent / name / "not-private/model/model.safetensors") for name in ("one", "two")
     ]
