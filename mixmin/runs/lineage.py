@@ -42,8 +42,8 @@ def inherited_guarantees(config: Config, paid_for: Collection[str | None] = ()) 
             one["epsilon"],
             one["delta"],
             one["unit"],
-            one["digest"],
-            one["digest"] in paid_for,
+            one["digest"] if one["private"] else None,
+            one["private"] and one["digest"] in paid_for,
         )
         for one in (stated | {"digest": stated.get("selection", output)}, *earlier)
     )

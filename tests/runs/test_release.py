@@ -187,6 +187,18 @@ def test_a_start_that_saw_the_same_data_without_privacy_is_refused(fresh):
         mixmin.run(configure(fresh, model={"name": str(start)}))
 
 
+def test_a_start_that_saw_other_data_without_privacy_is_stated_without_a_fingerprint(fresh):
+    uniform = {"mixture__method": "uniform"}
+    start = (
+        mixmin.run(configure(fresh, privacy__epsilon=math.inf, private__name="other", **uniform)) / "model"
+    )
+    release = mixmin.run(
+        configure(fresh, model={"name": str(start)}, output=fresh.parent / "next", **uniform)
+    )
+    (earlier,) = stated(release)["starts_from"]
+    assert (earlier["private"], earlier["digest"], earlier["same_data"]) == (False, None, False)
+
+
 @pytest.mark.parametrize("part", ["model", "backbone"])
 def test_a_start_from_the_same_data_is_added_into_the_guarantee(finished, part):
     start = {"name": str(finished.parent / "run/release" / part)}
