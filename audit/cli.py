@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import argparse
-import sys
 from collections.abc import Sequence
 from dataclasses import fields
 from pathlib import Path
@@ -11,28 +10,23 @@ from typing import Any
 
 from audit.options import GAMES, Options
 from mixmin.commands.options import parse_with_config
-from mixmin.commands.terminal import REFUSED, exit_status, print_table
+from mixmin.commands.terminal import REFUSED, choose, exit_status, print_table
 
 _PIPELINE_RUNS = 300
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    arguments = list(sys.argv[1:] if argv is None else argv)
     parser = argparse.ArgumentParser(
         prog="mixmin-audit",
         description="Attack the code that a run uses, and hold what leaks against the ε that it claims.",
-        epilog="games:\n"
-        + "\n".join(f"  {name:<10}{summary}" for name, summary in GAMES.items())
-        + "\n\nexit status: 0 no violation found, 2 bad input, 3 a violation",
-        formatter_class=argparse.RawDescriptionHelpFormatter,
+        epilog="exit status: 0 no violation found, 2 bad input, 3 a violation",
     )
-    parser.add_argument("game", choices=GAMES, metavar="GAME", help="add --help after it for its options")
-    game = parser.parse_args(arguments[:1] or ["--help"]).game
-    return exit_status(lambda: _audit(game, arguments[1:]))
+    return exit_status(lambda: _audit(*choose(parser, "game", GAMES, argv)))
 
 
-def _audit(game: str, argv: Sequence[str]) -> int:
-    config, given = parse_with_config(_parser(game), argv)
+def _audit(parser: argparse.ArgumentParser, game: str, argv: Sequence[str]) -> int:
+    _add_options(parser, game)
+    config, given = parse_with_config(parser, argv)
     options = Options(**{one.name: getattr(given, one.name) for one in fields(Options) if one.name in given})
     from audit.session import run_audit
     from audit.verdict import VIOLATION
@@ -42,9 +36,7 @@ def _audit(game: str, argv: Sequence[str]) -> int:
     return REFUSED if results["verdict"] == VIOLATION else 0
 
 
-def _parser(game: str) -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(prog=f"mixmin-audit {game}", description=GAMES[game], allow_abbrev=False)
-
+def _add_options(parser: argparse.ArgumentParser, game: str) -> None:
     def count(flag: str, default: int, meaning: str) -> None:
         parser.add_argument(flag, type=int, default=default, metavar="N", help=f"{meaning} [{default}]")
 
@@ -70,7 +62,6 @@ def _parser(game: str) -> argparse.ArgumentParser:
         metavar="P",
         help=f"of each bound, and of the verdict [{Options.confidence}]",
     )
-    return parser
 
 
 def _print(results: dict[str, Any], path: Path) -> None:

@@ -2,8 +2,8 @@
 
 import argparse
 import importlib
-import sys
 
+from mixmin.commands.terminal import choose
 from mixmin.errors import InputError
 
 STUDIES = {
@@ -27,15 +27,10 @@ STUDIES = {
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(
-        prog="python -m experiments",
-        epilog="\n".join(f"  {name:<14} {summary}" for name, summary in STUDIES.items()),
-        formatter_class=argparse.RawDescriptionHelpFormatter,
-    )
-    parser.add_argument("name", choices=STUDIES, help="the study; add --help after it for its options")
-    name = parser.parse_args(sys.argv[1:2]).name
+    parser = argparse.ArgumentParser(prog="python -m experiments", epilog="docs/results.md says how they run")
+    _, name, arguments = choose(parser, "name", STUDIES, None)
     try:
-        importlib.import_module(f"experiments.{name}").main(sys.argv[2:])
+        importlib.import_module(f"experiments.{name}").main(arguments)
     except InputError as error:
         parser.exit(2, f"error: {error}\n")
 

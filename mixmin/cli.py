@@ -12,7 +12,7 @@ from importlib import import_module
 from typing import NoReturn
 
 import mixmin
-from mixmin.commands.terminal import exit_status
+from mixmin.commands.terminal import choose, exit_status
 
 COMMANDS = {
     "demo": "run all stages on scikit-learn's digits, with no download",
@@ -31,22 +31,14 @@ COMMANDS = {
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    arguments = list(sys.argv[1:] if argv is None else argv)
     parser = argparse.ArgumentParser(
         prog="mixmin",
         description="Learn privately which public data to pretrain on, then finetune with DP.",
-        epilog="commands:\n"
-        + "\n".join(f"  {name:<15}{summary}" for name, summary in COMMANDS.items())
-        + "\n\nexit status: 0 success, 2 bad input, 3 a refusal on privacy grounds",
-        formatter_class=argparse.RawDescriptionHelpFormatter,
+        epilog="exit status: 0 success, 2 bad input, 3 a refusal on privacy grounds",
     )
     parser.add_argument("--version", action="version", version=f"mixmin {mixmin.__version__}")
-    parser.add_argument(
-        "command", choices=COMMANDS, metavar="COMMAND", help="add --help after it for its options"
-    )
-    name = parser.parse_args(arguments[:1] or ["--help"]).command
-    command = argparse.ArgumentParser(prog=f"mixmin {name}", description=COMMANDS[name], allow_abbrev=False)
-    return exit_status(lambda: import_module(f"mixmin.commands.{name}").main(command, arguments[1:]))
+    command, name, arguments = choose(parser, "command", COMMANDS, argv)
+    return exit_status(lambda: import_module(f"mixmin.commands.{name}").main(command, arguments))
 
 
 def main_of(stage: str) -> NoReturn:

@@ -29,10 +29,7 @@ def run(config: ConfigLike, *, rerun: bool = False) -> Path:
         finished = account.paid_for(FINETUNE)
         before = [account.charges(stage) for stage in (LEARN_WEIGHTS, FINETUNE)]
         stages: list[Callable[..., object]] = [pretrain, finetune]
-        learned = account.paid_for(LEARN_WEIGHTS)
-        if config.mixture.method == "learned" and not (
-            learned and SCORES in learned.inputs and not changes_since_learning(account, learned)
-        ):
+        if config.mixture.method == "learned" and not _has_weights_from_scores(account):
             stages.insert(0, learn_weights)
 
         for stage in stages:
@@ -47,3 +44,9 @@ def run(config: ConfigLike, *, rerun: bool = False) -> Path:
             for stage in stages:
                 stage(config, rerun=stage is not pretrain)
         return opened.folder.release
+
+
+def _has_weights_from_scores(account: Account) -> bool:
+    """The config does not name the user's file of scores, so learning again would replace it with proxies."""
+    learned = account.paid_for(LEARN_WEIGHTS)
+    return bool(learned and SCORES in learned.inputs and not changes_since_learning(account, learned))

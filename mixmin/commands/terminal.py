@@ -1,17 +1,34 @@
-"""Messages and exit statuses."""
+"""Subcommands, messages and exit statuses."""
 
 from __future__ import annotations
 
+import argparse
 import errno
 import logging
 import os
 import sys
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 
 from mixmin.errors import InputError, PrivacyRefusal
 
 BAD_INPUT, REFUSED, INTERRUPTED = 2, 3, 130
 _GO_ON = "Run the same command again to go on; a stage that was charged resumes at no further cost."
+
+
+def choose(
+    parser: argparse.ArgumentParser, kind: str, summaries: Mapping[str, str], argv: Sequence[str] | None
+) -> tuple[argparse.ArgumentParser, str, list[str]]:
+    """The subcommand that comes first in `argv`: an empty parser for it, its name, and its arguments."""
+    arguments, width = list(sys.argv[1:] if argv is None else argv), max(map(len, summaries)) + 2
+    listed = "".join(f"  {name:<{width}}{summary}\n" for name, summary in summaries.items())
+    parser.epilog = f"{kind}s:\n{listed}\n{parser.epilog}"
+    parser.formatter_class = argparse.RawDescriptionHelpFormatter
+    parser.add_argument(
+        "name", choices=summaries, metavar=kind.upper(), help="add --help after it for its options"
+    )
+    name = parser.parse_args(arguments[:1] or ["--help"]).name
+    own = argparse.ArgumentParser(f"{parser.prog} {name}", description=summaries[name], allow_abbrev=False)
+    return own, name, arguments[1:]
 
 
 def exit_status(command: Callable[[], int | None]) -> int:
