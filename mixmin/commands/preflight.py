@@ -1,4 +1,4 @@
-"""What `mixmin check` tries and prints. It writes nothing to the ledger, and shows no exact private count."""
+"""What `mixmin check` tries and prints. It writes nothing to the ledger."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from mixmin.privacy.split import Partition
 from mixmin.privacy.statement import Statement, membership_risk, round_up
 from mixmin.progress import duration, log
 from mixmin.runs.account import Account, plan_name, plan_of, terms_of
-from mixmin.runs.folder import RunFolder, ledger_path
+from mixmin.runs.folder import ledger_path
 from mixmin.runs.lineage import inherited_guarantees
 from mixmin.runs.run import Run, open_run
 from mixmin.runs.trial import try_later_stages
@@ -27,9 +27,6 @@ def preflight(config: Config) -> None:
         require_public_apart(config)
     except PrivacyRefusal as refusal:
         log.warning("the stages will refuse this config: %s", refusal)
-        # What is read as public must not reach the shared cache.
-        own = config.compute.model_copy(update={"cache": RunFolder.of(config).private / "cache"})
-        config = config.model_copy(update={"compute": own})
     with open_run(config) as run:
         plan, task = plan_of(config), run.task
         charges = Ledger(ledger_path(config)).charges(config.private.name)
@@ -126,10 +123,8 @@ def _print_total(run: Run, plan: Plan) -> None:
 def _warn(run: Run) -> None:
     """These look at the data, and are for the operator alone."""
     config, records = run.config, run.private_data.records
-    for name in run.task.sets_that_overlap(records):
-        log.warning(
-            "some private records also appear in public.%s, and pretraining does not protect them", name
-        )
+    for overlap in run.task.overlaps(records):
+        log.warning("%s", overlap)
     num_units, declared = len(records.units()[0]), config.private.num_units
     if config.privacy.delta * (declared or num_units) >= 1:
         log.warning(

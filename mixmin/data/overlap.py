@@ -33,14 +33,11 @@ class Overlap:
     """Their distinct units, or none where the config names no `unit`."""
 
     def __str__(self) -> str:
-        kind = "units" if self.units else "records"
-        names = list(map(repr, self.units[: _NAMED + 1])) or [
-            str(at + 1) for at in self.records[: _NAMED + 1]
-        ]
-        listed = ", ".join(names[:_NAMED]) + (", ..." if names[_NAMED:] else "")
+        kind = "those of the units" if self.units else "the records"
+        listed = ", ".join(map(repr, self.units[:_NAMED] or [at + 1 for at in self.records[:_NAMED]]))
         return (
-            f"public.{self.public} holds {len(self.records):,} of the private records ({kind} {listed}); "
-            "pretraining does not protect them"
+            f"private records also appear in public.{self.public} ({len(self.records):,}, among them {kind} "
+            f"{listed}), and pretraining does not protect them"
         )
 
 

@@ -168,7 +168,7 @@ def _read_external(run: Run, name: str, spec: Data) -> Records[Any]:
 
 def _assess_external(run: Run, name: str, model: Model, records: Records[Any], held_out: HeldOut) -> Entries:
     shared = set(records.contents) & set(run.private_data.records.contents)
-    overlaps = bool(shared or run.task.sets_that_overlap(records))
+    overlaps = bool(shared or run.task.overlaps(records))
     if overlaps:
         log.warning("some records of evaluation.external.%s are in this run's data too", name)
     scored = _finite(score(run, model, records))

@@ -15,6 +15,7 @@ from filelock import FileLock, Timeout
 from platformdirs import user_cache_path, user_state_path
 
 from mixmin.config.schema import Config
+from mixmin.data.apart import file_in_common
 from mixmin.errors import InputError, PrivacyRefusal
 from mixmin.storage import digest, replacing
 
@@ -120,5 +121,8 @@ def ledger_path(config: Config | None) -> Path:
 
 
 def public_cache(config: Config) -> Path:
+    """Shared between runs, unless a public set takes in private files, which must not end up there."""
+    if any(file_in_common(config.private, public) for public in config.public.values()):
+        return RunFolder.of(config).private / "cache"
     named = config.compute.cache or os.environ.get("MIXMIN_CACHE")
     return Path(named).expanduser().absolute() if named else user_cache_path("mixmin")

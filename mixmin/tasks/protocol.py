@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from mixmin.config.data import Private
 from mixmin.config.schema import Config
+from mixmin.data.overlap import Overlap
 from mixmin.data.private import PrivateData
 from mixmin.data.records import Records
 from mixmin.data.sources import Sources, Weights
@@ -63,7 +64,7 @@ class Task(Protocol):
         """Other records that are as sensitive as the private ones, such as another hospital's."""
         ...
 
-    def sets_that_overlap(self, records: Records[Any]) -> list[str]:
+    def overlaps(self, records: Records[Any]) -> list[Overlap]:
         """The public sets in which some of these private records appear too."""
         ...
 

@@ -26,7 +26,7 @@ def test_any_store_is_compared_by_content(tmp_path, cache):
     write_pictures(tmp_path, ["a.png", "b.png"])
     records = replace(unlabelled(tmp_path, cache), store=None)
     (found,) = record_overlaps(records, {"web": records.select(np.array([1]))})
-    assert str(found).startswith("public.web holds 1 of the private records (records 2)")
+    assert str(found).startswith("private records also appear in public.web (1, among them the records 2)")
 
 
 def test_documents_match_whatever_their_spacing_and_case():

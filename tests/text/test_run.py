@@ -121,6 +121,16 @@ def test_weights_come_from_a_file_of_scores_without_a_model(fresh):
     assert weights["all"]["forum"] == pytest.approx(0.9, abs=0.08)
 
 
+def test_private_text_stays_out_of_the_shared_cache_even_where_no_stage_refuses_it(fresh):
+    rows = [f"user-{user},-900,-800" for user in range(300)]
+    (fresh.parent / "scores.csv").write_text("\n".join(["user,books,forum", *rows]))
+    shared = fresh.parent / "shared"
+    config = configure(fresh, public__sailing__path=fresh.parent / "*.jsonl", compute__cache=shared)
+    learn_weights(config, scores=fresh.parent / "scores.csv")
+    assert list(fresh.parent.glob("run/private/cache/**/tokenizer.json"))
+    assert not shared.exists()
+
+
 @pytest.mark.parametrize(
     ("changes", "message"),
     [

@@ -70,7 +70,10 @@ def test_a_column_splits_a_set_into_sources(fresh):
 
 
 def test_private_text_in_a_public_set_is_found(fresh):
-    copied = max(mail(), key=lambda row: len(row["text"]))["text"].upper()
-    write_lines(fresh.parent / "sailing.jsonl", [{"text": TOPICS["sailing"]}, {"text": copied}])
+    copied = max(mail(), key=lambda row: len(row["text"]))
+    write_lines(
+        fresh.parent / "sailing.jsonl", [{"text": TOPICS["sailing"]}, {"text": copied["text"].upper()}]
+    )
     with open_run(fresh) as run:
-        assert run.task.sets_that_overlap(run.private_data.records) == ["sailing"]
+        (found,) = run.task.overlaps(run.private_data.records)
+        assert (found.public, found.units) == ("sailing", (copied[run.config.private.unit],))

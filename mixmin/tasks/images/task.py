@@ -17,7 +17,7 @@ from mixmin.config.schema import Config
 from mixmin.data.image_records import Images, read_images
 from mixmin.data.label_sources import LabelSources, label_sources, splits_by_label
 from mixmin.data.labels import LabelReader
-from mixmin.data.overlap import record_overlaps
+from mixmin.data.overlap import Overlap, record_overlaps
 from mixmin.data.private import PrivateData, read_private
 from mixmin.data.sources import Sources, Weights
 from mixmin.evaluation.classification import Classification
@@ -77,9 +77,9 @@ class ImageTask:
             spec, shape, self._private_cache, labels=labels, label_names=self.classes, keep=keep
         )
 
-    def sets_that_overlap(self, records: Images) -> list[str]:
+    def overlaps(self, records: Images) -> list[Overlap]:
         public = {name: own for name, (_, own) in self._public_sets.items()}
-        return [overlap.public for overlap in record_overlaps(records, public)]
+        return record_overlaps(records, public)
 
     def score(self, records: Images) -> NDArray[np.float64]:
         encoder, inputs = None, Subset(records.store, records.rows)

@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from mixmin.config.data import Private
 from mixmin.config.schema import Config
 from mixmin.data.documents import Document
-from mixmin.data.overlap import document_overlaps
+from mixmin.data.overlap import Overlap, document_overlaps
 from mixmin.data.private import PrivateData, read_private
 from mixmin.data.sources import Sources, Weights
 from mixmin.data.tokens import RecordWindows, Texts, Vocabulary, read_texts
@@ -80,14 +80,15 @@ class TextTask:
     def read(self, spec: Private, keep: Sequence[str] = ()) -> Texts:
         return read_texts(spec, self.vocabulary, self._private_cache, keep=keep)
 
-    def sets_that_overlap(self, records: Texts) -> list[str]:
+    def overlaps(self, records: Texts) -> list[Overlap]:
         """Decoded from the caches, which hold just what pretraining can draw."""
         public = {
             name: map(Document, store.documents(range(len(store.bounds)), self.vocabulary))
             for name, store in self.public.sets.items()
         }
-        private = map(Document, records.store.documents(records.rows, self.vocabulary))
-        return [overlap.public for overlap in document_overlaps(private, public)]
+        units = [None] * len(records) if records.ids is None else records.ids
+        private = map(Document, records.store.documents(records.rows, self.vocabulary), units)
+        return document_overlaps(private, public)
 
     def score(self, records: Texts) -> NDArray[np.float64]:
         """Of one window of each record. Scored whole, long texts all go to the broadest source."""
