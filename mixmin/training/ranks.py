@@ -115,7 +115,8 @@ def _group() -> distributed.ProcessGroup:
     frees a collective's tensors while Python shuts down, the process aborts after a successful run.
     """
     atexit.register(_leave_group)
-    group: distributed.ProcessGroup = distributed.new_group(timeout=_PATIENCE)
+    group = distributed.new_group(timeout=_PATIENCE)
+    assert isinstance(group, distributed.ProcessGroup)
     return group
 
 
