@@ -98,7 +98,7 @@ def recipe(results: Results) -> str:
         "per_patient": ("a guarantee for each patient", "patient", apart),
         "one_budget": ("the findings' runs share one budget", "patient", together),
         "one_backbone": ("one run and one backbone for all findings", "patient", together),
-        "prior": ("`prior: by_name` (not a default)", "patient", together),
+        "prior": ("a start from the label of the same name", "patient", together),
     }
     return table(
         ["Step", "Unit", "ε of all findings", "AUROC", "Change"],

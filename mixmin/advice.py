@@ -72,8 +72,7 @@ def expected_progress(
 def advise(config: Config, sources: Sources, likelihood: Likelihood, num_units: int) -> Advice:
     mu = budget_mu(config.privacy.epsilon, config.privacy.delta)
     training = 1 - config.split.validation - config.test_share
-    prior = config.mixture.prior
-    informed = prior != "uniform" and (prior != "by_name" or _names_tell(sources))
+    informed = _is_informed(config, sources)
 
     def divide(composition: Composition, share: float) -> Division:
         # A share of the units buys that share of the signal-to-noise ratio, and a share of μ² its root.
@@ -100,7 +99,7 @@ def advice_in_words(config: Config, sources: Sources, likelihood: Likelihood) ->
         return [
             "To tell whether the weights can be learned, this needs private.num_units, a rough public count."
         ]
-    advice, named = advise(config, sources, likelihood, num_units), config.mixture.prior != "uniform"
+    advice, informed = advise(config, sources, likelihood, num_units), _is_informed(config, sources)
     setting = f"At ε = {epsilon:g} with about {num_units:,} units"
     if advice.is_learnable:
         best = advice.best
@@ -110,18 +109,25 @@ def advice_in_words(config: Config, sources: Sources, likelihood: Likelihood) ->
             f"({_effect(best)}).",
         ]
     else:
-        method = "fixed" if named else "uniform"
+        method, better = ("fixed", " better than the prior has them") if informed else ("uniform", "")
+        if informed and config.mixture.prior == "by_name":
+            method += " --mixture.prior by_name"
         lines = [
-            f"{setting}, the weights are unlikely to be learned{' better than the prior has them' * named}.",
+            f"{setting}, the weights are unlikely to be learned{better}.",
             f"Recommended: --mixture.method {method}, which leaves all units and all of ε to finetuning.",
         ]
     if (own := advice.configured) and not (advice.is_learnable and own == advice.best):
         lines.append(f"This config: {own.composition}, {own.share:g} ({_effect(own)}).")
-    if not named and _names_tell(sources):
+    if not informed and _names_tell(sources):
         lines.append(
             "Some sources have the names of your classes: --mixture.prior by_name uses that for nothing."
         )
     return lines
+
+
+def _is_informed(config: Config, sources: Sources) -> bool:
+    prior = config.mixture.prior
+    return _names_tell(sources) if prior == "by_name" else prior != "uniform"
 
 
 def _names_tell(sources: Sources) -> bool:

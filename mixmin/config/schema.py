@@ -60,9 +60,9 @@ class Split(Section):
 class Mixture(Section):
     method: Literal["learned", "uniform", "natural", "fixed"] = "learned"
     """`learned` from private data, `uniform`, `natural` (in proportion to size), or `fixed` at the prior."""
-    prior: Literal["uniform", "by_name"] | WeightTable = "uniform"
-    """Where learning starts: `uniform`, `by_name` (favour a class's namesakes), or weights by source, or
-    by class and source."""
+    prior: Literal["uniform", "by_name"] | WeightTable = "by_name"
+    """Where learning starts: `by_name` (favour the public labels of a class's name; uniform where there are
+    none), `uniform`, or weights by source, or by class and source."""
     rule: Literal["adaptive", "published"] = "adaptive"
     """The learner's steps: `adaptive` follows the noise level; `published` is plain clipped DP-SGD, for
     comparison."""
@@ -269,7 +269,8 @@ class Config(Section):
             raise ValueError("split: the shares must add up to less than 1, to leave units for finetune")
         if self.evaluation.release and not (self.private.test or self.split.test):
             raise ValueError("evaluation.release: there are no test units; set split.test or private.test")
-        if self.mixture.method == "fixed" and self.mixture.prior == "uniform":
+        has_prior = "prior" in self.mixture.model_fields_set and self.mixture.prior != "uniform"
+        if self.mixture.method == "fixed" and not has_prior:
             raise ValueError("mixture.prior: method fixed takes its weights from here; give them, or by_name")
         if slashed := [name for name in self.public if "/" in name]:
             raise ValueError(

@@ -22,10 +22,11 @@ UNIFORM = [[1 / 3] * 3, [0.5, 0, 0.5]]
 @pytest.mark.parametrize(
     ("settings", "expected"),
     [
-        ({}, UNIFORM),
+        ({"prior": "uniform"}, UNIFORM),
+        ({"method": "uniform"}, UNIFORM),
         ({"method": "natural"}, [[0.2, 0.2, 0.6], [0.25, 0, 0.75]]),
         ({"method": "fixed", "prior": "by_name"}, [[1, 0, 0], UNIFORM[1]]),
-        ({"prior": "by_name"}, [[0.9 + 0.1 / 3, 0.1 / 3, 0.1 / 3], UNIFORM[1]]),
+        ({}, [[0.9 + 0.1 / 3, 0.1 / 3, 0.1 / 3], UNIFORM[1]]),
         ({"method": "fixed", "prior": {"a/Nodule": 3, "b/Normal": 1}}, [[0, 0.75, 0.25], [0, 0, 1]]),
         ({"method": "fixed", "prior": {"Mass": {"b/Normal": 2}}}, [[0, 0, 1], UNIFORM[1]]),
     ],
