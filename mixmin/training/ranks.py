@@ -9,8 +9,8 @@ import sys
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from datetime import timedelta
-from functools import cache
 from typing import Any, TypeVar
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import distributed
@@ -23,6 +23,8 @@ Result = TypeVar("Result")
 
 # The others wait in a collective while the leader works, or while one of them decodes a data set.
 _PATIENCE = timedelta(hours=24)
+_groups: WeakKeyDictionary[Any, Any] = WeakKeyDictionary()
+"""Our own group, by the default group within which it was made."""
 
 
 @dataclass(frozen=True)
@@ -107,21 +109,21 @@ class Ranks:
                 yield from results
 
 
-@cache
 def _group() -> distributed.ProcessGroup:
     """All ranks, in a group that nothing else refers to, so that its threads end before Python does.
 
     Making an optimizer imports modules that keep the default group alive for good. If one of its threads
     frees a collective's tensors while Python shuts down, the process aborts after a successful run.
     """
-    atexit.register(_leave_group)
-    group = distributed.new_group(timeout=_PATIENCE)
-    assert isinstance(group, distributed.ProcessGroup)
+    if (world := distributed.group.WORLD) not in _groups:
+        _groups[world] = distributed.new_group(timeout=_PATIENCE)
+        atexit.register(_leave_groups)
+    group: distributed.ProcessGroup = _groups[world]
     return group
 
 
-def _leave_group() -> None:
-    # A program that set up the default group itself may have destroyed all groups by now.
-    if distributed.is_initialized():
-        distributed.destroy_process_group(_group())
-    _group.cache_clear()
+def _leave_groups() -> None:
+    # A program that set up the default group itself may have destroyed it, and ours with it.
+    if distributed.is_initialized() and distributed.group.WORLD in _groups:
+        distributed.destroy_process_group(_groups[distributed.group.WORLD])
+    _groups.clear()
