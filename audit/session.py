@@ -19,7 +19,7 @@ from audit.plot import draw_roc
 from audit.verdict import judge
 from mixmin.config import Config
 from mixmin.config.data import Data, Private
-from mixmin.data.apart import file_in_common
+from mixmin.data.apart import file_in_common, require_public_apart
 from mixmin.errors import InputError
 from mixmin.privacy.ledger import Request
 from mixmin.privacy.plan import FINETUNE, LEARN_WEIGHTS
@@ -32,6 +32,7 @@ _STAGES = {"weights": [LEARN_WEIGHTS], "finetune": [FINETUNE], "pipeline": [LEAR
 def run_audit(game: str, config: Config, options: Options) -> tuple[dict[str, Any], Path]:
     """Play a game, and return its results and the file that holds them. The plot lies beside it."""
     _require_auditable(game, config)
+    require_public_apart(config)
     data = "made up" if game == "pipeline" else "private" if options.stand_in is None else "stand-in"
     if options.stand_in is not None:
         config = _with_stand_in(config, options.stand_in)

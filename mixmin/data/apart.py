@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import os
+from functools import cache
 from pathlib import Path
 
 from mixmin.config.data import Data, Private
 from mixmin.config.schema import Config
 from mixmin.data.cells import folded
-from mixmin.data.files import named_files, root_of
+from mixmin.data.files import named_files
 from mixmin.errors import InputError, PrivacyRefusal
 
 
@@ -36,19 +38,23 @@ def file_in_common(private: Private, other: Data) -> str | None:
                 other.hub_split,
             ):
                 return path
-        elif shared := _shared_files(Path(path), Path(other.path)):
-            return str(min(shared))
+        elif Path(other.path).is_absolute() and (shared := _shared_files(Path(path), Path(other.path))):
+            return min(shared)
     return None
 
 
-def _shared_files(first: Path, second: Path) -> set[Path]:
-    roots = root_of(first).resolve(), root_of(second).resolve()
-    linked = first.is_symlink() or second.is_symlink()
-    # Folders may hold a great many files, and those that do not lie inside each other need no listing.
-    if not (linked or roots[0].is_relative_to(roots[1]) or roots[1].is_relative_to(roots[0])):
-        return set()
+def _shared_files(first: Path, second: Path) -> set[str]:
     try:
-        return set(map(Path.resolve, named_files(first))) & set(map(Path.resolve, named_files(second)))
+        return _real_files(first) & _real_files(second)
     except InputError:
         # What is missing is reported by whatever has to read it.
         return set()
+
+
+def _real_files(path: Path) -> set[str]:
+    """Folders that lie apart may still share files, through a link at any depth."""
+    real = cache(os.path.realpath)  # Of a great many files, most share their folder.
+    return {
+        real(file) if file.is_symlink() else f"{real(file.parent)}{os.sep}{file.name}"
+        for file in named_files(path)
+    }

@@ -105,3 +105,9 @@ def test_the_private_file_is_no_stand_in_for_itself(audit, image_file, tmp_path,
     (tmp_path / "link.parquet").symlink_to(private)
     assert audit("weights", "--private.path", private, "--stand-in", tmp_path / "link.parquet") == 2
     assert "names the private data" in capsys.readouterr().err
+
+
+def test_a_stand_in_does_not_hide_that_a_public_set_reads_private_files(audit, image_file, capsys):
+    wide, stand_in = image_file.with_name("p*.parquet"), image_file.with_name("public.parquet")
+    assert audit("weights", "--public.corners.path", wide, "--stand-in", stand_in) == 3
+    assert "which is private data" in capsys.readouterr().err

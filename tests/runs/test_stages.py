@@ -222,6 +222,16 @@ def test_a_public_path_that_takes_in_the_private_file_is_refused(fresh, stage, p
         stage(configure(fresh, public__corners__path=fresh.parent / public))
 
 
+@pytest.mark.parametrize("linked", ["file", "folder"])
+def test_a_link_from_inside_a_public_folder_to_private_data_is_refused(fresh, linked):
+    write_private(private := fresh.parent / "secret/table.parquet")
+    (fresh.parent / "open").mkdir()
+    (fresh.parent / "open/more").symlink_to(private if linked == "file" else private.parent)
+    config = configure(fresh, private__path=private.parent, public__corners__path=fresh.parent / "open")
+    with pytest.raises(PrivacyRefusal, match=r"reads .*table\.parquet"):
+        require_public_apart(config)
+
+
 def test_one_file_may_hold_both_under_filters_that_exclude_each_other(fresh):
     def with_filters(private, public):
         path = fresh.parent / "private.parquet"
