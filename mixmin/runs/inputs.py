@@ -27,7 +27,10 @@ _IGNORED = (*_FILES, "privacy.ledger", "privacy.lifetime_*", "mixture.max_repeat
 
 
 def settings(config: Config, stage: str) -> Inputs:
-    """Keys at their defaults are left out, so that a key which a later version adds changes nothing."""
+    """Keys at their defaults are left out, so that a key which a later version adds changes nothing.
+
+    A default itself must therefore never change: a stored run could not tell.
+    """
     patterns = _SETTINGS[stage]
     if stage == "learn_weights" and config.privacy.composition == "sequential":
         patterns += ("finetune.steps", "finetune.sample_rate", "finetune.refit_*")

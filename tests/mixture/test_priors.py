@@ -51,3 +51,8 @@ def test_a_table_comes_back_as_it_went():
 def test_a_table_that_cannot_be_used_is_refused(table, message):
     with pytest.raises(InputError, match=message):
         from_table(table, SOURCES, "prior")
+
+
+def test_a_source_called_all_is_no_namesake_of_the_single_output():
+    sources = Sources.unsized(["all"], ["web/All", "books"], np.ones((1, 2), dtype=bool))
+    np.testing.assert_allclose(starting_weights(Mixture(), sources), [[0.5, 0.5]])
