@@ -19,7 +19,7 @@ from mixmin.privacy.ledger import Charge
 from mixmin.privacy.mechanism import Observer
 from mixmin.privacy.plan import FINETUNE, REFIT
 from mixmin.progress import log
-from mixmin.runs.account import Account
+from mixmin.runs.account import Account, history
 from mixmin.runs.card import release_card, release_statement, statement_of, write_statement
 from mixmin.runs.folder import BACKBONE, MODEL, STATEMENT
 from mixmin.runs.inputs import PRIVATE_DATA, settings
@@ -46,7 +46,7 @@ def finetune(config: ConfigLike, *, rerun: bool = False) -> Path:
     with open_run(config) as run:
         require_public_apart(run.config)
         account, release = Account(run), run.folder.release
-        inherited_guarantees(run.config)
+        inherited_guarantees(run.config, history(run))
         upstream = charges_upstream(account)
         inputs = settings(run.config, FINETUNE) | {
             PRIVATE_DATA: run.private_data.records.digest(),

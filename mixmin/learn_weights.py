@@ -23,7 +23,7 @@ from mixmin.mixture import Likelihood, descend, plan_learner
 from mixmin.mixture.priors import as_table, starting_weights
 from mixmin.privacy.plan import LEARN_WEIGHTS
 from mixmin.progress import log
-from mixmin.runs.account import Account
+from mixmin.runs.account import Account, history
 from mixmin.runs.card import release_card, release_statement, statement_of
 from mixmin.runs.folder import BACKBONE, MODEL, WEIGHTS
 from mixmin.runs.inputs import PRIVATE_DATA, PUBLIC_DATA, SCORES, Inputs, settings
@@ -59,7 +59,7 @@ def learn_weights(
             return uncapped_table(run) if (run.folder.release / BACKBONE).exists() else release_weights(run)
 
         account = Account(run)
-        inherited_guarantees(run.config)
+        inherited_guarantees(run.config, history(run))
         records, sources, score, data = (
             _from_proxies(run) if scores is None else _from_file(run, Path(scores))
         )

@@ -43,8 +43,8 @@ class Inherited:
     epsilon: float | None
     delta: float
     unit: str
-    digest: str | None
-    """Of its released files, by which a ledger knows it. None without privacy: it is a fingerprint."""
+    digest: str
+    """Of its files, by which a ledger knows it."""
     same_data: bool
 
     def in_words(self) -> str:

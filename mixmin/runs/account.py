@@ -19,7 +19,7 @@ from mixmin.privacy.split import Partition
 from mixmin.privacy.statement import RECORD
 from mixmin.runs.folder import METRICS, MODEL, WEIGHTS, ledger_path
 from mixmin.runs.run import Run
-from mixmin.runs.weights import learned_digest
+from mixmin.runs.weights import learned_digest, were_learned
 from mixmin.storage import digest, digest_files, read_json, write_json
 
 
@@ -33,9 +33,7 @@ class Product:
     def is_in(self, folder: Path) -> bool:
         """Weights that were not learned go by the same name, and nobody paid for them."""
         path = folder / self.name
-        return path.exists() and (
-            self.name != WEIGHTS or read_json(path).get("method", "learned") == "learned"
-        )
+        return were_learned(path) if self.name == WEIGHTS else path.exists()
 
     def digest_in(self, folder: Path) -> str | None:
         try:
@@ -78,6 +76,11 @@ def terms_of(config: Config) -> Terms:
     )
 
 
+def history(run: Run) -> list[Charge]:
+    """All charges to the run's data set, released or not. Oldest first."""
+    return run.ranks.from_leader(lambda: Ledger(ledger_path(run.config)).charges(run.config.private.name))
+
+
 class Account:
     """Only the leading rank opens the ledger. All ranks call every method."""
 
@@ -107,9 +110,10 @@ class Account:
 
     def charges(self, stage: str) -> list[Charge]:
         """This data set's charges for a stage, from all runs of this kind, private or not. Oldest first."""
-        everything = self.run.ranks.from_leader(lambda: self.ledger.charges(self.terms.data_set))
         return [
-            charge for charge in everything if charge.stage == stage and charge.released == self.is_private
+            charge
+            for charge in history(self.run)
+            if charge.stage == stage and charge.released == self.is_private
         ]
 
     def paid_for(self, stage: str, changes: Callable[[Charge], list[str]] = lambda _: []) -> Charge | None:
@@ -124,11 +128,6 @@ class Account:
         return max(
             matching, key=lambda charge: (charge.run in ours, -len(changes(charge)), charge.id), default=None
         )
-
-    def outputs(self) -> set[str | None]:
-        """The digests of all that was released from this data set."""
-        everything = self.run.ranks.from_leader(lambda: self.ledger.charges(self.terms.data_set))
-        return {charge.output for charge in everything if charge.released}
 
     def charges_after(self, stage: str) -> list[Charge]:
         """Those behind the release's results of the later stages."""

@@ -13,7 +13,7 @@ from mixmin.evaluation.wording import METRIC_NAMES, with_range
 from mixmin.models.names import public_name
 from mixmin.privacy.ledger import Charge
 from mixmin.privacy.statement import Statement
-from mixmin.runs.account import Account
+from mixmin.runs.account import Account, history
 from mixmin.runs.folder import METRICS, MODEL, STATEMENT, WEIGHTS
 from mixmin.runs.lineage import inherited_guarantees
 from mixmin.storage import read_json, write_json
@@ -31,7 +31,7 @@ def statement_of(account: Account, charges: Sequence[Charge]) -> Statement:
         tuple(query for charge in charges for query in charge.queries),
         all_runs=total if account.is_private else None,
         not_private_because=config.not_private_because,
-        inherited=inherited_guarantees(config, account.outputs()),
+        inherited=inherited_guarantees(config, history(account.run)),
     )
 
 

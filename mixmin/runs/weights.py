@@ -35,6 +35,10 @@ def read_uncapped(path: Path) -> Table:
     return dict(table)
 
 
+def were_learned(path: Path) -> bool:
+    return path.exists() and bool(read_json(path).get("method", "learned") == "learned")
+
+
 def learned_digest(path: Path) -> str:
     """Of what the learner gave, so that the cap may change without a new charge."""
     return digest(read_uncapped(path))
@@ -45,7 +49,7 @@ def uncapped_table(run: Run) -> Table:
     config, sources, path = run.config, run.task.sources, run.folder.release / WEIGHTS
     if config.mixture.method != "learned":
         return as_table(starting_weights(config.mixture, sources), sources)
-    if not path.exists() or read_json(path).get("method", "learned") != "learned":
+    if not were_learned(path):
         raise InputError(f"there are no learned weights at {path}; run learn_weights first")
     if config.not_private_because is None and read_json(path).get("private") is False:
         raise PrivacyRefusal(f"{path} was learned without privacy, and must not be in a release; take it out")

@@ -11,7 +11,7 @@ from mixmin.privacy.ledger import Charge
 from mixmin.privacy.plan import run_epsilon
 from mixmin.privacy.statement import Statement, round_up
 from mixmin.progress import log
-from mixmin.runs.account import Account
+from mixmin.runs.account import Account, history
 from mixmin.runs.card import release_card, release_statement, statement_of, write_statement
 from mixmin.runs.folder import BACKBONE, MODEL, SELECTION, STAMP, STATEMENT, WEIGHTS, RunFolder
 from mixmin.runs.lineage import inherited_guarantees
@@ -70,7 +70,7 @@ def _statement(account: Account, choice: Charge, workshop: Workshop, entries: Se
     alone = statement_of(account, [*charges.values(), choice])
     queries = as_stated(alone.queries)
     starts = {
-        entry.model.model.name: inherited_guarantees(entry.model, account.outputs()) for entry in entries
+        entry.model.model.name: inherited_guarantees(entry.model, history(account.run)) for entry in entries
     }
     return replace(
         alone,

@@ -22,7 +22,7 @@ from mixmin.learn_weights import learn_weights
 from mixmin.pretrain import pretrain
 from mixmin.privacy.ledger import Charge
 from mixmin.privacy.plan import FINETUNE, LEARN_WEIGHTS
-from mixmin.runs.account import Account, plan_of
+from mixmin.runs.account import Account, history, plan_of
 from mixmin.runs.backbone import pretraining_inputs
 from mixmin.runs.folder import BACKBONE, MODEL, WEIGHTS, RunFolder, public_cache
 from mixmin.runs.inputs import PRIVATE_DATA, PUBLIC_DATA, settings
@@ -79,7 +79,7 @@ class Workshop:
         run = self.kind(config, self.sweep.folder, self.sweep.ranks, cache=self._cache)
         require_public_apart(config)
         plan_of(config)
-        inherited_guarantees(config)
+        inherited_guarantees(config, history(run))
         try_later_stages(run)
         data = {PRIVATE_DATA: run.private_data.records.digest(), PUBLIC_DATA: run.task.public_digest}
 

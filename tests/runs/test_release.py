@@ -187,16 +187,27 @@ def test_a_start_that_saw_the_same_data_without_privacy_is_refused(fresh):
         mixmin.run(configure(fresh, model={"name": str(start)}))
 
 
-def test_a_start_that_saw_other_data_without_privacy_is_stated_without_a_fingerprint(fresh):
-    uniform = {"mixture__method": "uniform"}
-    start = (
-        mixmin.run(configure(fresh, privacy__epsilon=math.inf, private__name="other", **uniform)) / "model"
-    )
-    release = mixmin.run(
-        configure(fresh, model={"name": str(start)}, output=fresh.parent / "next", **uniform)
-    )
-    (earlier,) = stated(release)["starts_from"]
-    assert (earlier["private"], earlier["digest"], earlier["same_data"]) == (False, None, False)
+def from_start(config, start, name, **changes):
+    changes |= {"output": config.parent / name, "mixture__method": "uniform"}
+    return mixmin.run(configure(config, model={"name": str(start)}, **changes))
+
+
+def test_training_without_privacy_is_remembered_through_a_run_on_other_data(fresh):
+    exposed = mixmin.run(configure(fresh, privacy__epsilon=math.inf, mixture__method="uniform")) / "model"
+    other = from_start(fresh, exposed, "other", private__name="other")
+    (earlier,) = stated(other)["starts_from"]
+    assert not earlier["private"]
+    for part in ("model", "backbone"):
+        with pytest.raises(mixmin.PrivacyRefusal, match="without privacy"):
+            from_start(fresh, other / part, "again")
+        assert not (fresh.parent / "again/release/model").exists()
+
+
+def test_a_backbone_on_a_fixed_mixture_hands_on_what_its_own_start_cost(finished):
+    release = from_start(finished, finished.parent / "run/release/model", "second")
+    for name in ("third", "fourth"):
+        release = from_start(finished, release / "backbone", name)
+        assert stated(release)["epsilon"] == 2
 
 
 @pytest.mark.parametrize("part", ["model", "backbone"])

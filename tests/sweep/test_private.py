@@ -191,10 +191,9 @@ def test_a_changed_grid_or_data_set_needs_rerun_and_pays_for_what_is_new(config,
 
 def test_a_run_that_starts_from_the_winner_inherits_the_whole_price(config, sweep):
     assert sweep("--grid", "pretrain.steps=1,2", "--mixture.method", "uniform", *PAY) == 0
-    outputs = {charge.output for charge in ledger(config).charges("tiny")}
     for part in ("model", "backbone"):
         start = tiny.configure(config, model={"name": str(config.parent / "run" / "release" / part)})
-        (earlier,) = inherited_guarantees(start, outputs)
+        (earlier,) = inherited_guarantees(start, ledger(config).charges("tiny"))
         assert earlier.same_data
         assert earlier.epsilon == released(config, "privacy.json")["epsilon"] > 1.4
 
