@@ -20,7 +20,7 @@ STUDIES = {
     "rare": "rare targets that are not among the sources, on Fashion-MNIST",
     "recipe": "from the published recipe to our defaults, one departure at a time",
     "starts": "where to start DP finetuning, and how much of the model to train",
-    "tables": "fill docs/results.md from the results files",
+    "tables": "fill the docs' tables from the results files",
     "learner": "how close the private weights come to the optimum, on Fashion-MNIST, X-rays and mail",
     "speed": "the time and memory of a private step, beside a plain one and Opacus's",
 }

@@ -18,6 +18,8 @@ Rows = list[dict[str, Any]]
 
 def all_tables(rows: Rows) -> Iterator[tuple[str, str]]:
     yield "All outputs in one run", against_epsilon(rows)
+    if means := means_of_runs(rows):
+        yield "The mean of a run for each finding", against_epsilon(means)
     for epsilon in dict.fromkeys(row["epsilon"] for row in rows):
         if "by_class" in rows[0]:
             yield f"Each finding within that run, ε = {epsilon:g}", by_class(rows, epsilon)
@@ -35,20 +37,27 @@ def against_epsilon(rows: Rows) -> str:
     )
 
 
-def by_finding(rows: Rows, epsilon: float) -> str:
+def by_finding(rows: Rows, epsilon: float, methods: Sequence[str] = tuple(METHODS)) -> str:
     """A run for each finding, each of which spends all of ε."""
     cells = {
-        (row["method"], row["scope"]): row
+        (row["method"], row["scope"]): row["score"]
         for row in rows
-        if row["epsilon"] == epsilon and row["scope"] != TOGETHER
+        if row["epsilon"] == epsilon and row["scope"] != TOGETHER and row["method"] in methods
     }
-    methods, findings = (dict.fromkeys(part) for part in zip(*cells, strict=True))
+    shown, findings = (dict.fromkeys(part) for part in zip(*cells, strict=True))
+    return markdown.table(
+        ["Finding", *(METHODS[method] for method in shown)],
+        ([name, *(markdown.plain(cells[method, name]) for method in shown)] for name in findings),
+    )
 
-    def line(method: str) -> list[str]:
-        scores = (markdown.plain(cells[method, finding]["score"]) for finding in findings)
-        return [METHODS[method], *scores, _cell(over_findings(rows, method, epsilon))]
 
-    return markdown.table(["Mixture", *findings, "Mean"], map(line, methods))
+def means_of_runs(rows: Rows) -> Rows:
+    """The runs for each finding, averaged into rows like those of one run for all."""
+    cells = dict.fromkeys((row["method"], row["epsilon"]) for row in rows if row["scope"] != TOGETHER)
+    return [
+        {"scope": TOGETHER, "epsilon": epsilon} | over_findings(rows, method, epsilon)
+        for method, epsilon in cells
+    ]
 
 
 def over_findings(rows: Rows, method: str, epsilon: float) -> dict[str, Any]:

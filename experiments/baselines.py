@@ -18,7 +18,7 @@ from experiments.paired import mean, summary
 from experiments.random_search import NUM_CANDIDATES
 from experiments.report import report
 from experiments.thumbnail_proxy import thumbnail_proxies
-from experiments.xrays import FINDINGS, only, xray_config, xray_parser
+from experiments.xrays import only, xray_config, xray_parser
 from mixmin import load_config
 from mixmin.config.schema import Config
 from mixmin.errors import InputError, suggest
@@ -33,12 +33,12 @@ def main(argv: list[str]) -> None:
     bench = Bench(options.work)
     if options.config:
         config = load_config(options.config)
-        findings = config.private.classes if config.task == "multilabel" else ()
         proxies = {"proxies.kind": "network"}
         options.out = options.out or config.output
     else:
-        config, findings = xray_config(options, bench), FINDINGS
+        config = xray_config(options, bench)
         proxies = dict(thumbnail_proxies(quick=options.quick))
+    findings = config.private.classes if config.task == "multilabel" else ()
     findings = (findings[:1] if options.quick else findings) if options.findings is None else options.findings
     if unknown := [finding for finding in findings if finding not in config.private.classes]:
         raise InputError(

@@ -41,10 +41,10 @@ class Arm:
 ARMS = {
     "uniform over the ten sets": Arm("uniform", _WHOLE_SETS),
     "learned over clusters": Arm("learned_sequential"),
-    "in proportion to size": Arm("natural", _WHOLE_SETS, seeds=1),
-    "uniform over the clusters": Arm("uniform", seeds=1),
-    "150 busiest: uniform over the ten sets": Arm("uniform", _WHOLE_SETS, "busiest", seeds=1),
-    "150 busiest: learned over clusters": Arm("learned_sequential", {}, "busiest", seeds=1),
+    "in proportion to size": Arm("natural", _WHOLE_SETS),
+    "uniform over the clusters": Arm("uniform"),
+    "150 busiest: uniform over the ten sets": Arm("uniform", _WHOLE_SETS, "busiest"),
+    "150 busiest: learned over clusters": Arm("learned_sequential", {}, "busiest"),
     "no pretraining": Arm("none", _WHOLE_SETS, seeds=1),
     "clusters learned without privacy": Arm("not_private", seeds=1),
     "learned over the ten sets": Arm("learned_sequential", _WHOLE_SETS, seeds=1),
@@ -74,7 +74,7 @@ def main(argv: list[str]) -> None:
         print(name, rows[-1]["by_seed"], flush=True)
     step_sizes = list(_step_sizes(bench, configs["tuning"]))
     path = write_results("enron", options, {"rows": rows, "step_sizes_on_validation": step_sizes})
-    print(f"{table(rows)}\n\n{path}")
+    print(table(rows), step_size_table(step_sizes), path, sep="\n\n")
 
 
 def by_user(run: Run) -> Figures:
@@ -93,6 +93,15 @@ def table(rows: list[dict[str, Any]]) -> str:
         return [row["arm"], markdown.plain(row["perplexity"], 1), by_seed, against]
 
     return markdown.table(["Mixture", "Perplexity", "By seed", "Against uniform, %"], map(line, rows))
+
+
+def step_size_table(rows: list[dict[str, Any]]) -> str:
+    found = {(row["mixture"], row["learning_rate"]): row["perplexity"] for row in rows}
+    mixtures, rates = (dict.fromkeys(part) for part in zip(*found, strict=True))
+    return markdown.table(
+        ["Mixture", *(f"{rate:g}" if rate else "default" for rate in rates)],
+        ([mixture, *(markdown.plain(found[mixture, rate], 1) for rate in rates)] for mixture in mixtures),
+    )
 
 
 def _summary(runs: list[Figures], baseline: list[Figures]) -> Figures:

@@ -19,6 +19,7 @@ import pyarrow.parquet as pq
 import yaml
 from PIL import Image
 
+from experiments import markdown
 from experiments.results import study_parser, write_results
 
 Write = Callable[[Path, int], dict[str, Any]]
@@ -35,12 +36,18 @@ def main(argv: Sequence[str]) -> None:
     for name, (write, count) in cases.items():
         sizes = [400] if options.quick else [count, 10 * count]
         figures[name] = [_measure(write, size, size // _RECORDS_PER_UNIT[name]) for size in sizes]
-        for row in figures[name]:
-            print(
-                f"{row['records']:>8,} {name}: {row['seconds']:6.1f} s, {row['peak_megabytes']:,} MB at "
-                "the peak"
-            )
-    write_results("scale", options, figures)
+    print(table(figures), write_results("scale", options, figures), sep="\n\n")
+
+
+def table(figures: dict[str, Any]) -> str:
+    return markdown.table(
+        ["Private data", "Time", "Peak memory"],
+        (
+            [f"{row['records']:,} {name}", f"{row['seconds']:.0f} s", f"{row['peak_megabytes']:,} MB"]
+            for name in _RECORDS_PER_UNIT
+            for row in figures[name]
+        ),
+    )
 
 
 def _measure(write: Write, count: int, num_units: int) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""Fill docs/results.md from the results files. A block there runs from <!-- NAME --> to <!-- end -->."""
+"""Fill the docs' tables from the results files. A block there runs from <!-- NAME --> to <!-- end -->."""
 
 from __future__ import annotations
 
@@ -8,22 +8,24 @@ import re
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
-from experiments import baseline_tables, study_tables
+from experiments import baseline_tables, enron, scale, study_tables
 from experiments.claims import NOT_RUN, claims
 from experiments.markdown import table
 from experiments.report import TABLES
 from experiments.results import RESULTS
 from experiments.study_tables import Results
 
-PAGE = Path(__file__).parent.parent / "docs" / "results.md"
+PAGES = [Path(__file__).parent.parent / "docs" / name for name in ("results.md", "text.md", "runs.md")]
 _BLOCK = re.compile(r"<!-- (\w+) -->\n.*?<!-- end -->", re.DOTALL)
 _BESIDE_EACH_OTHER = ("uniform", "learned", "namesake", "namesake_learned", "not_private")
+_BESIDE_EACH_OTHER_ALONE = ("search", "published", *_BESIDE_EACH_OTHER)
 
 
 def main(argv: list[str]) -> None:
     argparse.ArgumentParser(prog="python -m experiments tables", description=__doc__).parse_args(argv)
-    PAGE.write_text(filled(PAGE.read_text(encoding="utf-8"), read_studies()), encoding="utf-8")
-    print(PAGE)
+    for page in PAGES:
+        page.write_text(filled(page.read_text(encoding="utf-8"), read_studies()), encoding="utf-8")
+        print(page)
 
 
 def read_studies() -> dict[str, Results]:
@@ -42,6 +44,12 @@ def _blocks(studies: Mapping[str, Results]) -> Iterator[tuple[str, str]]:
     yield "commands", _commands(studies)
     for study in studies.keys() & TABLES.keys():
         yield from ((name, make(studies[study])) for name, make in TABLES[study].items())
+    if "enron" in studies:
+        yield "enron", enron.table(studies["enron"]["rows"])
+        if grid := studies["enron"].get("step_sizes_on_validation"):
+            yield "enron_step_sizes", enron.step_size_table(grid)
+    if "scale" in studies:
+        yield "scale", scale.table(studies["scale"])
     if "starts" in studies:
         yield "correlations", study_tables.correlations(studies["starts"])
     if "baselines" in studies:
@@ -50,7 +58,8 @@ def _blocks(studies: Mapping[str, Results]) -> Iterator[tuple[str, str]]:
         yield "prior_and_learning", study_tables.prior_and_learning(studies["baselines"])
         yield "by_class", baseline_tables.by_class(rows, 1, _BESIDE_EACH_OTHER)
         if any(row["scope"] != baseline_tables.TOGETHER for row in rows):
-            yield "by_finding", baseline_tables.by_finding(rows, 1)
+            yield "finding_by_finding", baseline_tables.against_epsilon(baseline_tables.means_of_runs(rows))
+            yield "by_finding", baseline_tables.by_finding(rows, 1, _BESIDE_EACH_OTHER_ALONE)
 
 
 def _commands(studies: Mapping[str, Results]) -> str:

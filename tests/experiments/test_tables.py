@@ -1,10 +1,13 @@
+import pytest
+
 from experiments.claims import NOT_RUN
 from experiments.markdown import interval
-from experiments.tables import PAGE, filled, read_studies
+from experiments.tables import PAGES, filled, read_studies
 
 
-def test_the_page_holds_what_the_results_files_hold():
-    page = PAGE.read_text(encoding="utf-8")
+@pytest.mark.parametrize("path", PAGES, ids=lambda path: path.name)
+def test_the_page_holds_what_the_results_files_hold(path):
+    page = path.read_text(encoding="utf-8")
     assert filled(page, read_studies()) == page, "run `python -m experiments tables`"
 
 
