@@ -29,17 +29,19 @@ def public_edges(public_scores: Array, expected_units: float | None) -> Array:
 
 def from_histograms(noisy: Noisy, edges: Array, classes: Sequence[str]) -> dict[str, Any]:
     deviations = noisy.deviation[:, 0]
-    entries = {}
+    entries, aurocs = {}, []
     for name, histograms, own_edges in zip(classes, noisy.values, edges, strict=True):
         clear = (histograms.sum(axis=1) > _CLEAR_OF_NOISE * deviations * math.sqrt(len(own_edges) + 1)).all()
+        if clear:
+            aurocs.append(_auroc(histograms, deviations))
         entries[name] = {
-            "metrics": {"auroc": _auroc(histograms, deviations) if clear else _UNDEFINED},
+            "metrics": {"auroc": _macro(aurocs[-1:] if clear else [])},
             "thresholds": _operating_points(histograms, deviations, own_edges) if clear else {},
             "edges": own_edges.tolist(),
             "noisy_negatives": histograms[0].round(2).tolist(),
             "noisy_positives": histograms[1].round(2).tolist(),
         }
-    macro = _macro([entry["metrics"]["auroc"] for entry in entries.values() if entry["thresholds"]])
+    macro = _macro(aurocs)
     return {
         "macro_auroc": macro["value"],
         "metrics": {"auroc": macro},
@@ -66,14 +68,17 @@ def from_moments(noisy: Noisy) -> dict[str, Any]:
     }
 
 
-def _auroc(histograms: Array, deviations: Array) -> dict[str, float | None]:
-    """The interval holds each AUROC that noise and sampling could explain, as Fieller's does for a ratio."""
+def _auroc(histograms: Array, deviations: Array) -> tuple[float, float, float]:
+    """A value and its limits, which noise may push outside [0, 1].
+
+    The interval holds each AUROC that noise and sampling could explain, as Fieller's does for a ratio.
+    """
     negatives, positives = histograms
     below = np.cumsum(negatives) - negatives / 2
     above = positives.sum() - np.cumsum(positives) + positives / 2
-    value = float(np.clip(positives @ below / (positives.sum() * negatives.sum()), 0, 1))
+    value = float(positives @ below / (positives.sum() * negatives.sum()))
 
-    candidates = np.linspace(0, 1, 2001)[:, None]
+    candidates = np.linspace(-1, 2, 6001)[:, None]
     by_positive, by_negative = below - candidates * negatives.sum(), above - candidates * positives.sum()
     plausible = np.maximum(histograms, 0)
     variance = by_positive**2 @ (plausible[1] + deviations[1] ** 2)
@@ -82,16 +87,17 @@ def _auroc(histograms: Array, deviations: Array) -> dict[str, float | None]:
     # Pairs that share a bin count as ties. That hides little in narrow bins, and everything in a single one.
     shares = plausible / plausible.sum(axis=1, keepdims=True)
     hidden = float(shares[0] @ shares[1]) ** 2 / 2
-    low, high = kept.min(initial=value) - hidden, kept.max(initial=value) + hidden
-    return with_interval(value, max(0, low), min(1, high))
+    return value, kept.min(initial=value) - hidden, kept.max(initial=value) + hidden
 
 
-def _macro(aurocs: list[Any]) -> dict[str, float | None]:
+def _macro(aurocs: Sequence[tuple[float, float, float]]) -> dict[str, float | None]:
+    """Cut to [0, 1] only after averaging: near 1, the noise that lowers some classes must be free to raise
+    others."""
     if not aurocs:
         return _UNDEFINED
-    value, low, high = (np.array([one[key] for one in aurocs]) for key in ("value", "low", "high"))
+    value, low, high = np.transpose(aurocs)
     mean, down, up = value.mean(), np.linalg.norm(value - low), np.linalg.norm(high - value)
-    return with_interval(mean, mean - down / len(aurocs), mean + up / len(aurocs))
+    return with_interval(*np.clip([mean, mean - down / len(aurocs), mean + up / len(aurocs)], 0, 1))
 
 
 def _operating_points(histograms: Array, deviations: Array, edges: Array) -> dict[str, dict[str, Any]]:

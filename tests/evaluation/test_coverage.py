@@ -146,3 +146,19 @@ def test_released_auroc_covers(num_units, shift):
     *covered, width = rates(trial)
     assert min(covered) >= 0.91
     assert width < (0.2 if num_units == 800 or shift != 1 else 0.05)
+
+
+@pytest.mark.parametrize("num_units", [360, 5000])
+def test_released_macro_auroc_covers_for_a_nearly_perfect_model(num_units):
+    separations = (5, 5, 5)
+    edges = public_edges(cohort(np.random.default_rng(TRIALS), 512, separations).outputs, num_units)
+
+    def trial(rng):
+        scored = cohort(rng, num_units, separations)
+        key = SecretKey.insecure(int(rng.integers(2**32)))
+        noisy = noisy_histograms(scored.outputs, scored.labels, scored.owners, edges, AT_EPSILON_1, key)
+        macro = from_histograms(noisy, edges, "abc")["metrics"]["auroc"]
+        assert 0 <= macro["low"] <= macro["value"] <= macro["high"] <= 1
+        return covers(macro, true_auroc(5))
+
+    assert rates(trial) >= 0.91
