@@ -9,9 +9,11 @@ from mixmin.runs.weights import capped
 
 
 def try_later_stages(run: Run) -> ModelCheck:
-    """Raise if no mixture meets the cap on repeats, or if the model cannot be finetuned as the config
-    asks."""
+    """Raise if the proxies cannot be built, if no mixture meets the cap on repeats, or if the model cannot be
+    finetuned as the config asks."""
     config, task = run.config, run.task
+    if config.mixture.method == "learned":
+        task.try_proxies()
     weights = capped(config, task.sources, starting_weights(config.mixture, task.sources))
     job = task.finetuning(task.start(), weights)
     return check_model(job.module.eval(), job.loss, job.public)

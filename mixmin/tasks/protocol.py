@@ -68,6 +68,10 @@ class Task(Protocol):
         """The public sets in which some of these private records appear too."""
         ...
 
+    def try_proxies(self) -> None:
+        """Raise if they cannot be built as the config asks. Nothing is fitted."""
+        ...
+
     def score(self, records: Records[Any]) -> NDArray[np.float64]:
         """[records, outputs, sources] log-likelihoods under the proxies, which are fitted unless cached."""
         ...

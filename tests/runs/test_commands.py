@@ -84,6 +84,11 @@ def test_check_prints_the_plan_and_spends_nothing(fresh, capsys):
     assert not (fresh.parent / "run/release").exists()
 
 
+def test_check_refuses_proxies_that_cannot_be_built(fresh, capsys):
+    assert main(["check", "--config", str(fresh), "--proxies.args", "{wdth: 4}"]) == 2
+    assert "wdth" in capsys.readouterr().err
+
+
 def test_budget_lists_charges_and_the_total(finished, capsys):
     assert main(["budget", "--config", str(finished)]) == 0
     printed = capsys.readouterr().out

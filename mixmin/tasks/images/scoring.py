@@ -81,6 +81,13 @@ class Scorer:
         chances = sample.balanced(self._applied(inputs, _Lesson(sample, sample.labels, sample.groups, name)))
         return np.log(chances[:, None, self.public.sources.pools])
 
+    def unfitted(self, num_labels: int) -> CalibratedProxy:
+        kind, seed, shape = proxy_kind(self.config), self.config.seed, self.public.pools[0].store.shape[1:]
+        why = "" if self.config.proxies.kind else ", the default proxies.kind for this model"
+        with seeded(seed), explained(f"proxies: cannot build {kind}{why}"):
+            maker = self._maker(kind, shape, num_labels)
+            return CalibratedProxy(maker, NUM_FOLDS if kind == "probe" else 1, seed)
+
     def _inputs(self, pool: Images) -> Inputs:
         return (
             Subset(pool.store, pool.rows) if self.encoder is None else self.encoder.cached(pool, self.cache)
@@ -97,10 +104,7 @@ class Scorer:
     def _fitted(self, lesson: _Lesson) -> CalibratedProxy:
         kind, settings, seed = proxy_kind(self.config), self.config.proxies, self.config.seed
         inputs, shape = lesson.inputs, self.public.pools[0].store.shape[1:]
-        with seeded(seed), explained(f"proxies: cannot build {kind}"):
-            proxy = CalibratedProxy(
-                self._maker(kind, shape, lesson.labels.shape[1]), NUM_FOLDS if kind == "probe" else 1, seed
-            )
+        proxy = self.unfitted(lesson.labels.shape[1])
         made_from = self.encoder.digest if self.encoder else (shape, settings.steps)
         folder = (
             self.cache

@@ -81,6 +81,10 @@ class ImageTask:
         public = {name: own for name, (_, own) in self._public_sets.items()}
         return record_overlaps(records, public)
 
+    def try_proxies(self) -> None:
+        scorer = Scorer(self.config, self.public, None, self.ranks, self._public_cache)
+        scorer.unfitted(len(self.public.pools[0].label_names))
+
     def score(self, records: Images) -> NDArray[np.float64]:
         encoder, inputs = None, Subset(records.store, records.rows)
         if self._proxy_kind == "probe":

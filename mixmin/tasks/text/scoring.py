@@ -39,8 +39,7 @@ def fitted_proxies(
     config: Config, public: TextSources, vocabulary: Vocabulary, ranks: Ranks, cache: Path
 ) -> TextProxies:
     kind, settings, pools = proxy_kind(config), config.proxies, list(public.pools.values())
-    with seeded(config.seed), explained(f"proxies: cannot build {kind}"):
-        proxies = _new_proxies(config, vocabulary, ranks)
+    proxies = unfitted_proxies(config, vocabulary, ranks)
     training = () if kind == "ngram" else (settings.steps, config.seed)
     folder = cache / "proxies" / digest(_CACHE_FORMAT, identity(kind), settings.args, training, public.digest)
     if not all(ranks.gather(folder.exists())):
@@ -58,6 +57,12 @@ def fitted_proxies(
     sample = [pools[turn % len(pools)][np.array([turn % len(pools[turn % len(pools)])])] for turn in range(4)]
     _require_independence(proxies, sample, len(pools), kind)
     return proxies
+
+
+def unfitted_proxies(config: Config, vocabulary: Vocabulary, ranks: Ranks) -> TextProxies:
+    kind = proxy_kind(config)
+    with seeded(config.seed), explained(f"proxies: cannot build {kind}"):
+        return _new_proxies(config, vocabulary, ranks)
 
 
 def _new_proxies(config: Config, vocabulary: Vocabulary, ranks: Ranks) -> TextProxies:

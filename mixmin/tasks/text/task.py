@@ -26,7 +26,7 @@ from mixmin.tasks.text import models
 from mixmin.tasks.text.jobs import WINDOWS_PER_UNIT, TextJobs
 from mixmin.tasks.text.models import LanguageModel
 from mixmin.tasks.text.predict import continue_prompts, model_card
-from mixmin.tasks.text.scoring import fitted_proxies, proxy_kind
+from mixmin.tasks.text.scoring import fitted_proxies, proxy_kind, unfitted_proxies
 from mixmin.tasks.text.sources import TextSources, text_sources
 from mixmin.tasks.text.tokenizer import train_vocabulary
 from mixmin.tasks.text.tuning import hold_out, nats_per_character
@@ -89,6 +89,9 @@ class TextTask:
         units = [None] * len(records) if records.ids is None else records.ids
         private = map(Document, records.store.documents(records.rows, self.vocabulary), units)
         return document_overlaps(private, public)
+
+    def try_proxies(self) -> None:
+        unfitted_proxies(self.config, self.vocabulary, self.ranks)
 
     def score(self, records: Texts) -> NDArray[np.float64]:
         """Of one window of each record. Scored whole, long texts all go to the broadest source."""
