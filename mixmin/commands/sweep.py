@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING
 
 from mixmin.commands.options import add_rerun, parse_with_overrides
 from mixmin.commands.terminal import print_table
+from mixmin.config.document import as_typed
 from mixmin.errors import PrivacyRefusal
 from mixmin.progress import log
 
@@ -50,9 +51,8 @@ def main(parser: argparse.ArgumentParser, argv: Sequence[str]) -> None:
             winner = _on_private(candidates, yes=options.yes, rerun=options.rerun)
         else:
             winner = _rehearse(candidates)
-        flags = (
-            f"--{key} {shlex.quote(cell)}" for key, cell in zip(winner.settings, winner.cells, strict=True)
-        )
+        chosen = winner.settings | overrides
+        flags = (f"--{key} {shlex.quote(as_typed(value))}" for key, value in chosen.items())
         print(f"\nThe best: {' '.join(flags)}")
 
 

@@ -1,6 +1,8 @@
 """YAML text to plain dicts, lists and strings."""
 
 import codecs
+import json
+import re
 from pathlib import Path
 from typing import Any
 
@@ -34,6 +36,17 @@ def read_document(path: Path) -> dict[str, Any]:
     if not isinstance(document, dict):
         raise InputError(f"{path} must hold keys and values; `mixmin init` writes an example")
     return document
+
+
+def as_typed(value: Any) -> str:
+    """One line that `parse_yaml` reads back as `value`. A number in quotes would come back as text."""
+    if isinstance(value, dict):
+        return "{" + ", ".join(f"{as_typed(key)}: {as_typed(own)}" for key, own in value.items()) + "}"
+    if isinstance(value, list):
+        return "[" + ", ".join(map(as_typed, value)) + "]"
+    if isinstance(value, Unquoted) and not re.search(r"[,\[\]{}\n]", value):
+        return str(value)
+    return json.dumps(value, default=str, ensure_ascii=False)
 
 
 def parse_yaml(text: str, origin: str) -> Any:

@@ -16,6 +16,7 @@ from mixmin.config.document import read_document
 from mixmin.config.reference import ANY_NAME, keys
 from mixmin.config.schema import Config
 from mixmin.errors import InputError, suggest
+from mixmin.models.names import DESCRIPTION
 
 _HUB_ID = re.compile(r"[\w-]+/[\w.-]+")
 _DATA_FILE = re.compile(
@@ -75,7 +76,8 @@ def _code_or_model(value: str, base: Path) -> str:
         file = Path(_file(module if module.endswith(".py") else module.replace(".", "/") + ".py", base))
         return f"{file}:{factory}" if module.endswith(".py") or file.is_file() else value
     folder = Path(_file(value, base))
-    return str(folder) if value.startswith((".", "~")) or (folder / "config.json").is_file() else value
+    holds_a_model = any((folder / name).is_file() for name in ("config.json", DESCRIPTION))
+    return str(folder) if value.startswith((".", "~")) or holds_a_model else value
 
 
 _ANCHORS: dict[str, Callable[[str, Path], str]] = {

@@ -59,7 +59,8 @@ class Split(Section):
 
 class Mixture(Section):
     method: Literal["learned", "uniform", "natural", "fixed"] = "learned"
-    """`learned` from private data, `uniform`, `natural` (in proportion to size), or `fixed` at the prior."""
+    """`learned` from private data, `uniform`, `natural` (in proportion to size), or `fixed` at the prior,
+    which must then be given."""
     prior: Literal["uniform", "by_name"] | WeightTable = "by_name"
     """Where learning starts: `by_name` (favour the public labels of a class's name; uniform where there are
     none), `uniform`, or weights by source, or by class and source."""
@@ -263,7 +264,8 @@ class Config(Section):
         fewest, most = counts.get(self.task, (0, 0))
         if not fewest <= len(self.private.classes) <= most:
             wanted = "exactly one, the positive class" if most == 1 else f"at least {fewest}"
-            raise ValueError(f"private.classes: a {self.task} task declares {wanted}")
+            whose = " (left out, they are all of the preset's)" if self.private.preset else ""
+            raise ValueError(f"private.classes: a {self.task} task declares {wanted}{whose}")
         own_units = self.mixture.method == "learned" and self.privacy.composition == "parallel"
         if not (self.split.weights if own_units else 0) + self.split.validation + self.test_share < 1 - 1e-9:
             raise ValueError("split: the shares must add up to less than 1, to leave units for finetune")

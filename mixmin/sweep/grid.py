@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import itertools
-import json
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -12,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from mixmin.config import Config, load_config
-from mixmin.config.document import parse_yaml, read_document
+from mixmin.config.document import as_typed, parse_yaml, read_document
 from mixmin.errors import InputError
 from mixmin.privacy.plan import FINETUNE, LEARN_WEIGHTS
 from mixmin.progress import log
@@ -50,10 +49,7 @@ class Candidate:
     @property
     def cells(self) -> list[str]:
         """Its settings, as they would be typed."""
-        return [
-            value if isinstance(value, str) else json.dumps(value, default=str)
-            for value in self.settings.values()
-        ]
+        return list(map(as_typed, self.settings.values()))
 
     @property
     def public_files(self) -> list[str]:

@@ -8,7 +8,7 @@ import pytest
 
 from mixmin.config import Config, load_config
 from mixmin.config.data import Private, Public
-from mixmin.config.document import parse_yaml
+from mixmin.config.document import as_typed, parse_yaml
 from mixmin.errors import InputError
 
 CLEAN = """\
@@ -81,6 +81,15 @@ def test_a_hub_id_is_no_path_unless_its_owner_is_a_folder(load, tmp_path):
     assert load().public["far"].path == "someone/set"
     (tmp_path / "someone").mkdir()
     assert load().public["far"].path == str(tmp_path / "someone/set")
+
+
+@pytest.mark.parametrize("description", ["config.json", "mixmin.json"])
+def test_a_model_is_a_folder_if_one_of_that_name_describes_it(load, tmp_path, monkeypatch, description):
+    monkeypatch.chdir(tmp_path)
+    assert load(**{"model.name": "runs/model"}).model.name == "runs/model"
+    (tmp_path / "runs/model").mkdir(parents=True)
+    (tmp_path / "runs/model" / description).write_text("{}")
+    assert load(**{"model.name": "runs/model"}).model.name == str(tmp_path / "runs/model")
 
 
 def test_overrides_beat_the_file_and_keep_their_siblings(load):
@@ -169,3 +178,8 @@ def test_the_examples_about_data_are_valid(example):
     assert Private.model_validate(sections.pop("private")).unit
     assert all(Public.model_validate(keys).path for keys in sections.pop("public", {}).values())
     assert not sections
+
+
+@pytest.mark.parametrize("typed", ["0.01", "null", '"16"', '{"width": 16, "name": "7", "sizes": [1, a b]}'])
+def test_a_value_is_written_as_it_was_typed(typed):
+    assert as_typed(parse_yaml(typed, "here")) == typed
