@@ -32,15 +32,23 @@ def file_in_common(private: Private, other: Data) -> str | None:
             return None
     for path in [private.path, *([private.test.path] if private.test and private.test.path else [])]:
         if not Path(path).is_absolute():
-            if (path, private.hub_config, private.hub_split) == (
-                other.path,
-                other.hub_config,
-                other.hub_split,
-            ):
+            if path == other.path and _share_a_split(private, other):
+                return path
+        elif path == other.path and (Path(path) / "dataset_dict.json").is_file():
+            if _share_a_split(private, other):
                 return path
         elif Path(other.path).is_absolute() and (shared := _shared_files(Path(path), Path(other.path))):
             return min(shared)
     return None
+
+
+def _share_a_split(first: Data, second: Data) -> bool:
+    """`train[:10%]` and `train+test` count as `train`, and a config that is left out may be any."""
+    configs = {first.hub_config, second.hub_config} - {None}
+    ours, theirs = (
+        {part.partition("[")[0].strip() for part in spec.hub_split.split("+")} for spec in (first, second)
+    )
+    return len(configs) < 2 and bool(ours & theirs or "all" in ours | theirs)
 
 
 def _shared_files(first: Path, second: Path) -> set[str]:

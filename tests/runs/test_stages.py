@@ -7,7 +7,8 @@ import pytest
 
 import mixmin
 from mixmin import InputError, PrivacyRefusal
-from mixmin.data.apart import require_public_apart
+from mixmin.config.data import Private, Public
+from mixmin.data.apart import file_in_common, require_public_apart
 from mixmin.finetune import finetune
 from mixmin.learn_weights import learn_weights
 from mixmin.pretrain import pretrain
@@ -230,6 +231,23 @@ def test_a_link_from_inside_a_public_folder_to_private_data_is_refused(fresh, li
     config = configure(fresh, private__path=private.parent, public__corners__path=fresh.parent / "open")
     with pytest.raises(PrivacyRefusal, match=r"reads .*table\.parquet"):
         require_public_apart(config)
+
+
+@pytest.mark.parametrize(
+    ("public", "shared"),
+    [
+        ({"hub_split": "train[:10%]"}, True),
+        ({"hub_split": "test+train"}, True),
+        ({"hub_split": "all"}, True),
+        ({"hub_config": "default"}, True),
+        ({"hub_split": "test"}, False),
+    ],
+)
+@pytest.mark.parametrize("saved", [False, True])
+def test_two_parts_of_one_data_set_are_apart_if_their_splits_are(tmp_path, public, shared, saved):
+    (tmp_path / "dataset_dict.json").write_text("{}")
+    path = str(tmp_path) if saved else "someone/set"
+    assert bool(file_in_common(Private(name="any", path=path), Public(path=path, **public))) == shared
 
 
 def test_one_file_may_hold_both_under_filters_that_exclude_each_other(fresh):
