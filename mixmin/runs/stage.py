@@ -64,6 +64,8 @@ class PrivateStage:
             account.run.folder,
             account.run.ranks,
         )
+        # All ranks take part in planning, so the leader must not be the first to ask when it works alone.
+        self._plan = account.plan
         if name != SELECT:
             self._folder.require_no_winner()
         if differing := [
@@ -148,11 +150,11 @@ class PrivateStage:
 
     def _open_charge(self) -> Charge:
         account = self._account
-        queries = account.plan.stages[self._name]
+        queries = self._plan.stages[self._name]
         request = Request(
             account.run_id, self._name, account.plan_name, account.is_private, self._inputs, queries
         )
-        return account.ledger.charge(account.terms, request, account.plan.after(self._name))
+        return account.ledger.charge(account.terms, request, self._plan.after(self._name))
 
     def _finish(self, charge: Charge) -> None:
         output = self._folder.output_of(charge)
@@ -165,8 +167,7 @@ class PrivateStage:
         lives."""
         changed = [key for key in changes(charge.inputs, self._inputs) if key != VERSION or not charge.output]
         charged, planned = (
-            {query.interval for query in own}
-            for own in (charge.queries, self._account.plan.stages[self._name])
+            {query.interval for query in own} for own in (charge.queries, self._plan.stages[self._name])
         )
         return changed or ([] if charged == planned else ["the partition"])
 
@@ -193,7 +194,7 @@ class PrivateStage:
         account = self._account
         if not account.is_private:
             return "This run is not private, so that is outside the total."
-        plan, delta = account.plan, account.terms.delta
+        plan, delta = self._plan, account.terms.delta
         queries = [*plan.stages[self._name], *plan.after(self._name)]
         try:
             total = self._ranks.from_leader(
@@ -211,7 +212,7 @@ class PrivateStage:
     def _require_room(self) -> None:
         """Refuse now what the ledger would refuse after the proxies have been fitted."""
         account, epsilon = self._account, self._account.run.config.privacy.epsilon
-        own = account.plan.stages[self._name]
+        own = self._plan.stages[self._name]
         if not (spent := run_epsilon([*self._upstream, *own], account.terms.delta)) <= epsilon:
             raise PrivacyRefusal(
                 f"with what is already in the release, {self._name} would make it ε = "
@@ -219,5 +220,5 @@ class PrivateStage:
                 "with --rerun, or put the settings back"
             )
         if account.is_private:
-            queries = [*own, *account.plan.after(self._name)]
+            queries = [*own, *self._plan.after(self._name)]
             self._ranks.from_leader(lambda: account.ledger.quote(account.terms, account.plan_name, queries))

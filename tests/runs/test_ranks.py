@@ -9,6 +9,8 @@ import torch
 from safetensors.torch import load_file
 
 from mixmin.cli import main
+from mixmin.privacy.mechanism import GaussianMechanism
+from tests.runs.test_crashes import fail_at_call
 
 
 def torchrun(*arguments):
@@ -42,6 +44,12 @@ def test_two_processes_give_the_result_of_one(fresh, charges):
         "finetune.refit_share": 0.2,
         "finetune.refit_steps": 2,
     }
+    # The two take up a stage that one began, and then begin one themselves.
+    with pytest.MonkeyPatch.context() as patch:
+        fail_at_call(patch, GaussianMechanism, "add_noise", 2)
+        assert (
+            main([*run_arguments(fresh, "two", settings), f"--compute.cache={fresh.parent / 'other'}"]) == 130
+        )
     torchrun("-m", "mixmin", *run_arguments(fresh, "two", settings))
     assert len(charges()) == 2
     assert main(run_arguments(fresh, "one", settings)) == 0
