@@ -19,16 +19,16 @@ from mixmin.privacy.ledger import Charge
 from mixmin.privacy.mechanism import Observer
 from mixmin.privacy.plan import FINETUNE, REFIT
 from mixmin.progress import log
-from mixmin.runs.account import Account, history
-from mixmin.runs.card import release_card, release_statement, statement_of, write_statement
+from mixmin.runs.account import Account
+from mixmin.runs.card import release_card, release_statement, statement_of
 from mixmin.runs.folder import BACKBONE, MODEL, STATEMENT
 from mixmin.runs.inputs import PRIVATE_DATA, settings
-from mixmin.runs.lineage import inherited_guarantees
+from mixmin.runs.lineage import starting_lineage, write_lineage
 from mixmin.runs.run import ConfigLike, Run, open_run
 from mixmin.runs.stage import Paid, PrivateStage
 from mixmin.runs.upstream import charges_upstream, require_current_weights
 from mixmin.runs.weights import mixture_weights
-from mixmin.storage import digest_files
+from mixmin.storage import digest_files, write_json
 from mixmin.training.checkpoint import Checkpoint
 from mixmin.training.jobs import Finetuning
 from mixmin.training.private import PrivateTrainer, spending
@@ -46,7 +46,7 @@ def finetune(config: ConfigLike, *, rerun: bool = False) -> Path:
     with open_run(config) as run:
         require_public_apart(run.config)
         account, release = Account(run), run.folder.release
-        inherited_guarantees(run.config, history(run))
+        starting_lineage(run.config)
         upstream = charges_upstream(account)
         inputs = settings(run.config, FINETUNE) | {
             PRIVATE_DATA: run.private_data.records.digest(),
@@ -81,6 +81,7 @@ def _train(account: Account, stage: PrivateStage, upstream: list[Charge]) -> Non
         check_model(refit.module.eval(), refit.loss, refit.public)
     records = account.read_by(FINETUNE, run.private_data.records)
     finetuner = Finetuner.prepare(run, lambda phase: phase.task.finetuning(model, weights), records)
+    start = starting_lineage(run.config)
     with stage.charged() as paid:
         checkpoint = Checkpoint(paid.checkpoints / f"{FINETUNE}.safetensors", run.ranks.leads)
         finetuner.train(paid, checkpoint=checkpoint)
@@ -88,7 +89,8 @@ def _train(account: Account, stage: PrivateStage, upstream: list[Charge]) -> Non
 
         def save() -> None:
             task.save(model, paid.output)
-            write_statement(paid.output / STATEMENT, account, statement)
+            write_json(paid.output / STATEMENT, statement.as_json())
+            write_lineage(paid.output, [account.origin(paid.charge, statement.epsilon), *start])
 
         run.ranks.from_leader(save)
 

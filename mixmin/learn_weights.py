@@ -23,11 +23,11 @@ from mixmin.mixture import Likelihood, descend, plan_learner
 from mixmin.mixture.priors import as_table, starting_weights
 from mixmin.privacy.plan import LEARN_WEIGHTS
 from mixmin.progress import log
-from mixmin.runs.account import Account, history
+from mixmin.runs.account import Account
 from mixmin.runs.card import release_card, release_statement, statement_of
 from mixmin.runs.folder import BACKBONE, MODEL, WEIGHTS
 from mixmin.runs.inputs import PRIVATE_DATA, PUBLIC_DATA, SCORES, Inputs, settings
-from mixmin.runs.lineage import inherited_guarantees
+from mixmin.runs.lineage import as_entry, starting_lineage
 from mixmin.runs.roster import note_units, require_same_ids
 from mixmin.runs.run import ConfigLike, Run, open_run
 from mixmin.runs.stage import Paid, PrivateStage
@@ -59,7 +59,7 @@ def learn_weights(
             return uncapped_table(run) if (run.folder.release / BACKBONE).exists() else release_weights(run)
 
         account = Account(run)
-        inherited_guarantees(run.config, history(run))
+        starting_lineage(run.config)
         records, sources, score, data = (
             _from_proxies(run) if scores is None else _from_file(run, Path(scores))
         )
@@ -95,12 +95,14 @@ def _learn(
     run, records = account.run, account.read_by(LEARN_WEIGHTS, everyone)
     prior, log_likelihoods = starting_weights(run.config.mixture, sources), score(records)
     units, owners = records.units()
+    start = starting_lineage(run.config)
     with stage.charged() as paid:
+        lineage = account.origin(paid.charge, run.config.privacy.epsilon), *start
 
         def learn() -> None:
             learner = planned_learner(run.config, run.task.likelihood, prior, paid, len(units))
             weights = descend(log_likelihoods, owners, key=paid.key(LEARN_WEIGHTS), **learner)
-            write_weights(paid.output, run.config, as_table(weights, sources))
+            write_weights(paid.output, run.config, as_table(weights, sources), **as_entry(lineage))
             note_units(paid.output.parent, read=records.split_ids, known=everyone.split_ids)
 
         run.ranks.from_leader(learn)

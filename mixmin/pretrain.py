@@ -12,10 +12,10 @@ from mixmin.errors import Outdated
 from mixmin.privacy.plan import FINETUNE
 from mixmin.progress import log
 from mixmin.runs.backbone import changes_since_pretraining, pretraining_inputs, stamp
-from mixmin.runs.folder import BACKBONE, MODEL, WEIGHTS
+from mixmin.runs.folder import BACKBONE, CARD, MODEL, STATEMENT, WEIGHTS
 from mixmin.runs.inputs import listed
 from mixmin.runs.run import ConfigLike, Run, open_run
-from mixmin.runs.weights import mixture_weights, release_weights
+from mixmin.runs.weights import backbone_lineage, mixture_weights, release_weights
 from mixmin.storage import digest, remove
 from mixmin.training.checkpoint import Checkpoint
 from mixmin.training.plain import train_on_mixture
@@ -33,6 +33,7 @@ def pretrain(config: ConfigLike, *, rerun: bool = False) -> Path:
     with open_run(config) as run:
         run.folder.require_no_winner()
         require_public_apart(run.config)
+        backbone_lineage(run)
         changed = changes_since_pretraining(run)
         if changed == [] and not rerun:
             log.info("The backbone has been pretrained already.")
@@ -64,9 +65,17 @@ def _train(run: Run) -> None:
             stamp(partial, run)
         remove(checkpoints)
 
-    run.ranks.from_leader(lambda: folder.withdraw_after(WEIGHTS))
-    release_weights(run)
+    _make_way(run)
     run.ranks.from_leader(publish)
+
+
+def _make_way(run: Run) -> None:
+    run.ranks.from_leader(lambda: run.folder.withdraw_after(WEIGHTS))
+    release_weights(run)
+    if run.config.mixture.method != "learned":
+        # What they covered has gone, and the new backbone may have another start.
+        run.ranks.from_leader(lambda: run.folder.withdraw(CARD))
+        run.ranks.from_leader(lambda: run.folder.withdraw(STATEMENT))
 
 
 def _bring_back(run: Run) -> bool:
@@ -76,8 +85,7 @@ def _bring_back(run: Run) -> bool:
     earlier = next((path for path in shelved if changes_since_pretraining(run, path) == []), None)
     if earlier is not None:
         log.info("Taking the backbone that was pretrained earlier with these inputs.")
-        run.ranks.from_leader(lambda: folder.withdraw_after(WEIGHTS))
-        release_weights(run)
+        _make_way(run)
         run.ranks.from_leader(lambda: folder.publish(BACKBONE, earlier))
     return earlier is not None
 

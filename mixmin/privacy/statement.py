@@ -37,14 +37,12 @@ _SELECTION = (
 
 @dataclass(frozen=True)
 class Inherited:
-    """The guarantee of a model that this one started from, for the data that it was trained on."""
+    """The guarantee of the starting model for one data set that it, or its own starts, were trained on."""
 
     private: bool
     epsilon: float | None
     delta: float
     unit: str
-    digest: str
-    """Of its files, by which a ledger knows it."""
     same_data: bool
 
     def in_words(self) -> str:
@@ -76,8 +74,6 @@ class Statement:
     inherited: tuple[Inherited, ...] = ()
     num_candidates: int = 1
     """Among how many models a mechanism chose this one. `queries` are those of them all."""
-    selection: str | None = None
-    """The digest of that mechanism's output, by which a ledger knows the winner."""
 
     @property
     def neighbours(self) -> str:
@@ -111,7 +107,6 @@ class Statement:
                 for query in self.queries
             ],
             "num_candidates": self.num_candidates,
-            **({"selection": self.selection} if self.selection else {}),
             "all_runs": total and {"epsilon": total.epsilon, "delta": total.delta},
             "starts_from": [asdict(earlier) for earlier in self.inherited],
             "not_private_because": self.not_private_because,

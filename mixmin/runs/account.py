@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import secrets
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -16,8 +16,9 @@ from mixmin.privacy.keys import SecretKey
 from mixmin.privacy.ledger import Charge, Ledger, Terms
 from mixmin.privacy.plan import FINETUNE, LEARN_WEIGHTS, TEST_METRICS, Plan, plan_run, with_test_metrics
 from mixmin.privacy.split import Partition
-from mixmin.privacy.statement import RECORD
+from mixmin.privacy.statement import RECORD, Inherited
 from mixmin.runs.folder import METRICS, MODEL, WEIGHTS, ledger_path
+from mixmin.runs.lineage import Origin, exposed_mark, inherited_guarantees, mark
 from mixmin.runs.run import Run
 from mixmin.runs.weights import learned_digest, were_learned
 from mixmin.storage import digest, digest_files, read_json, write_json
@@ -76,9 +77,13 @@ def terms_of(config: Config) -> Terms:
     )
 
 
-def history(run: Run) -> list[Charge]:
-    """All charges to the run's data set, released or not. Oldest first."""
-    return run.ranks.from_leader(lambda: Ledger(ledger_path(run.config)).charges(run.config.private.name))
+def inherited_by(run: Run, lineage: Iterable[Origin]) -> tuple[Inherited, ...]:
+    """The guarantees in `lineage`, among which the ledger knows those for the run's own data set."""
+    ledger, name = Ledger(ledger_path(run.config)), run.config.private.name
+    known = run.ranks.from_leader(
+        lambda: {mark(ledger.split_key(name))} if name in ledger.data_sets() else set()
+    )
+    return inherited_guarantees(lineage, {*known, exposed_mark(run.config)})
 
 
 class Account:
@@ -110,11 +115,17 @@ class Account:
 
     def charges(self, stage: str) -> list[Charge]:
         """This data set's charges for a stage, from all runs of this kind, private or not. Oldest first."""
+        everything = self.run.ranks.from_leader(lambda: self.ledger.charges(self.terms.data_set))
         return [
-            charge
-            for charge in history(self.run)
-            if charge.stage == stage and charge.released == self.is_private
+            charge for charge in everything if charge.stage == stage and charge.released == self.is_private
         ]
+
+    def origin(self, charge: Charge, epsilon: float) -> Origin:
+        """This run's entry in the lineage of what `charge` paid for."""
+        delta, unit = self.terms.delta, self.terms.unit
+        if not self.is_private:
+            return Origin(exposed_mark(self.run.config), "", None, delta, unit)
+        return Origin(mark(self._split_key), mark(self._split_key, _name(charge)), epsilon, delta, unit)
 
     def paid_for(self, stage: str, changes: Callable[[Charge], list[str]] = lambda _: []) -> Charge | None:
         """The charge that the stage's result in the release came from.
@@ -123,7 +134,7 @@ class Account:
         """
         found = self.run.ranks.from_leader(lambda: self.products[stage].digest_in(self.run.folder.release))
         matching = [charge for charge in self.charges(stage) if found and charge.output == found]
-        # A learner that finds no evidence returns its prior, so several charges may have one result.
+        # Runs that are not private may repeat exactly, so several charges may have one result.
         ours = (self.run_id, self.run.lender)
         return max(
             matching, key=lambda charge: (charge.run in ours, -len(changes(charge)), charge.id), default=None

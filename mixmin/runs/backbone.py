@@ -6,31 +6,31 @@ from pathlib import Path
 
 from mixmin.runs.folder import BACKBONE, STAMP
 from mixmin.runs.inputs import PUBLIC_DATA, Inputs, changes, settings
-from mixmin.runs.lineage import inherited_guarantees
+from mixmin.runs.lineage import as_entry, write_lineage
 from mixmin.runs.run import Run
-from mixmin.runs.weights import uncapped_table
+from mixmin.runs.weights import backbone_lineage, uncapped_table
 from mixmin.storage import digest, read_json, write_json
 
 
 def pretraining_inputs(run: Run) -> Inputs:
-    cap = run.config.mixture.max_repeats
+    cap, lineage = run.config.mixture.max_repeats, backbone_lineage(run)
     return (
         settings(run.config, "pretrain")
         | {PUBLIC_DATA: run.task.public_digest, "the mixture": digest(uncapped_table(run))}
         | ({"mixture.max_repeats": str(cap)} if cap else {})
+        | ({"the lineage": digest(as_entry(lineage))} if lineage else {})
     )
 
 
 def stamp(folder: Path, run: Run) -> None:
     """Values are hashed, since a user's arguments may name files."""
-    config = run.config
     content = {
         "format": 1,
-        "private": config.not_private_because is None,
-        "from_public_data_alone": config.mixture.method != "learned" and not inherited_guarantees(config),
+        "private": run.config.not_private_because is None,
         "inputs": _hashed(pretraining_inputs(run)),
     }
     write_json(folder / STAMP, content)
+    write_lineage(folder, backbone_lineage(run))
 
 
 def changes_since_pretraining(run: Run, backbone: Path | None = None) -> list[str] | None:

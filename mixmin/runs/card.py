@@ -13,9 +13,9 @@ from mixmin.evaluation.wording import METRIC_NAMES, with_range
 from mixmin.models.names import public_name
 from mixmin.privacy.ledger import Charge
 from mixmin.privacy.statement import Statement
-from mixmin.runs.account import Account, history
-from mixmin.runs.folder import METRICS, MODEL, STATEMENT, WEIGHTS
-from mixmin.runs.lineage import inherited_guarantees
+from mixmin.runs.account import Account, inherited_by
+from mixmin.runs.folder import CARD, METRICS, MODEL, STATEMENT, WEIGHTS
+from mixmin.runs.lineage import starting_lineage
 from mixmin.storage import read_json, write_json
 
 _LISTED_SOURCES = 5
@@ -31,14 +31,8 @@ def statement_of(account: Account, charges: Sequence[Charge]) -> Statement:
         tuple(query for charge in charges for query in charge.queries),
         all_runs=total if account.is_private else None,
         not_private_because=config.not_private_because,
-        inherited=inherited_guarantees(config, history(account.run)),
+        inherited=inherited_by(account.run, starting_lineage(config)),
     )
-
-
-def write_statement(path: Path, account: Account, statement: Statement) -> None:
-    # What is not for publishing may name its data set, which lets a later run refuse to start from it.
-    named = {} if account.is_private else {"data_set": account.terms.data_set}
-    write_json(path, statement.as_json() | named)
 
 
 def release_statement(account: Account, statement: Statement) -> None:
@@ -47,14 +41,14 @@ def release_statement(account: Account, statement: Statement) -> None:
 
     def write() -> None:
         with account.run.folder.writing(STATEMENT) as partial:
-            write_statement(partial, account, statement)
+            write_json(partial, statement.as_json())
 
     account.run.ranks.from_leader(write)
 
 
 def release_card(account: Account, statement: Statement) -> None:
     def write() -> None:
-        with account.run.folder.writing("README.md") as partial:
+        with account.run.folder.writing(CARD) as partial:
             partial.write_text(_card(account, statement), encoding="utf-8")
 
     account.run.ranks.from_leader(write)

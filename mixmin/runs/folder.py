@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     from mixmin.privacy.ledger import Charge
 
 WEIGHTS, BACKBONE, MODEL, STATEMENT = "weights.json", "backbone", "model", "privacy.json"
+CARD = "README.md"
 STAMP = "pretraining.json"
 SELECTION = "selection.json"
 METRICS = "metrics.json"

@@ -1,76 +1,93 @@
-"""The guarantees that a run inherits when it starts from another run's model."""
+"""What a result owes to private data. Learned weights, backbones and models each carry their whole lineage,
+so a run that starts from one needs nothing else to state its guarantee."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
 from mixmin.config.schema import Config
 from mixmin.errors import InputError, PrivacyRefusal
 from mixmin.models.names import DESCRIPTION, local_folder
-from mixmin.privacy.ledger import Charge
+from mixmin.privacy.keys import SecretKey
 from mixmin.privacy.statement import Inherited
-from mixmin.runs.folder import STAMP, STATEMENT, WEIGHTS
-from mixmin.runs.weights import learned_digest, were_learned
-from mixmin.storage import digest_files, read_json
+from mixmin.storage import digest, read_json, write_json
+
+LINEAGE = "lineage.json"
 
 
-def inherited_guarantees(config: Config, history: Sequence[Charge] = ()) -> tuple[Inherited, ...]:
-    """Of the starting model and of those that it started from, nearest first.
+@dataclass(frozen=True)
+class Origin:
+    """One run's training on private data, without that of its starts. Its marks depend on no record."""
 
-    `history` has the ledger's charges for this run's data set, and tells which starts came from it.
-    """
+    data_set: str
+    """From the ledger's key, so that only that ledger knows it. Without privacy, a hash of the name."""
+    charge: str
+    """Tells apart two runs that are otherwise alike, so that each counts, and none counts twice."""
+    epsilon: float | None
+    """None without a guarantee."""
+    delta: float
+    unit: str
+
+
+Lineage = tuple[Origin, ...]
+"""Nearest first."""
+
+
+def mark(split_key: SecretKey, *labels: str) -> str:
+    return split_key.derive("lineage", *labels).material[:16].hex()
+
+
+def exposed_mark(config: Config) -> str:
+    return digest("without privacy", config.private.name)
+
+
+def starting_lineage(config: Config) -> Lineage:
+    """Of the starting model, if mixmin made it."""
     folder = local_folder(config.model.name)
     if not (folder and config.model.pretrained and (folder / DESCRIPTION).exists()):
         return ()
-    if (path := _statement_of(folder)) is None:
-        return ()
-    stated = read_json(path)
-    known = {charge.output for charge in history}
-    inherited = tuple(
-        Inherited(
-            one["private"], one["epsilon"], one["delta"], one["unit"], one["digest"], one["digest"] in known
-        )
-        for one in _ancestors(folder, stated)
-    )
-    exposed = stated.get("data_set") == config.private.name or any(
-        earlier.same_data and not earlier.private for earlier in inherited
-    )
-    if exposed and config.not_private_because is None:
+    if not (folder / LINEAGE).exists():
+        raise InputError(f"model.name: {folder / LINEAGE} is missing, so nothing says what data it has seen")
+    lineage = read_lineage(folder / LINEAGE)
+    if config.not_private_because is None and exposed_mark(config) in (one.data_set for one in lineage):
         raise PrivacyRefusal(
             f"model.name: {folder}, or a model that it started from, was trained on {config.private.name!r} "
             "without privacy, so no model that starts from it can have a guarantee for that data"
         )
-    return inherited
+    return lineage
 
 
-def _ancestors(folder: Path, stated: dict[str, Any]) -> list[dict[str, Any]]:
-    starts: list[dict[str, Any]] = stated["starts_from"]
-    weights = folder.parent / WEIGHTS
-    if "selection" in stated:
-        output = stated["selection"]
-    elif not (folder / STAMP).exists():
-        output = digest_files(folder)
-    elif were_learned(weights) or not (weights.exists() and starts):
-        output = learned_digest(weights)
-    else:
-        # Such a backbone owes nothing to its own run's private data, so no ledger would know it.
-        return starts
-    # A statement's ε already includes its starts from the same data.
-    return [stated | {"digest": output}, *(one for one in starts if not one["same_data"])]
-
-
-def _statement_of(folder: Path) -> Path | None:
-    """A model carries its statement. A backbone's is that of the release around it."""
-    if not (folder / STAMP).exists():
-        path = folder / STATEMENT
-    elif read_json(folder / STAMP).get("from_public_data_alone"):
-        return None
-    else:
-        path = folder.parent / STATEMENT
-    if not path.exists():
-        raise InputError(
-            f"model.name: {folder} owes something to private data, and its statement {path} is missing"
+def inherited_guarantees(lineage: Iterable[Origin], own_marks: set[str]) -> tuple[Inherited, ...]:
+    """One for each data set, with the sums of its runs' ε and δ."""
+    by_data_set: dict[str, list[Origin]] = {}
+    for origin in dict.fromkeys(lineage):
+        by_data_set.setdefault(origin.data_set, []).append(origin)
+    return tuple(
+        Inherited(
+            private=runs[0].epsilon is not None,
+            epsilon=runs[0].epsilon and sum(run.epsilon or 0 for run in runs),
+            delta=sum(run.delta for run in runs),
+            unit=runs[0].unit,
+            same_data=data_set in own_marks,
         )
-    return path
+        for data_set, runs in by_data_set.items()
+    )
+
+
+def read_lineage(path: Path) -> Lineage:
+    """From lineage.json or weights.json."""
+    try:
+        return tuple(Origin(**origin) for origin in read_json(path).get("lineage", ()))
+    except TypeError as error:
+        raise InputError(f"{path} is damaged: its lineage cannot be read") from error
+
+
+def as_entry(lineage: Iterable[Origin]) -> dict[str, Any]:
+    return {"lineage": [asdict(origin) for origin in dict.fromkeys(lineage)]}
+
+
+def write_lineage(folder: Path, lineage: Iterable[Origin]) -> None:
+    write_json(folder / LINEAGE, {"format": 1} | as_entry(lineage))

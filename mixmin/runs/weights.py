@@ -11,6 +11,7 @@ from mixmin.errors import InputError, PrivacyRefusal
 from mixmin.mixture.caps import cap_weights
 from mixmin.mixture.priors import as_table, from_table, starting_weights
 from mixmin.runs.folder import WEIGHTS
+from mixmin.runs.lineage import Lineage, as_entry, read_lineage, starting_lineage
 from mixmin.runs.run import Run
 from mixmin.storage import digest, read_json, write_json
 
@@ -41,7 +42,21 @@ def were_learned(path: Path) -> bool:
 
 def learned_digest(path: Path) -> str:
     """Of what the learner gave, so that the cap may change without a new charge."""
-    return digest(read_uncapped(path))
+    return digest(read_uncapped(path), as_entry(read_lineage(path)))
+
+
+def backbone_lineage(run: Run) -> Lineage:
+    """The release's statement names the start that the weights were learned with, so it must stay."""
+    start, path = starting_lineage(run.config), run.folder.release / WEIGHTS
+    if run.config.mixture.method != "learned" or not were_learned(path):
+        return start
+    lineage = read_lineage(path)
+    if lineage[1:] != start:
+        raise PrivacyRefusal(
+            f"{path} was learned with a starting model that owed something else to private data than "
+            "model.name does. Put that back, or run learn_weights again with --rerun"
+        )
+    return lineage
 
 
 def uncapped_table(run: Run) -> Table:
@@ -95,8 +110,10 @@ def release_weights(run: Run) -> Table:
     further = ({"before_cap": before} if was_capped else {}) | run.task.describe(weights)
 
     def write() -> None:
+        learned = run.config.mixture.method == "learned"
+        lineage = as_entry(read_lineage(run.folder.release / WEIGHTS)) if learned else {}
         with run.folder.writing(WEIGHTS) as partial:
-            write_weights(partial, run.config, table, **further)
+            write_weights(partial, run.config, table, **further, **lineage)
 
     run.ranks.from_leader(write)
     return table

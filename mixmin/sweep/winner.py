@@ -11,17 +11,15 @@ from mixmin.privacy.ledger import Charge
 from mixmin.privacy.plan import run_epsilon
 from mixmin.privacy.statement import Statement, round_up
 from mixmin.progress import log
-from mixmin.runs.account import Account, history
-from mixmin.runs.card import release_card, release_statement, statement_of, write_statement
-from mixmin.runs.folder import BACKBONE, MODEL, SELECTION, STAMP, STATEMENT, WEIGHTS, RunFolder
-from mixmin.runs.lineage import inherited_guarantees
+from mixmin.runs.account import Account, inherited_by
+from mixmin.runs.card import release_card, release_statement, statement_of
+from mixmin.runs.folder import BACKBONE, CARD, MODEL, SELECTION, STATEMENT, WEIGHTS, RunFolder
+from mixmin.runs.lineage import Origin, starting_lineage, write_lineage
 from mixmin.runs.run import Run
 from mixmin.runs.stage import PrivateStage
 from mixmin.storage import read_json, write_json
 from mixmin.sweep.price import as_stated
 from mixmin.sweep.workshop import Entry, Workshop
-
-_CARD = "README.md"
 
 
 def release_winner(
@@ -29,10 +27,12 @@ def release_winner(
 ) -> dict[str, Any]:
     """The statement goes first, so that the release never holds more than it states."""
     run, folder = account.run, account.run.folder
-    statement = _statement(account, stage.charge, workshop, entries)
+    starts = [origin for entry in entries for origin in starting_lineage(entry.model)]
+    statement = _statement(account, stage.charge, workshop, entries, starts)
+    lineage = [account.origin(stage.charge, statement.epsilon), *starts]
 
     def withdraw() -> None:
-        for name in (_CARD, MODEL, BACKBONE, WEIGHTS, SELECTION):
+        for name in (CARD, MODEL, BACKBONE, WEIGHTS, SELECTION):
             folder.withdraw(name)
 
     if not stage.is_published:
@@ -50,11 +50,12 @@ def release_winner(
             with folder.writing(BACKBONE) as partial:
                 shutil.copytree(source / BACKBONE, partial)
                 # Even on a mixture that was not learned, it is the backbone that private data chose.
-                write_json(partial / STAMP, read_json(partial / STAMP) | {"from_public_data_alone": False})
+                write_lineage(partial, lineage)
         if not (folder.release / MODEL).exists():
             with folder.writing(MODEL) as partial:
                 shutil.copytree(source / MODEL, partial)
-                write_statement(partial / STATEMENT, account, statement)
+                write_json(partial / STATEMENT, statement.as_json())
+                write_lineage(partial, lineage)
 
     run.ranks.from_leader(copy)
     release_card(Account(Run(winner.candidate.config, folder, run.ranks)), statement)
@@ -62,21 +63,19 @@ def release_winner(
     return selection
 
 
-def _statement(account: Account, choice: Charge, workshop: Workshop, entries: Sequence[Entry]) -> Statement:
+def _statement(
+    account: Account, choice: Charge, workshop: Workshop, entries: Sequence[Entry], starts: Sequence[Origin]
+) -> Statement:
     """From the ledger's charges for the files that were compared, and not from what was planned."""
     charges: dict[int, Charge] = {}
     for entry in entries:
         charges |= {charge.id: charge for charge in workshop.charges[entry.model.output]}
     alone = statement_of(account, [*charges.values(), choice])
     queries = as_stated(alone.queries)
-    starts = {
-        entry.model.model.name: inherited_guarantees(entry.model, history(account.run)) for entry in entries
-    }
     return replace(
         alone,
         epsilon=max(alone.epsilon, round_up(run_epsilon(queries, alone.delta))),
         queries=queries,
-        inherited=tuple(earlier for own in starts.values() for earlier in own),
+        inherited=inherited_by(account.run, starts),
         num_candidates=len(entries),
-        selection=choice.output,
     )

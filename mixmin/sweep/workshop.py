@@ -22,11 +22,11 @@ from mixmin.learn_weights import learn_weights
 from mixmin.pretrain import pretrain
 from mixmin.privacy.ledger import Charge
 from mixmin.privacy.plan import FINETUNE, LEARN_WEIGHTS
-from mixmin.runs.account import Account, history, plan_of
+from mixmin.runs.account import Account, plan_of
 from mixmin.runs.backbone import pretraining_inputs
 from mixmin.runs.folder import BACKBONE, MODEL, WEIGHTS, RunFolder, public_cache
 from mixmin.runs.inputs import PRIVATE_DATA, PUBLIC_DATA, settings
-from mixmin.runs.lineage import inherited_guarantees
+from mixmin.runs.lineage import starting_lineage
 from mixmin.runs.run import Run, open_run
 from mixmin.runs.trial import try_later_stages
 from mixmin.runs.upstream import charges_upstream
@@ -79,7 +79,7 @@ class Workshop:
         run = self.kind(config, self.sweep.folder, self.sweep.ranks, cache=self._cache)
         require_public_apart(config)
         plan_of(config)
-        inherited_guarantees(config, history(run))
+        starting_lineage(config)
         try_later_stages(run)
         data = {PRIVATE_DATA: run.private_data.records.digest(), PUBLIC_DATA: run.task.public_digest}
 

@@ -97,7 +97,7 @@ def test_flags_reach_the_page_and_names_stay_text(trained, capsys):
     (private / "audits/weights.json").write_text(json.dumps({"format": 1, **audit, "rows": [row]}))
     (private / "audits/weights.png").write_bytes(png(np.zeros((2, 2))))
     stated = json.loads((private.parent / "release/privacy.json").read_text())
-    stated["starts_from"] = [asdict(Inherited(True, 3, 1e-6, "child", digest="", same_data=False))]
+    stated["starts_from"] = [asdict(Inherited(True, 3, 1e-6, "child", same_data=False))]
     (private.parent / "release/privacy.json").write_text(json.dumps(stated))
 
     assert main(["report", "--config", str(trained)]) == 0

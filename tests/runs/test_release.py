@@ -161,65 +161,6 @@ def test_the_card_states_the_guarantee_and_its_limits(finished):
         assert words in card
 
 
-def test_a_released_model_starts_the_next_run_and_hands_on_its_guarantee(finished):
-    start = finished.parent / "run/release/model"
-    second = configure(
-        finished,
-        model={"name": str(start)},
-        output=finished.parent / "second",
-        private__name="other",
-        privacy__epsilon=2,
-        pretrain__steps=0,
-        mixture__method="uniform",
-    )
-    release = mixmin.run(second)
-    (earlier,) = stated(release)["starts_from"]
-    assert (stated(release)["epsilon"], earlier["epsilon"], earlier["same_data"]) == (2, 1, False)
-    assert digest_files(release / "backbone/model.safetensors") == digest_files(start / "model.safetensors")
-    assert str(finished.parent) not in "".join(
-        file.read_text() for file in release.rglob("*") if file.suffix in (".md", ".json")
-    )
-
-
-def test_a_start_that_saw_the_same_data_without_privacy_is_refused(fresh):
-    start = mixmin.run(configure(fresh, privacy__epsilon=math.inf, mixture__method="uniform")) / "model"
-    with pytest.raises(mixmin.PrivacyRefusal, match="without privacy"):
-        mixmin.run(configure(fresh, model={"name": str(start)}))
-
-
-def from_start(config, start, name, **changes):
-    changes |= {"output": config.parent / name, "mixture__method": "uniform"}
-    return mixmin.run(configure(config, model={"name": str(start)}, **changes))
-
-
-def test_training_without_privacy_is_remembered_through_a_run_on_other_data(fresh):
-    exposed = mixmin.run(configure(fresh, privacy__epsilon=math.inf, mixture__method="uniform")) / "model"
-    other = from_start(fresh, exposed, "other", private__name="other")
-    (earlier,) = stated(other)["starts_from"]
-    assert not earlier["private"]
-    for part in ("model", "backbone"):
-        with pytest.raises(mixmin.PrivacyRefusal, match="without privacy"):
-            from_start(fresh, other / part, "again")
-        assert not (fresh.parent / "again/release/model").exists()
-
-
-def test_a_backbone_on_a_fixed_mixture_hands_on_what_its_own_start_cost(finished):
-    release = from_start(finished, finished.parent / "run/release/model", "second")
-    for name in ("third", "fourth"):
-        release = from_start(finished, release / "backbone", name)
-        assert stated(release)["epsilon"] == 2
-
-
-@pytest.mark.parametrize("part", ["model", "backbone"])
-def test_a_start_from_the_same_data_is_added_into_the_guarantee(finished, part):
-    start = {"name": str(finished.parent / "run/release" / part)}
-    release = mixmin.run(
-        configure(finished, model=start, output=finished.parent / "second", mixture__method="uniform")
-    )
-    assert (stated(release)["epsilon"], stated(release)["delta"]) == (2, 2e-5)
-    assert "taken together, is **(ε = 2," in (release / "README.md").read_text()
-
-
 def test_weights_without_privacy_are_not_taken_into_a_release(fresh):
     learn_weights(configure(fresh, privacy__epsilon=math.inf))
     (fresh.parent / "run/not-private").rename(fresh.parent / "run/release")

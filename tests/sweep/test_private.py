@@ -4,13 +4,14 @@ from collections import Counter
 
 import pytest
 
+import mixmin
 from mixmin.cli import main
 from mixmin.privacy.keys import tag_units
 from mixmin.privacy.ledger import Ledger
 from mixmin.privacy.selection import choose_best
 from mixmin.privacy.statement import round_up
-from mixmin.runs.account import Account
-from mixmin.runs.lineage import inherited_guarantees
+from mixmin.runs.account import Account, inherited_by
+from mixmin.runs.lineage import starting_lineage
 from mixmin.runs.run import open_run
 from mixmin.storage import digest_files
 from mixmin.tasks.images.task import ImageTask
@@ -193,9 +194,18 @@ def test_a_run_that_starts_from_the_winner_inherits_the_whole_price(config, swee
     assert sweep("--grid", "pretrain.steps=1,2", "--mixture.method", "uniform", *PAY) == 0
     for part in ("model", "backbone"):
         start = tiny.configure(config, model={"name": str(config.parent / "run" / "release" / part)})
-        (earlier,) = inherited_guarantees(start, ledger(config).charges("tiny"))
+        with open_run(start) as run:
+            (earlier,) = inherited_by(run, starting_lineage(start))
         assert earlier.same_data
         assert earlier.epsilon == released(config, "privacy.json")["epsilon"] > 1.4
+
+
+def test_a_start_that_only_some_candidates_take_is_in_the_winner_s_guarantee(config, sweep):
+    uniform = {"mixture__method": "uniform", "output": config.parent / "first"}
+    start = mixmin.run(tiny.configure(config, **uniform)) / "model"
+    stand_in = ["--mixture.method", "uniform", "--model", f"{{name: {start}}}"]
+    assert sweep("--grid", "model.pretrained=true,false", *stand_in, *PAY) == 0
+    assert released(config, "privacy.json")["epsilon"] > 2.4
 
 
 def test_an_ordinary_release_is_left_alone(config, sweep):
