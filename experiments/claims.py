@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping
 from functools import partial
 from statistics import geometric_mean
 
-from experiments.baseline_tables import TOGETHER
+from experiments.baseline_tables import means_of_runs
 from experiments.markdown import interval, plain, signed, table
 from experiments.study_tables import STARTS, MissingRow, Results, find
 
@@ -14,19 +14,20 @@ NOT_RUN = "not run"
 
 
 def _beats_the_baselines(results: Results) -> str:
+    means = means_of_runs(results["rows"])
     learned, from_prior, search = (
-        interval(find(results["rows"], scope=TOGETHER, epsilon=1, method=method)["over_uniform"])
+        interval(find(means, epsilon=1, method=method)["over_uniform"])
         for method in ("learned", "namesake_learned", "search")
     )
-    return f"over uniform at ε = 1: {learned}; with the prior {from_prior}; random search {search}"
+    return f"over uniform at ε = 1: {learned}; from the default prior {from_prior}; random search {search}"
 
 
 def _cardiomegaly(results: Results) -> str:
     uniform, learned, from_prior = (
-        find(results["rows"], scope=TOGETHER, epsilon=1, method=method)["by_class"]["Cardiomegaly"]
+        find(results["rows"], scope="Cardiomegaly", epsilon=1, method=method)["score"]
         for method in ("uniform", "learned", "namesake_learned")
     )
-    return f"in the run for all: {learned / uniform - 1:+.1%}; with the prior {from_prior / uniform - 1:+.1%}"
+    return f"{learned / uniform - 1:+.1%}; from the default prior {from_prior / uniform - 1:+.1%}"
 
 
 def _rare(results: Results) -> str:
@@ -35,7 +36,11 @@ def _rare(results: Results) -> str:
 
 
 def _price_on_xrays(results: Results) -> str:
-    return interval(find(results["rows"], scope=TOGETHER, epsilon=1, method="learned")["over_not_private"])
+    learned, from_prior = (
+        interval(find(means_of_runs(results["rows"]), epsilon=1, method=method)["over_not_private"])
+        for method in ("learned", "namesake_learned")
+    )
+    return f"{learned}; from the default prior {from_prior}"
 
 
 def _price_on_fashion(results: Results) -> str:
