@@ -23,7 +23,7 @@ from mixmin.runs.account import Account
 from mixmin.runs.card import release_card, release_statement, statement_of
 from mixmin.runs.folder import BACKBONE, MODEL, STATEMENT
 from mixmin.runs.inputs import PRIVATE_DATA, settings
-from mixmin.runs.lineage import starting_lineage, write_lineage
+from mixmin.runs.lineage import write_lineage
 from mixmin.runs.run import ConfigLike, Run, open_run
 from mixmin.runs.stage import Paid, PrivateStage
 from mixmin.runs.upstream import charges_upstream, require_current_weights
@@ -46,7 +46,6 @@ def finetune(config: ConfigLike, *, rerun: bool = False) -> Path:
     with open_run(config) as run:
         require_public_apart(run.config)
         account, release = Account(run), run.folder.release
-        starting_lineage(run.config)
         upstream = charges_upstream(account)
         inputs = settings(run.config, FINETUNE) | {
             PRIVATE_DATA: run.private_data.records.digest(),
@@ -81,7 +80,6 @@ def _train(account: Account, stage: PrivateStage, upstream: list[Charge]) -> Non
         check_model(refit.module.eval(), refit.loss, refit.public)
     records = account.read_by(FINETUNE, run.private_data.records)
     finetuner = Finetuner.prepare(run, lambda phase: phase.task.finetuning(model, weights), records)
-    start = starting_lineage(run.config)
     with stage.charged() as paid:
         checkpoint = Checkpoint(paid.checkpoints / f"{FINETUNE}.safetensors", run.ranks.leads)
         finetuner.train(paid, checkpoint=checkpoint)
@@ -90,7 +88,7 @@ def _train(account: Account, stage: PrivateStage, upstream: list[Charge]) -> Non
         def save() -> None:
             task.save(model, paid.output)
             write_json(paid.output / STATEMENT, statement.as_json())
-            write_lineage(paid.output, [account.origin(paid.charge, statement.epsilon), *start])
+            write_lineage(paid.output, [account.origin(paid.charge, statement.epsilon), *run.start_lineage])
 
         run.ranks.from_leader(save)
 

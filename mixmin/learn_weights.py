@@ -27,7 +27,7 @@ from mixmin.runs.account import Account
 from mixmin.runs.card import release_card, release_statement, statement_of
 from mixmin.runs.folder import BACKBONE, MODEL, WEIGHTS
 from mixmin.runs.inputs import PRIVATE_DATA, PUBLIC_DATA, SCORES, Inputs, settings
-from mixmin.runs.lineage import as_entry, starting_lineage
+from mixmin.runs.lineage import Lineage, as_entry
 from mixmin.runs.roster import note_units, require_same_ids
 from mixmin.runs.run import ConfigLike, Run, open_run
 from mixmin.runs.stage import Paid, PrivateStage
@@ -59,7 +59,7 @@ def learn_weights(
             return uncapped_table(run) if (run.folder.release / BACKBONE).exists() else release_weights(run)
 
         account = Account(run)
-        starting_lineage(run.config)
+        start = run.start_lineage
         records, sources, score, data = (
             _from_proxies(run) if scores is None else _from_file(run, Path(scores))
         )
@@ -70,7 +70,7 @@ def learn_weights(
             if scores is None:
                 try_later_stages(run)
             with run.timed(LEARN_WEIGHTS):
-                _learn(account, stage, records, sources, score)
+                _learn(account, stage, records, sources, score, start)
 
         if not stage.is_published:
             run.ranks.from_leader(lambda: run.folder.withdraw_after(WEIGHTS))
@@ -90,12 +90,16 @@ Score = Callable[[Records[Any]], Any]
 
 
 def _learn(
-    account: Account, stage: PrivateStage, everyone: Records[Any], sources: Sources, score: Score
+    account: Account,
+    stage: PrivateStage,
+    everyone: Records[Any],
+    sources: Sources,
+    score: Score,
+    start: Lineage,
 ) -> None:
     run, records = account.run, account.read_by(LEARN_WEIGHTS, everyone)
     prior, log_likelihoods = starting_weights(run.config.mixture, sources), score(records)
     units, owners = records.units()
-    start = starting_lineage(run.config)
     with stage.charged() as paid:
         lineage = account.origin(paid.charge, run.config.privacy.epsilon), *start
 

@@ -8,12 +8,13 @@ if __name__ == "__main__":  # Before the imports, so that help and mistakes are 
 from pathlib import Path
 
 from mixmin.data.apart import require_public_apart
-from mixmin.errors import Outdated
+from mixmin.errors import InputError, Outdated
 from mixmin.privacy.plan import FINETUNE
 from mixmin.progress import log
 from mixmin.runs.backbone import changes_since_pretraining, pretraining_inputs, stamp
 from mixmin.runs.folder import BACKBONE, CARD, MODEL, STATEMENT, WEIGHTS
 from mixmin.runs.inputs import listed
+from mixmin.runs.lineage import starting_lineage
 from mixmin.runs.run import ConfigLike, Run, open_run
 from mixmin.runs.weights import backbone_lineage, mixture_weights, release_weights
 from mixmin.storage import digest, remove
@@ -49,11 +50,12 @@ def pretrain(config: ConfigLike, *, rerun: bool = False) -> Path:
 def _train(run: Run) -> None:
     task, folder, settings = run.task, run.folder, run.config.pretrain
     model, weights = task.start(), mixture_weights(run)
+    if starting_lineage(run.config) != run.start_lineage:
+        raise InputError(f"model.name: {run.config.model.name} was replaced while this job ran; run it again")
+    inputs = pretraining_inputs(run)
     checkpoints = folder.checkpoints / "pretrain"
     if settings.steps:
-        checkpoint = Checkpoint(
-            checkpoints / f"{digest(pretraining_inputs(run))}.safetensors", run.ranks.leads
-        )
+        checkpoint = Checkpoint(checkpoints / f"{digest(inputs)}.safetensors", run.ranks.leads)
         job = task.pretraining(model, weights)
         train_on_mixture(
             job, task.sources, weights, settings, seed=run.config.seed, ranks=run.ranks, checkpoint=checkpoint
@@ -62,7 +64,7 @@ def _train(run: Run) -> None:
     def publish() -> None:
         with folder.writing(BACKBONE) as partial:
             task.save(model, partial)
-            stamp(partial, run)
+            stamp(partial, run, inputs)
         remove(checkpoints)
 
     _make_way(run)

@@ -14,7 +14,6 @@ from mixmin.privacy.statement import Statement, membership_risk, round_up
 from mixmin.progress import duration, log
 from mixmin.runs.account import Account, inherited_by, plan_name, plan_of, terms_of
 from mixmin.runs.folder import ledger_path
-from mixmin.runs.lineage import starting_lineage
 from mixmin.runs.run import Run, open_run
 from mixmin.runs.trial import try_later_stages
 
@@ -29,7 +28,7 @@ def preflight(config: Config) -> None:
         log.warning("the stages will refuse this config: %s", refusal)
     with open_run(config) as run:
         plan, task = plan_of(config), run.task
-        inherited = inherited_by(run, starting_lineage(config))
+        inherited = inherited_by(run, run.start_lineage)
         records, sources = run.private_data.records, task.sources
         slow = try_later_stages(run).slow_parameters
 

@@ -24,8 +24,24 @@ def names_code(name: str) -> bool:
 
 
 def local_folder(name: str) -> Path | None:
-    """The config has made a folder's path absolute."""
-    return Path(name) if Path(name).is_absolute() and not names_code(name) else None
+    """The config has made a folder's path absolute, but transformers also looks in the working directory."""
+    folder = Path(name)
+    is_here = (folder / DESCRIPTION).is_file() or ("/" in name and (folder / "config.json").is_file())
+    return folder.absolute() if (folder.is_absolute() or is_here) and not names_code(name) else None
+
+
+def hub_file(name: str, file: str) -> Path | None:
+    """None if `name` is no Hub model or lacks the file, and offline if the file is not in the Hub's cache."""
+    if "/" not in name or names_code(name):
+        return None
+    from huggingface_hub import errors, hf_hub_download
+
+    repository, _, revision = name.rpartition(":")[2].partition("@")
+    try:
+        return Path(hf_hub_download(repository, file, revision=revision or None))
+    except (errors.EntryNotFoundError, errors.RepositoryNotFoundError, errors.HFValidationError):
+        # What is wrong with the model itself is reported by whatever loads it.
+        return None
 
 
 def public_name(name: str) -> str:

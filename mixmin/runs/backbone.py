@@ -22,12 +22,12 @@ def pretraining_inputs(run: Run) -> Inputs:
     )
 
 
-def stamp(folder: Path, run: Run) -> None:
+def stamp(folder: Path, run: Run, inputs: Inputs) -> None:
     """Values are hashed, since a user's arguments may name files."""
     content = {
         "format": 1,
         "private": run.config.not_private_because is None,
-        "inputs": _hashed(pretraining_inputs(run)),
+        "inputs": _hashed(inputs),
     }
     write_json(folder / STAMP, content)
     write_lineage(folder, backbone_lineage(run))

@@ -15,7 +15,6 @@ from mixmin.privacy.ledger import Charge
 from mixmin.privacy.statement import Statement
 from mixmin.runs.account import Account, inherited_by
 from mixmin.runs.folder import CARD, METRICS, MODEL, STATEMENT, WEIGHTS
-from mixmin.runs.lineage import starting_lineage
 from mixmin.storage import read_json, write_json
 
 _LISTED_SOURCES = 5
@@ -31,7 +30,7 @@ def statement_of(account: Account, charges: Sequence[Charge]) -> Statement:
         tuple(query for charge in charges for query in charge.queries),
         all_runs=total if account.is_private else None,
         not_private_because=config.not_private_because,
-        inherited=inherited_by(account.run, starting_lineage(config)),
+        inherited=inherited_by(account.run, account.run.start_lineage),
     )
 
 

@@ -10,9 +10,10 @@ from typing import Any
 
 from mixmin.config.schema import Config
 from mixmin.errors import InputError, PrivacyRefusal
-from mixmin.models.names import DESCRIPTION, local_folder
+from mixmin.models.names import DESCRIPTION, hub_file, local_folder
 from mixmin.privacy.keys import SecretKey
 from mixmin.privacy.statement import Inherited
+from mixmin.runs.folder import RunFolder
 from mixmin.storage import digest, read_json, write_json
 
 LINEAGE = "lineage.json"
@@ -46,18 +47,30 @@ def exposed_mark(config: Config) -> str:
 
 def starting_lineage(config: Config) -> Lineage:
     """Of the starting model, if mixmin made it."""
-    folder = local_folder(config.model.name)
-    if not (folder and config.model.pretrained and (folder / DESCRIPTION).exists()):
+    name = config.model.name
+    if not config.model.pretrained or (file := _lineage_file(name)) is None:
         return ()
-    if not (folder / LINEAGE).exists():
-        raise InputError(f"model.name: {folder / LINEAGE} is missing, so nothing says what data it has seen")
-    lineage = read_lineage(folder / LINEAGE)
+    lineage = read_lineage(file)
     if config.not_private_because is None and exposed_mark(config) in (one.data_set for one in lineage):
         raise PrivacyRefusal(
-            f"model.name: {folder}, or a model that it started from, was trained on {config.private.name!r} "
+            f"model.name: {name}, or a model that it started from, was trained on {config.private.name!r} "
             "without privacy, so no model that starts from it can have a guarantee for that data"
         )
+    if file.resolve().is_relative_to(RunFolder.of(config).release.resolve()):
+        raise InputError(f"model.name: this run would replace its own start, {name}; give it another output")
     return lineage
+
+
+def _lineage_file(name: str) -> Path | None:
+    if (folder := local_folder(name)) is None:
+        return hub_file(name, LINEAGE)
+    if not folder.exists():
+        raise InputError(f"model.name: there is no folder {folder}")
+    if (folder / LINEAGE).exists():
+        return folder / LINEAGE
+    if (folder / DESCRIPTION).exists():
+        raise InputError(f"model.name: {folder / LINEAGE} is missing, so nothing says what data it has seen")
+    return None
 
 
 def inherited_guarantees(lineage: Iterable[Origin], own_marks: set[str]) -> tuple[Inherited, ...]:

@@ -10,7 +10,7 @@ from mixmin.runs.backbone import changes_since_pretraining
 from mixmin.runs.folder import BACKBONE, WEIGHTS
 from mixmin.runs.inputs import PRIVATE_DATA, PUBLIC_DATA, SCORES, VERSION, changes, listed, settings
 from mixmin.runs.roster import may_be_renamed
-from mixmin.runs.weights import uncapped_table
+from mixmin.runs.weights import backbone_lineage, uncapped_table
 
 
 def charges_upstream(account: Account) -> list[Charge]:
@@ -21,6 +21,7 @@ def charges_upstream(account: Account) -> list[Charge]:
     """
     run = account.run
     uncapped_table(run)
+    backbone_lineage(run)
     charges = [_charge_of_weights(account)] if run.config.mixture.method == "learned" else []
     if not charges and PRODUCTS[LEARN_WEIGHTS].is_in(run.folder.release):
         raise PrivacyRefusal(

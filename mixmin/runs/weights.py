@@ -11,7 +11,7 @@ from mixmin.errors import InputError, PrivacyRefusal
 from mixmin.mixture.caps import cap_weights
 from mixmin.mixture.priors import as_table, from_table, starting_weights
 from mixmin.runs.folder import WEIGHTS
-from mixmin.runs.lineage import Lineage, as_entry, read_lineage, starting_lineage
+from mixmin.runs.lineage import Lineage, as_entry, read_lineage
 from mixmin.runs.run import Run
 from mixmin.storage import digest, read_json, write_json
 
@@ -47,11 +47,11 @@ def learned_digest(path: Path) -> str:
 
 def backbone_lineage(run: Run) -> Lineage:
     """The release's statement names the start that the weights were learned with, so it must stay."""
-    start, path = starting_lineage(run.config), run.folder.release / WEIGHTS
+    start, path = run.start_lineage, run.folder.release / WEIGHTS
     if run.config.mixture.method != "learned" or not were_learned(path):
         return start
     lineage = read_lineage(path)
-    if lineage[1:] != start:
+    if lineage != tuple(dict.fromkeys((*lineage[:1], *start))):
         raise PrivacyRefusal(
             f"{path} was learned with a starting model that owed something else to private data than "
             "model.name does. Put that back, or run learn_weights again with --rerun"

@@ -14,7 +14,7 @@ from mixmin.progress import log
 from mixmin.runs.account import Account, inherited_by
 from mixmin.runs.card import release_card, release_statement, statement_of
 from mixmin.runs.folder import BACKBONE, CARD, MODEL, SELECTION, STATEMENT, WEIGHTS, RunFolder
-from mixmin.runs.lineage import Origin, starting_lineage, write_lineage
+from mixmin.runs.lineage import LINEAGE, Origin, as_entry, read_lineage, write_lineage
 from mixmin.runs.run import Run
 from mixmin.runs.stage import PrivateStage
 from mixmin.storage import read_json, write_json
@@ -27,7 +27,8 @@ def release_winner(
 ) -> dict[str, Any]:
     """The statement goes first, so that the release never holds more than it states."""
     run, folder = account.run, account.run.folder
-    starts = [origin for entry in entries for origin in starting_lineage(entry.model)]
+    models = [RunFolder.of(entry.model).release / MODEL for entry in entries]
+    starts = [origin for model in models for origin in read_lineage(model / LINEAGE)[1:]]
     statement = _statement(account, stage.charge, workshop, entries, starts)
     lineage = [account.origin(stage.charge, statement.epsilon), *starts]
 
@@ -45,7 +46,8 @@ def release_winner(
 
     def copy() -> None:
         if not (folder.release / WEIGHTS).exists():
-            folder.publish(WEIGHTS, source / WEIGHTS)
+            with folder.writing(WEIGHTS) as partial:
+                write_json(partial, read_json(source / WEIGHTS) | as_entry(lineage))
         if not (folder.release / BACKBONE).exists():
             with folder.writing(BACKBONE) as partial:
                 shutil.copytree(source / BACKBONE, partial)

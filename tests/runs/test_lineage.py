@@ -5,11 +5,16 @@ import math
 import shutil
 
 import pytest
+from huggingface_hub import constants
 
 import mixmin
+from mixmin.config.schema import Model
 from mixmin.finetune import finetune
 from mixmin.learn_weights import learn_weights
+from mixmin.models.names import public_name
 from mixmin.pretrain import pretrain
+from mixmin.privacy.mechanism import GaussianMechanism
+from mixmin.runs.lineage import read_lineage, starting_lineage
 from mixmin.storage import digest_files
 from tests.tiny import configure
 
@@ -123,3 +128,56 @@ def test_a_new_backbone_does_not_stay_under_the_statement_of_an_old_one(fresh):
         from_start(fresh, backbone, "again")
     with pytest.raises(mixmin.PrivacyRefusal, match="without privacy"):
         pretrain(configure(fresh, mixture__method="uniform", **starting_at(exposed)))
+
+
+def test_a_run_cannot_replace_its_own_start(fresh, charges):
+    start = mixmin.run(configure(fresh, mixture__method="uniform")) / "model"
+    for method in ("uniform", "learned"):
+        with pytest.raises(mixmin.InputError, match="its own start"):
+            mixmin.run(configure(fresh, mixture__method=method, **starting_at(start)), rerun=True)
+    assert start.exists()
+    assert len(charges()) == 1
+
+
+def test_a_start_that_goes_away_in_the_middle_of_a_run_is_still_stated(finished, tmp_path, monkeypatch):
+    start = shutil.copytree(finished.parent / "run/release/model", tmp_path / "start")
+    add_noise = GaussianMechanism.add_noise
+
+    def remove_and_add_noise(*arguments, **options):
+        shutil.rmtree(start, ignore_errors=True)
+        return add_noise(*arguments, **options)
+
+    monkeypatch.setattr(GaussianMechanism, "add_noise", remove_and_add_noise)
+    assert stated(from_start(finished, start, "orphan"))["epsilon"] == 2
+    with pytest.raises(mixmin.InputError, match="there is no folder"):
+        starting_lineage(configure(finished, **starting_at(start)))
+
+
+def test_a_start_is_known_in_the_working_directory_and_on_the_hub(finished, fresh, tmp_path, monkeypatch):
+    model = finished.parent / "run/release/model"
+    expected = read_lineage(model / "lineage.json")
+    repository, commit = tmp_path / "hub/models--someone--model", "0" * 40
+    shutil.copytree(model, repository / "snapshots" / commit)
+    (repository / "refs").mkdir()
+    (repository / "refs/main").write_text(commit)
+    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "hub"))
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    monkeypatch.chdir(finished.parent)
+
+    def lineage_of(name):
+        return starting_lineage(
+            configure(fresh, output=tmp_path / "next").model_copy(update={"model": Model(name=name)})
+        )
+
+    assert len(expected) == 1
+    for name in ("run/release/model", "someone/model", "hf-hub:someone/model@main"):
+        assert lineage_of(name) == expected
+    assert lineage_of("someone/else") == ()
+    assert "release" not in public_name("run/release/model")
+
+
+def test_runs_without_privacy_may_build_on_each_other(fresh):
+    start = mixmin.run(configure(fresh, privacy__insecure_seed=0)) / "model"
+    again = configure(fresh, privacy__insecure_seed=0, output=fresh.parent / "again", **starting_at(start))
+    (earlier,) = stated(mixmin.run(again))["starts_from"]
+    assert (earlier["private"], earlier["same_data"]) == (False, True)

@@ -193,7 +193,8 @@ def test_a_changed_grid_or_data_set_needs_rerun_and_pays_for_what_is_new(config,
 def test_a_run_that_starts_from_the_winner_inherits_the_whole_price(config, sweep):
     assert sweep("--grid", "pretrain.steps=1,2", "--mixture.method", "uniform", *PAY) == 0
     for part in ("model", "backbone"):
-        start = tiny.configure(config, model={"name": str(config.parent / "run" / "release" / part)})
+        model = {"name": str(config.parent / "run" / "release" / part)}
+        start = tiny.configure(config, model=model, output=config.parent / "next")
         with open_run(start) as run:
             (earlier,) = inherited_by(run, starting_lineage(start))
         assert earlier.same_data
