@@ -34,7 +34,7 @@ def pretrain(config: ConfigLike, *, rerun: bool = False) -> Path:
     with open_run(config) as run:
         run.folder.require_no_winner()
         require_public_apart(run.config)
-        backbone_lineage(run)
+        backbone_lineage(run)  # Read before the start is loaded, and refused before anything is trained.
         changed = changes_since_pretraining(run)
         if changed == [] and not rerun:
             log.info("The backbone has been pretrained already.")
