@@ -36,8 +36,9 @@ def _rare(results: Results) -> str:
 
 
 def _price_on_xrays(results: Results) -> str:
+    means = means_of_runs(results["rows"])
     learned, from_prior = (
-        interval(find(means_of_runs(results["rows"]), epsilon=1, method=method)["over_not_private"])
+        interval(find(means, epsilon=1, method=method)["over_not_private"])
         for method in ("learned", "namesake_learned")
     )
     return f"{learned}; from the default prior {from_prior}"

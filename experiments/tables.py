@@ -57,8 +57,8 @@ def _blocks(studies: Mapping[str, Results]) -> Iterator[tuple[str, str]]:
         yield "baselines", baseline_tables.against_epsilon(rows)
         yield "prior_and_learning", study_tables.prior_and_learning(studies["baselines"])
         yield "by_class", baseline_tables.by_class(rows, 1, _BESIDE_EACH_OTHER)
-        if any(row["scope"] != baseline_tables.TOGETHER for row in rows):
-            yield "finding_by_finding", baseline_tables.against_epsilon(baseline_tables.means_of_runs(rows))
+        if means := baseline_tables.means_of_runs(rows):
+            yield "finding_by_finding", baseline_tables.against_epsilon(means)
             yield "by_finding", baseline_tables.by_finding(rows, 1, _BESIDE_EACH_OTHER_ALONE)
 
 

@@ -32,10 +32,10 @@ def from_histograms(noisy: Noisy, edges: Array, classes: Sequence[str]) -> dict[
     entries, aurocs = {}, []
     for name, histograms, own_edges in zip(classes, noisy.values, edges, strict=True):
         clear = (histograms.sum(axis=1) > _CLEAR_OF_NOISE * deviations * math.sqrt(len(own_edges) + 1)).all()
-        if clear:
-            aurocs.append(_auroc(histograms, deviations))
+        own = [_auroc(histograms, deviations)] if clear else []
+        aurocs += own
         entries[name] = {
-            "metrics": {"auroc": _macro(aurocs[-1:] if clear else [])},
+            "metrics": {"auroc": _macro(own)},
             "thresholds": _operating_points(histograms, deviations, own_edges) if clear else {},
             "edges": own_edges.tolist(),
             "noisy_negatives": histograms[0].round(2).tolist(),
