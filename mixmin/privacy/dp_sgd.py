@@ -51,9 +51,10 @@ class Peers(Protocol):
 class PrivateGradient:
     """The noisy mean gradient of a step, as one flat tensor.
 
-    Guarantee: that of `mechanism`, for the gradients of all steps together. A sampled unit goes to one
-    process, where all its examples and their augmentations are averaged and clipped once. The divisor
-    follows from `expected_units`, which is public, and never from the number that was drawn.
+    Guarantee: that of `mechanism`, for the gradients of all steps together. A sampled unit goes to the
+    process that its own tag names, so no other unit can move it to one that rounds differently. There all its
+    examples and their augmentations are averaged and clipped once. The divisor follows from `expected_units`,
+    which is public, and never from the number that was drawn.
     """
 
     mechanism: GaussianMechanism
@@ -67,8 +68,9 @@ class PrivateGradient:
     observer: Observer | None = None
 
     def __call__(self, step: int) -> torch.Tensor:
-        sampled = np.flatnonzero(self.mechanism.sample(self.examples.tags, self.key, step))
-        rows, draws = self._draw(sampled[self.peers.rank :: self.peers.size], step)
+        sampled = self.mechanism.sample(self.examples.tags, self.key, step)
+        on_this_rank = self.examples.tags.view("<u8")[:, 0] % self.peers.size == self.peers.rank
+        rows, draws = self._draw(np.flatnonzero(sampled & on_this_rank), step)
         total = self.clipper.sum(
             self.examples.owners[rows], lambda chosen: self.examples.load(rows[chosen], draws[chosen])
         )

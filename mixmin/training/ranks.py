@@ -16,7 +16,7 @@ import torch
 from torch import distributed
 
 from mixmin.config.schema import Compute
-from mixmin.errors import InputError
+from mixmin.errors import InputError, PrivacyRefusal
 from mixmin.progress import track
 
 Result = TypeVar("Result")
@@ -39,7 +39,7 @@ class Ranks:
 
     @classmethod
     def join(cls, compute: Compute) -> Ranks:
-        """This process's place, from the variables that torchrun sets."""
+        """This process's place, from the variables that torchrun sets. All ranks must compute alike."""
         local_rank = int(os.environ.get("LOCAL_RANK", 0))
         if compute.device == "cuda" and not torch.cuda.is_available():
             raise InputError("compute.device is cuda, and torch finds no CUDA device")
@@ -54,8 +54,22 @@ class Ranks:
         if not distributed.is_initialized():
             distributed.init_process_group("cpu:gloo,cuda:nccl" if cuda else "gloo", timeout=_PATIENCE)
             atexit.register(distributed.destroy_process_group)
-        _group()  # All ranks must make it together, and here none is busy yet.
-        return cls(device, autocast, distributed.get_rank(), distributed.get_world_size(), local_rank == 0)
+        ranks = cls(device, autocast, distributed.get_rank(), distributed.get_world_size(), local_rank == 0)
+        ranks._require_alike()
+        return ranks
+
+    def _require_alike(self) -> None:
+        """`map` deals by position, so one unit's presence moves other units' records to another rank."""
+        kind = self.device.type
+        if kind == "cuda":
+            kind += " (compute capability {}.{})".format(*torch.cuda.get_device_capability(self.device))
+        kinds = self.gather(f"{kind} in {'bf16' if self.autocast else 'fp32'}")
+        for rank, other in enumerate(kinds):
+            if other != kinds[0]:
+                raise PrivacyRefusal(
+                    f"rank 0 computes on {kinds[0]} and rank {rank} on {other}, so one unit could change how "
+                    "others are computed. Give all ranks one kind of device and the same compute.precision."
+                )
 
     @property
     def leads(self) -> bool:

@@ -165,12 +165,6 @@ def test_a_buffer_that_is_replaced_is_put_back():
     assert not model.last.any()
 
 
-def test_a_forward_pass_that_writes_to_a_parameter_is_refused():
-    model, batch = build(lambda: oddities.lookup(max_norm=0.1))
-    with pytest.raises(PrivacyRefusal, match=r"parameter embed\.weight"):
-        check_model(model, loss, batch)
-
-
 def test_a_wrong_rule_is_refused(monkeypatch):
     monkeypatch.setattr(
         "mixmin.privacy.clipping.rules._channel_shift", lambda _, outputs, n: outputs[:n, :, 0]

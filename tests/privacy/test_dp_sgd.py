@@ -1,5 +1,8 @@
 """Rules 2 to 5, on the step that `finetune` takes."""
 
+from dataclasses import replace
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 import torch
@@ -101,3 +104,16 @@ def test_a_unit_draws_its_records_and_augmentations_from_the_key_alone():
     assert len({row for row, _ in alone}) == 2
     assert draws(["m"] * 9 + ["a"] * 4, KEY) == alone
     assert draws(["m"] * 9, SecretKey.insecure(1)) != alone != draws(["m"] * 9, KEY, step=1)
+
+
+@pytest.mark.parametrize("size", [2, 3])
+def test_a_unit_stays_on_its_rank_whoever_else_is_there(size):
+    def by_rank(ids):
+        step = step_on(np.eye(30)[ids], [f"{unit:02}" for unit in ids], GaussianMechanism(0, 1, 1))
+        peers = [SimpleNamespace(rank=rank, size=size, sum=lambda total: total) for rank in range(size)]
+        return torch.stack([replace(step, peers=one)(0) for one in peers])
+
+    everyone = by_rank(range(30))
+    assert everyone.sum(0).tolist() == pytest.approx([1] * 30)
+    assert everyone.sum(1).min() > 0
+    torch.testing.assert_close(by_rank(range(1, 30))[:, 1:], everyone[:, 1:])

@@ -90,4 +90,22 @@ assert ranks.sum(torch.ones(1)) == 2 and ranks.gather(ranks.rank) == [0, 1]
 def test_no_group_that_was_used_outlives_the_job(tmp_path):
     """Its threads would now and then abort the process as Python shuts down."""
     (tmp_path / "job.py").write_text(_WATCHED_JOB)
-    assert torchrun(tmp_path / "job.py").count("[0 of 2 alive]") == 2
+    assert torchrun(tmp_path / "job.py").count("[0 of 3 alive]") == 2
+
+
+_UNLIKE_JOB = """
+import os
+from mixmin.config.schema import Compute
+from mixmin.errors import PrivacyRefusal
+from mixmin.training.ranks import Ranks
+
+try:
+    Ranks.join(Compute(device="cpu", precision=["fp32", "bf16"][int(os.environ["RANK"])]))
+except PrivacyRefusal as refusal:
+    print(refusal)
+"""
+
+
+def test_ranks_that_compute_differently_all_refuse(tmp_path):
+    (tmp_path / "job.py").write_text(_UNLIKE_JOB)
+    assert torchrun(tmp_path / "job.py").count("on cpu in fp32 and rank 1 on cpu in bf16") == 2

@@ -9,10 +9,11 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from mixmin.privacy.clipping.mixing import find_mixing
+from mixmin.privacy.clipping.mixing import find_mixing, is_repeatable
 from mixmin.privacy.clipping.objective import Batch, Loss, Objective, count_records, exact_products, select
 from mixmin.privacy.clipping.one_pass import add_in_one_pass
 from mixmin.privacy.clipping.probe import Plan, make_plan
+from mixmin.privacy.clipping.state import parameters_unchanged, state_restored
 from mixmin.privacy.clipping.total import ClippedTotal
 from mixmin.privacy.errors import PrivacyRefusal
 
@@ -34,9 +35,9 @@ class ModelCheck:
 def check_model(model: nn.Module, loss: Loss, batch: Batch) -> ModelCheck:
     """Raise PrivacyRefusal, naming the layer, unless the model is fit for private training as it stands.
 
-    It must keep its state, compute each record by itself, and give the same clipped sum on the fast path
-    as by autograd. `batch` holds two or more different records, which must not be private. A model
-    that passes is left as it was.
+    It must keep its state, be deterministic in eval() mode, compute each record by itself, and give the same
+    clipped sum on the fast path as by autograd. `batch` holds two or more different records, which must not
+    be private. A model that passes is left as it was.
     """
     num_records = count_records(batch)
     if num_records < 2:
@@ -59,36 +60,24 @@ def check_model(model: nn.Module, loss: Loss, batch: Batch) -> ModelCheck:
 
 
 def _require_fixed_state(objective: Objective, batch: Batch) -> None:
-    marks = _parameter_marks(objective.model)
-    with objective.repeatable_randomness(), objective.buffers_kept() as values:
+    model = objective.model
+    before = {name: buffer.clone() for name, buffer in model.named_buffers()}
+    with parameters_unchanged(model), objective.repeatable_randomness(), state_restored(model):
         losses = objective.losses(batch)
-        before = dict(values)
-        changed = [
-            name
-            for name, buffer in objective.model.named_buffers()
-            if name not in before or not _same(before[name], buffer)
-        ]
-    if written := [
-        name for name, mark in _parameter_marks(objective.model).items() if mark != marks.get(name)
-    ]:
-        raise PrivacyRefusal(
-            f"the forward pass writes to the parameter {written[0]}, which would show the records without "
-            "noise. Leave all changes to the optimizer; an embedding must not have max_norm."
-        )
-    if changed:
-        raise PrivacyRefusal(
-            f"the buffer {changed[0]} changes with the records, and would be released without noise. "
-            "Keep its layer in eval() mode, or use one that keeps no statistics, such as GroupNorm."
-        )
+        for name, buffer in model.named_buffers():
+            if name not in before or not _same(before[name], buffer):
+                raise PrivacyRefusal(
+                    f"the buffer {name} changes with the records, and would be released without noise. "
+                    "Keep its layer in eval() mode, or use one that keeps no statistics, such as GroupNorm."
+                )
     if not losses.isfinite().all():
         raise ValueError("the model cannot be checked: its loss on the given records is not finite")
-
-
-def _parameter_marks(model: nn.Module) -> dict[str, tuple[int, float]]:
-    """Enough to see a write, through `.data` too, without a copy of a model that may barely fit."""
-    return {
-        name: (p._version, float(p.detach().sum().abs().nan_to_num())) for name, p in model.named_parameters()
-    }
+    if not model.training and not is_repeatable(objective, batch):
+        raise PrivacyRefusal(
+            "in eval() mode the model gives the same records another gradient each time, so one unit could "
+            "change how others are computed. It must draw no random numbers (F.dropout needs "
+            "training=self.training) and remember nothing of earlier batches."
+        )
 
 
 def _same(first: Tensor, second: Tensor) -> bool:
@@ -99,7 +88,7 @@ def _same(first: Tensor, second: Tensor) -> bool:
 def _compare_with_autograd(objective: Objective, plan: Plan, batch: Batch) -> Collection[int]:
     """Refuse a fast path that is wrong. Returns all parameters if it cannot be taken, and otherwise none."""
     groups = [0] * len(objective.parameters)
-    with objective.repeatable_randomness(), objective.buffers_kept():
+    with objective.repeatable_randomness(), state_restored(objective.model):
         # One forward pass for all units, as on the fast path, so that no ReLU falls the other way.
         means = [part.mean() for part in objective.losses(batch).split(_UNIT_SIZES.tolist())]
         if not means[0].requires_grad:

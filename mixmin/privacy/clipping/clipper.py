@@ -18,6 +18,7 @@ from mixmin.privacy.clipping.memory import keep_freed_memory
 from mixmin.privacy.clipping.objective import Batch, Loss, Objective, count_records, select
 from mixmin.privacy.clipping.one_pass import add_in_one_pass
 from mixmin.privacy.clipping.probe import plans_for
+from mixmin.privacy.clipping.state import parameters_unchanged, state_restored
 from mixmin.privacy.clipping.total import ClippedTotal
 
 
@@ -26,8 +27,9 @@ class Clipper:
 
     Guarantee: adding or removing one unit moves `sum` by at most `clip_norm` in L2 norm, up to rounding,
     whatever its records hold and however many they are. A gradient that is not finite counts as zero. The
-    model's buffers and `.grad`s are left as they were. This holds for a model that computes each record by
-    itself, and for one that a probe finds mixing them, which is then shown one unit at a time.
+    model's buffers, attributes and `.grad`s are left as they were, and a model that writes to a parameter is
+    refused. This holds for a model that computes each record by itself, and for one that a probe finds mixing
+    them, which is then shown one unit at a time.
 
     With `head_share`, the parameters named in `head` are clipped to sqrt(head_share) × clip_norm and the
     rest to sqrt(1 - head_share) × clip_norm. With `autocast`, the forward pass is in bf16; norms and sums
@@ -71,7 +73,7 @@ class Clipper:
         """
         packs = pack_units(_as_unit_ids(units), self._physical_batch_size)
         batches = read_ahead([read for pack in packs for read in pack.reads], load, self._objective.device)
-        with torch.inference_mode(False), torch.enable_grad():
+        with torch.inference_mode(False), torch.enable_grad(), parameters_unchanged(self._objective.model):
             total = ClippedTotal(self._objective, self._groups, self._limits)
             for pack in packs:
                 if len(pack.sizes) == 1:
@@ -102,7 +104,7 @@ class Clipper:
         objective = self._objective
         gradients: dict[int, Tensor] = {}
         for batch in batches:
-            with objective.buffers_kept():
+            with state_restored(objective.model):
                 loss = objective.losses(batch).to(objective.dtype).sum() / num_records
                 if not loss.requires_grad:
                     continue

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from mixmin.privacy.clipping.objective import Batch, Objective, count_records, exact_products, select
+from mixmin.privacy.clipping.state import state_restored
 
 # Kernels round differently when a mask or the batch size sends them down another branch.
 _TOLERANCE = 1e-4
@@ -73,24 +74,37 @@ def _find_in_outputs(objective: Objective, records: Batch, rows_move: bool) -> s
 
 
 def _find_in_gradients(objective: Objective, records: Batch) -> str | None:
-    """Behind a gate of zero, other records leave no mark on the output, but do on the gate's gradient."""
+    """Behind a gate of zero, other records do not show in the output, but do in the gate's gradient."""
     norms = []
     for batch in records, select(records, [0] * count_records(records)):
-        with objective.repeatable_randomness(), objective.buffers_kept():
-            loss = objective.losses(batch, full_precision=True)[0]
-            if not loss.requires_grad:
-                return None
-            found = torch.autograd.grad(loss, objective.parameters, materialize_grads=True)
-        norms.append(torch.stack([part.to_dense().to(objective.dtype).norm() for part in found]))
-        del found
-    tolerance = max(_GRADIENT_TOLERANCE, _tolerance(objective))
-    moved = (norms[1] - norms[0]).abs() > tolerance * (norms[0] + _SHARE_OF_WHOLE * norms[0].norm())
+        with objective.repeatable_randomness(), state_restored(objective.model):
+            norms.append(_gradient_norms(objective, objective.losses(batch, full_precision=True)[0]))
+    moved = _norms_differ(norms[0], norms[1], _tolerance(objective))
     return f"the layer of {objective.names[int(moved.nonzero()[-1])]}" if moved.any() else None
+
+
+def is_repeatable(objective: Objective, batch: Batch) -> bool:
+    """Whether a second pass gives the first one's gradient, with no state or generator put back between."""
+    with objective.repeatable_randomness(), state_restored(objective.model):
+        first, second = (_gradient_norms(objective, objective.losses(batch).sum()) for _ in range(2))
+    return not _norms_differ(first, second, _tolerance(objective)).any()
+
+
+def _gradient_norms(objective: Objective, loss: Tensor) -> Tensor:
+    if not loss.requires_grad:
+        return torch.zeros(len(objective.parameters))
+    gradients = torch.autograd.grad(loss, objective.parameters, materialize_grads=True)
+    return torch.stack([gradient.to_dense().to(objective.dtype).norm() for gradient in gradients])
+
+
+def _norms_differ(before: Tensor, after: Tensor, tolerance: float) -> Tensor:
+    scale = before + _SHARE_OF_WHOLE * before.norm()
+    return torch.gt((after - before).abs(), max(_GRADIENT_TOLERANCE, tolerance) * scale)
 
 
 def _depends_on_batch_size(objective: Objective, batch: Batch, chosen: list[int]) -> bool:
     def losses(records: Batch) -> Tensor:
-        with objective.buffers_kept():
+        with state_restored(objective.model):
             return objective.losses(records, full_precision=True).detach()
 
     with objective.repeatable_randomness():
@@ -130,7 +144,7 @@ def _watch(objective: Objective, batch: Batch, see: Callable[[tuple[str, int], T
     handles = [layer.register_forward_hook(partial(hook, name)) for name, layer in layers]
     try:
         # Gradients stay on, since without them some layers take another branch.
-        with objective.repeatable_randomness(), objective.buffers_kept():
+        with objective.repeatable_randomness(), state_restored(objective.model):
             return objective.losses(batch, full_precision=True).detach()
     finally:
         for handle in handles:

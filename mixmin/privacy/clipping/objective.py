@@ -1,4 +1,4 @@
-"""A model with its loss, run so that no pass leaves a trace for the next one to read."""
+"""A model with its loss."""
 
 from __future__ import annotations
 
@@ -92,32 +92,6 @@ class Objective:
             found = f"shape {tuple(losses.shape)}" if isinstance(losses, Tensor) else type(losses).__name__
             raise ValueError(f"loss must return one value a record (use reduction='none'), not {found}")
         return losses
-
-    @contextmanager
-    def buffers_kept(self) -> Iterator[list[tuple[str, Tensor]]]:
-        """Put every buffer back afterwards, whether it was written to or replaced. Yields their values."""
-        tables = [(prefix, module._buffers) for prefix, module in self.model.named_modules()]
-        originals = [(prefix, table, dict(table.items())) for prefix, table in tables]
-        values = [
-            (f"{prefix}.{name}".lstrip("."), buffer, buffer.detach().clone())
-            for prefix, _, table in originals
-            for name, buffer in table.items()
-            if buffer is not None
-        ]
-        try:
-            yield [(name, value) for name, _, value in values]
-        finally:
-            for _, table, original in originals:
-                for name in {*table.keys()} - {*original}:
-                    del table[name]
-                for name, buffer in original.items():
-                    table[name] = buffer
-            # Version counters cannot tell which have changed: batch_norm updates statistics without them.
-            for _, buffer, value in values:
-                if buffer.layout == torch.strided and buffer.is_contiguous() and buffer.shape == value.shape:
-                    buffer.data.copy_(value)
-                else:
-                    buffer.data = value
 
     @contextmanager
     def repeatable_randomness(self) -> Iterator[None]:

@@ -14,6 +14,7 @@ from torch import Tensor
 from mixmin.privacy.clipping.gradients import Outer, UnitGradients
 from mixmin.privacy.clipping.objective import Batch, Objective, exact_products
 from mixmin.privacy.clipping.probe import Plan
+from mixmin.privacy.clipping.state import state_restored
 from mixmin.privacy.clipping.total import ClippedTotal
 from mixmin.privacy.clipping.tracer import Operand, Tap, Trace
 
@@ -42,7 +43,7 @@ def add_in_one_pass(
     collector = _Collector(objective, plan, sizes)
     keys = {key for key, _ in plan.layout}
     try:
-        with objective.buffers_kept():
+        with state_restored(objective.model):
             trace = Trace(objective, batch, keys.__contains__, collector.listen)
             if not plan.admits(trace) or trace.backward(torch.from_numpy(np.repeat(1 / sizes, sizes))):
                 return None

@@ -22,6 +22,7 @@ from torch import Tensor, nn
 
 from mixmin.privacy.clipping.mixing import find_mixing, probe_records
 from mixmin.privacy.clipping.objective import Batch, Objective, count_records, select
+from mixmin.privacy.clipping.state import state_restored
 from mixmin.privacy.clipping.tracer import SiteKey, Tap, Trace
 
 
@@ -56,7 +57,7 @@ def make_plan(objective: Objective, batch: Batch) -> Plan:
     excluded: set[SiteKey] = set()
     while True:
         try:
-            with objective.repeatable_randomness(), objective.buffers_kept():
+            with objective.repeatable_randomness(), state_restored(objective.model):
                 plan, misplaced = _try_taps(objective, records, excluded)
         except Exception:
             # Code under torch.func, for one, cannot be tapped. An error of the model's own comes again.

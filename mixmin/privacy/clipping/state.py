@@ -1,0 +1,104 @@
+"""Keep a forward pass from leaving records in the model, for the next pass or a release to read.
+
+Buffers and attributes are put back after each pass. A copy of the parameters might not fit in memory, so a
+model that writes to one is refused.
+"""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Iterable, Iterator, MutableMapping, MutableSequence
+from contextlib import ExitStack, contextmanager
+from typing import TypeVar
+
+import torch
+from torch import Tensor, nn
+
+from mixmin.privacy.errors import PrivacyRefusal
+
+Value = TypeVar("Value")
+
+_MODULE_ATTRIBUTES = frozenset(vars(nn.Module()))
+_MUTABLE = (Tensor, dict, list, deque)
+_INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32}
+
+
+@contextmanager
+def state_restored(model: nn.Module) -> Iterator[None]:
+    """Put back each layer's buffers and attributes, with what their lists and dicts hold."""
+    with ExitStack() as undo:
+        seen = {id(parameter) for parameter in model.parameters()}
+
+        def save(values: Iterable[object]) -> None:
+            for value in values:
+                if not isinstance(value, _MUTABLE) or id(value) in seen:
+                    continue
+                seen.add(id(value))
+                if isinstance(value, Tensor):
+                    if not value.is_inference():  # Those cannot be written to.
+                        undo.callback(_restore_tensor, value, value.detach().clone())
+                elif isinstance(value, dict):
+                    undo.callback(_restore_mapping, value, dict(value))
+                    save(value.values())
+                else:
+                    undo.callback(_restore_sequence, value, list(value))
+                    save(value)
+
+        for layer in model.modules():
+            attributes, buffers = vars(layer), dict(layer._buffers.items())
+            undo.callback(_restore_mapping, attributes, dict(attributes))
+            undo.callback(_restore_mapping, layer._buffers, buffers)
+            save(buffers.values())
+            save(attributes[name] for name in attributes.keys() - _MODULE_ATTRIBUTES)
+        yield
+
+
+def _restore_mapping(mapping: MutableMapping[str, Value], saved: dict[str, Value]) -> None:
+    for name in {*mapping.keys()} - saved.keys():
+        del mapping[name]
+    for name, value in saved.items():
+        if name not in mapping or mapping[name] is not value:
+            mapping[name] = value
+
+
+def _restore_sequence(sequence: MutableSequence[Value], saved: list[Value]) -> None:
+    if list(map(id, sequence)) != list(map(id, saved)):
+        sequence.clear()
+        sequence.extend(saved)
+
+
+def _restore_tensor(tensor: Tensor, saved: Tensor) -> None:
+    # Version counters cannot tell whether it has changed: batch_norm updates its statistics without them.
+    if tensor.layout == torch.strided and tensor.is_contiguous() and tensor.shape == saved.shape:
+        tensor.data.copy_(saved)
+    else:
+        tensor.data = saved
+
+
+@contextmanager
+def parameters_unchanged(model: nn.Module) -> Iterator[None]:
+    """Raise PrivacyRefusal if a parameter is written to; beforehand, where a layer's settings tell."""
+    for name, layer in model.named_modules():
+        if isinstance(layer, nn.Embedding | nn.EmbeddingBag) and layer.max_norm is not None:
+            raise PrivacyRefusal(
+                f"max_norm rewrites the rows of the parameter {f'{name}.weight'.lstrip('.')} that the "
+                "records use, which would show them without noise. Build the embedding without it."
+            )
+    before = _fingerprints(model)
+    yield
+    for name, fingerprint in _fingerprints(model).items():
+        if fingerprint != before.get(name):
+            raise PrivacyRefusal(
+                f"the forward pass wrote to the parameter {name}, which may now show the records without "
+                "noise. Discard these weights, and leave all changes to the optimizer."
+            )
+
+
+def _fingerprints(model: nn.Module) -> dict[str, tuple[int, int]]:
+    """The version counter misses a write through `.data`. A sum of the bits, as integers, does not."""
+    fingerprints = {}
+    for name, parameter in model.named_parameters():
+        bits = parameter.detach().to_dense().view(_INTEGERS.get(parameter.itemsize, torch.int64))
+        version = 0 if parameter.is_inference() else parameter._version
+        fingerprints[name] = version, int(bits.sum(dtype=bits.dtype))
+    return fingerprints
