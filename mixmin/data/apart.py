@@ -2,14 +2,12 @@
 
 from __future__ import annotations
 
-import os
-from functools import cache
 from pathlib import Path
 
 from mixmin.config.data import Data, Private
 from mixmin.config.schema import Config
 from mixmin.data.cells import folded
-from mixmin.data.files import named_files
+from mixmin.data.files import files_at, is_hub_id
 from mixmin.errors import InputError, PrivacyRefusal
 
 
@@ -31,14 +29,14 @@ def file_in_common(private: Private, other: Data) -> str | None:
         if theirs and not set(map(folded, values)) & set(map(folded, theirs[0])):
             return None
     for path in [private.path, *([private.test.path] if private.test and private.test.path else [])]:
-        if not Path(path).is_absolute():
-            if path == other.path and _share_a_split(private, other):
+        if is_hub_id(path) or is_hub_id(other.path):
+            if path.casefold() == other.path.casefold() and _share_a_split(private, other):
                 return path
         elif path == other.path and (Path(path) / "dataset_dict.json").is_file():
             if _share_a_split(private, other):
                 return path
-        elif Path(other.path).is_absolute() and (shared := _shared_files(Path(path), Path(other.path))):
-            return min(shared)
+        elif shared := _shared_file(Path(path), Path(other.path)):
+            return shared
     return None
 
 
@@ -51,18 +49,18 @@ def _share_a_split(first: Data, second: Data) -> bool:
     return len(configs) < 2 and bool(ours & theirs or "all" in ours | theirs)
 
 
-def _shared_files(first: Path, second: Path) -> set[str]:
+def _shared_file(private: Path, other: Path) -> str | None:
+    """By device and inode, which see through every kind of link. What cannot be listed is refused."""
     try:
-        return _real_files(first) & _real_files(second)
-    except InputError:
-        # What is missing is reported by whatever has to read it.
-        return set()
+        theirs = {_identity(file) for file in files_at(other)} - {None}
+        return next((str(file) for file in files_at(private) if _identity(file) in theirs), None)
+    except (InputError, OSError) as error:
+        raise PrivacyRefusal(f"cannot check that {other} holds no private file: {error}") from error
 
 
-def _real_files(path: Path) -> set[str]:
-    """Folders that lie apart may still share files, through a link at any depth."""
-    real = cache(os.path.realpath)  # Of a great many files, most share their folder.
-    return {
-        real(file) if file.is_symlink() else f"{real(file.parent)}{os.sep}{file.name}"
-        for file in named_files(path)
-    }
+def _identity(file: Path) -> tuple[int, int] | None:
+    try:
+        status = file.stat()
+    except FileNotFoundError:  # A link to nothing.
+        return None
+    return status.st_dev, status.st_ino

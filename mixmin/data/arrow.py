@@ -47,6 +47,11 @@ def read_dataset(spec: Data, cache: Path, *, stream: bool) -> Iterator[Row]:
                 cache_dir=str(cache / "hub"),
                 streaming=stream or isinstance(spec, Private),
             )
+            if isinstance(spec, Private) and dataset.info.builder_name in ("csv", "json"):
+                raise InputError(
+                    f"{spec.path}: `datasets` guesses the types of its columns, so one row could change how "
+                    "the others are read; download its files, and give their path"
+                )
         schema = dataset.features.arrow_schema if dataset.features else pyarrow.schema([])
         batches = dataset.with_format("arrow").iter(_ROWS_AT_ONCE)
         if not stream and isinstance(dataset, datasets.IterableDataset):

@@ -16,7 +16,8 @@ _INVISIBLE = dict.fromkeys(map(ord, "\0\N{ZERO WIDTH SPACE}\N{ZERO WIDTH NO-BREA
 _WHOLE_NUMBER = re.compile(r"(-?\d+)[.,]0{1,2}")
 _ROUNDED_NUMBER = re.compile(r"\d[.,]\d+E\+\d+", re.IGNORECASE)
 _SPREADSHEET_TEXT = re.compile(r'="(.*)"')
-_MISSING_IDS = frozenset({"", "nan", "n/a", "#n/a", "#ref!", "#value!", "<na>", "\\n"})
+# What pandas, R, SQL, Python, JavaScript, SAS and spreadsheets write for a missing value.
+_MISSING_ID = re.compile(r"NA|NaT|[.?-]?|(?i:nan|#?n/a|<na>|\(?null\)?|none|undefined|\\n|#nv|#[\w/]+[!?])")
 _AGE = re.compile(r"(\d{1,3}) ?([DWMY])", re.IGNORECASE)
 _IN_A_YEAR = {"D": 365.25, "W": 52.18, "M": 12, "Y": 1}
 _LARGEST_EXACT_FLOAT = 2**53
@@ -54,8 +55,8 @@ _folded_name = lru_cache(maxsize=4096)(_fold)
 def unit_id(cell: Any) -> str:
     """An id is text. One that is missing, or that was rounded, would merge different people into one unit."""
     written = text(cell)
-    if written.casefold() in _MISSING_IDS:
-        raise InputError("the unit id is missing")
+    if _MISSING_ID.fullmatch(written):
+        raise InputError("the unit id is missing" + (f": {written!r} stands for no value" if written else ""))
     if isinstance(cell, date):
         raise InputError(f"the unit id was turned into the date {written}; save the column as text")
     if isinstance(cell, list | dict) or "\n" in written:

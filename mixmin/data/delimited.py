@@ -7,9 +7,9 @@ from collections.abc import Iterator, Sequence
 from itertools import chain, islice
 from pathlib import Path
 
-from mixmin.config.data import Data
-from mixmin.data.grid import MAX_TITLE_ROWS, grid_rows, header_fit
-from mixmin.data.lines import MAX_LINE_CHARACTERS, read_lines
+from mixmin.config.data import Data, Private
+from mixmin.data.grid import MAX_TITLE_ROWS, find_header, grid_rows, header_fit
+from mixmin.data.lines import MAX_LINE_CHARACTERS, format_suffix, read_lines
 from mixmin.data.row import Column, Row
 from mixmin.errors import InputError
 
@@ -25,15 +25,32 @@ def read_delimited(path: Path, spec: Data, columns: Sequence[Column]) -> Iterato
     if head[0].startswith(("PK\x03\x04", "PAR1")):
         raise InputError(f"{path} is no text file; give it the ending of what it is, .xlsx or .parquet")
     csv.field_size_limit(MAX_LINE_CHARACTERS)
-    titles, delimiter = _find_header(head, columns)
-    reader = csv.reader(chain(head[titles:], lines), delimiter=delimiter, skipinitialspace=True, strict=True)
+    headers = {index: _as_header(line, columns) for index, line in enumerate(head) if line.strip()}
+    titles = find_header({index: fit for index, (fit, _, _) in headers.items()}, str(path))
+    _, width, delimiter = headers[titles]
+    # Databases write tabs and bars without quoting, and a quote there may be a part of the text.
+    may_be_unquoted = isinstance(spec, Private) and (delimiter in "\t|" or format_suffix(path) == ".tsv")
+    span: list[str] = []
+
+    def noted() -> Iterator[str]:
+        for line in chain(head[titles:], lines):
+            span.append(line)
+            yield line
+
+    reader = csv.reader(noted(), delimiter=delimiter, skipinitialspace=True, strict=True)
 
     def placed() -> Iterator[tuple[str, list[str]]]:
         line = titles + 1
         try:
             for cells in reader:
+                if may_be_unquoted and _are_whole_rows(span, delimiter, width):
+                    raise InputError(
+                        f"{path}, lines {line} to {line + len(span) - 1}: these are one row if the quotes "
+                        "enclose a cell, and several if they are text; save the table as CSV or JSON Lines"
+                    )
                 yield f"{path}, line {line}", cells
-                line = titles + reader.line_num + 1
+                line += len(span)
+                span.clear()
         except csv.Error as error:
             raise InputError(
                 f"{path}, line {line}: a quote is misplaced or never closed ({error})"
@@ -42,11 +59,14 @@ def read_delimited(path: Path, spec: Data, columns: Sequence[Column]) -> Iterato
     yield from grid_rows(placed(), path.parent, ragged=False)
 
 
-def _find_header(head: list[str], columns: Sequence[Column]) -> tuple[int, str]:
-    def fit(candidate: tuple[int, str]) -> tuple[int, bool, int, int]:
-        index, delimiter = candidate
-        names = next(csv.reader([head[index]], delimiter=delimiter, skipinitialspace=True))
-        return *header_fit(names, columns), -index, len(names)
+def _as_header(line: str, columns: Sequence[Column]) -> tuple[tuple[int, bool], int, str]:
+    """The line's fit and its number of cells, under the delimiter that suits it best."""
+    splits = {mark: next(csv.reader([line], delimiter=mark, skipinitialspace=True)) for mark in _DELIMITERS}
+    fits = ((header_fit(names, columns), len(names), mark) for mark, names in splits.items())
+    return max(fits, key=lambda fit: fit[:2])
 
-    filled = (index for index, line in enumerate(head) if line.strip())
-    return max(((index, delimiter) for index in filled for delimiter in _DELIMITERS), key=fit)
+
+def _are_whole_rows(lines: list[str], delimiter: str, width: int) -> bool:
+    """Whether each of several lines has the cells of a row by itself."""
+    filled = (line for line in lines if line.strip())
+    return len(lines) > 1 and all(line.count(delimiter) >= width - 1 for line in filled)

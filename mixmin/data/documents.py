@@ -13,7 +13,7 @@ from mixmin.data import cells
 from mixmin.data.lines import format_suffix, read_text, repaired
 from mixmin.data.mail.boxes import is_mail
 from mixmin.data.mail.rows import MAIL_COLUMNS, file_rows, holds_mail, looks_like_mail, message_row
-from mixmin.data.readers import Medium, all_rows, filtered
+from mixmin.data.readers import Medium, all_rows, filtered, folder_cells
 from mixmin.data.row import Column, Row
 from mixmin.data.skipped import Skipped
 from mixmin.errors import InputError
@@ -59,7 +59,8 @@ def _text_rows(spec: Data, cache: Path, keep: Sequence[str]) -> Iterator[Row]:
     medium = Medium(
         "text files or mail",
         is_record=lambda file: format_suffix(file) in _TEXT_SUFFIXES or is_mail(file),
-        read=lambda file, root: _file_rows(file, root, spec),
+        read=_file_rows,
+        columns=("file",),
         stream=True,
     )
     skipped = Skipped(spec)
@@ -84,7 +85,7 @@ def _file_rows(file: Path, root: Path, spec: Data) -> Iterable[Row]:
     if format_suffix(file) not in _TEXT_SUFFIXES or spec.preset == "mail":
         return (row.with_defaults({spec.input or "text": row.cells["text"]}) for row in file_rows(file, root))
     parts = file.relative_to(root).parts
-    names = {"file": "/".join(parts), "folder": file.parent.name, "owner": (*parts[:-1], None)[0]}
+    names = {"file": "/".join(parts), **folder_cells(file, parts[:-1], spec)}
     return [Row({**names, spec.input or "text": read_text(file)}, str(file), root)]
 
 

@@ -13,7 +13,7 @@ from typing import Any
 
 from mixmin.config.data import Data
 from mixmin.data.cells import folded
-from mixmin.data.grid import MAX_TITLE_ROWS, grid_rows, header_fit
+from mixmin.data.grid import MAX_TITLE_ROWS, find_header, grid_rows, header_fit
 from mixmin.data.row import Column, Row
 from mixmin.errors import InputError, suggest
 
@@ -54,17 +54,17 @@ def _find_table(book: Any, path: Path, wanted: str | None, columns: Sequence[Col
     tables = []
     for sheet in sheets:
         head = enumerate(islice(sheet.iter_rows(values_only=True), MAX_TITLE_ROWS))
-        if fits := [(header_fit(cells, columns), -index) for index, cells in head if any(cells)]:
-            tables.append((*max(fits), sheet))
+        if fits := {index: header_fit(cells, columns) for index, cells in head if any(cells)}:
+            tables.append((max(fits.values()), fits, sheet))
     if not tables:
         raise InputError(f"{path} is empty")
-    fit, above, sheet = max(tables, key=lambda table: table[0])
-    rivals = [other.title for other_fit, _, other in tables if other_fit == fit]
-    if len(rivals) > 1 and fit[0]:
+    (found, _), fits, sheet = max(tables, key=lambda table: table[0])
+    rivals = [other.title for fit, _, other in tables if fit[0] == found]
+    if len(rivals) > 1 and found:
         raise InputError(
             f"{path}: the sheets {', '.join(rivals)} all have the columns; choose one with `sheet`"
         )
-    return sheet, -above
+    return sheet, find_header(fits, f"{path}, sheet {sheet.title}")
 
 
 def _grid(path: Path, sheet: Any) -> Iterator[tuple[str, list[Any]]]:

@@ -6,6 +6,7 @@ import glob
 import os
 import re
 from collections.abc import Iterator
+from fnmatch import filter as matching
 from itertools import takewhile
 from pathlib import Path
 
@@ -14,27 +15,48 @@ from mixmin.errors import InputError
 _WILDCARD = re.compile(r"[*?[]")
 # Excel's lock files, and what macOS and Windows leave in folders and archives.
 _CLUTTER = (".", "~$", "__MACOSX", "Thumbs.db", "desktop.ini")
+# A Maildir's indexes and half-delivered mail. Each is known by its own path, and not by what lies beside it.
+_MAILDIR_CLUTTER = re.compile(
+    r"tmp/\d{9,}\.\w+\..+|.*/(dovecot[-.].*|courierimap\w+|maildir(folder|size)|subscriptions)"
+)
+
+
+def is_hub_id(path: str) -> bool:
+    return path.count("/") == 1 and not Path(path).is_absolute() and not Path(path).exists()
 
 
 def root_of(path: Path) -> Path:
     """The folder below which the names of folders mean something: a class, a patient, a mailbox."""
-    if path.exists():
-        return path if path.is_dir() else path.parent
-    return Path(*takewhile(lambda part: not _WILDCARD.search(part), path.parts))
+    return path.parent if path.is_file() else _split_glob(path)[0]
 
 
-def named_files(path: Path) -> Iterator[Path]:
-    """One file, or the files that a glob matches, with those in the folders that it matches."""
-    matches = [path] if path.is_file() else sorted(map(Path, glob.glob(str(path), recursive=True)))  # noqa: PTH207
-    if not matches:
-        raise InputError(f"{path} does not exist")
-    # Under ** a folder's files are matches too.
-    folders_too = "**" not in str(path)
-    for match in matches:
-        if not match.is_dir():
+def _split_glob(path: Path) -> tuple[Path, str]:
+    """The literal start of a path, and the pattern after it. What exists is literal: `data [2026]/*.csv`."""
+    start = next(folder for folder in (path, *path.parents) if os.path.lexists(folder))
+    for part in (start, *start.parents):
+        if re.search(r"[*?]", part.name) and len(matching(os.listdir(part.parent), part.name)) > 1:  # noqa: PTH208
+            raise InputError(f"{part} exists, and as a pattern it matches other names too; rename it")
+    rest = path.parts[len(start.parts) :]
+    literal = list(takewhile(lambda name: not _WILDCARD.search(name), rest))
+    return start.joinpath(*literal), "/".join(rest[len(literal) :])
+
+
+def files_at(path: Path) -> Iterator[Path]:
+    """A file, a folder's files, or those that a glob takes in. There are none where nothing exists."""
+    start, pattern = _split_glob(path)
+    names = glob.glob(pattern, root_dir=start, recursive=True) if pattern else [""]  # noqa: PTH207
+    for match in sorted(start / name for name in names):
+        if match.is_dir():
+            # Under ** a folder's files are matches too.
+            yield from () if "**" in pattern else walk(match)
+        elif pattern or match.exists():
             yield match
-        elif folders_too:
-            yield from walk(match)
+
+
+def named_files(path: Path) -> list[Path]:
+    if files := list(files_at(path)):
+        return files
+    raise InputError(f"{path} {'holds no files' if path.exists() else 'does not exist'}")
 
 
 def walk(folder: Path, _above: frozenset[Path] = frozenset()) -> Iterator[Path]:
@@ -46,10 +68,10 @@ def walk(folder: Path, _above: frozenset[Path] = frozenset()) -> Iterator[Path]:
             listed = sorted((entry.name, entry.is_dir()) for entry in entries)
     except OSError as error:
         raise InputError(f"cannot read {folder}: {error.strerror}") from error
-    if ("cur", True) in listed and ("new", True) in listed:
-        # Beside its messages, a Maildir holds indexes and half-delivered mail.
-        listed = [(name, is_folder) for name, is_folder in listed if is_folder and name != "tmp"]
     for name, is_folder in listed:
-        # A Maildir keeps its folders hidden: .Sent/cur.
-        if not name.startswith(_CLUTTER) or (is_folder and (folder / name / "cur").is_dir()):
-            yield from walk(folder / name, _above | {real}) if is_folder else [folder / name]
+        if is_folder:
+            # A Maildir keeps its folders hidden: .Sent/cur.
+            if not name.startswith(_CLUTTER) or (folder / name / "cur").is_dir():
+                yield from walk(folder / name, _above | {real})
+        elif not name.startswith(_CLUTTER) and not _MAILDIR_CLUTTER.fullmatch(f"{folder.name}/{name}"):
+            yield folder / name

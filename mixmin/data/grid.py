@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -14,13 +14,22 @@ MAX_TITLE_ROWS = 50
 
 
 def header_fit(cells: Sequence[Any], columns: Sequence[Column]) -> tuple[int, bool]:
-    """How many of `columns` a row names and, to tell it from a title if none, whether it has several cells.
-
-    Nothing fits better than a header with all the columns, so no row of data can take its place.
-    """
+    """How many of `columns` a row names and, to tell it from a title, whether it has several cells."""
     names = set(map(folded, cells)) - {""}
     found = sum(any(folded(spelling) in names for spelling in spellings(column)) for column in columns)
     return found, len(names) > 1
+
+
+def find_header(fits: Mapping[int, tuple[int, bool]], origin: str) -> int:
+    """The first row that fits best. No row of data takes the place of a header that has all the columns."""
+    best = max(fits, key=fits.__getitem__)
+    first = min(index for index, (found, _) in fits.items() if found == fits[best][0])
+    if first < best and fits[best][0]:
+        raise InputError(
+            f"{origin}: row {first + 1} or row {best + 1} could be the header; remove the titles above the "
+            "header, or give the table a second column"
+        )
+    return best
 
 
 def grid_rows(grid: Iterator[tuple[str, Sequence[Any]]], folder: Path, *, ragged: bool) -> Iterator[Row]:

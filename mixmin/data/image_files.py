@@ -67,9 +67,9 @@ class ImageFolder:
         parts = PurePosixPath(name).parts
         if _ABSOLUTE.match(name):
             # The table was made on another machine: keep the path from the first part that is here too.
-            start = next(
-                (at for at in range(1, len(parts)) if (self.root / parts[at]).exists()), len(parts) - 1
-            )
+            starts = [at for at in range(1, len(parts) - 1) if (self.root / parts[at]).exists()]
+            found = [at for at in starts if self.root.joinpath(*parts[at:]).is_file()]
+            start = (*found, *starts, len(parts) - 1)[0]
             if start == len(parts) - 1 and not self.chosen and parts[-2:-1] != (self.root.name,):
                 raise Unreadable(
                     f"the image {name} does not exist; if its folder has moved, set `image_root`"

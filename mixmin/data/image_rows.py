@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from functools import cache
+from importlib.util import find_spec
 from pathlib import Path
 
 from mixmin.config.data import Data
@@ -49,7 +50,8 @@ class ImageRows:
         def read(path: Path, columns: Sequence[Column]) -> Iterator[Row]:
             return all_rows(spec.model_copy(update={"path": str(path)}), columns, self._cache)
 
-        return preset_rows(spec, read) or all_rows(spec, [self._input, *self._columns], self._cache)
+        required = [column for column in self._columns if not _may_come_from_the_image(column)]
+        return preset_rows(spec, read) or all_rows(spec, [self._input, *required], self._cache)
 
     def _sources(self, row: Row) -> list[Source]:
         if isinstance(file := row.cells.get("image"), Path):
@@ -78,6 +80,10 @@ class ImageRows:
         words = {name: word for name in lacking if (word := _keyword(name))}
         tags = read_tags(source, list(words.values()))
         return row.with_defaults({name: tags[word] for name, word in words.items()})
+
+
+def _may_come_from_the_image(column: Column) -> bool:
+    return isinstance(column, str) and (column == "file" or bool(find_spec("pydicom") and _keyword(column)))
 
 
 def image_column(spec: Data) -> Column:

@@ -27,14 +27,15 @@ def read_private(
     """`read` takes a description of the data, and the further columns to keep."""
     test_rows = spec.test.where if spec.test else {}
     records = read(spec, list(test_rows))
-    if records.ids is not None:
-        warn_of_similar_ids(records.ids, spec.path)
+    test_path = spec.test.path if spec.test else None
+    test = read(spec.model_copy(update={"path": test_path}), []) if test_path else None
+    if spec.unit:
+        ids = np.concatenate([part.split_ids for part in (records, test) if part is not None])
+        warn_of_similar_ids(ids, " and ".join(filter(None, (spec.path, test_path))))
     if spec.test is None:
         return PrivateData(records)
 
-    if spec.test.path:
-        test = read(spec.model_copy(update={"path": spec.test.path}), [])
-    else:
+    if test is None:
         in_test = np.ones(len(records), dtype=np.bool_)
         for column, wanted in test_rows.items():
             values = set(map(folded, wanted))

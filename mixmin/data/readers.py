@@ -9,17 +9,18 @@ from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
 
-from mixmin.config.data import Data
+from mixmin.config.data import Data, Private
 from mixmin.data.arrow import read_dataset, read_parquet
+from mixmin.data.cells import folded
 from mixmin.data.delimited import read_delimited
 from mixmin.data.dicom import is_dicom
 from mixmin.data.excel import read_excel
-from mixmin.data.files import named_files, root_of, walk
+from mixmin.data.files import is_hub_id, named_files, root_of, walk
 from mixmin.data.images import IMAGE_SUFFIXES
 from mixmin.data.json_lines import read_json_lines
 from mixmin.data.lines import format_suffix
 from mixmin.data.npz import read_npz
-from mixmin.data.row import Column, Row
+from mixmin.data.row import Column, Row, spellings
 from mixmin.errors import InputError
 
 log = logging.getLogger("mixmin")
@@ -38,6 +39,7 @@ _TABLE_READERS: dict[str, Reader] = {
     ".xlsm": read_excel,
     ".npz": read_npz,
 }
+_SAVED_DATASET = ("state.json", "dataset_dict.json")
 _ABOUT_A_FOLDER = re.compile(
     r"(readme|licen[cs]e|sha256sums)(\.(md|txt|rst))?|dataset_infos?\.json|.*\.msf", re.IGNORECASE
 )
@@ -49,8 +51,10 @@ class Medium:
 
     description: str
     is_record: Callable[[Path], bool]
-    read: Callable[[Path, Path], Iterable[Row]]
+    read: Callable[[Path, Path, Data], Iterable[Row]]
     """Takes a file, and the folder that it was found under."""
+    columns: tuple[str, ...]
+    """Those that a file's path gives."""
     listed_in_tables: bool = False
     """Whether such files, beside a table, are what the table names."""
     stream: bool = False
@@ -64,14 +68,26 @@ def _is_image(file: Path) -> bool:
     )
 
 
-def _image_rows(file: Path, root: Path) -> list[Row]:
-    """In ROOT/CLASS/.../FOLDER/NAME.png, CLASS is the label, and FOLDER can serve as the unit."""
-    label = (*file.relative_to(root).parts[:-1], None)[0]
-    cells = {"image": file.absolute(), "label": label, "labels": label, "folder": file.parent.name}
-    return [Row(cells, str(file), root)]
+def _image_rows(file: Path, root: Path, spec: Data) -> list[Row]:
+    """In ROOT/CLASS/OWNER/.../NAME.png, CLASS is the label."""
+    label, *folders = file.relative_to(root).parts[:-1] or (None,)
+    cells = {"image": file.absolute(), "label": label, "labels": label}
+    return [Row(cells | folder_cells(file, folders, spec), str(file), root)]
 
 
-_IMAGES = Medium("images", _is_image, _image_rows, listed_in_tables=True)
+def folder_cells(file: Path, folders: Sequence[str | None], spec: Data) -> dict[str, str | None]:
+    """The columns `owner`, which is the first of the file's `folders`, and `folder`, which is the last."""
+    if len(folders) > 1 and isinstance(spec, Private) and folded(spec.unit) == "folder":
+        raise InputError(
+            f"{file}: `unit: folder` could mean {folders[0]!r} or {folders[-1]!r}; set `unit: owner` for the "
+            "first, or list the files and their units in a table"
+        )
+    return {"folder": file.parent.name, "owner": (*folders, None)[0]}
+
+
+_IMAGES = Medium(
+    "images", _is_image, _image_rows, ("image", "label", "labels", "folder", "owner"), listed_in_tables=True
+)
 
 
 def read_rows(spec: Data, columns: Sequence[Column], cache: Path) -> Iterator[Row]:
@@ -90,9 +106,11 @@ def filtered(rows: Iterable[Row], spec: Data) -> Iterator[Row]:
 
 
 def all_rows(spec: Data, columns: Sequence[Column], cache: Path, medium: Medium = _IMAGES) -> Iterator[Row]:
+    """`columns` are those that a table must have, with the input first."""
     path = Path(spec.path)
-    is_hub_id = not path.is_absolute() and not path.exists() and spec.path.count("/") == 1
-    if is_hub_id or (path / "state.json").is_file() or (path / "dataset_dict.json").is_file():
+    if isinstance(spec, Private) and path.is_dir():
+        _require_one_layout(path, columns, medium)
+    if is_hub_id(spec.path) or any((path / name).is_file() for name in _SAVED_DATASET):
         yield from read_dataset(spec, cache, stream=medium.stream)
         return
     root = root_of(path)
@@ -100,12 +118,26 @@ def all_rows(spec: Data, columns: Sequence[Column], cache: Path, medium: Medium 
         if reader := _TABLE_READERS.get(format_suffix(file)):
             yield from reader(file, spec, columns)
         elif medium.is_record(file):
-            yield from medium.read(file, root)
+            yield from medium.read(file, root, spec)
         elif format_suffix(file) == ".txt":
             yield from read_delimited(file, spec, columns)
         else:
             tables = ", ".join(_TABLE_READERS)
             raise InputError(f"cannot read {file}: give {medium.description}; a table is one of {tables}")
+
+
+def _require_one_layout(folder: Path, columns: Sequence[Column], medium: Medium) -> None:
+    """Tables are read in place of the files beside them, so one unit's table could hide all other units."""
+    if any(set(map(folded, spellings(column))).isdisjoint(medium.columns) for column in columns[1:]):
+        return  # The files could not be read without a table.
+    files = [file for file in walk(folder) if not _ABOUT_A_FOLDER.fullmatch(file.name)]
+    saved = [folder / name for name in _SAVED_DATASET]
+    tables = dict.fromkeys(file for file in files if _is_table(file) or file in saved)
+    if tables and (record := next((f for f in files if f not in tables and medium.is_record(f)), None)):
+        raise InputError(
+            f"{folder} holds both tables, such as {next(iter(tables))}, and {medium.description}, such as "
+            f"{record}; let `path` name the table, or be a glob that matches only what is to be read"
+        )
 
 
 def _folder_files(folder: Path, medium: Medium) -> Iterator[Path]:

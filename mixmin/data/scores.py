@@ -30,8 +30,9 @@ def read_scores(path: Path, unit: str, cache: Path) -> tuple[Records[NDArray[np.
             raise InputError(f"{row.place}: a row of totals would count every unit twice; remove {ids[-1]!r}")
         names = _score_columns(row, unit)
         columns = columns or names
-        if set(names) != set(columns):
-            raise InputError(f"{row.place}: every row needs the same columns, and this has {names}")
+        # The order of the sources is released, so it must not depend on which unit comes first.
+        if names != columns:
+            raise InputError(f"{row.place}: every row needs the same columns in one order, not {names}")
         values.append(np.array([row.read(column, _log_likelihood) for column in columns]))
     warn_of_similar_ids(texts(ids), str(path))
 

@@ -17,7 +17,7 @@ import mixmin
 from mixmin.config.data import Data, Public
 from mixmin.data.disk_array import Rows
 from mixmin.data.documents import Document, read_documents
-from mixmin.data.files import named_files, walk
+from mixmin.data.files import is_hub_id, named_files
 from mixmin.data.records import Records, texts
 from mixmin.errors import InputError
 from mixmin.storage import cached, digest, read_json, write_json
@@ -179,8 +179,8 @@ def read_public_tokens(
 def public_version(spec: Public) -> str:
     """Tells whether a cache still holds this set, without reading or downloading it."""
     path, files = Path(spec.path), []
-    if path.is_absolute() or path.exists():
-        for file in walk(path) if path.is_dir() else named_files(path):
+    if not is_hub_id(spec.path):
+        for file in named_files(path):
             status = file.stat()
             files.append([str(file), status.st_size, status.st_mtime_ns, status.st_ctime_ns])
     return digest(mixmin.__version__, spec.model_dump(mode="json", exclude_defaults=True), files)

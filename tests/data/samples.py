@@ -70,6 +70,11 @@ def texts_and_units(path, **keys):
     return [(document.text, document.unit) for document in documents(path, **keys)]
 
 
+def private_texts(path, cache=None, **keys):
+    found = read_documents(Private(name="test", path=str(path), **keys), cache)
+    return [(document.text, document.unit) for document in found]
+
+
 def message(body="Hello.", sender="ann@example.com", headers=""):
     head = f"Message-ID: <1@example.com>\nFrom: {sender}\nSubject: Plans\n{headers}\n".encode()
     return head + (body.encode() if isinstance(body, str) else body)

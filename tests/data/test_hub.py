@@ -1,6 +1,7 @@
 """Hub ids, with `datasets` itself reading a local folder in the Hub's place."""
 
 import json
+import shutil
 from itertools import islice
 
 import datasets
@@ -12,7 +13,7 @@ from mixmin.data.documents import read_documents
 from mixmin.data.image_records import read_images
 from mixmin.data.labels import LabelReader
 from mixmin.errors import InputError
-from tests.data.samples import GREY, picture, private_images, seeds_of, write, write_pictures
+from tests.data.samples import GREY, picture, private_images, private_texts, seeds_of, write, write_pictures
 
 
 @pytest.fixture
@@ -59,8 +60,15 @@ def test_what_datasets_saved(tmp_path, cache, form):
     rows = {"image": [Image.fromarray(picture(seed)) for seed in range(3)], "label": [1, 0, -1]}
     dataset = datasets.Dataset.from_dict(rows, features)
     dataset.to_parquet(tmp_path / "a.parquet") if form == "parquet" else dataset.save_to_disk(tmp_path)
-    records = private_images(tmp_path, cache, classes=["dog"])
+    folder = shutil.copytree(tmp_path, cache / "data [2026]")
+    records = private_images(folder, cache, classes=["dog"])
     assert (seeds_of(records), records.labels.tolist()) == ([0, 1, 2], [[1], [0], [-1]])
+
+
+def test_private_columns_are_not_given_guessed_types(tmp_path, cache, calls):
+    write(tmp_path / "train.csv", "user,text\n007,Hello\n7,Bye")
+    with pytest.raises(InputError, match="guesses the types"):
+        private_texts("someone/set", cache, unit="user")
 
 
 def test_a_loading_script_is_not_run(tmp_path, cache, calls):

@@ -26,7 +26,7 @@ from tests.data.test_dicom import FORMS as DICOMS
 from tests.data.test_images import FORMS as PICTURES
 from tests.data.test_mail import BODIES, QUOTES
 
-IDS = ["007", "7", "7.0", "7.5", "NA", "true", "1e3", "a;b;c;d;e", "Zoë", "id", 7, 8.0, 'a"b', "1,5"]
+IDS = ["007", "7", "7.0", "7.5", "Na", "true", "1e3", "a;b;c;d;e", "Zoë", "id", 7, 8.0, 'a"b', "1,5"]
 LABELS = ["Mass", "mass|HERNIA", "Mass, Hernia", "other", "Other", "", "[]", "N/A", "a;b", "labels"]
 NOTES = ["image;id;labels;note", "image,id,labels,note", "two\nlines", "\t\t\t\t", "1", "€", "x" * 3000]
 

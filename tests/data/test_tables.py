@@ -248,12 +248,19 @@ def test_rows_that_are_filtered_out_need_no_image(read):
         ("7.0", "7"),
         ("7.10", "7.10"),
         ("1,000", "1,000"),
-        ("NA", "NA"),
-        ("None", "None"),
+        ("Na", "Na"),
+        ("Nat", "Nat"),
+        ("#12", "#12"),
     ],
 )
 def test_an_id_is_text(cell, meant):
     assert cells.unit_id(cell) == meant
+
+
+@pytest.mark.parametrize("word", ["NA", "NULL", "null", "None", "NaT", ".", "#DIV/0!", "#NAME?", "#WERT!"])
+def test_a_word_for_no_value_is_no_id(read, word):
+    with pytest.raises(InputError, match="line 3, column 'patient': the unit id is missing"):
+        read(CLEAN.replace(",7,", f",{word},"))
 
 
 def private_data(tmp_path, cache, **keys):
@@ -265,6 +272,13 @@ def test_ids_that_look_alike_are_reported(read, tmp_path, cache, caplog):
     read(CLEAN)
     private_data(tmp_path, cache)
     assert "'007' and '7'" in caplog.text
+
+
+def test_ids_that_look_alike_across_the_test_set_are_reported(read, tmp_path, cache, caplog):
+    read(CLEAN.replace("img/b.png,7,0,\n", ""))
+    test = write(tmp_path / "test.csv", f"{','.join(HEADER)}\n{','.join(ROWS[1])}")
+    private_data(tmp_path, cache, test={"path": str(test)})
+    assert "test.csv: these ids look alike but count as different units: '007' and '7'" in caplog.text
 
 
 def test_a_fixed_test_set_shares_no_unit(read, tmp_path, cache):
