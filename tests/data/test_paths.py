@@ -37,7 +37,7 @@ def test_a_private_file_is_known_under_any_name(tmp_path, monkeypatch):
 
 
 def test_a_folder_that_cannot_be_listed_is_not_taken_to_be_apart(tmp_path, monkeypatch):
-    file, scandir = write(tmp_path / "ann/a.txt", "Hello"), os.scandir
+    file, scandir = write(tmp_path / "cat/a.txt", "Hello"), os.scandir
     (tmp_path / "bob").mkdir()
 
     def denied(folder):
