@@ -113,12 +113,14 @@ def worst_case_positions(queries: Iterable[Query]) -> list[float]:
     return sorted({query.interval.low for query in queries})
 
 
+def worst_case_mechanisms(queries: Sequence[Query]) -> list[tuple[GaussianMechanism, ...]]:
+    """The mechanisms that read a unit, for each unit that may be the worst off."""
+    return [
+        tuple(query.mechanism for query in queries if position in query.interval)
+        for position in worst_case_positions(queries)
+    ]
+
+
 def run_epsilon(queries: Sequence[Query], delta: float) -> float:
     """The ε of one run's queries for the worst-off unit: disjoint intervals cost their maximum."""
-    return max(
-        (
-            epsilon_spent((query.mechanism for query in queries if position in query.interval), delta)
-            for position in worst_case_positions(queries)
-        ),
-        default=0.0,
-    )
+    return max((epsilon_spent(group, delta) for group in worst_case_mechanisms(queries)), default=0.0)
