@@ -1,8 +1,10 @@
 """From mechanisms to ε, and from ε to noise.
 
 Full batches compose exactly as Gaussian DP (Dong, Roth and Su, 2022). With subsampling we take the smaller
-of two upper bounds from Opacus: PRV (Gopi, Lee and Wutschitz, 2021), which is tight, and Rényi DP, which
-never fails. Opacus imports torch, so it is imported only when it is needed.
+of two upper bounds: Rényi DP, which holds at any δ, and a tight one. That is Opacus's PRV (Gopi, Lee and
+Wutschitz, 2021), with which stored runs were priced, or our own PLD where PRV cannot be run. A number from
+Opacus that is out of range gives way to a bound that does not rest on it. Opacus imports torch, so it is
+imported only when it is needed.
 """
 
 from __future__ import annotations
@@ -18,6 +20,7 @@ from scipy.optimize import brentq
 from scipy.special import log_ndtr, ndtr
 
 from mixmin.privacy.mechanism import GaussianMechanism
+from mixmin.privacy.pld import loss_distributions
 
 RDP_ORDERS = (*(1 + tenth / 10 for tenth in range(1, 100)), *range(11, 64), 80, 96, 128, 192, 256, 512, 1024)
 COUNT_SHARE = 0.02
@@ -30,6 +33,7 @@ _PRV_RELATIVE_ERROR = 0.004
 # Beyond these PRV's grid takes gigabytes.
 _PRV_MIN_NOISE = 0.4
 _PRV_MAX_GRID = 2e7
+_RENYI_ROUNDING = 1e-11
 
 
 def gaussian_delta(mu: float, epsilon: float) -> float:
@@ -63,6 +67,7 @@ def full_batch(mu: float, steps: int) -> GaussianMechanism:
 
 def epsilon_spent(mechanisms: Iterable[GaussianMechanism], delta: float) -> float:
     """An upper bound on ε for a unit that takes part in all of `mechanisms`, fixed beforehand."""
+    _require_delta(delta)
     return _epsilon_spent(tuple(mechanisms), delta)
 
 
@@ -91,10 +96,10 @@ def calibrate(
     # The central limit theorem (Bu et al., 2020) starts the search close, which saves slow PRV calls.
     own_mu = math.sqrt(max(budget_mu(epsilon, delta) ** 2 - _mu(alongside) ** 2, 1e-6))
     start = -math.log(math.log1p((own_mu / sample_rate) ** 2 / steps)) / 2
-    return GaussianMechanism(math.exp(_just_below_zero(excess, start)), sample_rate, steps)
+    return GaussianMechanism(math.exp(just_below_zero(excess, start, _UNSPENT)), sample_rate, steps)
 
 
-def _just_below_zero(falling: Callable[[float], float], point: float) -> float:
+def just_below_zero(falling: Callable[[float], float], point: float, tolerance: float) -> float:
     """A point at which `falling` was seen to be at most 0, and nearly 0.
 
     Secant steps, kept inside a bracket.
@@ -102,9 +107,9 @@ def _just_below_zero(falling: Callable[[float], float], point: float) -> float:
     low, high, slope, value = -math.inf, math.inf, -1.1, falling(point)
     while True:
         low, high = (point, high) if value > 0 else (low, point)
-        if -_UNSPENT <= value <= 0 or high - low < 1e-4:
+        if -tolerance <= value <= 0 or high - low < 1e-4:
             return high
-        step = float(np.clip((-_UNSPENT / 2 - value) / slope, -0.5, 0.5))
+        step = float(np.clip((-tolerance / 2 - value) / slope, -0.5, 0.5))
         following = point + step if low < point + step < high else (low + high) / 2
         found = falling(following)
         point, value, slope = following, found, min((found - value) / (following - point), -1e-3)
@@ -117,6 +122,8 @@ def renyi_divergence(
 
     At an order fixed beforehand these add up, however the mechanisms are chosen.
     """
+    if not all(1 < order < math.inf for order in orders):
+        raise ValueError(f"a Rényi order must be finite and above 1, not {orders}")
     total = np.zeros(len(orders))
     for mechanism in mechanisms:
         total += _renyi_divergence(mechanism, orders)
@@ -127,6 +134,7 @@ def renyi_epsilon(
     divergence: NDArray[np.float64], delta: float, orders: tuple[float, ...] = RDP_ORDERS
 ) -> NDArray[np.float64]:
     """The ε that Rényi DP gives at each order (Balle et al., 2020, theorem 21)."""
+    _require_delta(delta)
     alpha = np.asarray(orders, dtype=np.float64)
     return np.maximum(0, divergence + np.log1p(-1 / alpha) - np.log(delta * alpha) / (alpha - 1))
 
@@ -134,6 +142,10 @@ def renyi_epsilon(
 def _require_budget(epsilon: float, delta: float) -> None:
     if not epsilon > 0:
         raise ValueError(f"epsilon must be above 0, not {epsilon}")
+    _require_delta(delta)
+
+
+def _require_delta(delta: float) -> None:
     if not 0 < delta < 1:
         raise ValueError(f"delta must be between 0 and 1, not {delta}")
 
@@ -155,7 +167,10 @@ def _epsilon_spent(mechanisms: tuple[GaussianMechanism, ...], delta: float) -> f
     if _all_full_batch(mechanisms) or bound == 0:
         return bound
     bound = min(bound, float(renyi_epsilon(renyi_divergence(mechanisms), delta).min()))
-    return min(bound, _prv_epsilon(mechanisms, delta, bound))
+    tight = _prv_epsilon(mechanisms, delta, bound)
+    if tight is None:
+        tight = max(one.epsilon(delta) for one in loss_distributions(mechanisms))
+    return min(bound, tight)
 
 
 @lru_cache(maxsize=1024)
@@ -165,13 +180,38 @@ def _renyi_divergence(mechanism: GaussianMechanism, orders: tuple[float, ...]) -
         return np.full(len(orders), math.inf)
     if rate == 1:
         return np.asarray(orders, dtype=np.float64) * steps / (2 * noise**2)
+    return np.array([_step_divergence(noise, rate, order) for order in orders]) * steps
+
+
+@lru_cache(maxsize=1024)
+def _step_divergence(noise: float, rate: float, order: float) -> float:
+    """Opacus's value if it lies between two proven limits, and otherwise the upper one.
+
+    Its series for a fractional order stops at the first small term, which at a high order is the very first.
+    The divergence rises with the order, and times (order − 1) it is convex (van Erven and Harremoës, 2014).
+    """
     from opacus.accountants.analysis.rdp import compute_rdp
 
-    return np.asarray(compute_rdp(q=rate, noise_multiplier=noise, steps=steps, orders=list(orders)))
+    if order == 1:
+        return 0.0
+    whole, fraction = divmod(order, 1)
+    if fraction:
+        low, following = (_step_divergence(noise, rate, own) for own in (whole, whole + 1))
+        high = ((1 - fraction) * (whole - 1) * low + fraction * whole * following) / (order - 1)
+    else:
+        # The closed forms at order 2, and without subsampling.
+        low = float(np.logaddexp(math.log1p(-(rate**2)), 2 * math.log(rate) + noise**-2))
+        high = order / (2 * noise**2)
+    try:
+        found = float(compute_rdp(q=rate, noise_multiplier=noise, steps=1, orders=float(order)))
+    except (ValueError, ArithmeticError):
+        return high
+    rounding = _RENYI_ROUNDING * (1 + low)
+    return max(found, 0.0) if low - rounding <= found <= high + rounding else high
 
 
-def _prv_epsilon(mechanisms: tuple[GaussianMechanism, ...], delta: float, bracket: float) -> float:
-    """PRV's upper bound, with its tolerance scaled to `bracket`, or infinity where PRV cannot be run."""
+def _prv_epsilon(mechanisms: tuple[GaussianMechanism, ...], delta: float, bracket: float) -> float | None:
+    """PRV's upper bound, with its tolerance scaled to `bracket`, or None where PRV cannot be run."""
     # Full batches merge exactly into one step, which keeps the grid small.
     sampled = [mechanism for mechanism in mechanisms if mechanism.sample_rate < 1]
     if unsampled := tuple(mechanism for mechanism in mechanisms if mechanism.sample_rate == 1):
@@ -179,9 +219,9 @@ def _prv_epsilon(mechanisms: tuple[GaussianMechanism, ...], delta: float, bracke
     error, delta_error = bracket * _PRV_RELATIVE_ERROR, delta / 1000
     steps = sum(mechanism.steps for mechanism in sampled)
     if bracket == 0 or any(one.noise_multiplier < _PRV_MIN_NOISE for one in sampled if one.sample_rate < 1):
-        return math.inf
+        return None
     if 2 * (2 * bracket + 3) / error * math.sqrt(steps * math.log(12 / delta_error) / 2) > _PRV_MAX_GRID:
-        return math.inf
+        return None
     from opacus.accountants import PRVAccountant
 
     accountant = PRVAccountant()
@@ -191,5 +231,5 @@ def _prv_epsilon(mechanisms: tuple[GaussianMechanism, ...], delta: float, bracke
             warnings.simplefilter("ignore")
             epsilon = float(accountant.get_epsilon(delta, eps_error=error, delta_error=delta_error))
     except (ValueError, RuntimeError, MemoryError):
-        return math.inf
-    return max(epsilon, 0.0) if math.isfinite(epsilon) else math.inf
+        return None
+    return epsilon if 0 < epsilon < math.inf else None

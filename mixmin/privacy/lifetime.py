@@ -14,7 +14,7 @@ import numpy as np
 
 from mixmin.privacy.accounting import RDP_ORDERS, epsilon_spent, renyi_divergence, renyi_epsilon
 from mixmin.privacy.mechanism import GaussianMechanism
-from mixmin.privacy.plan import Query, worst_case_positions
+from mixmin.privacy.plan import Query, worst_case_mechanisms, worst_case_positions
 from mixmin.privacy.split import FIXED_TEST
 
 _EXPECTED_RUNS = 4
@@ -26,13 +26,7 @@ Named = tuple[str, Query]
 
 def choose_order(first_run: Sequence[Query], lifetime_epsilon: float | None, delta: float) -> float:
     """The order that suits runs like the first: the most of them under the cap, or else a handful."""
-    divergence = np.max(
-        [
-            renyi_divergence(query.mechanism for query in first_run if position in query.interval)
-            for position in worst_case_positions(first_run)
-        ],
-        axis=0,
-    )
+    divergence = np.max([renyi_divergence(group) for group in worst_case_mechanisms(first_run)], axis=0)
     runs = float(_EXPECTED_RUNS)
     if lifetime_epsilon is not None and math.isfinite(lifetime_epsilon):
         room = lifetime_epsilon - renyi_epsilon(np.zeros_like(divergence), delta)

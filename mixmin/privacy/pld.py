@@ -53,6 +53,18 @@ class LossDistribution:
         finite = np.r_[0, np.cumsum(masses)][above] - np.exp(np.add(epsilon, log_other[above]))
         return np.asarray(np.clip(self.infinite + finite, 0, 1))
 
+    def epsilon(self, delta: float) -> float:
+        """The least ε at which the profile is at most `delta`."""
+        bends = np.unique(np.r_[0, self.losses].clip(0))
+        deltas = self.delta(bends)
+        if deltas[-1] > delta:
+            return math.inf
+        if (after := int(np.argmax(deltas <= delta))) == 0:
+            return 0.0
+        # Between two losses the profile is linear in exp(ε).
+        share = (delta - deltas[after]) / (deltas[after - 1] - deltas[after])
+        return float(bends[after] + math.log1p(share * math.expm1(bends[after - 1] - bends[after])))
+
     def compose(self, other: LossDistribution) -> LossDistribution:
         spacing = max(self.spacing, other.spacing)
         one, two = self._coarsened(spacing), other._coarsened(spacing)

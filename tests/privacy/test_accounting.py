@@ -42,6 +42,23 @@ def test_calibration_spends_nearly_all_and_never_more(epsilon, rate, steps):
     assert 0.97 * epsilon <= tight_epsilon([vars(mechanism)], 1e-5, epsilon) <= epsilon
 
 
+@pytest.mark.parametrize(("epsilon", "rate", "steps"), [(8, 0.001, 100), (20, 0.1, 3)])
+def test_calibration_is_tight_with_little_noise(epsilon, rate, steps):
+    mechanism = calibrate(epsilon, 1e-5, rate, steps)
+    assert mechanism.noise_multiplier < 0.39
+    assert 0.99 * epsilon <= tight_epsilon([vars(mechanism)], 1e-5, epsilon) <= epsilon
+
+
+@pytest.mark.parametrize(("rate", "wrong"), [(0.11, -1.0), (0.12, 0.0), (0.13, math.nan)])
+def test_numbers_out_of_range_from_opacus_do_not_lower_epsilon(monkeypatch, rate, wrong):
+    monkeypatch.setattr("opacus.accountants.analysis.rdp.compute_rdp", lambda **_: wrong)
+    monkeypatch.setattr("opacus.accountants.PRVAccountant.get_epsilon", lambda *_, **__: wrong)
+    mechanism = GaussianMechanism(1.2345, rate, 20)
+    truth = tight_epsilon([vars(mechanism)], 1e-5)
+    assert epsilon_spent([mechanism], 1e-5) == pytest.approx(truth, rel=1e-3)
+    assert truth < renyi_epsilon(renyi_divergence([mechanism]), 1e-5).min() < math.inf
+
+
 def test_little_noise_and_none_have_answers():
     assert 50 < epsilon_spent([GaussianMechanism(0.15, 0.1, 20)], 1e-5) < math.inf
     assert epsilon_spent([calibrate(math.inf, 1e-5, 0.1, 20)], 1e-5) == math.inf
