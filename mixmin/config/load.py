@@ -6,6 +6,7 @@ import os
 import re
 from collections.abc import Callable, Mapping
 from functools import reduce
+from itertools import permutations
 from pathlib import Path
 from typing import Any
 
@@ -31,7 +32,11 @@ def load_config(path: str | os.PathLike[str], overrides: Mapping[str, Any] | Non
     """
     file = Path(path).expanduser().absolute()
     settings = _anchored(read_document(file), (), file.parent)
-    for dotted, value in (overrides or {}).items():
+    overrides = dict(overrides or {})
+    for given, other in permutations(("privacy.epsilon", "privacy.attack_accuracy")):
+        if overrides.get(given) is not None:
+            overrides.setdefault(other, None)
+    for dotted, value in overrides.items():
         *sections, last = place = tuple(dotted.split("."))
         section = settings
         for name in sections:

@@ -5,10 +5,11 @@ from __future__ import annotations
 import json
 import math
 import re
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, field_validator, model_validator
+from pydantic import Field, SerializerFunctionWrapHandler, field_validator, model_serializer, model_validator
 
 from mixmin.config.data import Private, Public
 from mixmin.config.evaluation import Evaluation
@@ -32,7 +33,11 @@ _IMAGE_KEYS = (
 
 class Privacy(Section):
     epsilon: Epsilon
-    """The budget of this run. `inf` trains without privacy, as a baseline."""
+    """The budget of this run, unless `attack_accuracy` is given. `inf` trains without privacy, as a
+    baseline."""
+    attack_accuracy: Annotated[float, Field(gt=0.5, lt=1)] | None = None
+    """In place of `epsilon`: how often the best membership attack on this run may be right at even odds,
+    such as 0.6."""
     delta: Fraction
     """The δ of this run. Keep it well below 1 / the number of units."""
     composition: Literal["parallel", "sequential"] = "parallel"
@@ -46,6 +51,44 @@ class Privacy(Section):
     """The δ at which the total is stated. Left out, the ledger's, which starts as the first run's `delta`."""
     insecure_seed: int | None = None
     """Fix the split, the sampling and the noise, for tests and experiments. The result is not private."""
+
+    @property
+    def full_batch_epsilon(self) -> float:
+        """The budget of a unit that no subsampled mechanism reads."""
+        if self.attack_accuracy is None:
+            return self.epsilon
+        from mixmin.privacy.attack_accuracy import full_batch_epsilon
+
+        return min(self.epsilon, full_batch_epsilon(self.attack_accuracy, self.delta))
+
+    def model_copy(self, *, update: Mapping[str, Any] | None = None, deep: bool = False) -> Self:
+        """A budget in `update` replaces this one, of whichever kind."""
+        update = update or {}
+        if update.get("attack_accuracy") is not None:
+            return self.model_validate(self.model_dump(exclude_unset=True, exclude={"epsilon"}) | {**update})
+        replaced = {"attack_accuracy": None} if "epsilon" in update else {}
+        return super().model_copy(update={**update, **replaced}, deep=deep)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _has_one_budget(cls, keys: Any) -> Any:
+        if not isinstance(keys, dict) or keys.get("attack_accuracy") is None:
+            return keys
+        if keys.get("epsilon") is not None:
+            raise ValueError("give epsilon or attack_accuracy, not both")
+        return keys | {"epsilon": math.inf}
+
+    @model_validator(mode="after")
+    def _epsilon_is_within_the_accuracy(self) -> Self:
+        """`Config` knows the mechanisms, and raises it where they allow more."""
+        if self.epsilon == math.inf:
+            self.__dict__["epsilon"] = self.full_batch_epsilon
+        return self
+
+    @model_serializer(mode="wrap")
+    def _budget_as_given(self, dump: SerializerFunctionWrapHandler) -> dict[str, Any]:
+        derived = None if self.attack_accuracy is None else "epsilon"
+        return {key: value for key, value in dump(self).items() if key != derived}
 
 
 class Split(Section):
@@ -241,6 +284,42 @@ class Config(Section):
     def test_share(self) -> float:
         return 0.0 if self.private.test else self.split.test
 
+    @property
+    def plan_arguments(self) -> dict[str, Any]:
+        """Those of `plan_run`."""
+        finetune = self.finetune
+        return {
+            "epsilon": self.privacy.epsilon,
+            "delta": self.privacy.delta,
+            "composition": self.privacy.composition,
+            "weights_share": self.split.weights if self.mixture.method == "learned" else 0.0,
+            "validation_share": self.split.validation,
+            "test_share": self.test_share,
+            "needs_count": self.private.num_units is None,
+            "sample_rate": finetune.sample_rate,
+            "steps": finetune.steps,
+        } | ({"refit": (finetune.refit_share, finetune.refit_steps)} if finetune.refit_share else {})
+
+    def model_copy(self, *, update: Mapping[str, Any] | None = None, deep: bool = False) -> Self:
+        copy = super().model_copy(update=update, deep=deep)
+        copy._derive_epsilon()
+        return copy
+
+    def _derive_epsilon(self) -> None:
+        if (accuracy := self.privacy.attack_accuracy) is None:
+            return
+        from mixmin.privacy.attack_accuracy import epsilon_for_accuracy
+        from mixmin.privacy.plan import plan_run
+
+        arguments, privacy = self.plan_arguments, self.privacy.model_copy()
+        try:
+            privacy.__dict__["epsilon"] = epsilon_for_accuracy(
+                accuracy, privacy.delta, lambda own: plan_run(**arguments | {"epsilon": own}).queries
+            )
+        except ValueError as error:
+            raise ValueError(f"privacy.attack_accuracy: {error}") from error
+        self.__dict__["privacy"] = privacy
+
     @model_validator(mode="after")
     def _keys_suit_the_task(self) -> Self:
         is_text, settings = self.task == "causal_lm", self.finetune
@@ -278,4 +357,9 @@ class Config(Section):
             raise ValueError(
                 f"public.{slashed[0]}: a set's name cannot hold '/', which joins it to a source's"
             )
+        return self
+
+    @model_validator(mode="after")
+    def _epsilon_suits_the_mechanisms(self) -> Self:
+        self._derive_epsilon()
         return self

@@ -52,17 +52,17 @@ PRODUCTS = {
 
 def plan_of(config: Config) -> Plan:
     try:
-        plan = plan_run(**_plan_arguments(config))
+        plan = plan_run(**config.plan_arguments)
     except ValueError as error:
         raise InputError(f"privacy: {error}") from error
     # It changes no other query, so it is no part of the plan's name, and may be asked for later.
-    releases = config.evaluation.release
-    return with_test_metrics(plan, config.privacy.epsilon, config.privacy.delta) if releases else plan
+    releases, privacy = config.evaluation.release, config.privacy
+    return with_test_metrics(plan, privacy.full_batch_epsilon, privacy.delta) if releases else plan
 
 
 def plan_name(config: Config) -> str:
     """Equal for configs that have the same plan."""
-    return digest(_plan_arguments(config))
+    return digest(config.plan_arguments)
 
 
 def terms_of(config: Config) -> Terms:
@@ -193,17 +193,3 @@ def _name(charge: Charge) -> str:
 
 def _check(key: SecretKey) -> str:
     return key.derive("check").material.hex()
-
-
-def _plan_arguments(config: Config) -> dict[str, Any]:
-    return {
-        "epsilon": config.privacy.epsilon,
-        "delta": config.privacy.delta,
-        "composition": config.privacy.composition,
-        "weights_share": config.split.weights if config.mixture.method == "learned" else 0.0,
-        "validation_share": config.split.validation,
-        "test_share": config.test_share,
-        "needs_count": config.private.num_units is None,
-        "sample_rate": config.finetune.sample_rate,
-        "steps": config.finetune.steps,
-    } | ({"refit": (share, config.finetune.refit_steps)} if (share := config.finetune.refit_share) else {})
