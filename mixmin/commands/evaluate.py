@@ -8,7 +8,6 @@ from mixmin.commands.options import add_rerun, parse_with_overrides
 from mixmin.commands.terminal import print_table
 from mixmin.config import load_config
 from mixmin.runs.folder import METRICS, RunFolder
-from mixmin.storage import read_json
 
 
 def main(parser: argparse.ArgumentParser, argv: Sequence[str]) -> None:
@@ -23,6 +22,7 @@ def main(parser: argparse.ArgumentParser, argv: Sequence[str]) -> None:
     releasing = {"evaluation.release": True} if options.release else {}
     config = load_config(options.config, overrides | evaluation_overrides(options) | releasing)
     from mixmin.evaluate import evaluate
+    from mixmin.evaluation.published import read_published
 
     evaluation, folder = evaluate(config, rerun=options.rerun), RunFolder.of(config)
     if os.environ.get("RANK", "0") == "0":
@@ -31,8 +31,8 @@ def main(parser: argparse.ArgumentParser, argv: Sequence[str]) -> None:
         if not evaluation["private"]:
             print("The model is NOT PRIVATE.")
         if config.evaluation.release:
-            print(f"\nWith noise, as in {folder.release / METRICS}; a mean leaves out what is undefined")
-            _print_metrics(read_json(folder.release / METRICS))
+            print(f"\nWith noise, as in {folder.release / METRICS}; a macro mean needs every class")
+            _print_metrics(read_published(folder.release / METRICS))
 
 
 def add_evaluation_flags(parser: argparse.ArgumentParser) -> None:

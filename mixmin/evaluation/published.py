@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from mixmin.evaluation.bootstrap import Array, Z, with_interval
 from mixmin.privacy.metrics import MAX_LOSS, Noisy
+from mixmin.storage import read_json
 
 _UNDEFINED = with_interval(math.nan, math.nan, math.nan)
 # A total must stand this many standard deviations of its noise above 0 before anything is divided by it.
@@ -41,10 +43,7 @@ def from_histograms(noisy: Noisy, edges: Array, classes: Sequence[str]) -> dict[
             "noisy_negatives": histograms[0].round(2).tolist(),
             "noisy_positives": histograms[1].round(2).tolist(),
         }
-    macro = _macro(aurocs)
-    return {
-        "macro_auroc": macro["value"],
-        "metrics": {"auroc": macro},
+    return _overall("macro_auroc", "auroc", _macro(aurocs) if len(aurocs) == len(classes) else _UNDEFINED) | {
         "noise": dict(zip(("negatives", "positives"), deviations.tolist(), strict=True)),
         "classes": entries,
     }
@@ -60,12 +59,23 @@ def from_moments(noisy: Noisy) -> dict[str, Any]:
         found = with_interval(
             *np.exp(MAX_LOSS * (np.clip(mean + np.array([0, -error, error]), -1, 1) + 1) / 2)
         )
-    return {
-        "perplexity": found["value"],
-        "metrics": {"unit_perplexity": found},
+    return _overall("perplexity", "unit_perplexity", found) | {
         "noisy_moments": noisy.values.round(2).tolist(),
         "noise": deviation.tolist(),
     }
+
+
+def read_published(path: Path) -> dict[str, Any]:
+    """A metrics.json. One from version 0.1 may hold a mean over a part of the classes, which is left out."""
+    content: dict[str, Any] = read_json(path)
+    if any(own["metrics"]["auroc"]["value"] is None for own in content.get("classes", {}).values()):
+        return content | _overall("macro_auroc", "auroc", _UNDEFINED)
+    return content
+
+
+def _overall(key: str, metric: str, found: dict[str, float | None]) -> dict[str, Any]:
+    interval = None if found["value"] is None else [found["low"], found["high"]]
+    return {key: found["value"], f"{key}_interval": interval, "metrics": {metric: found}}
 
 
 def _auroc(histograms: Array, deviations: Array) -> tuple[float, float, float]:

@@ -13,7 +13,7 @@ from mixmin.cli import main
 from mixmin.evaluate import evaluate
 from mixmin.evaluation import release
 from mixmin.evaluation.assessment import score
-from mixmin.evaluation.published import from_histograms, public_edges
+from mixmin.evaluation.published import from_histograms, from_moments, public_edges, read_published
 from mixmin.finetune import finetune
 from mixmin.privacy.keys import SecretKey
 from mixmin.privacy.ledger import Ledger
@@ -83,6 +83,34 @@ def test_no_units_still_get_noise_of_the_stated_scale():
     assert noisy.values.std(axis=(0, 2)) == pytest.approx(4 * np.sqrt([5, 5 / 3]), rel=0.05)
     assert noisy.deviation[:, 0] == pytest.approx(4 * np.sqrt([5, 5 / 3]))
     assert from_histograms(noisy, edges, "abc")["macro_auroc"] is None
+
+
+def test_a_macro_auroc_covers_every_class_and_comes_with_its_interval(tmp_path):
+    scored = cohort(np.random.default_rng(0), 2000, (2, 0.5))
+    edges = public_edges(scored.outputs[:500], 2000)
+
+    def published(labels):
+        noisy = noisy_histograms(scored.outputs, labels, scored.owners, edges, UNIT_NOISE, KEY)
+        return from_histograms(noisy, edges, "ab")
+
+    whole, part = published(scored.labels), published(scored.labels * np.array([1, 0], dtype=np.int8))
+    assert part["classes"]["a"]["metrics"]["auroc"]["value"] > 0.8
+    assert part["macro_auroc"] is part["metrics"]["auroc"]["value"] is part["macro_auroc_interval"] is None
+    low, high = whole["macro_auroc_interval"]
+    assert low < whole["macro_auroc"] < high < low + 0.1
+
+    of_one_class = part["classes"]["a"]["metrics"]
+    old = {"macro_auroc": of_one_class["auroc"]["value"], "metrics": of_one_class}
+    old |= {key: part[key] for key in ("noise", "classes")}
+    for stored, shown in ((old, part), (whole, whole)):
+        (tmp_path / "metrics.json").write_text(json.dumps(stored))
+        assert read_published(tmp_path / "metrics.json") == shown
+
+
+def test_a_perplexity_comes_with_its_interval():
+    found = from_moments(noisy_loss_moments(np.full(900, 3.0), np.ones(900), np.arange(900), UNIT_NOISE, KEY))
+    low, high = found["perplexity_interval"]
+    assert low < np.exp(3) < high < 1.2 * low
 
 
 def test_thresholds_do_what_they_say():
