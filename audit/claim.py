@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -10,11 +11,9 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from audit.bounds import Array
-from mixmin.privacy.accounting import budget_mu, epsilon_spent, gaussian_delta
+from mixmin.privacy.accounting import epsilon_spent
 from mixmin.privacy.mechanism import GaussianMechanism
-
-# With subsampling, each point is a call of the numerical accountant.
-_POINTS_IF_SAMPLED, _POINTS_IF_EXACT = 12, 64
+from mixmin.privacy.trade_off import TradeOff, worst_trade_off
 
 
 @dataclass(frozen=True)
@@ -35,19 +34,15 @@ class Claim:
     def curve(self, false_positive: ArrayLike) -> Array:
         """The least false-negative rate at each false-positive rate, and the other way round.
 
-        Each (ε, δ) that the accountant grants rules out what lies below two lines. With finitely many of
-        them the curve lies a little below the exact one, so a test against it stays valid.
+        It is the curve that a release states, held to the claimed (ε, δ) as well.
         """
-        slopes, intercepts = self._lines
-        return np.asarray((intercepts - slopes * np.asarray(false_positive)[..., None]).max(axis=-1).clip(0))
+        rates, odds = (
+            np.clip(np.asarray(false_positive, dtype=np.float64), 0, 1),
+            math.exp(min(self.epsilon, 700)),
+        )
+        claimed = np.maximum(1 - self.delta - odds * rates, (1 - self.delta - rates) / odds)
+        return np.asarray(np.maximum(1 - self._trade_off.tpr(rates), claimed))
 
     @cached_property
-    def _lines(self) -> tuple[Array, Array]:
-        accounted = self.accounted_epsilon(self.delta)
-        mu = budget_mu(accounted, self.delta)
-        # Spaced to touch a Gaussian curve evenly, and most closely in the middle, where attacks are counted.
-        spread = np.linspace(0, 1, _POINTS_IF_EXACT if self.is_gaussian else _POINTS_IF_SAMPLED) ** 1.5
-        deltas = [min(gaussian_delta(mu, accounted * share), 0.999) for share in spread]
-        growth = np.exp(np.minimum([self.epsilon, *map(self.accounted_epsilon, deltas)], 700))
-        room = 1 - np.array([self.delta, *deltas])
-        return np.concatenate([growth, 1 / growth]), np.concatenate([room, room / growth])
+    def _trade_off(self) -> TradeOff:
+        return worst_trade_off(self.alternatives)

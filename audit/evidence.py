@@ -36,6 +36,10 @@ class Evidence(ABC):
         """The ε shown if the trade-off curve is Gaussian. It needs a game that gives error rates."""
         return None
 
+    def point(self, confidence: float) -> dict[str, float] | None:
+        """An upper limit on the attack's false-positive rate and a lower one on its true-positive rate."""
+        return None
+
     def perfect(self) -> Self:
         """The same trials under an attack that is never wrong."""
         return replace(self, scores=np.where(self.included, 1.0, -1.0))
@@ -62,6 +66,10 @@ class _ErrorRates(Evidence):
 
     def gaussian_bound(self, delta: float, confidence: float) -> float:
         return bounds.gaussian_epsilon_from_rates(*self.limits(confidence), delta)
+
+    def point(self, confidence: float) -> dict[str, float]:
+        false_positive, false_negative = self.limits(confidence)
+        return {"fpr": false_positive, "tpr": 1 - false_negative}
 
     def refutes(self, claim: Claim, confidence: float) -> bool:
         false_positive, false_negative = self.limits(confidence)

@@ -45,5 +45,6 @@ def _row(finding: Finding, claim: Claim, confidence: float, test_confidence: flo
         "ceiling": evidence.perfect().bound(claim.delta, confidence),
         "verdict": VIOLATION if evidence.refutes(claim, test_confidence) else PASS,
         "control_is_caught": finding.control.refutes(claim, test_confidence),
+        "point": evidence.point(test_confidence),
         "roc": evidence.true_positive_rates(_FALSE_POSITIVE_RATES).round(5).tolist(),
     }

@@ -236,7 +236,7 @@ def test_the_curve_under_subsampling_lies_just_below_another_accountants():
     theirs = np.maximum(room - growth * RATES[:, None], (room - RATES[:, None]) / growth).max(axis=1)
     gap = theirs - SubsampledGaussian.claim.curve(RATES)
     assert gap.min() > -1e-5
-    assert gap.max() < 3e-3
+    assert gap.max() < 1e-4
 
 
 def test_disjoint_stages_claim_the_worse_curve_and_not_the_composed_one():

@@ -15,6 +15,8 @@ from audit.weights import LARGEST, NATURAL, WORST_CASE, Scored, choose_canaries
 from mixmin.data.labels import POSITIVE
 from mixmin.finetune import Finetuner
 from mixmin.privacy.plan import FINETUNE, LEARN_WEIGHTS
+from mixmin.privacy.trade_off import trade_off
+from mixmin.runs.account import plan_of
 from mixmin.runs.run import open_run
 
 
@@ -133,3 +135,13 @@ def test_the_pipeline_game_follows_the_plan(image_file, configure, settings, rea
     assert [(row["canary"], row["verdict"]) for row in results["rows"]] == [(f"read by {readers}", "pass")]
     assert results["accounted_epsilon"] == pytest.approx(4, rel=0.01)
     assert results["rows"][0]["gaussian_dp"] > 0
+
+
+def test_no_simultaneous_lower_bound_lies_above_the_stated_curve(configure, image_file):
+    config = configure(image_file, finetune__sample_rate=0.5)
+    results, _ = run_audit("weights", config, Options(runs=100, background=10, each_step=True))
+    points = [row["point"] for row in results["rows"]]
+    curve = trade_off(plan_of(config).queries)
+    assert all(point["tpr"] <= curve.tpr(point["fpr"]) for point in points)
+    assert any(point["tpr"] > point["fpr"] for point in points)
+    assert results["allowed_roc"] == pytest.approx(curve.tpr(results["false_positive_rates"]), abs=1e-3)

@@ -2,21 +2,27 @@
 
 import csv
 import json
+import re
 import shutil
 from dataclasses import asdict
 from html.parser import HTMLParser
 
 import numpy as np
 import pytest
+from scipy.stats import norm
 from sklearn.metrics import roc_auc_score
 
 import mixmin
+from audit.claim import Claim
+from audit.evidence import Finding, IndependentRuns, OneRun
+from audit.verdict import judge
 from mixmin import InputError, PrivacyRefusal
 from mixmin.cli import main
 from mixmin.config.evaluation import Evaluation
 from mixmin.evaluate import evaluate
 from mixmin.evaluation.page.drawing import axis
 from mixmin.finetune import finetune
+from mixmin.privacy.accounting import budget_mu, full_batch
 from mixmin.privacy.statement import Inherited
 from mixmin.report import report
 from mixmin.runs.account import Account
@@ -124,6 +130,34 @@ def test_flags_reach_the_page_and_names_stay_text(trained, capsys):
     assert "The privacy guarantee Do not publish An audit" in Page(report(private.parent)).text
     rows = list(csv.DictReader((private / "evaluation.csv").read_text().splitlines()))
     assert {row["records"] for row in rows} >= {"test", "external: clinic", f"sex: {FORMULA}"}
+
+
+def test_the_page_draws_the_stated_curve_and_the_audits_under_it(trained):
+    folder, rng = trained.parent / "run", np.random.default_rng(0)
+    evaluate(trained)
+    stated = json.loads((folder / "release/privacy.json").read_text())
+    mu = budget_mu(stated["epsilon"], stated["delta"])
+    for name, own in (("weights", mu), ("looser", 3 * mu)):
+        runs = IndependentRuns.of(*rng.normal([[-own / 2], [own / 2]], size=(2, 20_000)))
+        findings = [
+            Finding("any", "any", one, one) for one in (runs, OneRun(runs.scores[::40], runs.included[::40]))
+        ]
+        write_json(
+            folder / f"private/audits/{name}.json",
+            {"format": 1} | judge(findings, Claim(9, 1e-5, [[full_batch(own, 1)]]), 0.95),
+        )
+
+    page = report(folder).read_text(encoding="utf-8")
+    guarantee, audits = (part.partition("</section>")[0] for part in page.split('class="trade-off"')[1:])
+    assert "<circle" not in guarantee
+    for part in (guarantee, audits):
+        points = re.search(r'points="(.*?)"', part)[1].replace(",", " ").split()
+        fpr, missed = np.array(points, dtype=float).reshape(-1, 2).T / 100
+        assert 1 - missed == pytest.approx(norm.cdf(norm.ppf(fpr) + mu), abs=1e-3)
+    ((fpr, missed),) = np.array(re.findall(r'"limit" cx="(.*?)%" cy="(.*?)%"', audits), dtype=float) / 100
+    assert fpr < 1 - missed < norm.cdf(norm.ppf(fpr) + mu)
+    assert 'circle class="measured"' in audits
+    assert "are left out" in audits
 
 
 def test_runs_side_by_side(trained):

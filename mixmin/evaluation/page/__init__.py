@@ -9,7 +9,7 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 
 import mixmin
 from mixmin.evaluation import wording
-from mixmin.evaluation.page import comparison, drawing
+from mixmin.evaluation.page import attacks, comparison, drawing
 from mixmin.evaluation.page.runs import EvaluatedRun
 from mixmin.evaluation.subgroups import FEWEST_CASES, FEWEST_UNITS
 from mixmin.evaluation.thresholds import FOLDS
@@ -43,6 +43,7 @@ def render(runs: Sequence[EvaluatedRun]) -> str:
         "folds": FOLDS,
         "membership_risk": membership_risk,
         "drawing": drawing,
+        "attacks": attacks,
     }
     return environment.get_template("report.jinja").render(
         runs=runs,

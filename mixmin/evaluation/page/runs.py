@@ -6,12 +6,14 @@ import base64
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 from mixmin.errors import InputError
 from mixmin.evaluation.bootstrap import Estimate
 from mixmin.evaluation.measure import Entries
+from mixmin.evaluation.page.attacks import stated_trade_off
+from mixmin.evaluation.published import read_published
 from mixmin.evaluation.stored import read_evaluation
+from mixmin.privacy.trade_off import TradeOff
 from mixmin.runs.folder import METRICS, MODEL, STATEMENT, WEIGHTS
 from mixmin.storage import digest_files, read_json
 
@@ -33,6 +35,10 @@ class EvaluatedRun:
     @property
     def headline(self) -> Entries:
         return dict(self.evaluation["metrics"][self.evaluation["headline"]])
+
+    @property
+    def trade_off(self) -> TradeOff:
+        return stated_trade_off(self.statement)
 
     @property
     def is_refuted(self) -> bool:
@@ -74,7 +80,7 @@ def _read(name: str, root: Path) -> EvaluatedRun:
         raise InputError(
             f"the model of {root} has changed since it was evaluated; run `mixmin evaluate` again"
         )
-    resources = _if_there(private / "resources.json") or {}
+    resources = read_json(path) if (path := private / "resources.json").exists() else {}
     return EvaluatedRun(
         name,
         root,
@@ -82,14 +88,10 @@ def _read(name: str, root: Path) -> EvaluatedRun:
         parts,
         statement=read_json(release / STATEMENT),
         weights=read_json(release / WEIGHTS),
-        published=_if_there(release / METRICS),
+        published=read_published(release / METRICS) if (release / METRICS).exists() else None,
         audits={path.stem: _audit(path) for path in sorted((private / "audits").glob("[!.]*.json"))},
         resources={stage: used for stage, used in resources.items() if stage != "format"},
     )
-
-
-def _if_there(path: Path) -> dict[str, Any] | None:
-    return read_json(path) if path.exists() else None
 
 
 def _audit(path: Path) -> Entries:
