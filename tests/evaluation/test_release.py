@@ -103,8 +103,8 @@ def test_a_macro_auroc_covers_every_class_and_comes_with_its_interval(tmp_path):
     old = {"macro_auroc": of_one_class["auroc"]["value"], "metrics": of_one_class}
     old |= {key: part[key] for key in ("noise", "classes")}
     for stored, shown in ((old, part), (whole, whole)):
-        (tmp_path / "metrics.json").write_text(json.dumps(stored))
-        assert read_published(tmp_path / "metrics.json") == shown
+        (tmp_path / "metrics.json").write_text(json.dumps({"format": 1} | stored))
+        assert read_published(tmp_path / "metrics.json") == {"format": 1} | shown
 
 
 def test_a_perplexity_comes_with_its_interval():
