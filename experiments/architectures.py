@@ -22,7 +22,7 @@ from experiments.xrays import (
     xray_parser,
 )
 from mixmin.config.schema import Config
-from mixmin.models.families import start_classifier
+from mixmin.models.families import locate_classifier, start_classifier
 
 _FROM_NOTHING: dict[str, dict[str, Any]] = {
     "ResNet9": {"name": "resnet9", "args": {"width": 16}},
@@ -49,7 +49,7 @@ def main(argv: list[str]) -> None:
     rows: list[Figures] = []
     for name, changes in _bodies(bench, base, quick=options.quick):
         config = varied(base, changes)
-        model = start_classifier(config.model, FINDINGS)
+        model = start_classifier(config.model, locate_classifier(config.model), FINDINGS)
         size = {"pixels": config.model.image_size, "parameters": sum(p.numel() for p in model.parameters())}
         scores = {
             epsilon: [

@@ -1,11 +1,12 @@
 """The two errors that users meet. The commands turn them into exit status 2 and 3."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from difflib import get_close_matches
 
 from mixmin.privacy.errors import PrivacyRefusal
 
-__all__ = ["InputError", "Outdated", "PrivacyRefusal", "suggest"]
+__all__ = ["InputError", "Outdated", "PrivacyRefusal", "explained", "suggest"]
 
 _MAX_LISTED = 12
 
@@ -16,6 +17,17 @@ class InputError(ValueError):
 
 class Outdated(PrivacyRefusal):
     """A stage's result no longer matches its inputs, and only `--rerun` replaces it."""
+
+
+@contextmanager
+def explained(what: str) -> Iterator[None]:
+    """Libraries answer a wrong name, argument or file with any kind of error."""
+    try:
+        yield
+    except (InputError, PrivacyRefusal):
+        raise
+    except Exception as error:
+        raise InputError(f"{what} ({type(error).__name__}: {' '.join(str(error).split())[:400]})") from error
 
 
 def suggest(name: str, choices: Iterable[str]) -> str:

@@ -8,13 +8,12 @@ if __name__ == "__main__":  # Before the imports, so that help and mistakes are 
 from pathlib import Path
 
 from mixmin.data.apart import require_public_apart
-from mixmin.errors import InputError, Outdated
+from mixmin.errors import Outdated
 from mixmin.privacy.plan import FINETUNE
 from mixmin.progress import log
 from mixmin.runs.backbone import changes_since_pretraining, pretraining_inputs, stamp
 from mixmin.runs.folder import BACKBONE, CARD, MODEL, STATEMENT, WEIGHTS
 from mixmin.runs.inputs import listed
-from mixmin.runs.lineage import starting_lineage
 from mixmin.runs.run import ConfigLike, Run, open_run
 from mixmin.runs.weights import backbone_lineage, mixture_weights, release_weights
 from mixmin.storage import digest, remove
@@ -50,8 +49,6 @@ def pretrain(config: ConfigLike, *, rerun: bool = False) -> Path:
 def _train(run: Run) -> None:
     task, folder, settings = run.task, run.folder, run.config.pretrain
     model, weights = task.start(), mixture_weights(run)
-    if starting_lineage(run.config) != run.start_lineage:
-        raise InputError(f"model.name: {run.config.model.name} was replaced while this job ran; run it again")
     inputs = pretraining_inputs(run)
     checkpoints = folder.checkpoints / "pretrain"
     if settings.steps:

@@ -3,7 +3,7 @@
 model: {name: "own.py:perceptron", image_size: 8, args: {in_chans: 1, size: 8}}
 proxies: {kind: "own.py:ClassMeans"}
 
-This file is shipped with the released model, so keep it free of secrets and of imports from your own code.
+The model's code is shipped with its weights, so keep it free of secrets and of imports from your own code.
 """
 
 import numpy as np

@@ -137,7 +137,7 @@ class Model(Section):
     architecture."""
     args: Arguments = Field(default={})
     """Arguments for the model's constructor, such as `{in_chans: 1}`, or a language model's config:
-    `{n_layer: 2}`."""
+    `{n_layer: 2}`. `revision` pins a Hub model; no other argument of a loader is taken."""
 
     @field_validator("args")
     @classmethod

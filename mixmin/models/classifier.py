@@ -53,6 +53,8 @@ class Classifier(nn.Module):
             self.register_buffer(name, scaled, persistent=False)
         self.origin = ""
         """What defines the network, where that is code which may change."""
+        self.code: Callable[[], str] = lambda: ""
+        """What an export ships of that code. It raises if the code must not be published."""
         self.eval()
         self.head_name, self.has_linear_head, self.num_outputs = self._find_head()
 

@@ -3,34 +3,44 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import asdict
 from pathlib import Path
-from typing import Any
+from types import ModuleType
 
 import torch
-from safetensors.torch import load_file
 
 from mixmin.config.schema import Model
-from mixmin.errors import InputError
+from mixmin.errors import InputError, explained
 from mixmin.models import source_models
 from mixmin.models.classifier import Classifier, InputForm
 from mixmin.models.names import DESCRIPTION, local_folder
+from mixmin.models.stored import StoredModel
 from mixmin.storage import read_json, write_json
 
 
-def start_classifier(spec: Model, classes: tuple[str, ...]) -> Classifier:
+def locate_classifier(spec: Model) -> StoredModel | None:
+    """The files that `spec` names, or None for a model that is built from code alone."""
+    if source_models.knows(spec.name):
+        return source_models.locate(spec)
+    if folder := local_folder(spec.name):
+        return StoredModel.local(folder)
+    if "/" in spec.name:
+        return StoredModel.on_hub(spec.name, spec.args.get("revision"))
+    return _family("timm").locate(spec)  # type: ignore[no-any-return]
+
+
+def start_classifier(spec: Model, stored: StoredModel | None, classes: tuple[str, ...]) -> Classifier:
     """The model before pretraining. A trained body gets a head of zeros, unless its own has these classes."""
-    folder = local_folder(spec.name)
-    if folder and not any(folder.glob("*.safetensors")):
-        raise InputError(f"model.name: {folder} is not a folder with weights in safetensors")
-    released = read_json(folder / DESCRIPTION) if folder and (folder / DESCRIPTION).exists() else {}
     with explained(f"model: cannot build {spec.name}"):
-        if folder and released.get("family") == "source":
-            model = _restart(folder, released, spec, len(classes))
+        file = stored.folder / DESCRIPTION if stored else None
+        released = read_json(file) if file and file.exists() else {}
+        if stored and released.get("family") == "source":
+            model = source_models.restart(spec, stored, released, len(classes))
+        elif source_models.knows(spec.name):
+            model = source_models.build(spec, len(classes))
         else:
-            model = _family(spec.name).build(spec, len(classes))
+            in_timm = not stored or "/" not in spec.name or _is_timms(stored.folder)
+            model = _family("timm" if in_timm else "transformers").build(spec, stored, len(classes))
     if model.num_outputs != len(classes):
         raise InputError(f"model: it gives {model.num_outputs} logits, and there are {len(classes)} classes")
     if spec.pretrained and tuple(released.get("classes", ())) != classes:
@@ -54,49 +64,23 @@ def load_classifier(folder: Path, named: str | None = None) -> Classifier:
     form = InputForm.of(description["shape"], description["mean"], description["std"])
     with explained(f"cannot load the model in {folder}"):
         if description["family"] != "source":
-            loaded: Classifier = _family(str(folder.absolute())).load(folder, form)
+            loaded: Classifier = _family(description["family"]).load(folder, form)
             return loaded
         model = source_models.rebuild(description, form, len(description["classes"]), named)
         source_models.load_weights(model, folder)
         return model
 
 
-@contextmanager
-def explained(what: str) -> Iterator[None]:
-    """Model libraries answer a wrong name, argument or file with any kind of error."""
-    try:
-        yield
-    except InputError:
-        raise
-    except Exception as error:
-        raise InputError(f"{what} ({type(error).__name__}: {' '.join(str(error).split())[:400]})") from error
+def _is_timms(folder: Path) -> bool:
+    return "architecture" in json.loads((folder / "config.json").read_bytes())
 
 
-def _family(name: str) -> Any:
-    """The module that builds `name`. timm and transformers take seconds to import, so only one is."""
-    if source_models.knows(name):
-        return source_models
-    if folder := local_folder(name):
-        in_timm = "architecture" in json.loads((folder / "config.json").read_bytes())
-    else:
-        in_timm = "/" not in name or name.startswith(("timm/", "hf-hub:", "hf_hub:"))
-    if not in_timm:
-        from mixmin.models import transformers_models
+def _family(name: str) -> ModuleType:
+    """timm and transformers take seconds to import, so only one is."""
+    if name == "timm":
+        from mixmin.models import timm_models
 
-        return transformers_models
-    from mixmin.models import timm_models
+        return timm_models
+    from mixmin.models import transformers_models
 
-    return timm_models
-
-
-def _restart(folder: Path, description: dict[str, Any], spec: Model, num_outputs: int) -> Classifier:
-    """A released ResNet9, with a head for the new classes."""
-    channels, *sizes = description["shape"]
-    form = InputForm.of([channels, *(spec.image_size or size for size in sizes)])
-    model = source_models.rebuild(description, form, num_outputs, None)
-    if spec.pretrained:
-        own, stored = model.network.state_dict(), load_file(folder / source_models.WEIGHTS)
-        model.network.load_state_dict(
-            own | {name: value for name, value in stored.items() if value.shape == own[name].shape}
-        )
-    return model
+    return transformers_models

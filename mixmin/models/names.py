@@ -30,20 +30,6 @@ def local_folder(name: str) -> Path | None:
     return folder.absolute() if (folder.is_absolute() or is_here) and not names_code(name) else None
 
 
-def hub_file(name: str, file: str) -> Path | None:
-    """None if `name` is no Hub model or lacks the file, and offline if the file is not in the Hub's cache."""
-    if "/" not in name or names_code(name):
-        return None
-    from huggingface_hub import errors, hf_hub_download
-
-    repository, _, revision = name.rpartition(":")[2].partition("@")
-    try:
-        return Path(hf_hub_download(repository, file, revision=revision or None))
-    except (errors.EntryNotFoundError, errors.RepositoryNotFoundError, errors.HFValidationError):
-        # What is wrong with the model itself is reported by whatever loads it.
-        return None
-
-
 def public_name(name: str) -> str:
     """`name` without the user's own paths, for the release."""
     if names_code(name):

@@ -3,20 +3,21 @@
 from __future__ import annotations
 
 import inspect
-import shutil
 from collections.abc import Callable
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
-from safetensors.torch import load_model, save_model
+from safetensors.torch import load_file, load_model, save_model
 from torch import nn
 
 from mixmin.config.schema import Model
 from mixmin.errors import InputError
 from mixmin.models import resnet9
 from mixmin.models.classifier import DEFAULT_IMAGE_SIZE, Classifier, InputForm
-from mixmin.models.names import import_factory, names_code
+from mixmin.models.names import DESCRIPTION, import_factory, names_code
+from mixmin.models.shipped_code import model_code
+from mixmin.models.stored import StoredModel
 from mixmin.storage import digest, digest_files
 
 BUILT_IN: dict[str, Callable[..., nn.Module]] = {"resnet9": resnet9.resnet9, "resnet9_3d": resnet9.resnet9_3d}
@@ -25,6 +26,13 @@ WEIGHTS, SOURCE = "model.safetensors", "model.py"
 
 def knows(name: str) -> bool:
     return name in BUILT_IN or names_code(name)
+
+
+def locate(spec: Model) -> StoredModel | None:
+    """A released model of the user's own is named by its code, which lies beside its weights."""
+    file = Path(spec.name.rpartition(":")[0])
+    is_released = file.name == SOURCE and file.with_name(DESCRIPTION).exists()
+    return StoredModel.local(file.parent) if spec.pretrained and is_released else None
 
 
 def build(spec: Model, num_outputs: int) -> Classifier:
@@ -39,17 +47,36 @@ def build(spec: Model, num_outputs: int) -> Classifier:
     return _classifier(network, form, spec.name.rpartition(":")[2], factory, spec.args)
 
 
+def restart(spec: Model, stored: StoredModel, description: dict[str, Any], num_outputs: int) -> Classifier:
+    """A released model, with a head for the new classes."""
+    channels, *sizes = description["shape"]
+    form = InputForm.of([channels, *(spec.image_size or size for size in sizes)])
+    if names_code(spec.name):
+        description = description | {"args": description["args"] | spec.args}
+    with stored.reading(WEIGHTS) as folder:
+        model = rebuild(description, form, num_outputs, spec.name)
+        weights = load_file(folder / WEIGHTS) if spec.pretrained else {}
+    if num_outputs != len(description["classes"]):
+        weights = {
+            key: value for key, value in weights.items() if f"network.{key}" not in model.head_parameters
+        }
+    if unused := model.network.load_state_dict(weights, strict=False).unexpected_keys:
+        raise InputError(f"model.name: {folder / WEIGHTS} has {unused[0]}, and the factory's model has not")
+    return model
+
+
 def rebuild(description: dict[str, Any], form: InputForm, num_outputs: int, named: str | None) -> Classifier:
     """The model of an export, without its weights. Shipped code is never run: ours, or the config's, is."""
     name, args = description["factory"], description["args"]
     if named is not None and names_code(named):
-        factory = import_factory(named, "model.name")
+        name, factory = named.rpartition(":")[2], import_factory(named, "model.name")
     elif description["built_in"]:
         factory = BUILT_IN[name]
     else:
         raise InputError(
             f"this model is defined by its own {SOURCE}, and mixmin runs only code that a config names; read "
-            f"that file, then use a config whose model.name is PATH/{SOURCE}:{name}"
+            f"that file, then use a config whose model.name is PATH/{SOURCE}:{name}, with "
+            "model.pretrained: true to start from its weights"
         )
     return _classifier(_create(factory, num_outputs, args), form, name, factory, args)
 
@@ -67,7 +94,7 @@ def export(
     folder: Path,
 ) -> dict[str, Any]:
     save_model(model.network, str(folder / WEIGHTS))
-    shutil.copyfile(inspect.getfile(factory), folder / SOURCE)
+    (folder / SOURCE).write_text(model.code(), encoding="utf-8")
     return {"family": "source", "factory": name, "built_in": factory in BUILT_IN.values(), "args": args}
 
 
@@ -82,5 +109,8 @@ def _classifier(
     network: nn.Module, form: InputForm, name: str, factory: Callable[..., nn.Module], args: dict[str, Any]
 ) -> Classifier:
     model = Classifier(network, form, partial(export, name, factory, args))
-    model.origin = digest(digest_files(Path(inspect.getfile(factory))), name, args)
+    file = Path(inspect.getfile(factory))
+    model.origin = digest(digest_files(file), name, args)
+    is_ours = factory in BUILT_IN.values()
+    model.code = cache(lambda: file.read_text(encoding="utf-8") if is_ours else model_code(factory, name))
     return model

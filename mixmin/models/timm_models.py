@@ -3,31 +3,53 @@
 from __future__ import annotations
 
 from dataclasses import asdict
+from inspect import signature
 from pathlib import Path
 from typing import Any
 
 import timm
-from timm.models import save_for_hf
+from timm.models import build_model_with_cfg, save_for_hf
 
 from mixmin.config.schema import Model
-from mixmin.errors import InputError, suggest
+from mixmin.errors import InputError, explained, suggest
 from mixmin.models.classifier import Classifier, InputForm
-from mixmin.models.names import local_folder
+from mixmin.models.stored import StoredModel
+
+# Whatever these two functions do not take goes on to the architecture's constructor, which loads nothing.
+_LOADER_ARGUMENTS = {*signature(timm.create_model).parameters, *signature(build_model_with_cfg).parameters}
+_SWITCHES = {"scriptable", "exportable", "no_jit", "pretrained_strict"}
+_WEIGHTS = ("model.safetensors", "*.safetensors", "pytorch_model.bin")
 
 
-def build(spec: Model, num_outputs: int) -> Classifier:
-    name = spec.name
-    if local_folder(name):
-        name = f"local-dir:{name}"
-    elif name.startswith("timm/"):
-        name = f"hf-hub:{name}"
-    elif "/" not in name and not timm.is_model(name):
-        raise InputError(f"model.name: there is no model {name!r}; {suggest(name, timm.list_models())}")
+def locate(spec: Model) -> StoredModel | None:
+    """For a name in timm's registry. A few of its weights are at a fixed URL, and not on the Hub."""
+    if not timm.is_model(spec.name):
+        hint = suggest(spec.name, timm.list_models())
+        raise InputError(f"model.name: there is no model {spec.name!r}; {hint}")
+    with explained(f"model: cannot build {spec.name}"):
+        published = timm.get_pretrained_cfg(spec.name) if spec.pretrained else None
+    repository = published and published.hf_hub_id
+    return StoredModel.on_hub(repository, spec.args.get("revision")) if repository else None
+
+
+def build(spec: Model, stored: StoredModel | None, num_outputs: int) -> Classifier:
+    args: dict[str, Any] = stored.settings(spec.args) if stored else dict(spec.args)
+    if refused := sorted(args.keys() & (_LOADER_ARGUMENTS - _SWITCHES)):
+        raise InputError(
+            f"model.args.{refused[0]}: it is an argument of timm's loader, and not of the architecture; "
+            "weights come only from model.name"
+        )
 
     def create(pretrained: bool | None, args: dict[str, Any]) -> Any:
-        return timm.create_model(name, pretrained=bool(pretrained), num_classes=num_outputs, **args)
+        options = {"pretrained": bool(pretrained), "num_classes": num_outputs, **args}
+        if stored is None:
+            return timm.create_model(spec.name, **options)
+        with stored.reading(*_WEIGHTS if pretrained else ()) as folder:
+            if "/" in spec.name:
+                return timm.create_model(f"local-dir:{folder}", **options)
+            source = {"source": "local-dir", "file": str(folder)}
+            return timm.create_model(spec.name, pretrained_cfg_overlay=source, **options)
 
-    args = dict(spec.args)
     published = create(False, args).pretrained_cfg
     channels = args.get("in_chans", published["input_size"][0])
     size = spec.image_size or args.get("img_size") or published["input_size"][-1]

@@ -6,25 +6,26 @@ from pathlib import Path
 from typing import Any
 
 from PIL import Image
-from transformers import AutoConfig, AutoImageProcessor, AutoModelForImageClassification, ViTImageProcessor
-from transformers.utils import logging
+from transformers import AutoImageProcessor, AutoModelForImageClassification, ViTImageProcessor
 
 from mixmin.config.schema import Model
 from mixmin.models.classifier import Classifier, InputForm
+from mixmin.models.stored import SAFETENSORS, StoredModel
+from mixmin.models.transformers_loader import read_config, read_network
 
 _USUAL_SIZE = 224
 
 
-def build(spec: Model, num_outputs: int) -> Classifier:
-    _hush()
-    settings = AutoConfig.from_pretrained(
-        spec.name, num_labels=num_outputs, trust_remote_code=False, **spec.args
-    )
-    if spec.pretrained:
-        network = _from_pretrained(spec.name, config=settings, ignore_mismatched_sizes=True)
-    else:
-        network = AutoModelForImageClassification.from_config(settings, trust_remote_code=False)
-    processor = AutoImageProcessor.from_pretrained(spec.name, trust_remote_code=False)
+def build(spec: Model, stored: StoredModel, num_outputs: int) -> Classifier:
+    with stored.reading(*[SAFETENSORS] if spec.pretrained else []) as folder:
+        settings = read_config(folder, {"num_labels": num_outputs, **stored.settings(spec.args)})
+        if spec.pretrained:
+            network = read_network(
+                AutoModelForImageClassification, folder, settings, ignore_mismatched_sizes=True
+            )
+        else:
+            network = AutoModelForImageClassification.from_config(settings, trust_remote_code=False)
+        processor = AutoImageProcessor.from_pretrained(folder, trust_remote_code=False)
     published = getattr(processor, "crop_size", None) or processor.size
     size = spec.image_size or published.get("height") or published.get("shortest_edge") or _USUAL_SIZE
     shape = (getattr(settings, "num_channels", 3), size, size)
@@ -32,8 +33,8 @@ def build(spec: Model, num_outputs: int) -> Classifier:
 
 
 def load(folder: Path, form: InputForm) -> Classifier:
-    _hush()
-    return Classifier(_from_pretrained(str(folder)), form, export)
+    network = read_network(AutoModelForImageClassification, folder, read_config(folder, {}))
+    return Classifier(network, form, export)
 
 
 def export(model: Classifier, classes: tuple[str, ...], folder: Path) -> dict[str, Any]:
@@ -49,15 +50,3 @@ def export(model: Classifier, classes: tuple[str, ...], folder: Path) -> dict[st
         image_std=list(model.form.std),
     ).save_pretrained(folder)
     return {"family": "transformers"}
-
-
-def _from_pretrained(name: str, **options: Any) -> Any:
-    return AutoModelForImageClassification.from_pretrained(
-        name, use_safetensors=True, trust_remote_code=False, dtype="float32", **options
-    )
-
-
-def _hush() -> None:
-    """A new head is what was asked for, and needs no table of missing weights."""
-    logging.set_verbosity_error()
-    logging.disable_progress_bar()

@@ -3,17 +3,23 @@ so a run that starts from one needs nothing else to state its guarantee."""
 
 from __future__ import annotations
 
+import json
+import math
 from collections.abc import Iterable
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
+
+from pydantic import Field, TypeAdapter, ValidationError
 
 from mixmin.config.schema import Config
-from mixmin.errors import InputError, PrivacyRefusal
-from mixmin.models.names import DESCRIPTION, hub_file, local_folder
+from mixmin.config.section import Fraction, Text
+from mixmin.errors import InputError, PrivacyRefusal, explained
+from mixmin.models.names import DESCRIPTION, names_code
+from mixmin.models.stored import StoredModel
 from mixmin.privacy.keys import SecretKey
 from mixmin.privacy.statement import Inherited
-from mixmin.runs.folder import RunFolder
+from mixmin.runs.folder import STAMP, STATEMENT, RunFolder
 from mixmin.storage import digest, read_json, write_json
 
 LINEAGE = "lineage.json"
@@ -23,18 +29,31 @@ LINEAGE = "lineage.json"
 class Origin:
     """One run's training on private data, without that of its starts. Its marks depend on no record."""
 
-    data_set: str
+    data_set: Text
     """From the ledger's key, so that only that ledger knows it. Without privacy, a hash of the name."""
     charge: str
     """Tells apart two runs that are otherwise alike, so that each counts, and none counts twice."""
-    epsilon: float | None
-    """None without a guarantee."""
-    delta: float
-    unit: str
+    epsilon: Annotated[float, Field(gt=0, allow_inf_nan=False)] | None
+    """None without a guarantee, and then `charge` is empty."""
+    delta: Fraction
+    unit: Text
 
 
 Lineage = tuple[Origin, ...]
 """Nearest first."""
+
+
+@dataclass(frozen=True)
+class Start:
+    """What a run's starting model is, and what it owes to private data."""
+
+    lineage: Lineage
+    has_weights: bool
+    """Whether mixmin loads stored weights. It cannot tell what a user's factory loads."""
+    commit: str | None
+    """Of a model on the Hub."""
+    version: str | None
+    """Changes with the model's files: the commit, or a digest of a local folder. It is not for a release."""
 
 
 def mark(split_key: SecretKey, *labels: str) -> str:
@@ -45,32 +64,52 @@ def exposed_mark(config: Config) -> str:
     return digest("without privacy", config.private.name)
 
 
-def starting_lineage(config: Config) -> Lineage:
-    """Of the starting model, if mixmin made it."""
-    name = config.model.name
-    if not config.model.pretrained or (file := _lineage_file(name)) is None:
-        return ()
-    lineage = read_lineage(file)
-    if config.not_private_because is None and exposed_mark(config) in (one.data_set for one in lineage):
+def read_start(config: Config, stored: StoredModel | None) -> Start:
+    """Guarantee: the lineage is that of the weights in `stored`, and a private run's holds no training
+    without privacy. Data sets are known only by name, so that on "other" data may have been on this."""
+    spec = config.model
+    if stored is None:
+        return Start((), bool(spec.pretrained) and not names_code(spec.name), None, None)
+    with stored.reading():
+        lineage = _stored_lineage(stored) if spec.pretrained else ()
+    if config.not_private_because is None and _total_epsilon(lineage) == math.inf:
         raise PrivacyRefusal(
-            f"model.name: {name}, or a model that it started from, was trained on {config.private.name!r} "
-            "without privacy, so no model that starts from it can have a guarantee for that data"
+            f"model.name: {spec.name}, or a model that it started from, was trained without privacy, so no "
+            "model that starts from it can be released"
         )
-    if file.resolve().is_relative_to(RunFolder.of(config).release.resolve()):
-        raise InputError(f"model.name: this run would replace its own start, {name}; give it another output")
+    if stored.folder.resolve().is_relative_to(RunFolder.of(config).release.resolve()):
+        raise InputError(
+            f"model.name: this run would replace its own start, {spec.name}; give it another output"
+        )
+    return Start(lineage, bool(spec.pretrained), stored.commit, stored.version)
+
+
+def _stored_lineage(stored: StoredModel) -> Lineage:
+    """A model with none of mixmin's files passes for public."""
+    folder = stored.folder
+    if not stored.has(LINEAGE):
+        if any((folder / name).exists() for name in (DESCRIPTION, STAMP, STATEMENT)):
+            raise InputError(
+                f"model.name: {folder / LINEAGE} is missing, so nothing says what data it has seen"
+            )
+        return ()
+    lineage = _read_origins(folder / LINEAGE)
+    with explained(f"model.name: {STAMP} or {STATEMENT} in {folder} is damaged"):
+        is_public = (folder / STAMP).exists() and "the lineage" not in read_json(folder / STAMP)["inputs"]
+        stated = _stated_epsilon(read_json(folder / STATEMENT)) if (folder / STATEMENT).exists() else 0
+    if not (lineage or is_public) or not stated <= _total_epsilon(lineage) * (1 + 1e-9):
+        raise InputError(f"{folder / LINEAGE} is damaged: the model has seen more private data than it lists")
     return lineage
 
 
-def _lineage_file(name: str) -> Path | None:
-    if (folder := local_folder(name)) is None:
-        return hub_file(name, LINEAGE)
-    if not folder.exists():
-        raise InputError(f"model.name: there is no folder {folder}")
-    if (folder / LINEAGE).exists():
-        return folder / LINEAGE
-    if (folder / DESCRIPTION).exists():
-        raise InputError(f"model.name: {folder / LINEAGE} is missing, so nothing says what data it has seen")
-    return None
+def _total_epsilon(lineage: Lineage) -> float:
+    return sum(origin.epsilon or math.inf for origin in dict.fromkeys(lineage))
+
+
+def _stated_epsilon(statement: dict[str, Any]) -> float:
+    """Over all data sets."""
+    others = [start for start in statement["starts_from"] if not start["same_data"]]
+    return sum(part["epsilon"] if part["private"] else math.inf for part in (statement, *others))
 
 
 def inherited_guarantees(lineage: Iterable[Origin], own_marks: set[str]) -> tuple[Inherited, ...]:
@@ -91,11 +130,25 @@ def inherited_guarantees(lineage: Iterable[Origin], own_marks: set[str]) -> tupl
 
 
 def read_lineage(path: Path) -> Lineage:
-    """From lineage.json or weights.json."""
+    """Of something that was learned from private data: from a model's lineage.json, or from weights.json."""
+    lineage = _read_origins(path)
+    if not lineage or (read_json(path).get("private") is False and lineage[0].epsilon is not None):
+        raise InputError(f"{path} is damaged: its lineage lacks the run that made it")
+    return lineage
+
+
+def _read_origins(path: Path) -> Lineage:
     try:
-        return tuple(Origin(**origin) for origin in read_json(path).get("lineage", ()))
-    except TypeError as error:
-        raise InputError(f"{path} is damaged: its lineage cannot be read") from error
+        lineage = TypeAdapter(Lineage).validate_json(json.dumps(read_json(path).get("lineage")), strict=True)
+    except ValidationError as error:
+        fault = error.errors()[0]
+        place = ".".join(map(str, ("lineage", *fault["loc"])))
+        raise InputError(f"{path} is damaged: {place}: {fault['msg']}") from error
+    if any((origin.epsilon is None) != (not origin.charge) for origin in lineage):
+        raise InputError(
+            f"{path} is damaged: its lineage has an ε without a charge, or a charge without an ε"
+        )
+    return lineage
 
 
 def as_entry(lineage: Iterable[Origin]) -> dict[str, Any]:

@@ -16,7 +16,7 @@ from mixmin.config import Config, load_config
 from mixmin.data.private import PrivateData
 from mixmin.progress import log
 from mixmin.runs.folder import RunFolder, public_cache
-from mixmin.runs.lineage import Lineage, starting_lineage
+from mixmin.runs.lineage import Lineage, Start, read_start
 from mixmin.storage import read_json, write_json
 from mixmin.tasks import Task, task_class
 from mixmin.training.ranks import Ranks
@@ -40,9 +40,12 @@ class Run:
         return kind(self.config, self.ranks, public_cache(self.config), self.folder.private / "cache")
 
     @cached_property
+    def start(self) -> Start:
+        return read_start(self.config, self.task.stored)
+
+    @property
     def start_lineage(self) -> Lineage:
-        """Read once, since another job may replace the start while this one trains on what it loaded."""
-        return starting_lineage(self.config)
+        return self.start.lineage
 
     @cached_property
     def private_data(self) -> PrivateData[Any]:

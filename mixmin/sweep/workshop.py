@@ -26,7 +26,6 @@ from mixmin.runs.account import Account, plan_of
 from mixmin.runs.backbone import pretraining_inputs
 from mixmin.runs.folder import BACKBONE, MODEL, WEIGHTS, RunFolder, public_cache
 from mixmin.runs.inputs import PRIVATE_DATA, PUBLIC_DATA, settings
-from mixmin.runs.lineage import starting_lineage
 from mixmin.runs.run import Run, open_run
 from mixmin.runs.trial import try_later_stages
 from mixmin.runs.upstream import charges_upstream
@@ -79,7 +78,7 @@ class Workshop:
         run = self.kind(config, self.sweep.folder, self.sweep.ranks, cache=self._cache)
         require_public_apart(config)
         plan_of(config)
-        starting_lineage(config)
+        _ = run.start
         try_later_stages(run)
         data = {PRIVATE_DATA: run.private_data.records.digest(), PUBLIC_DATA: run.task.public_digest}
 

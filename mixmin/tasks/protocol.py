@@ -17,6 +17,7 @@ from mixmin.data.records import Records
 from mixmin.data.sources import Sources, Weights
 from mixmin.evaluation.measure import Measure
 from mixmin.mixture.scores import Likelihood
+from mixmin.models.stored import StoredModel
 from mixmin.training.jobs import Finetuning, Pretraining
 from mixmin.training.ranks import Ranks
 
@@ -36,6 +37,11 @@ class Task(Protocol):
     """Given a model's folder, files or prompts, the config if any and the ranks: a row for each input."""
 
     def __init__(self, config: Config, ranks: Ranks, public_cache: Path, private_cache: Path) -> None: ...
+
+    @property
+    def stored(self) -> StoredModel | None:
+        """The files of the starting model, if it has any. They are looked up once."""
+        ...
 
     @property
     def sources(self) -> Sources:

@@ -5,7 +5,6 @@ import math
 import shutil
 
 import pytest
-from huggingface_hub import constants
 
 import mixmin
 from mixmin.config.schema import Model
@@ -14,13 +13,20 @@ from mixmin.learn_weights import learn_weights
 from mixmin.models.names import public_name
 from mixmin.pretrain import pretrain
 from mixmin.privacy.mechanism import GaussianMechanism
-from mixmin.runs.lineage import read_lineage, starting_lineage
+from mixmin.runs.lineage import read_lineage
+from mixmin.runs.run import open_run
 from mixmin.storage import digest_files
+from tests.hub import Hub
 from tests.tiny import configure
 
 
 def stated(release):
     return json.loads((release / "privacy.json").read_text())
+
+
+def start_of(config):
+    with open_run(config) as run:
+        return run.start
 
 
 def test_a_released_model_starts_the_next_run_and_hands_on_its_guarantee(finished):
@@ -54,15 +60,13 @@ def from_start(config, start, name, **changes):
     return mixmin.run(configure(config, model={"name": str(start)}, **changes))
 
 
-def test_training_without_privacy_is_remembered_through_a_run_on_other_data(fresh):
+def test_a_start_without_privacy_is_refused_under_any_name_and_through_any_run(fresh):
     exposed = mixmin.run(configure(fresh, privacy__epsilon=math.inf, mixture__method="uniform")) / "model"
-    other = from_start(fresh, exposed, "other", private__name="other")
-    (earlier,) = stated(other)["starts_from"]
-    assert not earlier["private"]
-    for part in ("model", "backbone"):
+    other = from_start(fresh, exposed, "other", private__name="other", privacy__epsilon=math.inf)
+    for start in (exposed, other / "backbone"):
         with pytest.raises(mixmin.PrivacyRefusal, match="without privacy"):
-            from_start(fresh, other / part, "again")
-        assert not (fresh.parent / "again/release/model").exists()
+            from_start(fresh, start, "again", private__name="third")
+        assert not (fresh.parent / "again/release").exists()
 
 
 def test_a_backbone_on_a_fixed_mixture_hands_on_what_its_own_start_cost(finished):
@@ -118,16 +122,13 @@ def test_learned_weights_are_tied_to_what_their_start_cost(fresh):
                 stage(configure(fresh, output=fresh.parent / name, **after), rerun=True)
 
 
-def test_a_new_backbone_does_not_stay_under_the_statement_of_an_old_one(fresh):
-    exposed = mixmin.run(configure(fresh, privacy__epsilon=math.inf, mixture__method="uniform")) / "model"
-    other = {"private__name": "other", "mixture__method": "uniform", "output": fresh.parent / "other"}
-    mixmin.run(configure(fresh, **other))
-    backbone = pretrain(configure(fresh, **other, **starting_at(exposed)), rerun=True)
-    assert {path.name for path in backbone.parent.iterdir()} == {"backbone", "weights.json"}
-    with pytest.raises(mixmin.PrivacyRefusal, match="without privacy"):
-        from_start(fresh, backbone, "again")
-    with pytest.raises(mixmin.PrivacyRefusal, match="without privacy"):
-        pretrain(configure(fresh, mixture__method="uniform", **starting_at(exposed)))
+def test_a_new_backbone_does_not_stay_under_the_statement_of_an_old_one(finished):
+    other = {"private__name": "other", "mixture__method": "uniform", "output": finished.parent / "other"}
+    mixmin.run(configure(finished, **other))
+    start = starting_at(finished.parent / "run/release/model")
+    backbone = pretrain(configure(finished, **other, **start), rerun=True)
+    assert not (backbone.parent / "model").exists()
+    assert not (backbone.parent / "privacy.json").exists() or stated(backbone.parent)["starts_from"]
 
 
 def test_a_run_cannot_replace_its_own_start(fresh, charges):
@@ -150,30 +151,105 @@ def test_a_start_that_goes_away_in_the_middle_of_a_run_is_still_stated(finished,
     monkeypatch.setattr(GaussianMechanism, "add_noise", remove_and_add_noise)
     assert stated(from_start(finished, start, "orphan"))["epsilon"] == 2
     with pytest.raises(mixmin.InputError, match="there is no folder"):
-        starting_lineage(configure(finished, **starting_at(start)))
+        start_of(configure(finished, **starting_at(start)))
 
 
-def test_a_start_is_known_in_the_working_directory_and_on_the_hub(finished, fresh, tmp_path, monkeypatch):
+def test_a_start_is_known_in_the_working_directory_and_on_the_hub(finished, tmp_path, monkeypatch):
     model = finished.parent / "run/release/model"
-    expected = read_lineage(model / "lineage.json")
-    repository, commit = tmp_path / "hub/models--someone--model", "0" * 40
-    shutil.copytree(model, repository / "snapshots" / commit)
-    (repository / "refs").mkdir()
-    (repository / "refs/main").write_text(commit)
-    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "hub"))
-    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    expected, commit = (
+        read_lineage(model / "lineage.json"),
+        Hub(tmp_path, monkeypatch).push("some/model", model),
+    )
     monkeypatch.chdir(finished.parent)
-
-    def lineage_of(name):
-        return starting_lineage(
-            configure(fresh, output=tmp_path / "next").model_copy(update={"model": Model(name=name)})
-        )
-
+    config = configure(finished, output=tmp_path / "next")
     assert len(expected) == 1
-    for name in ("run/release/model", "someone/model", "hf-hub:someone/model@main"):
-        assert lineage_of(name) == expected
-    assert lineage_of("someone/else") == ()
+    for name in ("run/release/model", "some/model", "hf-hub:some/model@main"):
+        start = start_of(config.model_copy(update={"model": Model(name=name)}))
+        assert (start.lineage, start.has_weights) == (expected, True)
+        assert start.commit == (commit if "some" in name else None)
     assert "release" not in public_name("run/release/model")
+
+
+def test_a_hub_model_that_moves_on_gives_the_weights_of_the_lineage_that_was_read(
+    finished, tmp_path, monkeypatch
+):
+    hub, release = Hub(tmp_path, monkeypatch), finished.parent / "run/release"
+    hub.push("some/model", release / "backbone")
+    with open_run(configure(finished, output=tmp_path / "next", **starting_at("some/model"))) as run:
+        assert run.start.lineage == read_lineage(release / "backbone/lineage.json")
+        hub.push("some/model", release / "model")
+        assert run.task.start().head.weight.equal(run.task.load(release / "backbone").head.weight)
+
+
+def test_a_folder_that_changes_between_its_lineage_and_its_weights_is_refused(finished, tmp_path):
+    release = finished.parent / "run/release"
+    start = shutil.copytree(release / "backbone", tmp_path / "start")
+    with open_run(configure(finished, output=tmp_path / "next", **starting_at(start))) as run:
+        assert run.start.lineage
+        shutil.copytree(release / "model", start, dirs_exist_ok=True)
+        with pytest.raises(mixmin.InputError, match="was changed while this job ran"):
+            run.task.start()
+
+
+def test_a_cache_that_does_not_know_of_the_lineage_is_refused(finished, tmp_path, monkeypatch):
+    hub, public = Hub(tmp_path, monkeypatch), tmp_path / "public"
+    public.mkdir()
+    for name in ("config.json", "model.safetensors"):
+        (public / name).write_text("{}")
+    hub.push("some/listed", public)
+    hub.push("some/unlisted", public, listed=False)
+    hub.push("some/partial", finished.parent / "run/release/model", fetched=["model.safetensors"])
+
+    def start(name):
+        return start_of(configure(finished, output=tmp_path / "next", **starting_at(name)))
+
+    assert start("some/listed").lineage == ()
+    with pytest.raises(mixmin.PrivacyRefusal, match=r"does not say whether .* has a lineage\.json"):
+        start("some/unlisted")
+    for name in ("some/partial", "some/unknown"):
+        with pytest.raises(mixmin.InputError, match=f"cannot get {name} from the Hub"):
+            start(name)
+
+
+def edit(file, change):
+    content = json.loads(file.read_text())
+    change(content)
+    file.write_text(json.dumps(content))
+
+
+DAMAGE = {
+    "no key": lambda content: content.pop("lineage"),
+    "empty": lambda content: content["lineage"].clear(),
+    "no delta": lambda content: content["lineage"][0].pop("delta"),
+    **{
+        f"{key} {value}": lambda content, key=key, value=value: content["lineage"][0].update({key: value})
+        for key, values in {
+            "epsilon": (-1, 0, math.nan, math.inf, "1", True, None),
+            "delta": (-1e-5, 1, math.nan),
+            "data_set": (7,),
+        }.items()
+        for value in values
+    },
+}
+
+
+@pytest.mark.parametrize("damage", DAMAGE)
+def test_a_damaged_lineage_is_refused(finished, tmp_path, damage):
+    release = finished.parent / "run/release"
+    for part in ("model", "backbone"):
+        edit(release / part / "lineage.json", DAMAGE[damage])
+        with pytest.raises(mixmin.InputError, match=r"lineage\.json is damaged"):
+            pretrain(configure(finished, output=tmp_path / "next", **starting_at(release / part)))
+    edit(release / "weights.json", DAMAGE[damage])
+    with pytest.raises(mixmin.InputError, match=r"weights\.json is damaged"):
+        read_lineage(release / "weights.json")
+
+
+def test_a_lineage_cannot_state_less_than_the_model_does(finished, tmp_path):
+    model = finished.parent / "run/release/model"
+    edit(model / "lineage.json", lambda content: content["lineage"][0].update(epsilon=0.1))
+    with pytest.raises(mixmin.InputError, match="more private data than it lists"):
+        from_start(finished, model, "next")
 
 
 def test_runs_without_privacy_may_build_on_each_other(fresh):

@@ -11,7 +11,6 @@ from mixmin.privacy.ledger import Ledger
 from mixmin.privacy.selection import choose_best
 from mixmin.privacy.statement import round_up
 from mixmin.runs.account import Account, inherited_by
-from mixmin.runs.lineage import starting_lineage
 from mixmin.runs.run import open_run
 from mixmin.storage import digest_files
 from mixmin.tasks.images.task import ImageTask
@@ -196,7 +195,7 @@ def test_a_run_that_starts_from_the_winner_inherits_the_whole_price(config, swee
         model = {"name": str(config.parent / "run" / "release" / part)}
         start = tiny.configure(config, model=model, output=config.parent / "next")
         with open_run(start) as run:
-            (earlier,) = inherited_by(run, starting_lineage(start))
+            (earlier,) = inherited_by(run, run.start.lineage)
         assert earlier.same_data
         assert earlier.epsilon == released(config, "privacy.json")["epsilon"] > 1.4
 

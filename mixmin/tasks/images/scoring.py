@@ -15,8 +15,7 @@ from mixmin.config.schema import Config
 from mixmin.data.image_records import Images
 from mixmin.data.label_sources import NO_LABEL, LabelSources
 from mixmin.data.labels import NEGATIVE, POSITIVE, Labels
-from mixmin.errors import InputError, PrivacyRefusal
-from mixmin.models.families import explained
+from mixmin.errors import InputError, PrivacyRefusal, explained
 from mixmin.models.names import identity, import_factory, names_code
 from mixmin.models.source_models import BUILT_IN
 from mixmin.progress import log

@@ -23,7 +23,8 @@ from mixmin.data.sources import Sources, Weights
 from mixmin.evaluation.classification import Classification
 from mixmin.mixture.scores import Likelihood
 from mixmin.models.classifier import Classifier
-from mixmin.models.families import load_classifier, save_classifier, start_classifier
+from mixmin.models.families import load_classifier, locate_classifier, save_classifier, start_classifier
+from mixmin.models.stored import StoredModel
 from mixmin.privacy.clipping import check_model
 from mixmin.storage import digest
 from mixmin.tasks.images.card import model_card
@@ -50,6 +51,10 @@ class ImageTask:
         self.measure = Classification(self.classes, self.exclusive, self._apply_to_public)
         self._public_cache, self._private_cache = public_cache, private_cache
         self._proxy_kind = proxy_kind(config)
+
+    @cached_property
+    def stored(self) -> StoredModel | None:
+        return locate_classifier(self.config.model)
 
     @cached_property
     def public(self) -> LabelSources:
@@ -101,7 +106,7 @@ class ImageTask:
 
     def start(self) -> Classifier:
         with seeded(self.config.seed):
-            return start_classifier(self.config.model, self.classes).to(self.ranks.device)
+            return start_classifier(self.config.model, self.stored, self.classes).to(self.ranks.device)
 
     def save(self, model: Classifier, folder: Path) -> None:
         save_classifier(model, folder, self.config.task, self.classes)
@@ -187,6 +192,7 @@ class ImageTask:
         )
 
     def _jobs(self, model: Classifier, weights: Weights) -> ImageJobs:
+        model.code()  # What cannot be released is refused before it is trained.
         return ImageJobs(self.config, self.public, model, weights, self.ranks, self._public_cache)
 
     def _body_is_fixed(self, encoder: Encoder) -> bool:

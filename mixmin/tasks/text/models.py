@@ -10,9 +10,10 @@ from typing import Any
 
 from mixmin.config.schema import Model
 from mixmin.data.tokens import Vocabulary
-from mixmin.errors import InputError, suggest
-from mixmin.models.families import explained
+from mixmin.errors import InputError, explained, suggest
 from mixmin.models.names import DESCRIPTION, import_factory, local_folder, names_code
+from mixmin.models.stored import SAFETENSORS, StoredModel
+from mixmin.models.transformers_loader import library, read_config, read_network, require_settings
 from mixmin.storage import read_json, write_json
 
 TASK = "causal_lm"
@@ -29,13 +30,21 @@ class LanguageModel:
     max_length: int
 
 
+def locate(spec: Model) -> StoredModel | None:
+    """The files that `spec` names, or None for a model that is built from code alone."""
+    if names_code(spec.name) or _is_architecture(spec):
+        return None
+    folder = local_folder(spec.name)
+    return StoredModel.local(folder) if folder else StoredModel.on_hub(spec.name, spec.args.get("revision"))
+
+
 def new_vocab_size(spec: Model) -> int | None:
     """The size of the tokenizer to train, or None where the model brings its own."""
     return spec.vocab_size or (_USUAL_VOCAB_SIZE if _is_architecture(spec) else None)
 
 
-def published_vocabulary(spec: Model) -> Vocabulary:
-    return vocabulary_of(_published_tokenizer(spec))
+def published_vocabulary(spec: Model, stored: StoredModel | None) -> Vocabulary:
+    return vocabulary_of(_published_tokenizer(spec, stored))
 
 
 def vocabulary_of(tokenizer: Any) -> Vocabulary:
@@ -45,20 +54,24 @@ def vocabulary_of(tokenizer: Any) -> Vocabulary:
     return Vocabulary.of(tokenizer.backend_tokenizer.to_str(), last if first is None else first, last)
 
 
-def start_model(spec: Model, vocabulary: Vocabulary) -> LanguageModel:
+def start_model(spec: Model, stored: StoredModel | None, vocabulary: Vocabulary) -> LanguageModel:
     is_new = new_vocab_size(spec) is not None
     with explained(f"model: cannot build {spec.name}"):
-        tokenizer = _wrapped(vocabulary, spec.max_length) if is_new else _published_tokenizer(spec)
+        tokenizer = _wrapped(vocabulary, spec.max_length) if is_new else _published_tokenizer(spec, stored)
         sizes = _sizes(vocabulary) if is_new else {}
         if names_code(spec.name):
             network = _from_factory(spec, sizes)[0]
-        elif _is_architecture(spec):
+        elif stored is None:
             network = new_network(spec.name, spec.args, vocabulary, spec.max_length)
         elif spec.pretrained:
-            network = _from_pretrained(spec.name, **spec.args)
+            with stored.reading(SAFETENSORS) as folder:
+                network = _network_in(folder, stored.settings(spec.args))
         else:
-            settings = _library().AutoConfig.from_pretrained(spec.name, trust_remote_code=False)
-            network = _from_config(settings.model_type, settings.to_diff_dict() | spec.args | sizes)
+            with stored.reading() as folder:
+                shape = read_config(folder, {})
+            network = _from_config(
+                shape.model_type, shape.to_diff_dict() | stored.settings(spec.args) | sizes
+            )
     positions = getattr(network.config, "max_position_embeddings", None) or spec.max_length
     if positions < spec.max_length:
         raise InputError(
@@ -77,14 +90,11 @@ def new_network(architecture: str, args: Mapping[str, Any], vocabulary: Vocabula
             f"model.name: transformers has no causal architecture {architecture!r}; "
             f"{suggest(architecture, list(KNOWN))}"
         )
-    usual = _library().AutoConfig.for_model(architecture)
-    # A config takes any key, so a misspelt size would silently give a model of billions of parameters.
-    if unknown := [key for key in args if not hasattr(usual, key)]:
-        hint = suggest(unknown[0], list(usual.to_dict()))
-        raise InputError(f"args: {architecture} has no setting {unknown[0]!r}; {hint}")
+    usual = library().AutoConfig.for_model(architecture)
+    require_settings(usual, args)
     positions = usual.attribute_map.get("max_position_embeddings", "max_position_embeddings")
     settings = {positions: length, **args, **_sizes(vocabulary)}
-    if width := getattr(_library().AutoConfig.for_model(architecture, **settings), "hidden_size", None):
+    if width := getattr(library().AutoConfig.for_model(architecture, **settings), "hidden_size", None):
         # The usual 0.02 suits a width near 1,000. A narrow model that starts so small is stuck at unigrams.
         settings.setdefault("initializer_range", _INITIAL_NORM / math.sqrt(width))
     return _from_config(architecture, settings)
@@ -99,8 +109,8 @@ def save_model(model: LanguageModel, folder: Path) -> None:
 def load_model(folder: Path) -> LanguageModel:
     description = read_json(folder / DESCRIPTION)
     with explained(f"cannot load the language model in {folder}"):
-        network = _from_pretrained(str(folder))
-        return LanguageModel(network.eval(), _tokenizer_in(str(folder)), description["max_length"])
+        network = _network_in(folder, {})
+        return LanguageModel(network.eval(), _tokenizer_in(folder), description["max_length"])
 
 
 def _is_architecture(spec: Model) -> bool:
@@ -118,14 +128,17 @@ def _sizes(vocabulary: Vocabulary) -> dict[str, Any]:
 
 def _wrapped(vocabulary: Vocabulary, max_length: int) -> Any:
     first, last = map(vocabulary.tokenizer.id_to_token, (vocabulary.first, vocabulary.last))
-    return _library().PreTrainedTokenizerFast(
+    return library().PreTrainedTokenizerFast(
         tokenizer_object=vocabulary.tokenizer, bos_token=first, eos_token=last, model_max_length=max_length
     )
 
 
-def _published_tokenizer(spec: Model) -> Any:
+def _published_tokenizer(spec: Model, stored: StoredModel | None) -> Any:
     with explained(f"model: cannot load the tokenizer of {spec.name}"):
-        return _from_factory(spec, {})[1] if names_code(spec.name) else _tokenizer_in(spec.name)
+        if stored is None:
+            return _from_factory(spec, {})[1]
+        with stored.reading() as folder:
+            return _tokenizer_in(folder)
 
 
 def _from_factory(spec: Model, sizes: Mapping[str, Any]) -> tuple[Any, Any]:
@@ -136,7 +149,7 @@ def _from_factory(spec: Model, sizes: Mapping[str, Any]) -> tuple[Any, Any]:
             "model.name: a factory returns (model, tokenizer), or with model.vocab_size the model alone"
         )
     network, tokenizer = (made, None) if sizes else made
-    if type(network) is not getattr(_library(), type(network).__name__, None):
+    if type(network) is not getattr(library(), type(network).__name__, None):
         raise InputError(
             f"model.name: the factory gives a {type(network).__name__}, which from_pretrained could not load "
             "again; return one of transformers' own causal language models"
@@ -145,24 +158,13 @@ def _from_factory(spec: Model, sizes: Mapping[str, Any]) -> tuple[Any, Any]:
 
 
 def _from_config(architecture: str, settings: Mapping[str, Any]) -> Any:
-    library = _library()
-    config = library.AutoConfig.for_model(**{**settings, "model_type": architecture})
-    return library.AutoModelForCausalLM.from_config(config, trust_remote_code=False, dtype="float32")
+    config = library().AutoConfig.for_model(**{**settings, "model_type": architecture})
+    return library().AutoModelForCausalLM.from_config(config, trust_remote_code=False, dtype="float32")
 
 
-def _from_pretrained(name: str, **args: Any) -> Any:
-    return _library().AutoModelForCausalLM.from_pretrained(
-        name, use_safetensors=True, trust_remote_code=False, dtype="float32", **args
-    )
+def _network_in(folder: Path, args: Mapping[str, object]) -> Any:
+    return read_network(library().AutoModelForCausalLM, folder, read_config(folder, args))
 
 
-def _tokenizer_in(name: str) -> Any:
-    return _library().AutoTokenizer.from_pretrained(name, trust_remote_code=False)
-
-
-def _library() -> Any:
-    import transformers
-
-    transformers.logging.set_verbosity_error()
-    transformers.logging.disable_progress_bar()
-    return transformers
+def _tokenizer_in(folder: Path) -> Any:
+    return library().AutoTokenizer.from_pretrained(folder, trust_remote_code=False)

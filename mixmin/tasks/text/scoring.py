@@ -11,8 +11,7 @@ from safetensors.numpy import load_file, save_file
 
 from mixmin.config.schema import Config
 from mixmin.data.tokens import Vocabulary
-from mixmin.errors import InputError, PrivacyRefusal
-from mixmin.models.families import explained
+from mixmin.errors import InputError, PrivacyRefusal, explained
 from mixmin.models.names import identity, import_factory, names_code
 from mixmin.progress import log
 from mixmin.storage import cached, digest

@@ -14,8 +14,7 @@ from mixmin.config.schema import Config
 from mixmin.data.disk_array import Rows
 from mixmin.data.sources import MAX_SOURCES, SINGLE_OUTPUT, Sources, Weights
 from mixmin.data.tokens import TokenStore, Vocabulary, read_public_tokens
-from mixmin.errors import InputError
-from mixmin.models.families import explained
+from mixmin.errors import InputError, explained
 from mixmin.progress import log
 from mixmin.storage import cached, digest, read_json, write_json
 from mixmin.tasks.text.clusters import cluster

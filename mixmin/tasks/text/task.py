@@ -22,6 +22,7 @@ from mixmin.data.tokens import RecordWindows, Texts, Vocabulary, read_texts
 from mixmin.errors import InputError
 from mixmin.evaluation.language import LanguageModelling
 from mixmin.mixture.scores import Likelihood
+from mixmin.models.stored import StoredModel
 from mixmin.tasks.text import models
 from mixmin.tasks.text.jobs import WINDOWS_PER_UNIT, TextJobs
 from mixmin.tasks.text.models import LanguageModel
@@ -54,10 +55,14 @@ class TextTask:
         self._held_out: dict[str, frozenset[str]] = {}
 
     @cached_property
+    def stored(self) -> StoredModel | None:
+        return models.locate(self.config.model)
+
+    @cached_property
     def vocabulary(self) -> Vocabulary:
         if size := models.new_vocab_size(self.config.model):
             return train_vocabulary(self.config.public, size, self._public_cache)
-        return models.published_vocabulary(self.config.model)
+        return models.published_vocabulary(self.config.model, self.stored)
 
     @cached_property
     def public(self) -> TextSources:
@@ -106,7 +111,7 @@ class TextTask:
 
     def start(self) -> LanguageModel:
         with seeded(self.config.seed):
-            model = models.start_model(self.config.model, self.vocabulary)
+            model = models.start_model(self.config.model, self.stored, self.vocabulary)
         _require_causal(model)
         model.network.to(self.ranks.device)
         return model
