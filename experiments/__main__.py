@@ -7,7 +7,6 @@ from mixmin.commands.terminal import choose
 from mixmin.errors import InputError
 
 STUDIES = {
-    "scale": "time and peak memory of a whole run, on ten times the images and the emails",
     "audits": "the published audit, how sharp ours is, and which planted bugs it catches",
     "advice": "the advice of mixmin check, against the learner and the composition study",
     "architectures": "seven bodies under a private head, on chest X-rays",
@@ -20,17 +19,21 @@ STUDIES = {
     "rare": "rare targets that are not among the sources, on Fashion-MNIST",
     "recipe": "from the published recipe to our defaults, one departure at a time",
     "starts": "where to start DP finetuning, and how much of the model to train",
-    "tables": "fill the docs' tables from the results files",
     "learner": "how close the private weights come to the optimum, on Fashion-MNIST, X-rays and mail",
+}
+BENCHMARKS = {
+    "scale": "time and peak memory of a whole run, on ten times the images and the emails",
     "speed": "the time and memory of a private step, beside a plain one and Opacus's",
 }
+COMMANDS = STUDIES | BENCHMARKS | {"tables": "fill the docs' tables from the results files"}
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m experiments", epilog="docs/results.md says how they run")
-    _, name, arguments = choose(parser, "name", STUDIES, None)
+    _, name, arguments = choose(parser, "name", COMMANDS, None)
+    package = "studies." if name in STUDIES else "benchmarks." if name in BENCHMARKS else ""
     try:
-        importlib.import_module(f"experiments.{name}").main(arguments)
+        importlib.import_module(f"experiments.{package}{name}").main(arguments)
     except InputError as error:
         parser.exit(2, f"error: {error}\n")
 

@@ -6,9 +6,9 @@ from collections.abc import Callable, Mapping
 from functools import partial
 from statistics import geometric_mean
 
-from experiments.baseline_tables import means_of_runs
-from experiments.markdown import interval, plain, signed, table
-from experiments.study_tables import STARTS, MissingRow, Results, find
+from experiments.harness.baseline_tables import means_of_runs
+from experiments.harness.markdown import interval, plain, signed, table
+from experiments.harness.study_tables import STARTS, MissingRow, Results, find
 
 NOT_RUN = "not run"
 

@@ -6,16 +6,17 @@ import argparse
 import json
 import re
 from collections.abc import Iterator, Mapping
-from pathlib import Path
 
-from experiments import baseline_tables, enron, scale, study_tables
+from experiments.benchmarks import scale
 from experiments.claims import NOT_RUN, claims
-from experiments.markdown import table
-from experiments.report import TABLES
-from experiments.results import RESULTS
-from experiments.study_tables import Results
+from experiments.harness import baseline_tables, study_tables
+from experiments.harness.markdown import table
+from experiments.harness.report import TABLES
+from experiments.harness.results import RESULTS, ROOT
+from experiments.harness.study_tables import Results
+from experiments.studies import enron
 
-PAGES = [Path(__file__).parent.parent / "docs" / name for name in ("results.md", "text.md", "runs.md")]
+PAGES = [ROOT / "docs" / name for name in ("results.md", "text.md", "runs.md")]
 _BLOCK = re.compile(r"<!-- (\w+) -->\n.*?<!-- end -->", re.DOTALL)
 _BESIDE_EACH_OTHER = ("uniform", "learned", "namesake", "namesake_learned", "not_private")
 _BESIDE_EACH_OTHER_ALONE = ("search", "published", *_BESIDE_EACH_OTHER)

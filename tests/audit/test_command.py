@@ -5,7 +5,7 @@ import pytest
 
 import mixmin
 from audit.cli import main
-from experiments.planted_bugs import planted
+from experiments.harness.planted_bugs import planted
 from mixmin.privacy.ledger import Ledger
 from mixmin.storage import digest_files
 from tests import tiny

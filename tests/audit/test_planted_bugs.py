@@ -4,7 +4,7 @@ import pytest
 
 from audit.options import Options
 from audit.session import run_audit
-from experiments.planted_bugs import BUGS, planted
+from experiments.harness.planted_bugs import BUGS, planted
 
 SIZES = {
     "weights": Options(runs=100, each_step=True, background=8),

@@ -7,7 +7,7 @@ from opacus import GradSampleModule
 from opacus.optimizers import DPOptimizer
 from torch import nn
 
-from experiments.speed_steps import fit_for_opacus
+from experiments.benchmarks.speed_steps import fit_for_opacus
 from mixmin.privacy.clipping import Clipper, check_model, clipped_gradient_sum
 from tests.clipping import reference
 from tests.clipping.families import FAMILIES, UNITS, build

@@ -2,8 +2,8 @@
 
 import json
 
-from experiments import speed, speed_tables
-from experiments.results import RESULTS
+from experiments.benchmarks import speed, speed_tables
+from experiments.harness.results import RESULTS
 
 
 def test_the_quick_size_measures_every_method(tmp_path, capsys):

@@ -28,7 +28,7 @@ def quick(data, work):
         folders = {"rare": ["--fashion"], "composition": ["--xrays", "--fashion"]}.get(name, ["--xrays"])
         options = ["--quick", "--work", work, "--out", work / "results", *more]
         options += [part for option in folders for part in (option, data)]
-        importlib.import_module(f"experiments.{name}").main(list(map(str, options)))
+        importlib.import_module(f"experiments.studies.{name}").main(list(map(str, options)))
         assert "| --- |" in (work / "results" / f"{name}.md").read_text()
         assert (work / "results" / f"{name}.png").read_bytes().startswith(b"\x89PNG")
         return json.loads((work / "results" / f"{name}.json").read_text())

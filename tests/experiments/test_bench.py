@@ -5,12 +5,12 @@ import pytest
 from scipy import linalg, stats
 
 import mixmin
-from experiments.bench import Bench, judge, model_of, seeded, varied
-from experiments.bench_tasks import FrozenTask, ReadOnceTask
-from experiments.gradient_subspace import subspace_distance
-from experiments.mixtures import Mixtures
-from experiments.paired import difference
-from experiments.xrays import TINY_MODEL, random_start
+from experiments.harness.bench import Bench, judge, model_of, seeded, varied
+from experiments.harness.bench_tasks import FrozenTask, ReadOnceTask
+from experiments.harness.datasets.xrays import TINY_MODEL, random_start
+from experiments.harness.mixtures.gradient_subspace import subspace_distance
+from experiments.harness.mixtures.methods import Mixtures
+from experiments.harness.paired import difference
 from mixmin.privacy.accounting import gaussian_epsilon
 from mixmin.runs.account import Account
 from mixmin.runs.run import open_run

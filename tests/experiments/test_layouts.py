@@ -5,8 +5,8 @@ import json
 import pytest
 import yaml
 
-from experiments import baselines
-from experiments.xrays import CONFIGS
+from experiments.harness.results import CONFIGS
+from experiments.studies import baselines
 from tests.experiments import miniatures
 
 SHORT = {"pretrain": {"steps": 2, "batch_size": 4}, "finetune": {"steps": 1, "sample_rate": 1}}

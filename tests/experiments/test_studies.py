@@ -1,8 +1,8 @@
 import pytest
 
 import mixmin
-from experiments import baselines
-from experiments.mixtures import METHODS
+from experiments.harness.mixtures.methods import METHODS
+from experiments.studies import baselines
 from mixmin.errors import InputError
 
 

@@ -1,7 +1,7 @@
 import pytest
 
 from experiments.claims import NOT_RUN
-from experiments.markdown import interval
+from experiments.harness.markdown import interval
 from experiments.tables import PAGES, filled, read_studies
 
 

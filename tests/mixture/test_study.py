@@ -5,8 +5,8 @@ from pathlib import Path
 
 import pytest
 
-from experiments import learner
-from experiments.fashion import DEBIAN_FOLDER, choose_sources, read_fashion
+from experiments.harness.datasets.fashion import DEBIAN_FOLDER, choose_sources, read_fashion
+from experiments.studies import learner
 from mixmin.errors import InputError
 
 DATA = Path(__file__).parents[3] / "shared" / "data"

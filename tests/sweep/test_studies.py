@@ -4,7 +4,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from experiments import advice, input_shift
+from experiments.studies import advice, input_shift
 from tests.experiments import miniatures
 
 

@@ -7,8 +7,8 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from experiments import enron
-from experiments.xrays import CONFIGS
+from experiments.harness.results import CONFIGS
+from experiments.studies import enron
 from mixmin import load_config
 from tests.text.tiny import TOPICS, mail, sentence
 

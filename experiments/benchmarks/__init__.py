@@ -1,0 +1,1 @@
+"""Time and memory, on made-up records."""

@@ -1,0 +1,1 @@
+"""What the studies and benchmarks share: runs, data sets, statistics and reports."""

@@ -1,0 +1,153 @@
+"""Many seeded runs through mixmin's own stages. What each run gave is kept, so that a study resumes."""
+
+from __future__ import annotations
+
+import argparse
+import json
+import time
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from copy import deepcopy
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+import mixmin
+from experiments.harness.bench_tasks import Shared, quick_task
+from mixmin.config.schema import Config
+from mixmin.evaluation import auroc, macro_auroc
+from mixmin.learn_weights import learn_weights
+from mixmin.pretrain import pretrain
+from mixmin.runs.account import Account
+from mixmin.runs.backbone import pretraining_inputs
+from mixmin.runs.folder import BACKBONE, MODEL, STATEMENT, WEIGHTS, public_cache
+from mixmin.runs.run import Run, open_run
+from mixmin.runs.weights import Table, release_weights, uncapped_table
+from mixmin.storage import cached, digest, read_json, remove, write_json
+from mixmin.tasks.images.task import ImageTask
+from mixmin.training.ranks import Ranks
+
+Figures = dict[str, Any]
+Changes = Mapping[str, Any]
+"""Dotted config keys and their values."""
+
+
+def add_bench_options(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--work", type=Path, default=Path("runs", "studies"), help="the folder for caches and finished runs"
+    )
+    parser.add_argument("--seeds", type=_count, help="how many seeds, in place of the reported number")
+
+
+def varied(config: Config, *changes: Changes) -> Config:
+    settings = config.model_dump(exclude_unset=True)
+    for dotted, value in (item for change in changes for item in change.items()):
+        *sections, last = dotted.split(".")
+        section = settings
+        for name in sections:
+            section = section.setdefault(name, {})
+        section[last] = deepcopy(value)
+    return Config.model_validate(settings)
+
+
+def seeded(seed: int) -> Changes:
+    """Runs with one seed share their split, and so their test units, which pairs them."""
+    return {"seed": seed, "privacy.insecure_seed": seed}
+
+
+def fixed_at(weights: Table) -> Changes:
+    return {"mixture.method": "fixed", "mixture.prior": weights}
+
+
+def model_of(run: Run, stage: str = MODEL) -> Any:
+    return run.task.load(run.folder.release / stage)
+
+
+def judge(run: Run) -> Figures:
+    """`score` is the finished model's macro AUROC on the test units or, for text, its perplexity."""
+    records = Account(run).test_records()
+    outputs = run.task.apply(model_of(run), records)
+    if not isinstance(run.task, ImageTask):
+        return {"score": float(np.exp(outputs[:, 0].sum() / outputs[:, 1].sum()))}
+    by_class = [None if np.isnan(value) else value for value in auroc(records.labels, outputs).tolist()]
+    score = macro_auroc(records.labels, outputs)
+    return {
+        "score": None if np.isnan(score) else score,
+        "by_class": dict(zip(run.config.private.classes, by_class, strict=True)),
+    }
+
+
+class Bench:
+    """Its runs fix their noise, so nothing in its folder has a guarantee, and each run has its own ledger."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder.absolute()
+        self.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        self._shared: Shared | None = None
+
+    def run(self, config: Config, measure: Callable[[Run], Figures] = judge) -> Figures:
+        """All stages, and what `measure` makes of the result."""
+
+        def train_and_measure(run: Run) -> Figures:
+            started = time.process_time()
+            if run.config.mixture.method != "learned":
+                self.pretrain(run)
+            mixmin.run(run.config)
+            seconds = round(time.process_time() - started, 2)
+            spent = read_json(run.folder.release / STATEMENT)["mechanisms"]
+            return measure(run) | {"seconds": seconds, "mechanisms": spent, "weights": uncapped_table(run)}
+
+        return self.once(config, f"run {measure.__name__}", train_and_measure)
+
+    def weights(self, config: Config) -> Table:
+        """The first stage alone."""
+        return self.once(config, "weights", lambda run: dict(learn_weights(run.config)))
+
+    def pretrain(self, run: Run) -> Path:
+        """The second stage, for a mixture that is not learned. Other runs reuse the returned backbone."""
+
+        def train(shelf: Path) -> None:
+            pretrain(run.config).rename(shelf / BACKBONE)
+
+        name = digest(type(run.task).__name__, mixmin.__version__, pretraining_inputs(run))
+        shelf = cached(self.folder / "backbones" / name, train)
+        run.folder.publish(BACKBONE, shelf / BACKBONE)
+        if not (run.folder.release / WEIGHTS).exists():
+            release_weights(run)
+        return shelf / BACKBONE
+
+    def once(self, config: Config, purpose: str, compute: Callable[[Run], Figures]) -> Figures:
+        """What `compute` gives for this config and this data. A run that was cut off goes on where it was."""
+        with self.open(config) as run:
+            data = run.task.public_digest, run.private_data.records.digest()
+            name = digest(purpose, run.config.output.name, mixmin.__version__, data)
+            file = self.folder / "finished" / f"{name}.json"
+            if not file.exists():
+                write_json(file, {"format": 1, "figures": compute(run)})
+        figures: Figures = read_json(file)["figures"]
+        return figures
+
+    @contextmanager
+    def open(self, config: Config) -> Iterator[Run]:
+        """A run in a folder of its own, which is removed unless the block fails."""
+        assert config.privacy.insecure_seed is not None
+        settings = config.model_dump(exclude={"output": True, "compute": True, "privacy": {"ledger"}})
+        folder = self.folder / "running" / digest(json.dumps(settings, default=str))
+        config = varied(config, {"output": folder, "privacy.ledger": folder / "ledger.sqlite"})
+        if self._shared is None:
+            self._shared = Shared(Ranks.join(config.compute), public_cache(config), self.folder / "cache")
+        with open_run(config) as run:
+            if not (link := run.folder.private / "cache").is_symlink():
+                self._shared.private_cache.mkdir(exist_ok=True)
+                link.symlink_to(self._shared.private_cache)
+            if isinstance(run.task, ImageTask):
+                run.task = quick_task(config, self._shared)
+            yield run
+        remove(folder)
+
+
+def _count(text: str) -> int:
+    if int(text) < 1:
+        raise argparse.ArgumentTypeError("must be at least 1")
+    return int(text)

@@ -1,0 +1,1 @@
+"""The real data sets of the studies, as configs or arrays."""

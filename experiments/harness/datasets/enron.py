@@ -1,0 +1,88 @@
+"""The configs of the Enron study: configs/enron.yaml with a smaller model, on three choices of senders."""
+
+from __future__ import annotations
+
+import argparse
+import hashlib
+from collections import Counter
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from experiments.harness.bench import Bench, Changes, varied
+from experiments.harness.results import CONFIGS
+from mixmin import load_config
+from mixmin.config.schema import Config
+from mixmin.errors import InputError
+
+_TEST_BELOW, _VALIDATION_BELOW = 0.1, 0.25
+_NUM_BUSIEST = 150
+
+_SMALL: Changes = {
+    "model.args.hidden_size": 48,
+    "model.args.intermediate_size": 96,
+    "model.args.num_hidden_layers": 1,
+    "pretrain.steps": 500,
+    "finetune.steps": 20,
+    "finetune.sample_rate": 0.05,
+    "finetune.max_records_per_unit": 1,
+}
+_FOR_FEW_USERS: Changes = {
+    "private.num_units": _NUM_BUSIEST,
+    "mixture.clusters": 48,
+    "split.weights": 0.6,
+    "finetune.steps": 8,
+    "finetune.sample_rate": 1,
+    "finetune.max_records_per_unit": 2,
+}
+_QUICK: Changes = {
+    "model.args.hidden_size": 8,
+    "model.vocab_size": 300,
+    "model.max_length": 16,
+    "mixture.clusters": 4,
+    "pretrain.steps": 2,
+    "finetune.steps": 1,
+    "finetune.sample_rate": 1,
+}
+_QUICK_EMAILS, _QUICK_TOKENS = 100, 2000
+
+
+def add_text_option(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--text", type=Path, help="the folder with enron.parquet and public/ (default: as in the config)"
+    )
+
+
+def enron_configs(options: argparse.Namespace, bench: Bench) -> dict[str, Config]:
+    """`all` and `busiest` are judged on the test senders, and `tuning` never reads those."""
+    config = load_config(CONFIGS / "enron.yaml")
+    folder = (options.text or Path(config.private.path).parent).absolute()
+    if not (folder / "enron.parquet").is_file():
+        raise InputError(f"--text: {folder} has no enron.parquet; docs/text.md says what it holds")
+    public = {
+        name: {"path": str(folder / "public" / Path(spec.path).name)}
+        | ({"max_tokens": _QUICK_TOKENS} if options.quick else {})
+        for name, spec in config.public.items()
+    }
+    mail = pq.read_table(folder / "enron.parquet")
+    mail = mail[:: len(mail) // _QUICK_EMAILS] if options.quick else mail
+    senders = mail["user_id"].to_pylist()
+    places = np.array([int.from_bytes(hashlib.sha256(one.encode()).digest()[:4]) / 2**32 for one in senders])
+    test = places < _TEST_BELOW
+    busiest = dict(Counter(np.array(senders)[~test].tolist()).most_common(_NUM_BUSIEST))
+
+    choices = {
+        "all": (np.ones_like(test), test, {"private.num_units": 6600}),
+        "busiest": (test | [sender in busiest for sender in senders], test, _FOR_FEW_USERS),
+        "tuning": (~test, places < _VALIDATION_BELOW, {"private.num_units": 5500}),
+    }
+    configs = {}
+    for name, (kept, held_out, changes) in choices.items():
+        file = bench.folder / f"enron-{name}{'-quick' if options.quick else ''}.parquet"
+        parts = pa.array(np.where(held_out, "test", "train"))
+        pq.write_table(mail.append_column("part", parts).filter(kept), file)
+        data = {"private.path": str(file), "private.test": {"where": {"part": "test"}}, "public": public}
+        configs[name] = varied(config, data, _SMALL, changes, _QUICK if options.quick else {})
+    return configs

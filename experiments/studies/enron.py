@@ -1,0 +1,148 @@
+"""Which mixture gives the lowest perplexity on Enron's mail, after finetuning with ε = 1 for each sender.
+
+Senders are placed by a public hash, so that the same ones are held out for every seed: a tenth to report on,
+and others on which all settings were chosen. Each finished run is kept, so the study resumes.
+"""
+
+from __future__ import annotations
+
+import argparse
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from experiments.harness import markdown
+from experiments.harness.bench import (
+    Bench,
+    Changes,
+    Figures,
+    add_bench_options,
+    fixed_at,
+    model_of,
+    seeded,
+    varied,
+)
+from experiments.harness.datasets.enron import add_text_option, enron_configs
+from experiments.harness.mixtures.methods import Mixtures
+from experiments.harness.paired import rounded
+from experiments.harness.results import study_parser, write_results
+from mixmin.config.schema import Config
+from mixmin.evaluation.bootstrap import bootstrap
+from mixmin.runs.account import Account
+from mixmin.runs.run import Run
+
+_NUM_CANDIDATES = 4
+_WHOLE_SETS: Changes = {"mixture.clusters": None}
+
+
+@dataclass(frozen=True)
+class Arm:
+    method: str
+    """One of `Mixtures`'."""
+    changes: Changes = field(default_factory=dict)
+    senders: str = "all"
+    seeds: int = 3
+
+
+# The first arm of each choice of senders is its baseline.
+ARMS = {
+    "uniform over the ten sets": Arm("uniform", _WHOLE_SETS),
+    "learned over clusters": Arm("learned_sequential"),
+    "in proportion to size": Arm("natural", _WHOLE_SETS),
+    "uniform over the clusters": Arm("uniform"),
+    "150 busiest: uniform over the ten sets": Arm("uniform", _WHOLE_SETS, "busiest"),
+    "150 busiest: learned over clusters": Arm("learned_sequential", {}, "busiest"),
+    "no pretraining": Arm("none", _WHOLE_SETS, seeds=1),
+    "clusters learned without privacy": Arm("not_private", seeds=1),
+    "learned over the ten sets": Arm("learned_sequential", _WHOLE_SETS, seeds=1),
+    "random search over the ten sets": Arm("search", {**_WHOLE_SETS, "split.weights": 0.04}, seeds=1),
+}
+_STEP_SIZES = (0.004, None, 0.016)
+"""None is the default, which follows from the noise."""
+
+
+def main(argv: list[str]) -> None:
+    options = _parser().parse_args(argv)
+    bench = Bench(options.work)
+    configs = enron_configs(options, bench)
+    mixtures = Mixtures(bench, num_candidates=2 if options.quick else _NUM_CANDIDATES)
+
+    def runs_of(arm: Arm) -> Iterator[Figures]:
+        for seed in range(options.seeds or (1 if options.quick else arm.seeds)):
+            config = varied(configs[arm.senders], arm.changes, seeded(seed))
+            yield bench.run(mixtures.configured(config, arm.method), by_user)
+
+    rows: list[Figures] = []
+    baselines: dict[str, list[Figures]] = {}
+    for name, arm in ARMS.items():
+        runs = list(runs_of(arm))
+        rows.append({"arm": name} | _summary(runs, baselines.setdefault(arm.senders, runs)[: len(runs)]))
+        write_results("enron", options, {"rows": rows})
+        print(name, rows[-1]["by_seed"], flush=True)
+    step_sizes = list(_step_sizes(bench, configs["tuning"]))
+    path = write_results("enron", options, {"rows": rows, "step_sizes_on_validation": step_sizes})
+    print(table(rows), step_size_table(step_sizes), path, sep="\n\n")
+
+
+def by_user(run: Run) -> Figures:
+    """Each held-out user's summed loss and tokens. They stay in the work folder."""
+    records = Account(run).test_records()
+    outputs, owners = run.task.apply(model_of(run), records), records.units()[1]
+    nats, tokens = (np.bincount(owners, column) for column in outputs.T)
+    return {"perplexity": float(np.exp(nats.sum() / tokens.sum())), "users": [nats.tolist(), tokens.tolist()]}
+
+
+def table(rows: list[dict[str, Any]]) -> str:
+    def line(row: dict[str, Any]) -> list[str]:
+        change = {part: 100 * value for part, value in row["change"].items()}
+        by_seed = ", ".join(markdown.plain(value, 1) for value in row["by_seed"])
+        against = markdown.interval(change, 1) if change["value"] else markdown.MISSING
+        return [row["arm"], markdown.plain(row["perplexity"], 1), by_seed, against]
+
+    return markdown.table(["Mixture", "Perplexity", "By seed", "Against uniform, %"], map(line, rows))
+
+
+def step_size_table(rows: list[dict[str, Any]]) -> str:
+    found = {(row["mixture"], row["learning_rate"]): row["perplexity"] for row in rows}
+    mixtures, rates = (dict.fromkeys(part) for part in zip(*found, strict=True))
+    return markdown.table(
+        ["Mixture", *(f"{rate:g}" if rate else "default" for rate in rates)],
+        ([mixture, *(markdown.plain(found[mixture, rate], 1) for rate in rates)] for mixture in mixtures),
+    )
+
+
+def _summary(runs: list[Figures], baseline: list[Figures]) -> Figures:
+    """Geometric means over the seeds. The interval resamples users, the same ones on both sides."""
+    (nats, tokens), (baseline_nats, _) = (
+        np.mean([run["users"] for run in own], axis=0) for own in (runs, baseline)
+    )
+
+    def statistic(counts: Any) -> dict[str, Any]:
+        return {"change": np.expm1((nats - baseline_nats) @ counts / (tokens @ counts))}
+
+    change = bootstrap(statistic, len(tokens), 2000)["change"].as_json()
+    return {
+        "perplexity": round(float(np.exp(nats.sum() / tokens.sum())), 2),
+        "by_seed": [round(run["perplexity"], 2) for run in runs],
+        "change": {part: rounded(change[part]) for part in ("value", "low", "high")},
+        "mechanisms": runs[0]["mechanisms"],
+    }
+
+
+def _step_sizes(bench: Bench, config: Config) -> Iterator[Figures]:
+    """Both sides get one grid, on the validation users. The weights are held fixed, to pretrain once."""
+    config = varied(config, seeded(0))
+    uniform = {**_WHOLE_SETS, "mixture.method": "uniform"}
+    for mixture, changes in (("uniform", uniform), ("learned", fixed_at(bench.weights(config)))):
+        for rate in _STEP_SIZES:
+            found = bench.run(varied(config, changes, {"finetune.learning_rate": rate}), by_user)
+            yield {"mixture": mixture, "learning_rate": rate, "perplexity": round(found["perplexity"], 2)}
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = study_parser("enron", __doc__)
+    add_bench_options(parser)
+    add_text_option(parser)
+    return parser
