@@ -6,9 +6,10 @@ from collections.abc import Callable, Mapping
 from functools import partial
 from statistics import geometric_mean
 
-from experiments.harness.baseline_tables import means_of_runs
 from experiments.harness.markdown import interval, plain, signed, table
-from experiments.harness.study_tables import STARTS, MissingRow, Results, find
+from experiments.harness.results import MissingRow, Results, find
+from experiments.studies.baselines_tables import means_of_runs
+from experiments.studies.starts_tables import STARTS
 
 NOT_RUN = "not run"
 

@@ -107,15 +107,15 @@ class Bench:
     def pretrain(self, run: Run) -> Path:
         """The second stage, for a mixture that is not learned. Other runs reuse the returned backbone."""
 
-        def train(shelf: Path) -> None:
-            pretrain(run.config).rename(shelf / BACKBONE)
+        def train(folder: Path) -> None:
+            pretrain(run.config).rename(folder / BACKBONE)
 
         name = digest(type(run.task).__name__, mixmin.__version__, pretraining_inputs(run))
-        shelf = cached(self.folder / "backbones" / name, train)
-        run.folder.publish(BACKBONE, shelf / BACKBONE)
+        folder = cached(self.folder / "backbones" / name, train)
+        run.folder.publish(BACKBONE, folder / BACKBONE)
         if not (run.folder.release / WEIGHTS).exists():
             release_weights(run)
-        return shelf / BACKBONE
+        return folder / BACKBONE
 
     def once(self, config: Config, purpose: str, compute: Callable[[Run], Figures]) -> Figures:
         """What `compute` gives for this config and this data. A run that was cut off goes on where it was."""

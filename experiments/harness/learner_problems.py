@@ -36,14 +36,21 @@ _SMOOTHING_WORDS = 2000
 class Problem:
     """[records, outputs, k] log-likelihoods, an integer unit for each record, and [outputs, k] weights."""
 
-    cells: Array
+    log_likelihoods: Array
     units: NDArray[np.intp]
     prior: Array
     likelihood: Likelihood = "label"
 
     @classmethod
-    def from_uniform(cls, cells: Array, units: NDArray[np.intp], likelihood: Likelihood = "label") -> Problem:
-        return cls(cells, units, np.full(cells.shape[1:], 1 / cells.shape[2]), likelihood)
+    def from_uniform(
+        cls, log_likelihoods: Array, units: NDArray[np.intp], likelihood: Likelihood = "label"
+    ) -> Problem:
+        return cls(
+            log_likelihoods,
+            units,
+            np.full(log_likelihoods.shape[1:], 1 / log_likelihoods.shape[2]),
+            likelihood,
+        )
 
     @property
     def num_units(self) -> int:
@@ -51,7 +58,7 @@ class Problem:
 
     def of_units(self, chosen: NDArray[np.intp]) -> Problem:
         rows = np.isin(self.units, chosen)
-        return Problem(self.cells[rows], self.units[rows], self.prior, self.likelihood)
+        return Problem(self.log_likelihoods[rows], self.units[rows], self.prior, self.likelihood)
 
     def draw(self, num_units: int, seed: int) -> Problem:
         return self.of_units(np.random.default_rng(seed).permutation(np.unique(self.units))[:num_units])
@@ -60,9 +67,9 @@ class Problem:
         return self.of_units(np.argsort(-np.bincount(self.units), kind="stable")[:num_units])
 
 
-def label_log_likelihoods(chances: Array, labels: NDArray[np.bool_]) -> Array:
-    """[records, outputs, k], from [records, k] chances of a positive and [records, outputs] labels."""
-    return np.log(np.where(labels[..., None], chances[:, None], 1 - chances[:, None]))
+def label_log_likelihoods(probabilities: Array, labels: NDArray[np.bool_]) -> Array:
+    """[records, outputs, k], from [records, k] probabilities of a positive and [records, outputs] labels."""
+    return np.log(np.where(labels[..., None], probabilities[:, None], 1 - probabilities[:, None]))
 
 
 class FashionProbes:
@@ -89,8 +96,10 @@ class FashionProbes:
         labels = np.isin(self.classes, target)
         most_positives = np.inf if prevalence is None else (~labels).sum() * prevalence / (1 - prevalence)
         kept = ~labels | (np.cumsum(labels) <= most_positives)
-        chances = expit(np.clip(sharpness * self.logits[kept, :num_sources], -30, 30))
-        return Problem.from_uniform(label_log_likelihoods(chances, labels[kept, None]), np.arange(kept.sum()))
+        probabilities = expit(np.clip(sharpness * self.logits[kept, :num_sources], -30, 30))
+        return Problem.from_uniform(
+            label_log_likelihoods(probabilities, labels[kept, None]), np.arange(kept.sum())
+        )
 
 
 def xray_problems(folder: Path, max_images: int | None = None) -> dict[str, Problem]:
@@ -100,18 +109,18 @@ def xray_problems(folder: Path, max_images: int | None = None) -> dict[str, Prob
     """
     pixels, names, patients = _read_xrays(folder / "nih_private.parquet", max_images)
     findings = sorted(set().union(*names) - {"No Finding"})
-    sources, chances = [], []
+    sources, probabilities = [], []
     for file in ("nih_public.parquet", "kermany.parquet"):
         public_pixels, public_names, groups = _read_xrays(folder / file, max_images)
         labels = sorted(set().union(*public_names))
         proxy = CalibratedProxy(LinearProbe, NUM_FOLDS)
         proxy.fit(public_pixels, _indicators(public_names, labels).astype(np.int8), groups)
         sources += labels
-        chances.append(proxy.probabilities(pixels))
-    cells = label_log_likelihoods(np.hstack(chances), _indicators(names, findings))
-    uniform = Problem.from_uniform(cells, patients)
+        probabilities.append(proxy.probabilities(pixels))
+    log_likelihoods = label_log_likelihoods(np.hstack(probabilities), _indicators(names, findings))
+    uniform = Problem.from_uniform(log_likelihoods, patients)
     by_name = 0.9 * np.equal.outer(findings, sources) + 0.1 * uniform.prior
-    return {"uniform": uniform, "by_name": Problem(cells, patients, by_name)}
+    return {"uniform": uniform, "by_name": Problem(log_likelihoods, patients, by_name)}
 
 
 def _read_xrays(path: Path, max_images: int | None) -> tuple[Array, list[set[str]], NDArray[np.intp]]:
@@ -150,8 +159,8 @@ class MailCorpus:
             [self._public[clusters == cluster].sum(axis=0).A for cluster in range(num_sources)]
         )
         counts += _SMOOTHING_WORDS * counts.sum(axis=0) / counts.sum()
-        cells = self._mail @ np.log(counts / counts.sum(axis=1, keepdims=True), dtype=np.float64).T
-        return Problem.from_uniform(cells[:, None], self._senders, "sequence")
+        log_likelihoods = self._mail @ np.log(counts / counts.sum(axis=1, keepdims=True), dtype=np.float64).T
+        return Problem.from_uniform(log_likelihoods[:, None], self._senders, "sequence")
 
 
 def _chunks(path: Path) -> Iterator[str]:

@@ -28,7 +28,7 @@ def adaptive(count_factor: float | None = 1) -> Learner:
 
     def learn(problem: Problem, seed: int) -> Array:
         return learn_mixture(
-            problem.cells,
+            problem.log_likelihoods,
             epsilon=EPSILON,
             delta=DELTA,
             units=problem.units,
@@ -52,7 +52,7 @@ def published(problem: Problem, seed: int) -> Array:
         rule="published",
     )
     return descend(
-        problem.cells,
+        problem.log_likelihoods,
         problem.units,
         mechanism=mechanism,
         key=SecretKey.insecure(seed),
@@ -66,13 +66,13 @@ def published(problem: Problem, seed: int) -> Array:
 BOTH_RULES: Mapping[str, Learner] = {"adaptive": adaptive(), "published": published}
 
 
-class Yardstick:
+class ExcessLoss:
     """Judges weights on a problem's units, between the exact optimum and the prior."""
 
     def __init__(self, problem: Problem) -> None:
         self._problem = problem
-        self._optimum = exact_optimum(problem.cells, problem.units)
-        self._least_loss = mixture_loss(self._optimum, problem.cells, problem.units)
+        self._optimum = exact_optimum(problem.log_likelihoods, problem.units)
+        self._least_loss = mixture_loss(self._optimum, problem.log_likelihoods, problem.units)
         self._prior_excess = self._excess(problem.prior)
 
     def measure(self, weights: Array) -> dict[str, float]:
@@ -84,7 +84,7 @@ class Yardstick:
         }
 
     def _excess(self, weights: Array) -> float:
-        return mixture_loss(weights, self._problem.cells, self._problem.units) - self._least_loss
+        return mixture_loss(weights, self._problem.log_likelihoods, self._problem.units) - self._least_loss
 
 
 def compare(
@@ -98,10 +98,10 @@ def compare(
     runs: dict[str, list[dict[str, float]]] = {name: [] for name in ("prior", *learners)}
     for index, population in enumerate(populations):
         problem = population.draw(num_units, seed=index)
-        yardstick = Yardstick(problem if judged_on == "sample" else population)
-        runs["prior"].append(yardstick.measure(problem.prior))
+        excess_loss = ExcessLoss(problem if judged_on == "sample" else population)
+        runs["prior"].append(excess_loss.measure(problem.prior))
         for name, seed in itertools.product(learners, range(num_seeds)):
-            runs[name].append(yardstick.measure(learners[name](problem, index * num_seeds + seed)))
+            runs[name].append(excess_loss.measure(learners[name](problem, index * num_seeds + seed)))
     return {name: _summarise(measures) for name, measures in runs.items()}
 
 

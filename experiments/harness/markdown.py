@@ -27,6 +27,10 @@ def interval(found: Interval, digits: int = 3) -> str:
     return value if found["low"] is None else f"{value} [{low}, {high}]"
 
 
+def interval_unless(is_the_reference: bool, difference: Interval) -> str:
+    return "" if is_the_reference else interval(difference)
+
+
 def budget(epsilon: float | None) -> str:
     """Results files write no privacy as null."""
     return "no privacy" if epsilon is None else f"ε = {epsilon:g}"

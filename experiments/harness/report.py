@@ -5,41 +5,26 @@ from __future__ import annotations
 import argparse
 from collections.abc import Callable
 
-from experiments.harness import baseline_tables, study_tables
-from experiments.harness.figures import draw
-from experiments.harness.results import write_results
-from experiments.harness.study_tables import Results
+from experiments.harness.plots import Plot, draw
+from experiments.harness.results import Results, write_results
 
-TABLES: dict[str, dict[str, Callable[[Results], str]]] = {
-    "architectures": {"architectures": study_tables.architectures},
-    "composition": {"composition": study_tables.composition},
-    "hospitals": {"hospitals": study_tables.hospitals},
-    "proxy_budget": {"proxy_budget": study_tables.proxy_budget},
-    "rare": {"rare": study_tables.rare},
-    "recipe": {"recipe": study_tables.recipe},
-    "starts": {
-        "heads": study_tables.heads,
-        "metrics": study_tables.metrics,
-        "subgroups": study_tables.subgroups,
-        "methods": study_tables.methods,
-        "refit": study_tables.refit,
-    },
-}
+Tables = Callable[[Results], dict[str, str]]
+"""A study's tables as Markdown, by name."""
+
 _NOTE = (
     "Scores are AUROC or, for text, perplexity. Brackets hold a paired difference's 95% interval. "
     "No guarantee covers these figures."
 )
 
 
-def report(name: str, options: argparse.Namespace, results: Results) -> None:
+def report(name: str, options: argparse.Namespace, results: Results, tables: Tables, plot: Plot) -> None:
     path = write_results(name, options, {"command": _command(name, options)} | results)
-    if name == "baselines":
-        tables = dict(baseline_tables.all_tables(results["rows"]))
-    else:
-        tables = {title.replace("_", " ").capitalize(): make(results) for title, make in TABLES[name].items()}
-    text = "\n\n".join([_NOTE, *(f"## {title}\n\n{table}" for title, table in tables.items())]) + "\n"
+    sections = (
+        f"## {title.replace('_', ' ').capitalize()}\n\n{body}" for title, body in tables(results).items()
+    )
+    text = "\n\n".join([_NOTE, *sections]) + "\n"
     path.with_suffix(".md").write_text(text, encoding="utf-8")
-    draw(name, results, path.with_suffix(".png"))
+    draw(plot, results, path.with_suffix(".png"))
     print(f"{text}\n{path}")
 
 

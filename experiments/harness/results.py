@@ -4,12 +4,20 @@ import argparse
 import json
 import os
 import platform
+from collections.abc import Iterable
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
 ROOT = Path(__file__).parents[2]
 CONFIGS, RESULTS = ROOT / "experiments" / "configs", ROOT / "experiments" / "results"
+
+Row = dict[str, Any]
+Results = dict[str, Any]
+
+
+class MissingRow(LookupError):
+    """The study was run without this part."""
 
 
 def study_parser(name: str, description: str | None) -> argparse.ArgumentParser:
@@ -20,15 +28,44 @@ def study_parser(name: str, description: str | None) -> argparse.ArgumentParser:
     return parser
 
 
-def write_results(name: str, options: argparse.Namespace, figures: dict[str, Any]) -> Path:
-    """Write NAME.json. A quick run never replaces the reported figures."""
+def results_path(name: str, options: argparse.Namespace) -> Path:
+    """A quick run never replaces the reported figures."""
     folder: Path = options.out or (Path("runs", "quick") if options.quick else RESULTS)
-    folder.mkdir(parents=True, exist_ok=True)
+    return folder / f"{name}.json"
+
+
+def write_results(name: str, options: argparse.Namespace, figures: Results) -> Path:
+    path = results_path(name, options)
+    path.parent.mkdir(parents=True, exist_ok=True)
     machine = {"cpu": _cpu_name(), "cores": os.cpu_count(), "torch": version("torch")}
     header = {"command": f"python -m experiments {name}", "quick": options.quick, "machine": machine}
-    path = folder / f"{name}.json"
-    path.write_text(json.dumps(header | figures, indent=1) + "\n", encoding="utf-8")
+    path.write_text(as_json(header | figures) + "\n", encoding="utf-8")
     return path
+
+
+def as_json(value: object, indent: str = "") -> str:
+    """JSON with one row to a line, so that a file reads, and differs from the last, like a table."""
+    inner = indent + " "
+    if isinstance(value, list) and any(isinstance(row, dict) for row in value):
+        lines, brackets = [json.dumps(row) for row in value], "[]"
+    elif isinstance(value, dict) and any(isinstance(part, dict | list) for part in value.values()):
+        lines = [f"{json.dumps(str(key))}: {as_json(part, inner)}" for key, part in value.items()]
+        brackets = "{}"
+    else:
+        return json.dumps(value)
+    body = ",\n".join(inner + line for line in lines)
+    return f"{brackets[0]}\n{body}\n{indent}{brackets[1]}"
+
+
+def find(rows: Iterable[Row], **wanted: object) -> Row:
+    for row in rows:
+        if all(row[key] == value for key, value in wanted.items()):
+            return row
+    raise MissingRow(wanted)
+
+
+def distinct(rows: Iterable[Row], key: str) -> list[Any]:
+    return list(dict.fromkeys(row[key] for row in rows))
 
 
 def _cpu_name() -> str:

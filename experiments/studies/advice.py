@@ -10,7 +10,6 @@ import itertools
 import json
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
@@ -18,14 +17,12 @@ from experiments.harness.datasets.fashion import add_fashion_option, choose_sour
 from experiments.harness.learner_problems import FashionProbes, MailCorpus, Problem, xray_problems
 from experiments.harness.learner_trials import DELTA, EPSILON, adaptive, compare
 from experiments.harness.paired import difference, rounded
-from experiments.harness.results import RESULTS, study_parser, write_results
+from experiments.harness.results import RESULTS, Row, study_parser, write_results
 from experiments.studies.learner import TARGETS
 from mixmin.advice import advise, expected_progress
 from mixmin.config.schema import Config
 from mixmin.data.sources import Sources
 from mixmin.privacy.accounting import budget_mu
-
-Row = dict[str, Any]
 
 _UNITS = (30, 100, 300, 1000, 2000)
 _SEEDS = 5
@@ -79,7 +76,10 @@ def _problems(
         yield f"Fashion-MNIST, {count} sources", [probes.problem(one, count) for one in targets], False
     if xrays:
         for prior, whole in xray_problems(xrays).items():
-            each = [Problem(whole.cells[:, [row]], whole.units, whole.prior[[row]]) for row in (2, 8, 12)]
+            each = [
+                Problem(whole.log_likelihoods[:, [row]], whole.units, whole.prior[[row]])
+                for row in (2, 8, 12)
+            ]
             yield f"X-rays, 14 findings, {prior} prior", [whole], prior != "uniform"
             yield f"X-rays, one finding, {prior} prior", each, prior != "uniform"
     if text:

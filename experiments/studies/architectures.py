@@ -9,6 +9,8 @@ import math
 from collections.abc import Iterator
 from typing import Any
 
+from matplotlib.axes import Axes
+
 from experiments.harness.bench import Bench, Changes, Figures, seeded, varied
 from experiments.harness.datasets.xrays import (
     FINDINGS,
@@ -19,8 +21,11 @@ from experiments.harness.datasets.xrays import (
     xray_config,
     xray_parser,
 )
+from experiments.harness.markdown import budget, interval, plain, table
 from experiments.harness.paired import summary
+from experiments.harness.plots import plot_against_epsilon
 from experiments.harness.report import report
+from experiments.harness.results import Results, distinct, find
 from mixmin.config.schema import Config
 from mixmin.models.families import locate_classifier, start_classifier
 
@@ -60,11 +65,11 @@ def main(argv: list[str]) -> None:
         }
         rows += [
             {"model": name, **size, "epsilon": epsilon if epsilon < math.inf else None}
-            | summary(own, no_privacy=scores[math.inf])
-            for epsilon, own in scores.items()
+            | summary(by_seed, no_privacy=scores[math.inf])
+            for epsilon, by_seed in scores.items()
         ]
         print(name, [row["score"] for row in rows[-len(scores) :]], flush=True)
-    report("architectures", options, {"rows": rows})
+    report("architectures", options, {"rows": rows}, tables, _plot)
 
 
 def _bodies(bench: Bench, base: Config, *, quick: bool) -> Iterator[tuple[str, Changes]]:
@@ -73,3 +78,30 @@ def _bodies(bench: Bench, base: Config, *, quick: bool) -> Iterator[tuple[str, C
     for name, model in ({"ResNet9": TINY_MODEL.model_dump()} if quick else _FROM_NOTHING).items():
         config = varied(base, {"model": {"image_size": _PIXELS} | model})
         yield name, {**trained_on_public_xrays(bench, config, 2 if quick else _STEPS), "pretrain.steps": 0}
+
+
+def tables(results: Results) -> dict[str, str]:
+    return {"architectures": _table(results)}
+
+
+def _table(results: Results) -> str:
+    rows = results["rows"]
+    epsilons = distinct(rows, "epsilon")
+
+    def line(model: str) -> list[object]:
+        row = find(rows, model=model, epsilon=1)
+        scores = (plain(find(rows, model=model, epsilon=epsilon)["score"]) for epsilon in epsilons)
+        return [
+            model,
+            f"{row['parameters'] / 1e6:.1f} M",
+            row["pixels"],
+            *scores,
+            interval(row["over_no_privacy"]),
+        ]
+
+    header = ["Body", "Parameters", "Pixels", *map(budget, epsilons), "ε = 1 less no privacy"]
+    return table(header, map(line, distinct(rows, "model")))
+
+
+def _plot(axes: Axes, results: Results) -> None:
+    plot_against_epsilon(axes, [(row["model"], row["epsilon"], row["score"]) for row in results["rows"]])

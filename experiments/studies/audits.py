@@ -26,7 +26,7 @@ from audit.session import run_audit
 from audit.verdict import judge
 from audit.weights import LARGEST, NATURAL, Scored, attack_learner, choose_canaries
 from experiments.harness.planted_bugs import planted
-from experiments.harness.results import CONFIGS, RESULTS, study_parser, write_results
+from experiments.harness.results import CONFIGS, results_path, study_parser, write_results
 from mixmin.commands.terminal import print_table
 from mixmin.config import Config, load_config
 from mixmin.demo.digits import write_digits
@@ -75,7 +75,7 @@ def main(argv: Sequence[str]) -> None:
 
 def _stored(options: argparse.Namespace) -> dict[str, Any]:
     """The parts that have been run at this size."""
-    path = (options.out or (Path("runs", "quick") if options.quick else RESULTS)) / "audits.json"
+    path = results_path("audits", options)
     figures = json.loads(path.read_text(encoding="utf-8")) if path.exists() else {}
     return {part: figures[part] for part in PARTS if part in figures and figures["quick"] == options.quick}
 
@@ -91,8 +91,8 @@ def published(work: Path, quick: bool) -> Iterator[Row]:
             for index, output in enumerate(outputs if len(outputs) > 1 else ()):
                 known = (np.arange(len(outputs)) == index)[:, None]
                 held_out = [np.where(known, unit, 0.0) for unit in scored.held_out]
-                own = choose_canaries(arena, replace(scored, held_out=held_out))
-                canaries |= {f"{name} ({output})": own[name] for name in (NATURAL, LARGEST)}
+                chosen = choose_canaries(arena, replace(scored, held_out=held_out))
+                canaries |= {f"{name} ({output})": chosen[name] for name in (NATURAL, LARGEST)}
             for row in _attack(arena, scored, canaries, 10 if quick else 1000, each_step=False):
                 yield {"data": config.private.name} | row
 
@@ -116,8 +116,8 @@ def bugs(work: Path, quick: bool) -> Iterator[Row]:
     for bug, games in _TRIALS.items():
         for game, options in games.items():
             with planted(bug):
-                own = shorter if game == "pipeline" else config
-                results, _ = run_audit(game, own, _shrunk(options) if quick else options)
+                audited = shorter if game == "pipeline" else config
+                results, _ = run_audit(game, audited, _shrunk(options) if quick else options)
             # Of the rows that decide the verdict, the one that found most.
             best = max(_rows(results), key=lambda row: (row["verdict"] == results["verdict"], row["bound"]))
             yield {"bug": bug, "game": game, "epsilon": results["claimed_epsilon"]} | best

@@ -9,16 +9,16 @@ import argparse
 import itertools
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
-from experiments.harness.baseline_tables import COMPARED_WITH, TOGETHER, Rows
 from experiments.harness.bench import Bench, Figures, seeded, varied
 from experiments.harness.datasets.xrays import only, xray_config, xray_parser
 from experiments.harness.mixtures.methods import METHODS, Mixtures
 from experiments.harness.mixtures.random_search import NUM_CANDIDATES
 from experiments.harness.paired import mean, summary
 from experiments.harness.report import report
+from experiments.harness.results import Row
 from experiments.harness.thumbnail_proxy import thumbnail_proxies
+from experiments.studies.baselines_tables import COMPARED_WITH, TOGETHER, Rows, all_tables, plot
 from mixmin import load_config
 from mixmin.config.schema import Config
 from mixmin.errors import InputError, suggest
@@ -57,10 +57,11 @@ def main(argv: list[str]) -> None:
     for epsilon, scope in itertools.product(epsilons, (TOGETHER, *findings)):
         scoped = varied(config, {} if scope == TOGETHER else only(scope), {"privacy.epsilon": epsilon})
         runs = {method: mixtures.runs(scoped, method, seeds) for method in methods}
-        rows += [{"scope": scope, "epsilon": epsilon} | row for row in _compared(runs)]
+        compared = _compared(runs) if scope == TOGETHER else _scores(runs)
+        rows += [{"scope": scope, "epsilon": epsilon} | row for row in compared]
         print(f"{scope}, ε = {epsilon:g}:", {row["method"]: row["score"] for row in rows[-len(runs) :]})
 
-    report("baselines", options, {"delta": config.privacy.delta, "rows": rows})
+    report("baselines", options, {"delta": config.privacy.delta, "rows": rows}, all_tables, plot)
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -83,14 +84,20 @@ def _applicable(bench: Bench, config: Config) -> list[str]:
     return [method for method in METHODS if method not in left_out]
 
 
-def _compared(runs: dict[str, list[Figures]]) -> Iterator[dict[str, Any]]:
-    scores = {method: [run["score"] for run in own] for method, own in runs.items()}
+def _scores(runs: dict[str, list[Figures]]) -> Iterator[Row]:
+    """The tables compare the runs for single findings only after averaging them, seed by seed."""
+    for method, by_seed in runs.items():
+        yield {"method": method} | summary([run["score"] for run in by_seed])
+
+
+def _compared(runs: dict[str, list[Figures]]) -> Iterator[Row]:
+    scores = {method: [run["score"] for run in by_seed] for method, by_seed in runs.items()}
     others = {name: scores[name] for name in COMPARED_WITH if name in scores}
-    for method, own in runs.items():
+    for method, by_seed in runs.items():
         row = {"method": method} | summary(scores[method], **others)
-        if len(classes := own[0].get("by_class", ())) > 1:
-            row["by_class"] = {name: mean([run["by_class"][name] for run in own]) for name in classes}
-        yield row | {"weight_on_namesake": mean([_on_namesakes(run["weights"]) for run in own])}
+        if len(classes := by_seed[0].get("by_class", ())) > 1:
+            row["by_class"] = {name: mean([run["by_class"][name] for run in by_seed]) for name in classes}
+        yield row | {"weight_on_namesake": mean([_on_namesakes(run["weights"]) for run in by_seed])}
 
 
 def _on_namesakes(weights: Table) -> float | None:

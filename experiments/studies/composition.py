@@ -8,13 +8,18 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+from matplotlib.axes import Axes
+
 from experiments.harness.bench import Bench, varied
 from experiments.harness.datasets.fashion import add_fashion_option
 from experiments.harness.datasets.rare_targets import TARGETS, rare_config
 from experiments.harness.datasets.xrays import xray_config, xray_parser
+from experiments.harness.markdown import interval, plain, table
 from experiments.harness.mixtures.methods import Mixtures
 from experiments.harness.paired import summary
+from experiments.harness.plots import OVER_UNIFORM, plot_differences
 from experiments.harness.report import report
+from experiments.harness.results import Results, Row, find
 from mixmin.config.schema import Config
 
 _SHARES = (0.05, 0.2, 0.5)
@@ -47,7 +52,7 @@ def main(argv: list[str]) -> None:
             for row in _rows(mixtures, config, units, shares, seeds):
                 rows.append({"data": name, "units": units} | row)
                 print({key: value for key, value in rows[-1].items() if key != "by_seed"}, flush=True)
-    report("composition", options, {"epsilon": 1, "rows": rows})
+    report("composition", options, {"epsilon": 1, "rows": rows}, tables, _plot)
 
 
 def _rows(
@@ -73,3 +78,33 @@ def _rows(
             | {"composition": "sequential", "share": share}
             | summary(sequential, uniform=uniform, parallel=parallel)
         )
+
+
+def tables(results: Results) -> dict[str, str]:
+    return {"composition": _table(results)}
+
+
+def _table(results: Results) -> str:
+    rows, names = results["rows"], {"xrays": "X-rays", "fashion": "Fashion-MNIST"}
+
+    def line(row: Row) -> list[str]:
+        same = {"data": row["data"], "units": row["units"]}
+        uniform = find(rows, composition="uniform", **same)
+        parallel = find(rows, composition="parallel", share=row["share"], **same)
+        gains = map(interval, (parallel["over_uniform"], row["over_uniform"], row["over_parallel"]))
+        return [names[row["data"]], f"{row['units']:,}", f"{row['share']:g}", plain(uniform["score"]), *gains]
+
+    header = ["Data", "Units", "Share", "Uniform", "Parallel, less it", "Sequential, less it"]
+    return table(
+        [*header, "Sequential less parallel"],
+        (line(row) for row in rows if row["composition"] == "sequential"),
+    )
+
+
+def _plot(axes: Axes, results: Results) -> None:
+    points = [
+        (f"{row['data']}, {row['units']:,} units, {row['share']:g}", row["composition"], row["over_uniform"])
+        for row in results["rows"]
+        if row["share"]
+    ]
+    plot_differences(axes, points, OVER_UNIFORM)

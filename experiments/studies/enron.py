@@ -27,7 +27,7 @@ from experiments.harness.bench import (
 from experiments.harness.datasets.enron import add_text_option, enron_configs
 from experiments.harness.mixtures.methods import Mixtures
 from experiments.harness.paired import rounded
-from experiments.harness.results import study_parser, write_results
+from experiments.harness.results import Results, Row, study_parser, write_results
 from mixmin.config.schema import Config
 from mixmin.evaluation.bootstrap import bootstrap
 from mixmin.runs.account import Account
@@ -81,20 +81,27 @@ def main(argv: list[str]) -> None:
         rows.append({"arm": name} | _summary(runs, baselines.setdefault(arm.senders, runs)[: len(runs)]))
         write_results("enron", options, {"rows": rows})
         print(name, rows[-1]["by_seed"], flush=True)
-    step_sizes = list(_step_sizes(bench, configs["tuning"]))
-    path = write_results("enron", options, {"rows": rows, "step_sizes_on_validation": step_sizes})
-    print(table(rows), step_size_table(step_sizes), path, sep="\n\n")
+    results = {"rows": rows, "step_sizes_on_validation": list(_step_sizes(bench, configs["tuning"]))}
+    path = write_results("enron", options, results)
+    print(*tables(results).values(), path, sep="\n\n")
 
 
 def by_user(run: Run) -> Figures:
     """Each held-out user's summed loss and tokens. They stay in the work folder."""
     records = Account(run).test_records()
-    outputs, owners = run.task.apply(model_of(run), records), records.units()[1]
-    nats, tokens = (np.bincount(owners, column) for column in outputs.T)
+    outputs, unit_indices = run.task.apply(model_of(run), records), records.units()[1]
+    nats, tokens = (np.bincount(unit_indices, column) for column in outputs.T)
     return {"perplexity": float(np.exp(nats.sum() / tokens.sum())), "users": [nats.tolist(), tokens.tolist()]}
 
 
-def table(rows: list[dict[str, Any]]) -> str:
+def tables(results: Results) -> dict[str, str]:
+    found = {"enron": _table(results["rows"])}
+    if grid := results.get("step_sizes_on_validation"):
+        found["enron_step_sizes"] = _step_size_table(grid)
+    return found
+
+
+def _table(rows: list[Row]) -> str:
     def line(row: dict[str, Any]) -> list[str]:
         change = {part: 100 * value for part, value in row["change"].items()}
         by_seed = ", ".join(markdown.plain(value, 1) for value in row["by_seed"])
@@ -104,7 +111,7 @@ def table(rows: list[dict[str, Any]]) -> str:
     return markdown.table(["Mixture", "Perplexity", "By seed", "Against uniform, %"], map(line, rows))
 
 
-def step_size_table(rows: list[dict[str, Any]]) -> str:
+def _step_size_table(rows: list[Row]) -> str:
     found = {(row["mixture"], row["learning_rate"]): row["perplexity"] for row in rows}
     mixtures, rates = (dict.fromkeys(part) for part in zip(*found, strict=True))
     return markdown.table(
@@ -116,7 +123,7 @@ def step_size_table(rows: list[dict[str, Any]]) -> str:
 def _summary(runs: list[Figures], baseline: list[Figures]) -> Figures:
     """Geometric means over the seeds. The interval resamples users, the same ones on both sides."""
     (nats, tokens), (baseline_nats, _) = (
-        np.mean([run["users"] for run in own], axis=0) for own in (runs, baseline)
+        np.mean([run["users"] for run in side], axis=0) for side in (runs, baseline)
     )
 
     def statistic(counts: Any) -> dict[str, Any]:

@@ -89,11 +89,11 @@ def _kermany_in_two(path: Path, folder: Path) -> Path:
 
     def write(partial: Path) -> None:
         table = pq.read_table(path)
-        distinct, owners = np.unique(table["patient_id"].to_numpy(), return_inverse=True)
-        places, start = np.random.default_rng(0).permutation(len(distinct))[owners], 0
+        distinct, unit_indices = np.unique(table["patient_id"].to_numpy(), return_inverse=True)
+        order, start = np.random.default_rng(0).permutation(len(distinct))[unit_indices], 0
         for role, count in _KERMANY_PATIENTS.items():
-            own = table.filter((start <= places) & (places < start + count))
-            pq.write_table(own, partial / f"{role}.parquet")
+            part = table.filter((start <= order) & (order < start + count))
+            pq.write_table(part, partial / f"{role}.parquet")
             start += count
 
     return cached(folder / "kermany" / digest(digest_files(path), _KERMANY_PATIENTS), write)

@@ -46,7 +46,7 @@ _LEAST_K_OF_SLOPE = 32
 _FEW_UNITS = 30
 _DATA = ROOT.parent / "shared" / "data"
 
-Results = Iterable[tuple[dict[str, Any], Figures]]
+Trials = Iterable[tuple[dict[str, Any], Figures]]
 Rows = list[dict[str, Any]]
 
 
@@ -114,7 +114,7 @@ def main(argv: list[str]) -> None:
     print(write_results("learner", options, figures))
 
 
-def _against_k(probes: FashionProbes, size: Size) -> Results:
+def _against_k(probes: FashionProbes, size: Size) -> Trials:
     for k in size.slope_sources:
         populations = (probes.problem(target, k) for target in size.targets)
         yield {"k": k, "units": size.units}, compare(populations, size.units, size.seeds)
@@ -126,7 +126,7 @@ def _slope(rows: Rows, rule: str) -> float:
     return round(float(np.polyfit(points[:, 0], points[:, 1], 1)[0]), 3)
 
 
-def _labels(probes: FashionProbes, size: Size) -> Results:
+def _labels(probes: FashionProbes, size: Size) -> Trials:
     cases: list[tuple[JudgedOn, int]] = [("sample", units) for units in size.label_units]
     cases += [("population", _FEW_UNITS), ("population", size.units)]
     for k, (judged_on, units) in itertools.product(size.label_sources, cases):
@@ -135,7 +135,7 @@ def _labels(probes: FashionProbes, size: Size) -> Results:
         yield {"k": k, "units": units, "judged_on": judged_on}, figures
 
 
-def _robustness(probes: FashionProbes, size: Size) -> Results:
+def _robustness(probes: FashionProbes, size: Size) -> Trials:
     miscounted = {
         "half_the_count": adaptive(0.5),
         "twice_the_count": adaptive(2),
@@ -153,7 +153,7 @@ def _robustness(probes: FashionProbes, size: Size) -> Results:
         yield {"problem": kind, "k": 32, "units": units}, figures
 
 
-def _xrays(folder: Path, size: Size) -> Results:
+def _xrays(folder: Path, size: Size) -> Trials:
     """Judged on all patients, since a few hundred hold hardly a case of the rarest findings."""
     for start, population in xray_problems(folder, size.records_per_file).items():
         for units in size.patients:
@@ -161,7 +161,7 @@ def _xrays(folder: Path, size: Size) -> Results:
             yield {"start": start, "units": units}, figures
 
 
-def _text(folder: Path, size: Size) -> Results:
+def _text(folder: Path, size: Size) -> Trials:
     corpus = MailCorpus(folder, size.chunks_per_set, size.records_per_file)
     for k, numbers_of_users in size.users_by_clusters:
         everyone = corpus.problem(k, seed=0)
@@ -173,16 +173,16 @@ def _text(folder: Path, size: Size) -> Results:
 
 def _small_call_ms(probes: FashionProbes) -> float:
     """The median processor time of a call with 200 units and 4 sources."""
-    cells = probes.problem(TARGETS[0], 4).cells[:200, 0]
+    log_likelihoods = probes.problem(TARGETS[0], 4).log_likelihoods[:200, 0]
     times = []
     for _ in range(51):
         start = time.process_time()
-        learn_mixture(cells, epsilon=EPSILON, delta=DELTA)
+        learn_mixture(log_likelihoods, epsilon=EPSILON, delta=DELTA)
         times.append(time.process_time() - start)
     return round(1000 * float(np.median(times)), 1)
 
 
-def _shown(title: str, results: Results) -> Rows:
+def _shown(title: str, results: Trials) -> Rows:
     rows = []
     for setting, figures in results:
         where = ", ".join(f"{name} {value}" for name, value in setting.items())

@@ -5,10 +5,15 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator
 
+from matplotlib.axes import Axes
+
 from experiments.harness.bench import Bench, Changes, seeded, varied
 from experiments.harness.datasets.xrays import FINDINGS, only, xray_config, xray_parser
+from experiments.harness.markdown import interval_unless, plain, table
 from experiments.harness.paired import mean_by_seed, summary
+from experiments.harness.plots import plot_differences
 from experiments.harness.report import report
+from experiments.harness.results import Results
 from experiments.harness.thumbnail_proxy import thumbnail_proxies
 from mixmin.config.schema import Config
 from mixmin.privacy.accounting import budget_mu, gaussian_epsilon
@@ -38,7 +43,7 @@ def main(argv: list[str]) -> None:
         "epsilon_of_all_runs": round(gaussian_epsilon(mu * math.sqrt(len(findings)), base.privacy.delta), 2),
         "rows": rows,
     }
-    report("recipe", options, figures)
+    report("recipe", options, figures, tables, _plot)
 
 
 def _steps(bench: Bench, config: Config, *, quick: bool) -> Iterator[tuple[str, Config, bool]]:
@@ -74,3 +79,32 @@ def _steps(bench: Bench, config: Config, *, quick: bool) -> Iterator[tuple[str, 
     for step, changes, apart in departures:
         config = varied(config, changes)
         yield step, config, apart
+
+
+def tables(results: Results) -> dict[str, str]:
+    return {"recipe": _table(results)}
+
+
+def _table(results: Results) -> str:
+    apart, together = (f"{results[key]:g}" for key in ("epsilon_of_all_runs", "epsilon"))
+    steps = {
+        "published": ("the published recipe", "image", apart),
+        "probes": ("linear probes for trained proxies", "image", apart),
+        "adaptive_rule": ("our step rule for plain clipped DP-SGD", "image", apart),
+        "per_patient": ("a guarantee for each patient", "patient", apart),
+        "one_budget": ("the findings' runs share one budget", "patient", together),
+        "one_backbone": ("one run and one backbone for all findings", "patient", together),
+        "prior": ("a start from the label of the same name", "patient", together),
+    }
+    return table(
+        ["Step", "Unit", "ε of all findings", "AUROC", "Change"],
+        (
+            [*steps[row["step"]], plain(row["score"]), interval_unless(not index, row["over_previous"])]
+            for index, row in enumerate(results["rows"])
+        ),
+    )
+
+
+def _plot(axes: Axes, results: Results) -> None:
+    points = [(row["step"].replace("_", " "), "", row["over_previous"]) for row in results["rows"][1:]]
+    plot_differences(axes, points, "change in AUROC from the step before")

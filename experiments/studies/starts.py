@@ -28,6 +28,7 @@ from experiments.harness.datasets.xrays import (
 )
 from experiments.harness.paired import Interval, mean, rounded, summary
 from experiments.harness.report import report
+from experiments.studies.starts_tables import plot, tables
 from mixmin.config.schema import Config, Model
 from mixmin.evaluate import evaluate
 from mixmin.evaluation import Estimate
@@ -77,7 +78,7 @@ def main(argv: list[str]) -> None:
         "heads": list(_heads(bench, starts, epsilons, seeds)),
         "methods": list(_methods(bench, starts, cells, {} if quick else _SHORT)),
     }
-    report("starts", options, figures)
+    report("starts", options, figures, tables, plot)
 
 
 def _starts(bench: Bench, base: Config, *, quick: bool) -> Iterator[tuple[str, Changes]]:
@@ -131,13 +132,15 @@ def _heads(
             ]
             for name, config in starts.items()
         }
-        scores = {name: [figures["score"] for figures in own] for name, own in runs.items()}
-        print(f"heads, ε = {epsilon:g}:", {name: mean(own) for name, own in scores.items()}, flush=True)
-        for name, own in runs.items():
+        scores = {name: [figures["score"] for figures in by_seed] for name, by_seed in runs.items()}
+        print(
+            f"heads, ε = {epsilon:g}:", {name: mean(by_seed) for name, by_seed in scores.items()}, flush=True
+        )
+        for name, by_seed in runs.items():
             yield (
                 {"start": name, "epsilon": rounded(epsilon)}
                 | summary(scores[name], imagenet=scores["imagenet"])
-                | {part: _means([figures[part] for figures in own]) for part in ("metrics", "subgroups")}
+                | {part: _means([figures[part] for figures in by_seed]) for part in ("metrics", "subgroups")}
             )
 
 
@@ -149,7 +152,7 @@ def _methods(
     for start, epsilon, method in cells:
         changes = {"privacy.epsilon": epsilon, "evaluation.resamples": 1000}
         figures = bench.run(varied(starts[start], schedule, _METHODS[method], changes, seeded(0)), _evaluated)
-        own = aurocs[start, epsilon, method] = Estimate(
+        auroc = aurocs[start, epsilon, method] = Estimate(
             np.array(figures["score"]), np.array(figures["resampled"])
         )
         geometry = figures["geometry"]
@@ -158,14 +161,14 @@ def _methods(
             "epsilon": rounded(epsilon),
             "method": method,
             "score": rounded(figures["score"]),
-            "over_head": _rounded((own - aurocs[start, epsilon, "head"]).as_json()),
+            "over_head": _rounded((auroc - aurocs[start, epsilon, "head"]).as_json()),
             **{
                 key: _rounded(geometry[key])
                 for key in ("displacement", "effective_dimension", "utilisation_gap")
             },
         }
         if method == "full_refit":
-            row["over_full"] = _rounded((own - aurocs[start, epsilon, "full"]).as_json())
+            row["over_full"] = _rounded((auroc - aurocs[start, epsilon, "full"]).as_json())
         print(row, flush=True)
         yield row
 

@@ -69,14 +69,14 @@ def enron_configs(options: argparse.Namespace, bench: Bench) -> dict[str, Config
     mail = pq.read_table(folder / "enron.parquet")
     mail = mail[:: len(mail) // _QUICK_EMAILS] if options.quick else mail
     senders = mail["user_id"].to_pylist()
-    places = np.array([int.from_bytes(hashlib.sha256(one.encode()).digest()[:4]) / 2**32 for one in senders])
-    test = places < _TEST_BELOW
+    hashes = np.array([int.from_bytes(hashlib.sha256(one.encode()).digest()[:4]) / 2**32 for one in senders])
+    test = hashes < _TEST_BELOW
     busiest = dict(Counter(np.array(senders)[~test].tolist()).most_common(_NUM_BUSIEST))
 
     choices = {
         "all": (np.ones_like(test), test, {"private.num_units": 6600}),
         "busiest": (test | [sender in busiest for sender in senders], test, _FOR_FEW_USERS),
-        "tuning": (~test, places < _VALIDATION_BELOW, {"private.num_units": 5500}),
+        "tuning": (~test, hashes < _VALIDATION_BELOW, {"private.num_units": 5500}),
     }
     configs = {}
     for name, (kept, held_out, changes) in choices.items():

@@ -61,7 +61,7 @@ def rare_config(fashion: Path, work: Path, target: Classes, num_records: int) ->
 def _write_public(fashion: Path, folder: Path) -> None:
     pixels, classes = read_fashion("t10k", fashion)
     count, sources = round(_PUBLIC_SHARE * len(pixels)), choose_sources(NUM_SOURCES, TARGETS, seed=0)
-    labels = ["|".join(name_of(source) for source in sources if own in source) for own in classes[:count]]
+    labels = ["|".join(name_of(source) for source in sources if label in source) for label in classes[:count]]
     _write(folder / "public.parquet", pixels[:count], labels)
 
 

@@ -48,8 +48,8 @@ def _choose(run: Run) -> Figures:
 
     def gradients(records: Images) -> NDArray[Any]:
         sample = records.select(np.sort(generator.permutation(len(records))[:_RECORDS]))
-        chances = task.apply(model, sample)
-        errors = chances - generator.integers(2, size=chances.shape)
+        probabilities = task.apply(model, sample)
+        errors = probabilities - generator.integers(2, size=probabilities.shape)
         return np.asarray(errors[:, :, None] * task.embed(model, sample)[:, None]).reshape(len(sample), -1)
 
     private = gradients(Account(run).partition(run.private_data.records, "train"))

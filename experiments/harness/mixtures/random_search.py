@@ -52,10 +52,10 @@ def _search(bench: Bench, num_candidates: int, run: Run) -> Figures:
     mechanism = plan_selection(budget_mu(epsilon, delta) / np.sqrt(len(sources.outputs)))
     choice = Query("choose", "validation", account.plan.split["validation"], mechanism)
     assert run_epsilon([*[choice] * len(sources.outputs), *account.plan.queries], delta) <= epsilon
-    key, owners = SecretKey.insecure(config.seed), records.units()[1]
+    key, unit_indices = SecretKey.insecure(config.seed), records.units()[1]
     best = [
         choose_best(
-            cells, owners, what_if=what_if, mechanism=mechanism, key=key.derive(f"choose {output}")
+            cells, unit_indices, what_if=what_if, mechanism=mechanism, key=key.derive(f"choose {output}")
         ).best
         for output, (cells, what_if) in zip(sources.outputs, np.transpose(losses, (1, 3, 2, 0)), strict=True)
     ]
