@@ -18,14 +18,13 @@ from mixmin.privacy.plan import Composition
 
 SHARES = (0.01, 0.02, 0.05, 0.1, 0.2, 0.3, 0.5)
 
-# The noise level at which progress is a half, for one weight; the power of the number of weights by which
-# that falls; and how steeply progress then falls.
+# Progress is 1 / (1 + (noise level × weights^growth / halfway)^steepness), for (halfway, growth, steepness).
 _CURVES: dict[Likelihood, tuple[float, float, float]] = {
     "label": (0.045, 0.125, 2),
     "sequence": (0.7, 0.5, 1.2),
 }
 # A prior that knows the answer roughly leaves only small gradients, which take that much less noise to see.
-_SIGNAL_LEFT_BY_A_PRIOR = 0.1
+_SIGNAL_WITH_PRIOR = 0.1
 # What finetuning loses for each e-fold of noise, as a share of all that the best mixture gains.
 _COST_OF_NOISE = 0.5
 # Parallel composition scores fewer records, and its weights serve any finetuning, so it wins a near tie.
@@ -34,7 +33,7 @@ _WORTHWHILE_PROGRESS = 0.5
 
 
 @dataclass(frozen=True)
-class Division:
+class BudgetSplit:
     """One way to divide a run between learning the weights and finetuning, and what to expect of it."""
 
     composition: Composition
@@ -42,17 +41,17 @@ class Division:
     """As `split.weights`."""
     progress: float
     finetuning_noise: float
-    """How many times that of a run whose mixture is not learned."""
+    """As a multiple of the noise in a run whose mixture is not learned."""
 
     @property
-    def worth(self) -> float:
+    def net_gain(self) -> float:
         return self.progress - _COST_OF_NOISE * math.log(self.finetuning_noise)
 
 
 @dataclass(frozen=True)
 class Advice:
-    best: Division
-    configured: Division | None
+    best: BudgetSplit
+    configured: BudgetSplit | None
     """None if the config's mixture is not learned."""
 
     @property
@@ -65,7 +64,7 @@ def expected_progress(
 ) -> float:
     """For a learner with this noise level, from a uniform prior or from an `informed` one."""
     halfway, growth, steepness = _CURVES[likelihood]
-    halfway *= (_SIGNAL_LEFT_BY_A_PRIOR if informed else 1) / math.pow(num_weights, growth)
+    halfway *= (_SIGNAL_WITH_PRIOR if informed else 1) / math.pow(num_weights, growth)
     return 1 / (1 + math.pow(noise_level / halfway, steepness))
 
 
@@ -74,17 +73,17 @@ def advise(config: Config, sources: Sources, likelihood: Likelihood, num_units: 
     training = 1 - config.split.validation - config.test_share
     informed = _is_informed(config, sources)
 
-    def divide(composition: Composition, share: float) -> Division:
+    def divide(composition: Composition, share: float) -> BudgetSplit:
         # A share of the units buys that share of the signal-to-noise ratio, and a share of μ² its root.
         parts = (share / training, 1 - share / training)
         learning, finetuning = parts if composition == "parallel" else (share**0.5, (1 - share) ** 0.5)
         noise_level = 1 / (mu * num_units * training * learning)
         progress = expected_progress(noise_level, int(sources.offered.sum()), likelihood, informed=informed)
-        return Division(composition, share, progress, 1 / finetuning)
+        return BudgetSplit(composition, share, progress, 1 / finetuning)
 
     options = [divide("sequential", share) for share in SHARES]
     options += [divide("parallel", share) for share in SHARES if share < training - 1e-9]
-    best = max(options, key=lambda one: one.worth + _NEAR_TIE * (one.composition == "parallel"))
+    best = max(options, key=lambda one: one.net_gain + _NEAR_TIE * (one.composition == "parallel"))
     learned = config.mixture.method == "learned"
     return Advice(best, divide(config.privacy.composition, config.split.weights) if learned else None)
 
@@ -116,28 +115,28 @@ def advice_in_words(config: Config, sources: Sources, likelihood: Likelihood) ->
             f"{setting}, the weights are unlikely to be learned{better}.",
             f"Recommended: --mixture.method {method}, which leaves all units and all of ε to finetuning.",
         ]
-    if (own := advice.configured) and not (advice.is_learnable and own == advice.best):
-        lines.append(f"This config: {own.composition}, {own.share:g} ({_effect(own)}).")
-    if not informed and _names_tell(sources):
+    if (configured := advice.configured) and not (advice.is_learnable and configured == advice.best):
+        lines.append(f"This config: {configured.composition}, {configured.share:g} ({_effect(configured)}).")
+    if not informed and _by_name_is_informative(sources):
         lines.append(
-            "Some sources have the names of your classes: --mixture.prior by_name uses that for nothing."
+            "Some sources have the names of your classes: --mixture.prior by_name uses that at no cost."
         )
     return lines
 
 
 def _is_informed(config: Config, sources: Sources) -> bool:
     prior = config.mixture.prior
-    return _names_tell(sources) if prior == "by_name" else prior != "uniform"
+    return _by_name_is_informative(sources) if prior == "by_name" else prior != "uniform"
 
 
-def _names_tell(sources: Sources) -> bool:
+def _by_name_is_informative(sources: Sources) -> bool:
     """Whether the by_name prior differs from the uniform one for most outputs."""
     count = sources.namesakes.sum(axis=1)
     return bool(((count > 0) & (count < sources.offered.sum(axis=1))).mean() >= 0.5)
 
 
-def _effect(division: Division) -> str:
+def _effect(split: BudgetSplit) -> str:
     return (
-        f"roughly {round(division.progress, 1):.0%} of the way to the best mixture, "
-        f"for {division.finetuning_noise - 1:.0%} more noise in finetuning"
+        f"roughly {round(split.progress, 1):.0%} of the way to the best mixture, "
+        f"for {split.finetuning_noise - 1:.0%} more noise in finetuning"
     )

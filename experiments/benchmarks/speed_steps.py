@@ -114,7 +114,7 @@ def _opacus_batches(case: Case, units: Units, optimizer: DPOptimizer) -> Iterato
     """Each physical batch and its units' sizes. The optimizer is told to wait for the last."""
     packs = pack_units(units, case.physical_batch_size)
     for pack in packs:
-        yield case.load(np.concatenate(pack.reads)), torch.from_numpy(pack.sizes)
+        yield case.load(np.concatenate(pack.batches)), torch.from_numpy(pack.sizes)
         optimizer.signal_skip_step(pack is not packs[-1])
         optimizer.step()
         optimizer.zero_grad(set_to_none=True)

@@ -1,7 +1,6 @@
 """From what a user passes (lists, arrays, tensors, ids of any kind) to arrays."""
 
 from collections.abc import Hashable
-from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -10,7 +9,7 @@ from mixmin.errors import InputError
 from mixmin.mixture.scores import Array
 
 
-def as_floats(values: Any, name: str) -> Array:
+def as_floats(values: object, name: str) -> Array:
     """An array from a list, an array or a tensor. The error never quotes a value, which may be private."""
     if hasattr(values, "detach"):
         values = values.detach().cpu().double().numpy()
@@ -21,7 +20,7 @@ def as_floats(values: Any, name: str) -> Array:
         raise InputError(f"{name} must be a rectangular array of numbers") from None
 
 
-def as_number(value: Any, name: str) -> float:
+def as_number(value: float, name: str) -> float:
     """A setting as a float. Settings are public, so the error may quote it."""
     try:
         return float(value)
@@ -29,15 +28,15 @@ def as_number(value: Any, name: str) -> float:
         raise InputError(f"{name} must be a number, not {value!r}") from None
 
 
-def as_cells(log_likelihoods: Any) -> tuple[Array, tuple[int, ...]]:
+def as_log_likelihoods(log_likelihoods: object) -> tuple[Array, tuple[int, ...]]:
     """A user's log-likelihoods as [records, outputs, k], and the shape of the weights that they expect."""
-    cells = as_floats(log_likelihoods, "log_likelihoods")
-    if cells.ndim not in (2, 3) or 0 in cells.shape[1:]:
+    values = as_floats(log_likelihoods, "log_likelihoods")
+    if values.ndim not in (2, 3) or 0 in values.shape[1:]:
         raise InputError("log_likelihoods must be [records, k] or [records, outputs, k], with k at least 1")
-    return (cells if cells.ndim == 3 else cells[:, None]), cells.shape[1:]
+    return (values if values.ndim == 3 else values[:, None]), values.shape[1:]
 
 
-def number_units(units: Any, num_records: int) -> NDArray[np.intp]:
+def unit_indices_of(units: object, num_records: int) -> NDArray[np.intp]:
     """An integer for each record, equal where the ids are. Without ids, each record is a unit."""
     if units is None:
         return np.arange(num_records)
@@ -45,8 +44,8 @@ def number_units(units: Any, num_records: int) -> NDArray[np.intp]:
     ids = np.asarray(units.tolist() if hasattr(units, "tolist") else units, dtype=object)
     if ids.shape != (num_records,) or not all(isinstance(one, Hashable) for one in ids):
         raise InputError("units must hold one id for each record")
-    numbers: dict[object, int] = {}
-    return np.array([numbers.setdefault(_comparable(one), len(numbers)) for one in ids], np.intp)
+    indices: dict[object, int] = {}
+    return np.array([indices.setdefault(_comparable(one), len(indices)) for one in ids], np.intp)
 
 
 def _comparable(unit_id: object) -> object:

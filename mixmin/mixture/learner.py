@@ -25,7 +25,7 @@ CLIP_NORM = 1.0
 """The most that a unit adds to a step's sum. A rule clips harder or softer by choosing its `scale`."""
 
 # The rules' settings are powers of the noise level. Without noise they get one too small to matter.
-_LEAST_NOISE = 1e-12
+_MIN_NOISE = 1e-12
 _STEPS_WITHOUT_NOISE = 400
 
 
@@ -38,6 +38,11 @@ class StepRule(Protocol):
     """[outputs, k]: what a unit's gradient is multiplied by before it is clipped."""
     centre: float
     """What is subtracted from each likelihood ratio."""
+
+    def __init__(self, prior: Array, noise_level: float, steps: int) -> None: ...
+
+    @staticmethod
+    def num_steps(noise_level: float, num_outputs: int, num_sources: int) -> int: ...
 
     def update(self, step: int, noisy_mean: Array) -> None: ...
 
@@ -54,13 +59,12 @@ def plan_learner(
     rule: Rule = "adaptive",
 ) -> GaussianMechanism:
     """The full-batch mechanism that spends exactly `mu` of Gaussian DP, chosen from public values alone."""
-    kind = _rule_class(likelihood, rule)
-    require_num_units(num_units)
+    kind = _checked_rule(likelihood, rule, num_units)
     if not (mu > 0 and num_outputs >= 1 and num_sources >= 1):
         raise InputError("mu must be above 0, and there must be an output and a source")
     if mu == math.inf and rule == "adaptive":
         return full_batch(mu, _STEPS_WITHOUT_NOISE)
-    return full_batch(mu, kind.plan_steps(1 / (mu * num_units), num_outputs, num_sources))
+    return full_batch(mu, kind.num_steps(1 / (mu * num_units), num_outputs, num_sources))
 
 
 def descend(
@@ -88,15 +92,15 @@ def descend(
         rule: the one that `mechanism` was planned for.
         observer: gets each step's noisy sum, [outputs, k], to which a unit adds a norm of at most 1.
     """
-    stepper = step_rule(mechanism, num_units=num_units, prior=prior, likelihood=likelihood, rule=rule)
-    scores = Scores.read(log_likelihoods, units, offered=stepper.weights > 0)
+    state = step_rule(mechanism, num_units=num_units, prior=prior, likelihood=likelihood, rule=rule)
+    scores = Scores.read(log_likelihoods, units, offered=state.weights > 0)
     for step in range(mechanism.steps):
-        total = np.einsum("tuk->tk", clipped_contributions(scores, stepper))
+        total = np.einsum("tuk->tk", clipped_contributions(scores, state))
         noisy = mechanism.add_noise(total, CLIP_NORM, key, step)
-        stepper.update(step, noisy / num_units)
+        state.update(step, noisy / num_units)
         if observer is not None:
             observer(step, noisy)
-    return stepper.result()
+    return state.result()
 
 
 def clipped_contributions(scores: Scores, rule: StepRule) -> Array:
@@ -124,21 +128,17 @@ def step_rule(
     rule: Rule = "adaptive",
 ) -> StepRule:
     """The rule that `descend` starts with. An audit replays the noisy sums through it to follow a run."""
-    kind = _rule_class(likelihood, rule)
-    require_num_units(num_units)
+    kind = _checked_rule(likelihood, rule, num_units)
     if mechanism.sample_rate != 1:
         raise InputError("the learner reads every unit at every step, so its mechanism must be a full batch")
-    noise_level = max(mechanism.noise_multiplier / math.sqrt(mechanism.steps) / num_units, _LEAST_NOISE)
+    noise_level = max(mechanism.noise_multiplier / math.sqrt(mechanism.steps) / num_units, _MIN_NOISE)
     return kind(_read_prior(prior), noise_level, mechanism.steps)
 
 
-def require_num_units(num_units: float) -> None:
+def _checked_rule(likelihood: Likelihood, rule: Rule, num_units: float) -> type[StepRule]:
+    require_likelihood(likelihood)
     if not 0 < num_units < math.inf:
         raise InputError(f"num_units must be finite and above 0, not {num_units}")
-
-
-def _rule_class(likelihood: Likelihood, rule: Rule) -> type[LabelRule | SequenceRule | PublishedRule]:
-    require_likelihood(likelihood)
     if rule not in get_args(Rule):
         raise InputError(f"rule must be 'adaptive' or 'published', not {rule!r}")
     if rule == "published":

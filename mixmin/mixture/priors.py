@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike
 
 from mixmin.config.schema import Mixture
 from mixmin.data.sources import Sources, Weights
@@ -24,9 +24,8 @@ def starting_weights(mixture: Mixture, sources: Sources) -> Weights:
     if mixture.method == "uniform" or mixture.prior == "uniform":
         return uniform
     if mixture.prior == "by_name":
-        prior = _normalised(
-            np.where(sources.namesakes.any(axis=1, keepdims=True), sources.namesakes, uniform)
-        )
+        has_namesake = sources.namesakes.any(axis=1, keepdims=True)
+        prior = _normalised(np.where(has_namesake, sources.namesakes, uniform))
     else:
         prior = from_table(mixture.prior, sources, "mixture.prior")
     if mixture.method == "fixed":
@@ -61,5 +60,5 @@ def as_table(weights: Weights, sources: Sources) -> dict[str, dict[str, float]]:
     }
 
 
-def _normalised(values: NDArray[Any]) -> Weights:
-    return np.asarray(values / values.sum(axis=1, keepdims=True), dtype=np.float64)
+def _normalised(values: ArrayLike) -> Weights:
+    return np.asarray(values / np.sum(values, axis=1, keepdims=True), dtype=np.float64)

@@ -24,7 +24,7 @@ class PublishedRule:
         self._log_weights = logarithm(prior)
 
     @staticmethod
-    def plan_steps(noise_level: float, num_outputs: int, num_sources: int) -> int:
+    def num_steps(noise_level: float, num_outputs: int, num_sources: int) -> int:
         return _STEPS
 
     def update(self, step: int, noisy_mean: Array) -> None:

@@ -22,7 +22,7 @@ class MixtureSampler:
         self._step, self._drawn = 0, np.zeros(len(shares), dtype=np.int64)
 
     def batch(self, step: int) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
-        """Each record's pool, and its place in that pool."""
+        """Each record's pool, and its index in that pool."""
         if step < self._step:
             self._step, self._drawn = 0, np.zeros_like(self._drawn)
         while self._step < step:
@@ -30,19 +30,19 @@ class MixtureSampler:
         before = self._drawn.copy()
         self._advance()
         pools = np.repeat(np.arange(len(before)), self._drawn - before)
-        turns = [turn for start, stop in zip(before, self._drawn, strict=True) for turn in range(start, stop)]
-        return pools, np.array([self._record(*pair) for pair in zip(pools.tolist(), turns, strict=True)])
+        draws = [draw for start, stop in zip(before, self._drawn, strict=True) for draw in range(start, stop)]
+        return pools, np.array([self._record(*pair) for pair in zip(pools.tolist(), draws, strict=True)])
 
     def _advance(self) -> None:
-        """Give each place in the batch to the pool whose next record is due first."""
+        """Give each slot of the batch to the pool whose next record is due first."""
         with np.errstate(divide="ignore", over="ignore"):
             for _ in range(self._batch_size):
                 self._drawn[np.argmin((self._drawn + self._offsets) / self._shares)] += 1
         self._step += 1
 
-    def _record(self, pool: int, turn: int) -> int:
-        epoch, place = divmod(turn, self._sizes[pool])
+    def _record(self, pool: int, draw: int) -> int:
+        epoch, index = divmod(draw, self._sizes[pool])
         if pool not in self._orders or self._orders[pool][0] != epoch:
             shuffled = np.random.default_rng([self._seed, pool, epoch, 1]).permutation(self._sizes[pool])
             self._orders[pool] = epoch, shuffled
-        return int(self._orders[pool][1][place])
+        return int(self._orders[pool][1][index])

@@ -33,19 +33,19 @@ class Scores:
 
     @classmethod
     def read(cls, log_likelihoods: ArrayLike, units: ArrayLike, offered: NDArray[np.bool_]) -> Scores:
-        """Read [records, outputs, k] cells, of which only those `offered` ([outputs, k]) count."""
-        cells, units = np.asarray(log_likelihoods), np.asarray(units)
-        if cells.shape[1:] != offered.shape or units.shape != cells.shape[:1]:
+        """Read [records, outputs, k] values, of which only those `offered` ([outputs, k]) count."""
+        values, units = np.asarray(log_likelihoods), np.asarray(units)
+        if values.shape[1:] != offered.shape or units.shape != values.shape[:1]:
             raise InputError(
                 f"expected log-likelihoods of shape [records, {offered.shape[0]}, {offered.shape[1]}] "
                 "and one unit for each record"
             )
-        cells = blank_unreadable(np.where(offered, cells, -np.inf)[np.argsort(units, kind="stable")])
-        cells = np.ascontiguousarray(cells.transpose(1, 0, 2), dtype=np.float64)
+        values = zero_invalid_rows(np.where(offered, values, -np.inf)[np.argsort(units, kind="stable")])
+        values = np.ascontiguousarray(values.transpose(1, 0, 2), dtype=np.float64)
         with np.errstate(over="ignore"):
-            cells -= cells.max(axis=2, keepdims=True)
-        cells[cells < _NEGLIGIBLE_NATS] = -np.inf
-        relative = np.exp(cells, out=cells)
+            values -= values.max(axis=2, keepdims=True)
+        values[values < _NEGLIGIBLE_NATS] = -np.inf
+        relative = np.exp(values, out=values)
         informative = ((relative < 1) & offered[:, None]).any(axis=2, keepdims=True)
         sizes = np.unique(units, return_counts=True)[1]
         return cls(relative, informative / np.repeat(sizes, sizes)[:, None], np.cumsum(sizes) - sizes)
@@ -54,11 +54,11 @@ class Scores:
         """From [outputs, records, ...] to [outputs, units, ...]."""
         if len(self.starts) == values.shape[1]:
             return values
-        sums: Array = self._owners @ values.reshape(self.shares.size, -1)
+        sums: Array = self._membership @ values.reshape(self.shares.size, -1)
         return sums.reshape(len(values), len(self.starts), *values.shape[2:])
 
     @cached_property
-    def _owners(self) -> csr_array:
+    def _membership(self) -> csr_array:
         """[outputs · units, outputs · records] of 0 and 1. It sums several times as fast as `reduceat`."""
         num_outputs, num_records, _ = self.shares.shape
         size = num_outputs * num_records
@@ -66,9 +66,9 @@ class Scores:
         return csr_array((np.ones(size), np.arange(size), np.append(starts, size)))
 
 
-def blank_unreadable(cells: Array) -> Array:
+def zero_invalid_rows(values: Array) -> Array:
     """Read a row with NaN, +inf or only -inf as an unknown label. Elsewhere -inf is a likelihood of 0."""
-    return np.where(np.isfinite(cells.max(axis=-1, keepdims=True)), cells, 0.0)
+    return np.where(np.isfinite(values.max(axis=-1, keepdims=True)), values, 0.0)
 
 
 def require_likelihood(likelihood: str) -> None:

@@ -16,7 +16,7 @@ from mixmin.mixture.scores import Array
 from mixmin.mixture.shrinkage import expected_masses
 from mixmin.mixture.simplex import normalise
 
-_FEWEST_STEPS, _MOST_STEPS = 3, 100
+_MIN_STEPS, _MAX_STEPS = 3, 100
 
 
 class SequenceRule:
@@ -30,21 +30,21 @@ class SequenceRule:
         self._threshold = _clip_threshold(noise_level, len(prior), self._offered.sum() / len(prior))
         self._step_noise = noise_level * math.sqrt(steps) * self._threshold
         # Late steps, taken at better weights, count most; the more so, the less noise there is to average.
-        self._say = np.linspace(1 / steps, 1, steps) ** (steps / 12)
+        self._step_weights = np.linspace(1 / steps, 1, steps) ** (steps / 12)
         self._pooled = np.zeros_like(prior)
         self.scale = self.weights / self._threshold
 
     @staticmethod
-    def plan_steps(noise_level: float, num_outputs: int, num_sources: int) -> int:
+    def num_steps(noise_level: float, num_outputs: int, num_sources: int) -> int:
         """More steps converge further, but each is taken at weights that are noisier."""
         noise_norm = noise_level * math.sqrt(num_outputs * num_sources)
-        return round(min(max(0.8 * math.pow(noise_norm, -2 / 3), _FEWEST_STEPS), _MOST_STEPS))
+        return round(min(max(0.8 * math.pow(noise_norm, -2 / 3), _MIN_STEPS), _MAX_STEPS))
 
     def update(self, step: int, noisy_mean: Array) -> None:
-        self._pooled += self._say[step] * self._threshold * noisy_mean
-        say = self._say[: step + 1]
-        noise = self._step_noise * float(np.linalg.norm(say / say.sum()))
-        masses = expected_masses(self._pooled / say.sum(), noise, self._prior)
+        self._pooled += self._step_weights[step] * self._threshold * noisy_mean
+        step_weights = self._step_weights[: step + 1]
+        noise = self._step_noise * float(np.linalg.norm(step_weights / step_weights.sum()))
+        masses = expected_masses(self._pooled / step_weights.sum(), noise, self._prior)
         self.weights = normalise(masses, self._offered)
         self.scale = self.weights / self._threshold
 
@@ -55,7 +55,7 @@ class SequenceRule:
 def _clip_threshold(noise_level: float, num_outputs: int, num_sources: float) -> float:
     """A text's responsibilities have a norm of at most 1, and a unit whose texts differ has less.
 
-    Clipping below 1 gives such units more say, which pays while the noise is large and the sources many.
+    Clipping below 1 makes such units count more, which pays while the noise is large and the sources many.
     """
     per_output = 0.15 * math.pow(noise_level, -0.25) * math.pow(num_sources, -0.1)
     return math.sqrt(num_outputs) * min(max(per_output, 0.2), 1)

@@ -11,13 +11,13 @@ from scipy.special import erfcx, log_ndtr
 
 from mixmin.mixture.scores import Array
 
-# A mass is taken to be exponential, with a mean of its prior weight times one of these. How common each is,
-# is fitted to the measurements, from a first guess that counts as much as a source or two.
+# A mass is taken to be exponential, with a mean of its prior weight times one of these. Their frequencies
+# are fitted to the measurements, under a prior that counts as much as a source or two.
 _MULTIPLES = 4.0 ** np.arange(-3, 4)
-_FIRST_GUESS = np.minimum(1, _MULTIPLES**-1.5)
-_FIRST_GUESS /= _FIRST_GUESS.sum()
-_GUESS_STRENGTH = 1.5
-_FITTING_ROUNDS = 10
+_PRIOR_FREQUENCIES = np.minimum(1, _MULTIPLES**-1.5)
+_PRIOR_FREQUENCIES /= _PRIOR_FREQUENCIES.sum()
+_PRIOR_COUNT = 1.5
+_EM_STEPS = 10
 
 
 def expected_masses(measured: Array, noise: float, prior: Array) -> Array:
@@ -48,10 +48,9 @@ def expected_masses(measured: Array, noise: float, prior: Array) -> Array:
 def _memberships(log_evidence: Array) -> Array:
     """[sources, multiples]: how probable each multiple is for each source, by expectation-maximisation."""
     evidence = np.exp(log_evidence - log_evidence.max(axis=1, keepdims=True))
-    frequencies = _FIRST_GUESS
-    for _ in range(_FITTING_ROUNDS):
-        frequencies = (
-            frequencies * ((1 / (evidence @ frequencies)) @ evidence) + _GUESS_STRENGTH * _FIRST_GUESS
-        )
+    frequencies = _PRIOR_FREQUENCIES
+    for _ in range(_EM_STEPS):
+        counts = frequencies * ((1 / (evidence @ frequencies)) @ evidence)
+        frequencies = counts + _PRIOR_COUNT * _PRIOR_FREQUENCIES
     memberships: Array = evidence * frequencies / (evidence @ frequencies)[:, None]
     return memberships

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from mixmin.errors import InputError
-from mixmin.mixture.inputs import as_cells, as_floats, as_number, number_units
+from mixmin.mixture.inputs import as_floats, as_log_likelihoods, as_number, unit_indices_of
 from mixmin.mixture.learner import descend, plan_learner
 from mixmin.mixture.scores import Array, Likelihood
 from mixmin.privacy.accounting import COUNT_SHARE, budget_mu, full_batch
@@ -28,14 +28,14 @@ class Mixture:
 
 
 def learn_mixture(
-    log_likelihoods: Any,
+    log_likelihoods: ArrayLike,
     *,
     epsilon: float,
     delta: float,
-    units: Any = None,
+    units: ArrayLike | None = None,
     num_units: float | None = None,
     likelihood: Likelihood = "label",
-    prior: Any = None,
+    prior: ArrayLike | None = None,
     insecure_seed: int | None = None,
 ) -> Mixture:
     """Learn how to mix k public sources from how well their proxies explain private records.
@@ -60,9 +60,9 @@ def learn_mixture(
         mu = budget_mu(epsilon, delta)
     except ValueError as error:
         raise InputError(str(error)) from None
-    cells, shape = as_cells(log_likelihoods)
-    num_records, num_outputs, num_sources = cells.shape
-    unit_numbers = number_units(units, num_records)
+    values, shape = as_log_likelihoods(log_likelihoods)
+    num_records, num_outputs, num_sources = values.shape
+    unit_indices = unit_indices_of(units, num_records)
     start = _prior_for_each_output(prior, num_outputs, num_sources)
     if not isinstance(insecure_seed, int | np.integer | None):
         raise InputError(f"insecure_seed must be an integer or None, not {insecure_seed!r}")
@@ -71,15 +71,15 @@ def learn_mixture(
     counting: tuple[GaussianMechanism, ...] = ()
     if num_units is None:
         counting = (full_batch(mu * math.sqrt(COUNT_SHARE), 1),)
-        num_units = noisy_count(len(np.unique(unit_numbers)), counting[0], key.derive("count"))
+        num_units = noisy_count(len(np.unique(unit_indices)), counting[0], key.derive("count"))
         mu *= math.sqrt(1 - COUNT_SHARE)
     num_units = as_number(num_units, "num_units")
     mechanism = plan_learner(
         mu, num_units=num_units, num_outputs=num_outputs, num_sources=num_sources, likelihood=likelihood
     )
     weights = descend(
-        cells,
-        unit_numbers,
+        values,
+        unit_indices,
         mechanism=mechanism,
         key=key.derive("weights"),
         num_units=num_units,
@@ -89,7 +89,7 @@ def learn_mixture(
     return Mixture(weights.reshape(shape), epsilon, delta, (*counting, mechanism))
 
 
-def _prior_for_each_output(prior: Any, num_outputs: int, num_sources: int) -> Array:
+def _prior_for_each_output(prior: ArrayLike | None, num_outputs: int, num_sources: int) -> Array:
     weights = np.ones(num_sources) if prior is None else as_floats(prior, "prior")
     if weights.shape not in ((num_sources,), (num_outputs, num_sources)):
         expected = f"[{num_sources}] or [{num_outputs}, {num_sources}]"

@@ -5,10 +5,7 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass
 
-import torch
-
 from mixmin.config.schema import Config
-from mixmin.errors import PrivacyRefusal
 from mixmin.privacy.accounting import epsilon_spent
 from mixmin.privacy.clipping import Clipper, ModelCheck, check_model
 from mixmin.privacy.dp_sgd import PrivateGradient, UnitExamples
@@ -105,8 +102,4 @@ class PrivateTrainer:
             head=job.head,
             head_learning_rate=settings.head_learning_rate,
         )
-        buffers = {name: buffer.clone() for name, buffer in job.module.named_buffers()}
         train(job.module, gradient, schedule, title="Finetuning", status=status, checkpoint=checkpoint)
-        for name, buffer in job.module.named_buffers():
-            if name not in buffers or not torch.equal(buffer.nan_to_num(), buffers[name].nan_to_num()):
-                raise PrivacyRefusal(f"the buffer {name} changed in private training, so nothing is released")

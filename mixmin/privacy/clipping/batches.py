@@ -2,19 +2,20 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from typing import Any
+from itertools import zip_longest
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from mixmin.privacy.clipping.objective import Batch, count_records
+from mixmin.privacy.clipping.model_loss import Batch, count_records
 
 Load = Callable[[NDArray[np.intp]], Batch]
-"""Gives the records at these positions of the logical batch. It may be called from another thread."""
+"""Gives the records at these indices of the logical batch. It may be called from another thread."""
 
 
 @dataclass(frozen=True)
@@ -23,42 +24,41 @@ class Pack:
 
     sizes: NDArray[np.intp]
     """The number of records of each unit."""
-    reads: list[NDArray[np.intp]]
-    """The positions in each physical batch, a unit's records together."""
+    batches: list[NDArray[np.intp]]
+    """The indices in each physical batch, a unit's records together."""
 
 
-def pack_units(units: NDArray[Any], physical_batch_size: int) -> list[Pack]:
+def pack_units(units: NDArray[np.int64], physical_batch_size: int) -> list[Pack]:
     """Units go in order of size, so that those of one size can be computed together without padding."""
     _, unit_of_record, sizes = np.unique(units, return_inverse=True, return_counts=True)
-    positions = np.lexsort((unit_of_record, sizes[unit_of_record]))
+    indices = np.lexsort((unit_of_record, sizes[unit_of_record]))
     sizes = np.sort(sizes)
     bounds = np.concatenate([[0], np.cumsum(sizes)])
     packs, first = [], 0
     while first < len(sizes):
         fitting = int(np.searchsorted(bounds, bounds[first] + physical_batch_size, side="right")) - 1
         last = max(fitting, first + 1)
-        records = positions[bounds[first] : bounds[last]]
-        packs.append(
-            Pack(sizes[first:last], np.array_split(records, -(-len(records) // physical_batch_size)))
-        )
+        records = indices[bounds[first] : bounds[last]]
+        num_batches = math.ceil(len(records) / physical_batch_size)
+        packs.append(Pack(sizes[first:last], np.array_split(records, num_batches)))
         first = last
     return packs
 
 
-def read_ahead(reads: Sequence[NDArray[np.intp]], load: Load, device: torch.device) -> Iterator[Batch]:
+def prefetch(packs: Sequence[Pack], load: Load, device: torch.device) -> Iterator[Batch]:
     """Each physical batch on `device`. One more is in memory at most."""
 
-    def read(positions: NDArray[np.intp]) -> Batch:
-        batch = load(positions)
-        if count_records(batch) != len(positions):
-            raise ValueError("load must return one record for each position that it is given")
+    def read(indices: NDArray[np.intp]) -> Batch:
+        batch = load(indices)
+        if count_records(batch) != len(indices):
+            raise ValueError("load must return one record for each index that it is given")
         return batch
 
+    batches = [indices for pack in packs for indices in pack.batches]
     # The thread starts only when there is a second batch, so a step of one batch does not pay for it.
     with ThreadPoolExecutor(1, thread_name_prefix="mixmin-read") as reader:
         coming = None
-        for index, positions in enumerate(reads):
-            batch = read(positions) if coming is None else coming.result()
-            if index + 1 < len(reads):
-                coming = reader.submit(read, reads[index + 1])
+        for indices, following in zip_longest(batches, batches[1:]):
+            batch = read(indices) if coming is None else coming.result()
+            coming = None if following is None else reader.submit(read, following)
             yield {name: value.to(device) for name, value in batch.items()}

@@ -10,23 +10,23 @@ import torch
 from torch import Tensor, nn
 
 from mixmin.privacy.clipping.mixing import find_mixing, is_repeatable
-from mixmin.privacy.clipping.objective import Batch, Loss, Objective, count_records, exact_products, select
+from mixmin.privacy.clipping.model_loss import Batch, Loss, ModelLoss, count_records, exact_products, select
 from mixmin.privacy.clipping.one_pass import add_in_one_pass
-from mixmin.privacy.clipping.probe import Plan, make_plan
-from mixmin.privacy.clipping.state import parameters_unchanged, state_restored
+from mixmin.privacy.clipping.probe import Probe, run_probe
+from mixmin.privacy.clipping.state import parameters_unchanged
 from mixmin.privacy.clipping.total import ClippedTotal
 from mixmin.privacy.errors import PrivacyRefusal
 
 _UNIT_SIZES = np.array([1, 1, 2])
-_MOST_RECORDS = 8
+_MAX_RECORDS = 8
 _TOLERANCE = 1e-3
-# A gradient that is zero in theory, as for the bias of attention keys, is all rounding error.
-_SHARE_OF_WHOLE = 0.05
+# Of the whole norm: a gradient that is zero in theory, as for attention keys' bias, is all rounding error.
+_NORM_FLOOR = 0.05
 
 
 @dataclass(frozen=True)
 class ModelCheck:
-    """What was learned of a model that passed."""
+    """The result for a model that passed."""
 
     slow_parameters: tuple[str, ...]
     """Those with no fast rule. While one of them is trained, each unit takes a pass of its own."""
@@ -42,28 +42,28 @@ def check_model(model: nn.Module, loss: Loss, batch: Batch) -> ModelCheck:
     num_records = count_records(batch)
     if num_records < 2:
         raise ValueError("a model is checked on at least 2 different records")
-    objective = Objective(model, loss)
-    with torch.inference_mode(False), torch.enable_grad(), exact_products(objective.device):
-        batch = {name: value[:_MOST_RECORDS].to(objective.device) for name, value in batch.items()}
+    model_loss = ModelLoss(model, loss)
+    with torch.inference_mode(False), torch.enable_grad(), exact_products(model_loss.device):
+        batch = {name: value[:_MAX_RECORDS].to(model_loss.device) for name, value in batch.items()}
         few = select(batch, [index % num_records for index in range(_UNIT_SIZES.sum())])
-        _require_fixed_state(objective, few)
-        plan = make_plan(objective, few)
-        # Rows may change places only in a model that will see one unit at a time.
-        rows_move = plan.reorders and bool(plan.uncovered)
-        if (layer := find_mixing(objective, batch, rows_move=rows_move)) is not None:
+        _require_fixed_state(model_loss, few)
+        probe = run_probe(model_loss, few)
+        # A layer may reorder its rows only in a model that will see one unit at a time.
+        reorders = probe.reorders and bool(probe.uncovered)
+        if (layer := find_mixing(model_loss, batch, reorders=reorders)) is not None:
             raise PrivacyRefusal(
                 f"{layer} makes one record's output depend on another's, so clipping cannot bound what a "
                 "unit contributes. Compute each record by itself, as GroupNorm and LayerNorm do."
             )
-        slow = plan.uncovered or _compare_with_autograd(objective, plan, few)
-    return ModelCheck(tuple(objective.names[position] for position in sorted(slow)))
+        slow = probe.uncovered or _compare_with_autograd(model_loss, probe, few)
+    return ModelCheck(tuple(model_loss.names[index] for index in sorted(slow)))
 
 
-def _require_fixed_state(objective: Objective, batch: Batch) -> None:
-    model = objective.model
+def _require_fixed_state(model_loss: ModelLoss, batch: Batch) -> None:
+    model = model_loss.model
     before = {name: buffer.clone() for name, buffer in model.named_buffers()}
-    with parameters_unchanged(model), objective.repeatable_randomness(), state_restored(model):
-        losses = objective.losses(batch)
+    with parameters_unchanged(model), model_loss.dry_run():
+        losses = model_loss.losses(batch)
         for name, buffer in model.named_buffers():
             if name not in before or not _same(before[name], buffer):
                 raise PrivacyRefusal(
@@ -72,7 +72,7 @@ def _require_fixed_state(objective: Objective, batch: Batch) -> None:
                 )
     if not losses.isfinite().all():
         raise ValueError("the model cannot be checked: its loss on the given records is not finite")
-    if not model.training and not is_repeatable(objective, batch):
+    if not model.training and not is_repeatable(model_loss, batch):
         raise PrivacyRefusal(
             "in eval() mode the model gives the same records another gradient each time, so one unit could "
             "change how others are computed. It must draw no random numbers (F.dropout needs "
@@ -85,37 +85,32 @@ def _same(first: Tensor, second: Tensor) -> bool:
     return first.shape == second.shape and bool(((first == second) | (first.isnan() & second.isnan())).all())
 
 
-def _compare_with_autograd(objective: Objective, plan: Plan, batch: Batch) -> Collection[int]:
+def _compare_with_autograd(model_loss: ModelLoss, probe: Probe, batch: Batch) -> Collection[int]:
     """Refuse a fast path that is wrong. Returns all parameters if it cannot be taken, and otherwise none."""
-    groups = [0] * len(objective.parameters)
-    with objective.repeatable_randomness(), state_restored(objective.model):
-        # One forward pass for all units, as on the fast path, so that no ReLU falls the other way.
-        means = [part.mean() for part in objective.losses(batch).split(_UNIT_SIZES.tolist())]
+    groups = [0] * len(model_loss.parameters)
+    with model_loss.dry_run():
+        # One forward pass for all units, as on the fast path, so that rounding flips no ReLU.
+        means = [part.mean() for part in model_loss.losses(batch).split(_UNIT_SIZES.tolist())]
         if not means[0].requires_grad:
             raise ValueError("the loss does not depend on any trained parameter")
-        units = []
-        for mean in means:
-            found = torch.autograd.grad(mean, objective.parameters, retain_graph=True, materialize_grads=True)
-            units.append(
-                {position: part.to_dense().to(objective.dtype) for position, part in enumerate(found)}
-            )
+        units = [model_loss.gradients(mean, retain_graph=True) for mean in means]
 
     # Every unit is clipped, so that a wrong norm shows as well as a wrong gradient.
     norms = [float(nn.utils.get_total_norm(unit.values())) for unit in units]
-    limit = min((norm for norm in norms if norm > 0), default=1.0) / 2
-    expected, actual = ClippedTotal(objective, groups, [limit]), ClippedTotal(objective, groups, [limit])
-    with objective.repeatable_randomness():
-        left_out = add_in_one_pass(objective, plan, batch, _UNIT_SIZES, actual)
+    clip_norm = min((norm for norm in norms if norm > 0), default=1.0) / 2
+    expected, actual = (ClippedTotal(model_loss, groups, [clip_norm]) for _ in range(2))
+    with model_loss.dry_run():
+        left_out = add_in_one_pass(model_loss, probe, batch, _UNIT_SIZES, actual)
     if left_out is None:
-        return range(len(objective.parameters))
+        return range(len(model_loss.parameters))
     for index, unit in enumerate(units):
         if index not in left_out:
             expected.add_unit(unit)
 
-    tolerance = max(_TOLERANCE, 8 * objective.rounding)
+    tolerance = max(_TOLERANCE, 8 * model_loss.rounding)
     errors = {
-        name: float((ours - theirs).norm() / (theirs.norm() + _SHARE_OF_WHOLE * limit))
-        for name, ours, theirs in zip(objective.names, actual.parts, expected.parts, strict=True)
+        name: float((ours - theirs).norm() / (theirs.norm() + _NORM_FLOOR * clip_norm))
+        for name, ours, theirs in zip(model_loss.names, actual.parts, expected.parts, strict=True)
     }
     worst = max(errors, key=errors.__getitem__)
     if errors[worst] > tolerance:

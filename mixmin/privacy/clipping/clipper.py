@@ -6,18 +6,18 @@ import math
 from collections.abc import Collection, Iterable, Sequence
 from itertools import islice
 from numbers import Integral, Real
-from typing import Any
+from typing import Final
 
 import numpy as np
 import torch
 from numpy.typing import ArrayLike, NDArray
 from torch import Tensor, nn
 
-from mixmin.privacy.clipping.batches import Load, pack_units, read_ahead
+from mixmin.privacy.clipping.batches import Load, pack_units, prefetch
 from mixmin.privacy.clipping.memory import keep_freed_memory
-from mixmin.privacy.clipping.objective import Batch, Loss, Objective, count_records, select
+from mixmin.privacy.clipping.model_loss import Batch, Loss, ModelLoss, count_records, select
 from mixmin.privacy.clipping.one_pass import add_in_one_pass
-from mixmin.privacy.clipping.probe import plans_for
+from mixmin.privacy.clipping.probe import probes_for
 from mixmin.privacy.clipping.state import parameters_unchanged, state_restored
 from mixmin.privacy.clipping.total import ClippedTotal
 
@@ -52,68 +52,59 @@ class Clipper:
             raise ValueError(f"clip_norm must be a number above 0, not {clip_norm!r}")
         if not _is_positive(physical_batch_size, Integral):
             raise ValueError(f"physical_batch_size must be an integer above 0, not {physical_batch_size!r}")
-        self._clip_norm = float(clip_norm)
-        self._objective = Objective(model, loss, autocast=autocast)
-        if self._objective.device.type == "cpu":
+        self.clip_norm: Final = float(clip_norm)
+        """The most that one unit can move the sum: what the noise must be scaled to."""
+        self._model_loss = ModelLoss(model, loss, autocast=autocast)
+        if self._model_loss.device.type == "cpu":
             keep_freed_memory()
         self._physical_batch_size = physical_batch_size
-        self._groups, shares = _clipping_groups(self._objective.names, head, head_share)
-        self._limits = [math.sqrt(share) * clip_norm for share in shares]
+        self._groups, shares = _clipping_groups(self._model_loss.names, head, head_share)
+        self._clip_norms = [math.sqrt(share) * clip_norm for share in shares]
 
-    @property
-    def clip_norm(self) -> float:
-        """The most that one unit can move the sum: what the noise must be scaled to."""
-        return self._clip_norm
-
-    def sum(self, units: NDArray[Any], load: Load) -> Tensor:
+    def sum(self, units: NDArray[np.int64], load: Load) -> Tensor:
         """One flat tensor on the model's device: the trained parameters, in `named_parameters()` order.
 
-        `units[i]` is the unit of record i, and `load(positions)` gives those records. Two physical batches
+        `units[i]` is the unit of record i, and `load(indices)` gives those records. Two physical batches
         are held at a time, however many there are.
         """
         packs = pack_units(_as_unit_ids(units), self._physical_batch_size)
-        batches = read_ahead([read for pack in packs for read in pack.reads], load, self._objective.device)
-        with torch.inference_mode(False), torch.enable_grad(), parameters_unchanged(self._objective.model):
-            total = ClippedTotal(self._objective, self._groups, self._limits)
+        batches = prefetch(packs, load, self._model_loss.device)
+        with torch.inference_mode(False), torch.enable_grad(), parameters_unchanged(self._model_loss.model):
+            total = ClippedTotal(self._model_loss, self._groups, self._clip_norms)
             for pack in packs:
                 if len(pack.sizes) == 1:
-                    total.add_unit(self._unit_gradient(islice(batches, len(pack.reads)), int(pack.sizes[0])))
+                    self._add_unit(islice(batches, len(pack.batches)), int(pack.sizes[0]), total)
                 else:
                     self._add_units(next(batches), pack.sizes, total)
             return total.finish()
 
     def unflatten(self, flat: Tensor) -> dict[str, Tensor]:
         """Views of `flat`, by parameter name."""
-        names, parameters = self._objective.names, self._objective.parameters
+        names, parameters = self._model_loss.names, self._model_loss.parameters
         parts = flat.split([parameter.numel() for parameter in parameters])
         return {name: part.view(p.shape) for name, part, p in zip(names, parts, parameters, strict=True)}
 
     def _add_units(self, batch: Batch, sizes: NDArray[np.intp], total: ClippedTotal) -> None:
         remaining: Sequence[int] = range(len(sizes))
-        for plan in plans_for(self._objective, batch):
-            if (left_out := add_in_one_pass(self._objective, plan, batch, sizes, total)) is not None:
+        for probe in probes_for(self._model_loss, batch):
+            if (left_out := add_in_one_pass(self._model_loss, probe, batch, sizes, total)) is not None:
                 remaining = left_out
                 break
         ends = np.cumsum(sizes)
         for unit in remaining:
             records = select(batch, slice(ends[unit] - sizes[unit], ends[unit]))
-            total.add_unit(self._unit_gradient([records], int(sizes[unit])))
+            self._add_unit([records], int(sizes[unit]), total)
 
-    def _unit_gradient(self, batches: Iterable[Batch], num_records: int) -> dict[int, Tensor]:
-        """The gradient of one unit's mean loss by plain autograd, which needs no rule."""
-        objective = self._objective
+    def _add_unit(self, batches: Iterable[Batch], num_records: int, total: ClippedTotal) -> None:
+        """Add the gradient of one unit's mean loss by plain autograd, which needs no rule."""
+        model_loss = self._model_loss
         gradients: dict[int, Tensor] = {}
         for batch in batches:
-            with state_restored(objective.model):
-                loss = objective.losses(batch).to(objective.dtype).sum() / num_records
-                if not loss.requires_grad:
-                    continue
-                found = torch.autograd.grad(loss, objective.parameters, allow_unused=True)
-            for position, gradient in enumerate(found):
-                if gradient is not None:
-                    part = gradient.to_dense().to(objective.dtype)
-                    gradients[position] = gradients[position] + part if position in gradients else part
-        return gradients
+            with state_restored(model_loss.model):
+                loss = model_loss.losses(batch).to(model_loss.dtype).sum() / num_records
+                for index, part in model_loss.gradients(loss).items():
+                    gradients[index] = gradients[index] + part if index in gradients else part
+        total.add_unit(gradients)
 
 
 def clipped_gradient_sum(
@@ -132,14 +123,14 @@ def clipped_gradient_sum(
     if len(ids) != num_records:
         raise ValueError(f"units must hold one integer a record: it has {len(ids)}, the batch {num_records}")
     clipper = Clipper(model, loss, clip_norm=clip_norm, physical_batch_size=max(1, num_records))
-    return clipper.unflatten(clipper.sum(ids, lambda positions: select(batch, torch.from_numpy(positions))))
+    return clipper.unflatten(clipper.sum(ids, lambda indices: select(batch, torch.from_numpy(indices))))
 
 
-def _is_positive(value: Any, kind: type) -> bool:
+def _is_positive(value: float, kind: type) -> bool:
     return issubclass(type(value), kind) and bool(value > 0)
 
 
-def _as_unit_ids(units: ArrayLike | Tensor) -> NDArray[Any]:
+def _as_unit_ids(units: ArrayLike | Tensor) -> NDArray[np.int64]:
     ids = np.asarray(units.detach().cpu() if isinstance(units, Tensor) else units)
     if ids.ndim != 1 or (ids.size and ids.dtype.kind not in "iu"):
         raise ValueError(f"units must be one integer a record, not {ids.dtype} of shape {ids.shape}")

@@ -17,7 +17,7 @@ from mixmin.privacy.clipping.gradients import Outer, cheaper_to_form
 _PATCH_NUMBERS_ON_CPU = 2**19
 _PATCH_NUMBERS_ON_ACCELERATOR = 2**26
 # Up to this size of output, torch's forward kernel gives a depthwise gradient faster than its backward one.
-_MOST_PIXELS_AS_KERNEL = 256
+_MAX_PIXELS_AS_KERNEL = 256
 
 
 @dataclass(frozen=True)
@@ -67,7 +67,7 @@ class Convolution:
 
     def _grouped(self, inputs: Tensor, outputs: Tensor, num_units: int) -> Tensor:
         is_depthwise = inputs.ndim == 4 and self.groups == inputs.shape[1]
-        if inputs.is_cpu and is_depthwise and math.prod(outputs.shape[2:]) <= _MOST_PIXELS_AS_KERNEL:
+        if inputs.is_cpu and is_depthwise and math.prod(outputs.shape[2:]) <= _MAX_PIXELS_AS_KERNEL:
             return self._by_convolving(inputs, outputs, num_units)
         if inputs.is_cpu and not inputs.is_contiguous():
             return self._unit_by_unit(inputs, outputs, num_units)
@@ -85,11 +85,9 @@ class Convolution:
         found = functional.conv2d(image, kernels, None, self.dilation, 0, self.stride, image.shape[1])
         found = found[0, :, : self.weight_shape[2], : self.weight_shape[3]]
         by_record = found.view(-1, *self.weight_shape).contiguous()
-        return (
-            by_record
-            if len(inputs) == num_units
-            else by_record.view(num_units, -1, *self.weight_shape).sum(1)
-        )
+        if len(inputs) == num_units:
+            return by_record
+        return by_record.view(num_units, -1, *self.weight_shape).sum(1)
 
     def _as_groups(self, inputs: Tensor, outputs: Tensor, num_units: int) -> Tensor:
         """Lay the units side by side as further groups of channels, and ask for one weight gradient."""

@@ -19,7 +19,7 @@ _COST_OF_FORMING = 40
 # Above this many numbers a unit, they fit neither the cache nor the heap, and take three times as long.
 _LARGE = 2**20
 # Whatever time it would save, a gradient is not formed if it takes this many times the memory of its factors.
-_MOST_MEMORY_FORMED = 2
+_MAX_MEMORY_FORMED = 2
 # A longer sum of squares in single precision can drop its small terms.
 _LONGEST_SUM = 4096
 # Added to squared lengths, so that a huge factor times one whose square underflows is still seen.
@@ -27,9 +27,9 @@ _UNDERFLOW = 1e-30
 # A squared norm from Gram matrices is off by about this many roundings of its uncancelled size.
 _ROUNDINGS = 4
 # With more terms, that would be too large a share of the norm even where they are merely orthogonal.
-_MOST_TERMS_IN_SINGLE_PRECISION = 256
+_MAX_FP32_TERMS = 256
 # However exact the norm, terms that cancel leave their own rounding errors in the sum.
-_LEAST_ERROR = 2**-30
+_MIN_ERROR = 2**-30
 
 
 def channels_last(gradient: Tensor, *, leading: int = 0) -> Tensor:
@@ -51,7 +51,7 @@ def cheaper_to_form(terms: int, height: int, width: int) -> bool:
     """Whether a [height, width] sum of `terms` outer products is cheaper to form than to leave in factors."""
     factors, formed = terms * (height + width), height * width
     cost = _COST_OF_FORMING * formed * (3 if formed > _LARGE else 1)
-    return terms * factors > cost and formed < _MOST_MEMORY_FORMED * factors
+    return terms * factors > cost and formed < _MAX_MEMORY_FORMED * factors
 
 
 @dataclass
@@ -96,7 +96,7 @@ class Outer:
         return onto
 
     def left_gram(self, other: Outer) -> Tensor:
-        """[units, own terms, other's terms]: the inner products of the left factors."""
+        """[units, terms, other's terms]: the inner products of the left factors."""
         if self.is_lookup and other.is_lookup:
             return self.left[:, :, None] == other.left[:, None, :]
         if self.is_lookup:
@@ -165,11 +165,11 @@ class UnitGradients:
         return self._measured
 
     def _by_grams(self) -> tuple[Tensor, Tensor]:
-        dtype = self._dtype if self._terms <= _MOST_TERMS_IN_SINGLE_PRECISION else torch.float64
+        dtype = self._dtype if self._terms <= _MAX_FP32_TERMS else torch.float64
         factored = [outer.ready(dtype) for outer in self._factored]
         squares, lengths = [], []
-        for position, outer in enumerate(factored):
-            for other in factored[position:]:
+        for index, outer in enumerate(factored):
+            for other in factored[index:]:
                 left, right = outer.left_gram(other), _gram(outer.right, other.right)
                 if other is outer:
                     diagonals = [
@@ -178,7 +178,7 @@ class UnitGradients:
                     lengths.append((diagonals[0] * diagonals[1]).sqrt().sum(1))
                 square = right.mul_(left).sum(2).sum(1, dtype=torch.float64)
                 squares.append(square if other is outer else 2 * square)
-        error = max(_ROUNDINGS * torch.finfo(dtype).eps, _LEAST_ERROR)
+        error = max(_ROUNDINGS * torch.finfo(dtype).eps, _MIN_ERROR)
         return sum(squares[1:], squares[0]), error * sum(lengths[1:], lengths[0]).square()
 
     def keep(self, units: Tensor) -> None:

@@ -14,7 +14,7 @@ from torch import Tensor
 
 # glibc maps anything larger afresh each time, whatever it is told.
 _LARGEST_ON_HEAP = 2**25
-_MOST_KEPT = 2**30
+_MAX_KEPT = 2**30
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 
@@ -28,7 +28,7 @@ def keep_freed_memory() -> None:
     if not tuned and platform.libc_ver()[0] == "glibc":
         mallopt = ctypes.CDLL(None).mallopt
         if mallopt(_M_MMAP_THRESHOLD, _LARGEST_ON_HEAP):
-            mallopt(_M_TRIM_THRESHOLD, _MOST_KEPT)
+            mallopt(_M_TRIM_THRESHOLD, _MAX_KEPT)
 
 
 def empty(*shape: int, dtype: torch.dtype, device: torch.device) -> Tensor:

@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
+from itertools import pairwise
 
 import numpy as np
 import torch
@@ -12,19 +14,19 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from mixmin.privacy.clipping.gradients import Outer, UnitGradients
-from mixmin.privacy.clipping.objective import Batch, Objective, exact_products
-from mixmin.privacy.clipping.probe import Plan
+from mixmin.privacy.clipping.model_loss import Batch, ModelLoss, exact_products
+from mixmin.privacy.clipping.probe import Probe
 from mixmin.privacy.clipping.state import state_restored
 from mixmin.privacy.clipping.total import ClippedTotal
 from mixmin.privacy.clipping.tracer import Operand, Tap, Trace
 
 # The rounding error that a squared norm may hold is added to it, to be on the safe side. Where that would be
 # more than this share of it, the unit is left to autograd.
-_LARGEST_MARGIN = 2**-13
+_MAX_MARGIN = 2**-13
 
 
 @dataclass(frozen=True)
-class _Run:
+class _Block:
     """Neighbouring units with equally many records, whose rows are one [units, rows] view."""
 
     units: slice
@@ -33,42 +35,39 @@ class _Run:
 
 
 def add_in_one_pass(
-    objective: Objective, plan: Plan, batch: Batch, sizes: NDArray[np.intp], total: ClippedTotal
+    model_loss: ModelLoss, probe: Probe, batch: Batch, sizes: NDArray[np.intp], total: ClippedTotal
 ) -> Sequence[int] | None:
     """Add the clipped gradients of units that hold `sizes` records each, in that order.
 
     Returns the units that were left out because their norm could not be trusted; or None, with
-    nothing added, if the pass did not go as planned.
+    nothing added, if the pass differed from the probe.
     """
-    collector = _Collector(objective, plan, sizes)
-    keys = {key for key, _ in plan.layout}
+    collector = _Collector(model_loss, probe, sizes)
+    keys = {key for key, _ in probe.layout}
     try:
-        with state_restored(objective.model):
-            trace = Trace(objective, batch, keys.__contains__, collector.listen)
-            if not plan.admits(trace) or trace.backward(torch.from_numpy(np.repeat(1 / sizes, sizes))):
+        with state_restored(model_loss.model):
+            trace = Trace(model_loss, batch, keys.__contains__, collector.on_backward)
+            if not probe.admits(trace) or trace.backward(torch.from_numpy(np.repeat(1 / sizes, sizes))):
                 return None
-    except RuntimeError:  # An error of the model's own comes again, from plain autograd.
+    except RuntimeError:  # Plain autograd raises a real error again.
         return None
-    with (
-        torch.no_grad(),
-        torch.autocast(objective.device.type, enabled=False),
-        exact_products(objective.device),
-    ):
-        return _clip_and_add(collector.runs, total, objective.dtype)
+    device = model_loss.device
+    with torch.no_grad(), torch.autocast(device.type, enabled=False), exact_products(device):
+        return _clip_and_add(collector.blocks, total, model_loss.dtype)
 
 
-def _clip_and_add(runs: list[_Run], total: ClippedTotal, dtype: torch.dtype) -> list[int]:
-    squares = total.limits.new_zeros(len(total.limits), runs[-1].units.stop)
+def _clip_and_add(blocks: list[_Block], total: ClippedTotal, dtype: torch.dtype) -> list[int]:
+    squares = total.clip_norms.new_zeros(len(total.clip_norms), blocks[-1].units.stop)
     margin = torch.zeros_like(squares)
-    for run in runs:
-        run_squares, run_margin = squares[:, run.units].unbind(), margin[:, run.units].unbind()
-        for position, gradients in run.gradients.items():
+    for block in blocks:
+        block_squares, block_margin = squares[:, block.units].unbind(), margin[:, block.units].unbind()
+        for index, gradients in block.gradients.items():
             square, error = gradients.measure()
-            run_squares[total.groups[position]].add_(square)
+            block_squares[total.groups[index]].add_(square)
             if error is not None:
-                run_margin[total.groups[position]].add_(error)
+                block_margin[total.groups[index]].add_(error)
 
-    precise = margin <= _LARGEST_MARGIN * torch.maximum(squares, total.limits.square())
+    precise = margin <= _MAX_MARGIN * torch.maximum(squares, total.clip_norms.square())
     trusted = (precise & (squares + margin).isfinite()).all(0)
     weights = total.weights(squares.clamp(min=0) + margin)
     # A denormal weight may round up to nearly twice its value.
@@ -76,85 +75,78 @@ def _clip_and_add(runs: list[_Run], total: ClippedTotal, dtype: torch.dtype) -> 
     weights = weights.to(dtype)
     left_out: list[int] = (~trusted).nonzero().flatten().tolist()
 
-    for run in runs:
-        run_weights, kept = weights[:, run.units], trusted[run.units]
+    for block in blocks:
+        block_weights, kept = weights[:, block.units], trusted[block.units]
         some_left_out = bool(left_out) and not kept.all()
-        by_group = (run_weights[:, kept] if some_left_out else run_weights).unbind()
-        while run.gradients:
-            position, gradients = run.gradients.popitem()
+        by_group = (block_weights[:, kept] if some_left_out else block_weights).unbind()
+        while block.gradients:
+            index, gradients = block.gradients.popitem()
             if some_left_out:
                 gradients.keep(kept)
-            gradients.add_to(total.parts[position], by_group[total.groups[position]])
+            gradients.add_to(total.parts[index], by_group[total.groups[index]])
     return left_out
 
 
 class _Collector:
-    """Turns what each tap hears into its units' gradients."""
+    """Turns each tapped call's input and output gradient into per-unit gradients."""
 
-    def __init__(self, objective: Objective, plan: Plan, sizes: NDArray[np.intp]) -> None:
-        self._parameters, dtype = objective.parameters, objective.dtype
-        self._dtype = dtype
-        self._uses_to_come = Counter(position for (_, sources), _ in plan.layout for position in sources)
+    def __init__(self, model_loss: ModelLoss, probe: Probe, sizes: NDArray[np.intp]) -> None:
+        self._parameters, self._dtype = model_loss.parameters, model_loss.dtype
+        self._uses_to_come = Counter(index for (_, sources), _ in probe.layout for index in sources)
         firsts = [0, *(np.flatnonzero(np.diff(sizes)) + 1).tolist(), len(sizes)]
         starts = np.concatenate([[0], np.cumsum(sizes)])[firsts].tolist()
-        self.runs = [
-            _Run(
-                slice(*firsts[i : i + 2]),
-                slice(*starts[i : i + 2]),
-                defaultdict(lambda: UnitGradients(dtype)),
-            )
-            for i in range(len(firsts) - 1)
+        empty = partial(UnitGradients, self._dtype)
+        self.blocks = [
+            _Block(slice(*units), slice(*records), defaultdict(empty))
+            for units, records in zip(pairwise(firsts), pairwise(starts), strict=True)
         ]
 
-    def listen(self, tap: Tap, inputs: Tensor | None, outputs: Tensor) -> None:
+    def on_backward(self, tap: Tap, inputs: Tensor | None, outputs: Tensor) -> None:
         outputs = outputs.to(self._dtype)
         if inputs is None:
             inputs = outputs
         elif inputs.is_floating_point():
             inputs = inputs.to(self._dtype)
-        for run in self.runs:
-            rows = slice(run.records.start * tap.rows_per_record, run.records.stop * tap.rows_per_record)
-            arguments = inputs[rows], outputs[rows], run.units.stop - run.units.start
+        for block in self.blocks:
+            rows = slice(block.records.start * tap.rows_per_record, block.records.stop * tap.rows_per_record)
+            arguments = inputs[rows], outputs[rows], block.units.stop - block.units.start
             for operand, rule in tap.operands:
-                for position, part in self._to_parameters(operand, rule(*arguments)):
-                    run.gradients[position].add(part)
+                for index, part in self._to_parameters(operand, rule(*arguments)):
+                    block.gradients[index].add(part)
         # Norms are cheapest now, while the gradient is in the cache.
         self._uses_to_come.subtract(tap.key[1])
         with exact_products(outputs.device):
-            for position in tap.key[1]:
-                for run in self.runs if self._uses_to_come[position] == 0 else ():
-                    run.gradients[position].measure()
+            for index in tap.key[1]:
+                for block in self.blocks if self._uses_to_come[index] == 0 else ():
+                    block.gradients[index].measure()
 
     def _to_parameters(self, operand: Operand, part: Tensor | Outer) -> Iterator[tuple[int, Tensor | Outer]]:
         """Carry the units' gradients from an operand back to the parameters that it was computed from."""
-        tensor, positions = operand.tensor, sorted(operand.sources)
-        sources = [self._parameters[position] for position in positions]
+        tensor, indices = operand.tensor, sorted(operand.sources)
+        sources = [self._parameters[index] for index in indices]
         source = sources[0]
         if tensor is source:
-            yield positions[0], part
+            yield indices[0], part
             return
-        is_whole_view = tensor._base is source and tensor.numel() == source.numel() and source.is_contiguous()
-        is_whole_view = is_whole_view and operand.is_intact
-        is_transpose = is_whole_view and source.ndim == 2 and _same_layout(tensor, source.T)
+        is_view = tensor._base is source and source.is_contiguous() and operand.is_intact
+        is_whole_view = is_view and tensor.numel() == source.numel()
+        is_reversed = (tensor.shape, tensor.stride()) == (source.shape[::-1], source.stride()[::-1])
+        is_transpose = is_whole_view and source.ndim == 2 and is_reversed
         if is_transpose and isinstance(part, Outer) and not part.is_lookup:
-            yield positions[0], Outer(part.right, part.left, len(source))
+            yield indices[0], Outer(part.right, part.left, len(source))
             return
 
         if isinstance(part, Outer):
             part = _formed_as(part.ready(self._dtype), tensor.shape)
         if is_whole_view and tensor.is_contiguous():
-            yield positions[0], part.reshape(len(part), *source.shape)
+            yield indices[0], part.reshape(len(part), *source.shape)
             return
         by_unit = [
             torch.autograd.grad(tensor, sources, row, retain_graph=True, materialize_grads=True)
             for row in part.to(tensor.dtype)
         ]
-        for position, rows in zip(positions, zip(*by_unit, strict=True), strict=True):
-            yield position, torch.stack([row.to_dense() for row in rows])
-
-
-def _same_layout(first: Tensor, second: Tensor) -> bool:
-    return (first.shape, first.stride()) == (second.shape, second.stride())
+        for index, rows in zip(indices, zip(*by_unit, strict=True), strict=True):
+            yield index, torch.stack([row.to_dense() for row in rows])
 
 
 def _formed_as(outer: Outer, shape: torch.Size) -> Tensor:

@@ -18,7 +18,8 @@ from torch.nn import functional
 from mixmin.privacy.clipping.convolution import Convolution
 from mixmin.privacy.clipping.gradients import Outer
 
-Rule = Callable[[Tensor, Tensor, int], Tensor | Outer]
+Function = Callable[..., Any]
+GradSampler = Callable[[Tensor, Tensor, int], Tensor | Outer]
 """From the input, the output's gradient and the number of units that share their rows equally, in order.
 
 A tensor that it returns is [units, *the operand's shape], in memory of its own.
@@ -31,12 +32,12 @@ class Site:
 
     rows: int
     """The first dimension of the output."""
-    operands: Sequence[tuple[Tensor | None, Rule]]
+    operands: Sequence[tuple[Tensor | None, GradSampler]]
     input: Tensor | None = None
     """Left out where no rule reads it."""
 
 
-def find_site(function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Site | None:
+def find_site(function: Function, args: Sequence[object], kwargs: dict[str, object]) -> Site | None:
     """Describe a call, if there is a rule for this function with these arguments."""
     describe = _SITES.get(function)
     try:
@@ -52,7 +53,7 @@ def _sum_to(shape: Sequence[int], rows: Tensor, num_units: int) -> Tensor:
     return torch.unflatten(rows, 0, (num_units, -1)).sum(axes).reshape(num_units, *shape)
 
 
-def _shift(shape: Sequence[int]) -> Rule:
+def _shift(shape: Sequence[int]) -> GradSampler:
     return lambda _, outputs, num_units: _sum_to(shape, outputs, num_units)
 
 
@@ -70,16 +71,14 @@ def _outer(left: Tensor, right: Tensor, num_units: int) -> Outer:
     return Outer(left.reshape(num_units, -1, height), right.reshape(num_units, -1, width), height)
 
 
-def _product(input: Tensor, weight: Tensor, bias: Tensor | None, rule: Rule) -> Site | None:
+def _product(input: Tensor, weight: Tensor, bias: Tensor | None, rule: GradSampler) -> Site | None:
     if input.ndim < 2 or weight.ndim != 2 or (bias is not None and bias.ndim != 1):
         return None
     return Site(len(input), [(weight, rule), (bias, _shift(() if bias is None else bias.shape))], input)
 
 
 def _linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Site | None:
-    return _product(
-        input, weight, bias, lambda inputs, outputs, num_units: _outer(outputs, inputs, num_units)
-    )
+    return _product(input, weight, bias, lambda inputs, outputs, units: _outer(outputs, inputs, units))
 
 
 def _addmm(input: Tensor, mat1: Tensor, mat2: Tensor) -> Site | None:
@@ -189,10 +188,7 @@ def _group_norm(
     bias: Tensor | None = None,
     eps: float = 1e-5,
 ) -> Site:
-    def normalize(inputs: Tensor) -> Tensor:
-        return torch.group_norm(inputs, num_groups, eps=eps)
-
-    return _channel_norm(normalize, input, weight, bias)
+    return _channel_norm(partial(torch.group_norm, num_groups=num_groups, eps=eps), input, weight, bias)
 
 
 def _batch_norm(
@@ -269,12 +265,12 @@ def _repeat(input: Tensor, *sizes: Any) -> Site | None:
     return Site(counts[0], [(input, _shift(input.shape))])
 
 
-OUT_OF_PLACE: dict[Callable[..., Any], Callable[..., Any]] = {
+OUT_OF_PLACE: dict[Function, Function] = {
     **dict.fromkeys([Tensor.add_, Tensor.__iadd__], Tensor.add),
     **dict.fromkeys([Tensor.mul_, Tensor.__imul__], Tensor.mul),
 }
 
-_SITES: dict[Callable[..., Any], Callable[..., Site | None]] = {
+_SITES: dict[Function, Callable[..., Site | None]] = {
     functional.linear: _linear,
     torch.addmm: _addmm,
     **dict.fromkeys([torch.matmul, torch.mm, Tensor.matmul, Tensor.mm, Tensor.__matmul__], _matmul),

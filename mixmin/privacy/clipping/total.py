@@ -1,4 +1,4 @@
-"""The running sum, and the limits that each unit is clipped to on its way in."""
+"""The running sum, and the norms that each unit is clipped to on its way in."""
 
 from __future__ import annotations
 
@@ -9,47 +9,47 @@ from torch import Tensor
 
 from mixmin.privacy.clipping.gradients import channels_last, squared_norms
 from mixmin.privacy.clipping.memory import empty
-from mixmin.privacy.clipping.objective import Objective
+from mixmin.privacy.clipping.model_loss import ModelLoss
 
 
 class ClippedTotal:
-    """A flat sum of gradients. Parameters are in groups, and each group has its own limit on the norm."""
+    """A flat sum of gradients. Parameters are in groups, each with its own clip norm."""
 
-    def __init__(self, objective: Objective, groups: Sequence[int], limits: Sequence[float]) -> None:
-        self._parameters = objective.parameters
+    def __init__(self, model_loss: ModelLoss, groups: Sequence[int], clip_norms: Sequence[float]) -> None:
+        self._parameters = model_loss.parameters
         sizes = [parameter.numel() for parameter in self._parameters]
-        self._flat = empty(sum(sizes), dtype=objective.dtype, device=objective.device).zero_()
+        self._flat = empty(sum(sizes), dtype=model_loss.dtype, device=model_loss.device).zero_()
         self.parts = self._flat.split(sizes)
         """For each parameter, flat, and until `finish` in the order of `channels_last`."""
         self.groups = groups
-        self.limits = torch.tensor(limits, dtype=torch.float64, device=objective.device)[:, None]
+        self.clip_norms = torch.tensor(clip_norms, dtype=torch.float64, device=model_loss.device)[:, None]
 
     def weights(self, squares: Tensor) -> Tensor:
-        """What to multiply by, from squared norms of [groups, units]."""
-        return (self.limits / squares.sqrt()).clamp(max=1)
+        """The clipping factors, from squared norms of [groups, units]."""
+        return (self.clip_norms / squares.sqrt()).clamp(max=1)
 
     def add_unit(self, gradients: dict[int, Tensor]) -> None:
-        """Clip and add one unit's gradient, by parameter position. If it is not finite, add nothing."""
-        rows = {position: channels_last(gradient).reshape(1, -1) for position, gradient in gradients.items()}
+        """Clip and add one unit's gradient, by parameter index. If it is not finite, add nothing."""
+        rows = {index: channels_last(gradient).reshape(1, -1) for index, gradient in gradients.items()}
         squares = self._squares(rows)
         overflowed = not squares.isfinite().all()
         if overflowed:
-            rows = {position: row.double() for position, row in rows.items()}
+            rows = {index: row.double() for index, row in rows.items()}
             squares = self._squares(rows)
             if not squares.isfinite().all():
                 return
         weights = self.weights(squares).flatten().tolist()
-        for position, row in rows.items():
-            weight = weights[self.groups[position]]
+        for index, row in rows.items():
+            weight = weights[self.groups[index]]
             if overflowed:  # The weight may be too small for single precision.
-                self.parts[position].add_(row[0] * weight)
+                self.parts[index].add_(row[0] * weight)
             else:
-                self.parts[position].add_(row[0], alpha=weight)
+                self.parts[index].add_(row[0], alpha=weight)
 
     def _squares(self, rows: dict[int, Tensor]) -> Tensor:
-        squares = torch.zeros_like(self.limits)
-        for position, row in rows.items():
-            squares[self.groups[position]] += squared_norms(row)
+        squares = torch.zeros_like(self.clip_norms)
+        for index, row in rows.items():
+            squares[self.groups[index]] += squared_norms(row)
         return squares
 
     def finish(self) -> Tensor:

@@ -1,7 +1,7 @@
 """Watch a forward pass for the calls in which parameters meet records, and tap their gradients.
 
-A tapped call runs on detached operands, so autograd computes no weight gradient for it. It also means that a
-parameter which autograd can still reach from the loss has a use that no rule covers: none can slip through.
+A tap is a backward hook on one call of a torch function. The call runs on detached operands, so autograd
+computes no weight gradient for it, and a parameter that autograd still reaches has a use that no rule covers.
 """
 
 from __future__ import annotations
@@ -15,11 +15,11 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from mixmin.privacy.clipping.objective import Batch, Objective
-from mixmin.privacy.clipping.rules import OUT_OF_PLACE, Rule, Site, find_site
+from mixmin.privacy.clipping.model_loss import Batch, ModelLoss
+from mixmin.privacy.clipping.rules import OUT_OF_PLACE, Function, GradSampler, Site, find_site
 
-SiteKey = tuple[Callable[..., Any], frozenset[int]]
-"""A function, and the positions of the parameters behind its operands."""
+SiteKey = tuple[Function, frozenset[int]]
+"""A function, and the indices of the parameters behind its operands."""
 
 # After one of these, which row is whose may depend on the data, and a probe of a few records cannot tell.
 _REORDERING = frozenset(
@@ -35,7 +35,7 @@ _DIFFERENTIATING = frozenset([torch.autograd.grad, torch.autograd.backward, Tens
 
 @dataclass(frozen=True)
 class Operand:
-    """A parameter, or a tensor computed from parameters before any tap, such as resized positions."""
+    """A parameter, or a tensor computed from parameters before any tap, such as a normalised weight."""
 
     tensor: Tensor
     sources: frozenset[int]
@@ -44,7 +44,7 @@ class Operand:
 
     @property
     def is_intact(self) -> bool:
-        """False once it has been written to, or given a hook, which a rule would pass by."""
+        """False once it has been written to, or given a hook, which a rule would miss."""
         return self.tensor.grad_fn is self.history and not self.tensor._backward_hooks
 
 
@@ -54,28 +54,28 @@ class Tap:
 
     key: SiteKey
     rows_per_record: int
-    operands: Sequence[tuple[Operand, Rule]]
+    operands: Sequence[tuple[Operand, GradSampler]]
 
 
-Listener = Callable[[Tap, Tensor | None, Tensor], None]
+Hook = Callable[[Tap, Tensor | None, Tensor], None]
 """Called during the backward pass with a tap, its input and the gradient of its output."""
 
 
-class _Listen(torch.autograd.Function):
-    """The identity, whose backward pass is overheard. In-place changes to its output come after it."""
+class _BackwardHook(torch.autograd.Function):
+    """The identity, which calls a hook in the backward pass, unaffected by later in-place operations."""
 
     @staticmethod
     def forward(
-        ctx: Any, output: Tensor, anchor: Tensor, input: Tensor | None, tap: Tap, to: Listener
+        ctx: Any, output: Tensor, anchor: Tensor, input: Tensor | None, tap: Tap, hook: Hook
     ) -> Tensor:
         ctx.save_for_backward(input)
-        ctx.tap, ctx.listener = tap, to
+        ctx.tap, ctx.hook = tap, hook
         return output.detach()
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         with torch.autocast(gradient.device.type, enabled=False):
-            ctx.listener(ctx.tap, ctx.saved_tensors[0], gradient)
+            ctx.hook(ctx.tap, ctx.saved_tensors[0], gradient)
         return gradient, None, None, None, None
 
 
@@ -83,24 +83,24 @@ class Trace(TorchFunctionMode):
     """One forward pass, with taps at the sites that `may_tap` allows."""
 
     def __init__(
-        self, objective: Objective, batch: Batch, may_tap: Callable[[SiteKey], bool], listener: Listener
+        self, model_loss: ModelLoss, batch: Batch, may_tap: Callable[[SiteKey], bool], hook: Hook
     ) -> None:
         super().__init__()
-        self._parameters, self._may_tap, self._listener = objective.parameters, may_tap, listener
+        self._parameters, self._may_tap, self._hook = model_loss.parameters, may_tap, hook
         self._num_records = len(next(iter(batch.values())))
         self._operands = {id(p): Operand(p, frozenset([i]), None) for i, p in enumerate(self._parameters)}
         # Every tap depends on the anchor, so asking for the anchor's gradient runs them all.
-        self._anchor = torch.zeros((), device=objective.device, requires_grad=True)
+        self._anchor = torch.zeros((), device=model_loss.device, requires_grad=True)
         self.reordered = False
-        """Whether the records may have changed places, after which nothing was tapped."""
-        self._calls: list[Callable[..., Any]] = []
+        """Whether the records may have been reordered, after which nothing was tapped."""
+        self._calls: list[Function] = []
         self.layout: list[tuple[SiteKey, int]] = []
         """Each tap's key and rows for a record, in order."""
         with self:
-            self.losses = objective.losses(batch)
+            self.losses = model_loss.losses(batch)
         self._operands.clear()
         self.path = hash(tuple(self._calls))
-        """Stands for the functions that gave tensors, in order. It changes with the branches taken."""
+        """A hash of the functions that gave tensors, in order. It changes with the branches taken."""
 
     def backward(self, weights: Tensor, *, retain_graph: bool = False) -> set[int]:
         """Differentiate the weighted losses. Returns the parameters that have a use without a tap."""
@@ -112,17 +112,21 @@ class Trace(TorchFunctionMode):
         found = torch.autograd.grad(
             self.losses, wanted, weights, retain_graph=retain_graph, allow_unused=True
         )
-        return {position for position, gradient in enumerate(found[:-1]) if gradient is not None}
+        return {index for index, gradient in enumerate(found[:-1]) if gradient is not None}
 
     def __torch_function__(
-        self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
-    ) -> Any:
+        self,
+        func: Function,
+        types: object,
+        args: Sequence[object] = (),
+        kwargs: dict[str, object] | None = None,
+    ) -> object:
         result = self._call(func, args, kwargs or {})
         if isinstance(result, Tensor) or func in _DIFFERENTIATING:
             self._calls.append(func)
         return result
 
-    def _call(self, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    def _call(self, func: Function, args: Sequence[object], kwargs: dict[str, object]) -> object:
         self.reordered = self.reordered or _reorders(func, args, self._num_records)
         tensors = list(_tensors_in([*args, *kwargs.values()]))
         operands = {id(t): o for t in tensors if (o := self._operands.get(id(t))) and o.is_intact}
@@ -143,7 +147,7 @@ class Trace(TorchFunctionMode):
                     self._operands[id(tensor)] = Operand(tensor, sources, tensor.grad_fn)
         return result
 
-    def _tap_for(self, func: Any, site: Site, operands: dict[int, Operand]) -> Tap | None:
+    def _tap_for(self, func: Function, site: Site, operands: dict[int, Operand]) -> Tap | None:
         covered = [(operands[id(tensor)], rule) for tensor, rule in site.operands if id(tensor) in operands]
         if not covered or site.rows == 0 or site.rows % self._num_records:
             return None
@@ -153,8 +157,8 @@ class Trace(TorchFunctionMode):
         return Tap(key, site.rows // self._num_records, covered) if self._may_tap(key) else None
 
     def _call_tapped(
-        self, func: Any, args: Sequence[Any], kwargs: dict[str, Any], site: Site, tap: Tap
-    ) -> Any:
+        self, func: Function, args: Sequence[Any], kwargs: dict[str, object], site: Site, tap: Tap
+    ) -> object:
         self.layout.append((tap.key, tap.rows_per_record))
         detached = {id(operand.tensor): operand.tensor.detach() for operand, _ in tap.operands}
         output = OUT_OF_PLACE.get(func, func)(
@@ -164,11 +168,11 @@ class Trace(TorchFunctionMode):
         input = None if site.input is None else site.input.detach()
         if func in OUT_OF_PLACE and input is not None:
             input = input.clone()
-        output = _Listen.apply(output, self._anchor, input, tap, self._listener)
+        output = _BackwardHook.apply(output, self._anchor, input, tap, self._hook)
         return args[0].copy_(output) if func in OUT_OF_PLACE else output
 
 
-def _tensors_in(values: Sequence[Any]) -> Iterator[Tensor]:
+def _tensors_in(values: Sequence[object]) -> Iterator[Tensor]:
     for value in values:
         if isinstance(value, Tensor):
             yield value
@@ -181,7 +185,7 @@ def _is_recomputed() -> bool:
     return torch._C._autograd._top_saved_tensors_default_hooks(True) is not None
 
 
-def _reorders(func: Any, args: Sequence[Any], num_records: int) -> bool:
+def _reorders(func: Function, args: Sequence[Any], num_records: int) -> bool:
     if func is Tensor.__getitem__:
         if any(index.dtype == torch.bool for index in _tensors_in(args[1:])):
             return True

@@ -10,6 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from mixmin.privacy.clipping.state import state_restored
+
 Batch = dict[str, Tensor]
 """Tensors whose first dimension is the records."""
 
@@ -38,9 +40,9 @@ def select(batch: Batch, records: slice | list[int] | Tensor) -> Batch:
 @contextmanager
 def exact_products(device: torch.device) -> Iterator[None]:
     """Switch off TF32 and bf16 inside single-precision products, so that rounding is what IEEE says."""
-    known: Any = torch.backends
+    flags: Any = torch.backends
     on_cuda = device.type == "cuda"
-    backends = [known.cuda.matmul, known.cudnn.conv] if on_cuda else [known.mkldnn.matmul, known.mkldnn.conv]
+    backends = [flags.cuda.matmul, flags.cudnn.conv] if on_cuda else [flags.mkldnn.matmul, flags.mkldnn.conv]
     reduced = [(b, b.fp32_precision) for b in backends if b.fp32_precision not in ("none", "ieee")]
     for backend, _ in reduced:
         backend.fp32_precision = "ieee"
@@ -51,8 +53,8 @@ def exact_products(device: torch.device) -> Iterator[None]:
             backend.fp32_precision = precision
 
 
-class Objective:
-    """What is differentiated, and with respect to what."""
+class ModelLoss:
+    """The loss of each record, as a function of the trained parameters."""
 
     def __init__(self, model: nn.Module, loss: Loss, *, autocast: bool = False) -> None:
         trainable = {name: value for name, value in model.named_parameters() if value.requires_grad}
@@ -93,9 +95,17 @@ class Objective:
             raise ValueError(f"loss must return one value a record (use reduction='none'), not {found}")
         return losses
 
+    def gradients(self, loss: Tensor, *, retain_graph: bool = False) -> dict[int, Tensor]:
+        """By plain autograd, under the index of each parameter that `loss` depends on."""
+        if not loss.requires_grad:
+            return {}
+        found = torch.autograd.grad(loss, self.parameters, retain_graph=retain_graph, allow_unused=True)
+        return {index: part.to_dense().to(self.dtype) for index, part in enumerate(found) if part is not None}
+
     @contextmanager
-    def repeatable_randomness(self) -> Iterator[None]:
-        """Leave torch's generators as they were, so that the next pass draws the same dropout masks."""
+    def dry_run(self) -> Iterator[None]:
+        """Restore the model's state and torch's generators, so that the next pass draws the same masks."""
         devices = [] if self.device.type == "cpu" else [self.device]
-        with torch.random.fork_rng(devices, device_type=self.device.type if devices else "cuda"):
+        device_type = self.device.type if devices else "cuda"
+        with torch.random.fork_rng(devices, device_type=device_type), state_restored(self.model):
             yield
