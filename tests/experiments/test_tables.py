@@ -1,7 +1,10 @@
+import json
+
 import pytest
 
 from experiments.claims import NOT_RUN
 from experiments.harness.markdown import interval
+from experiments.harness.results import as_json
 from experiments.tables import PAGES, filled, read_studies
 
 
@@ -24,3 +27,11 @@ def test_a_figure_without_a_results_file_does_not_stay():
 
 def test_an_interval_never_shows_minus_zero():
     assert interval({"value": -0.0001, "low": -0.0126, "high": 0.012}) == "+0.000 [−0.013, +0.012]"
+
+
+def test_results_are_json_with_one_row_to_a_line():
+    rows = [{"score": 0.5, "over_uniform": {"low": None}, "by_seed": [0.4, 0.6]}, {"score": None}]
+    results = {"command": 'say "ε"', "empty": [], "part": {"rows": rows}}
+    text = as_json(results)
+    assert json.loads(text) == results
+    assert [json.loads(line.rstrip(",")) for line in text.splitlines() if "score" in line] == rows
