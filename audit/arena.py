@@ -14,7 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from audit.claim import Claim
-from mixmin.data.records import Records, texts
+from mixmin.data.records import Records, string_array
 from mixmin.errors import InputError
 from mixmin.privacy.keys import SecretKey
 from mixmin.privacy.ledger import Charge
@@ -115,7 +115,7 @@ class Arena:
 
 def made_up_records(store: Any, ids: Sequence[str]) -> Records[Any]:
     """The rows of `store`, which belong to the units `ids`."""
-    names = texts(list(ids))
+    names = string_array(list(ids))
     return Records(store, np.arange(len(ids)), names, names, np.empty((len(ids), 0), dtype=np.int8))
 
 

@@ -16,7 +16,7 @@ from audit.arena import Arena
 from audit.bounds import Array
 from mixmin.config.data import Private
 from mixmin.data.labels import NEGATIVE, POSITIVE
-from mixmin.data.records import Records, texts
+from mixmin.data.records import Records, string_array
 from mixmin.errors import InputError
 
 _SECRET_LETTERS = 16
@@ -54,7 +54,7 @@ def _mislabelled(arena: Arena, ids: list[str], spare: Records[Any]) -> InputCana
         return np.asarray(-np.log(np.maximum(chances, 1e-30)).sum(axis=1))
 
     return InputCanaries(
-        "mislabelled image", replace(records, ids=texts(ids[: len(records)]), labels=labels), losses
+        "mislabelled image", replace(records, ids=string_array(ids[: len(records)]), labels=labels), losses
     )
 
 

@@ -15,7 +15,7 @@ import numpy as np
 
 from mixmin.config import Config
 from mixmin.data.apart import require_public_apart
-from mixmin.data.records import Records, Texts
+from mixmin.data.records import Records, Strings
 from mixmin.data.scores import read_scores
 from mixmin.data.sources import Sources, Weights
 from mixmin.errors import InputError
@@ -146,7 +146,7 @@ def _from_file(run: Run, path: Path) -> tuple[Records[Any], Sources, Score, Inpu
     return records, sources, lambda own: own.store[own.rows], {SCORES: records.digest()}
 
 
-def _private_ids(run: Run) -> Texts | None:
+def _private_ids(run: Run) -> Strings | None:
     """Those who want only the weights need no private data that mixmin can read."""
     try:
         return run.private_data.records.split_ids if Path(run.config.private.path).exists() else None

@@ -15,8 +15,8 @@ from torch import nn
 
 from mixmin.config.data import Private, Public
 from mixmin.config.schema import Config
-from mixmin.data.disk_array import DiskArray, Rows
-from mixmin.data.image_records import Images
+from mixmin.data.disk_array import DiskArray, Indices
+from mixmin.data.images.records import Images
 from mixmin.models.classifier import Classifier, InputForm
 from mixmin.tasks.images.features import Encoder
 from mixmin.tasks.images.task import ImageTask
@@ -78,7 +78,7 @@ class ReadOnceTask(ImageTask):
         return self._shared.once(table, tuple(keep), self._reading, make=lambda: read(spec, keep))
 
     def score(self, records: Images) -> NDArray[np.float64]:
-        def score_all() -> tuple[Rows, NDArray[np.float64]]:
+        def score_all() -> tuple[Indices, NDArray[np.float64]]:
             task = ReadOnceTask(config.model_copy(update={"seed": 0}), self._shared)
             everything = task.read(config.private)
             return everything.rows, ImageTask.score(task, everything)
@@ -154,5 +154,5 @@ class _InMemory(DiskArray):
         super().__init__(folder)
         self._rows = super().__getitem__(np.arange(len(self)))
 
-    def __getitem__(self, rows: Rows) -> NDArray[Any]:
+    def __getitem__(self, rows: Indices) -> NDArray[Any]:
         return self._rows[rows]

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from mixmin.errors import InputError
 from mixmin.storage import read_json, write_json
 
-Rows = NDArray[np.int64]
+Indices = NDArray[np.int64]
 
 
 class DiskArray:
@@ -43,7 +43,7 @@ class DiskArray:
     def __len__(self) -> int:
         return self.shape[0]
 
-    def __getitem__(self, rows: Rows) -> NDArray[Any]:
+    def __getitem__(self, rows: Indices) -> NDArray[Any]:
         found = np.empty((len(rows), *self.shape[1:]), dtype=self.dtype)
         target = found.reshape(-1).view(np.uint8).data
         # Neighbouring rows come in one read.

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from mixmin.config.data import Public
 from mixmin.data.cells import folded
-from mixmin.data.image_records import Images
+from mixmin.data.images.records import Images
 from mixmin.data.labels import POSITIVE
 from mixmin.data.sources import MAX_SOURCES, SINGLE_OUTPUT, Sources
 from mixmin.errors import InputError
@@ -22,13 +22,13 @@ NO_LABEL = -1
 class LabelSources:
     sources: Sources
     pools: list[Images]
-    teaches: NDArray[np.int64]
+    label_indices: NDArray[np.int64]
     """[classes, sources]: the label of the source's pool that stands in for the class, or NO_LABEL."""
 
     @property
     def shared_classes(self) -> bool:
         """A multiclass task whose sources all have its classes has one weight vector, not one a class."""
-        return len(self.sources.outputs) < len(self.teaches)
+        return len(self.sources.outputs) < len(self.label_indices)
 
 
 def splits_by_label(spec: Public) -> bool:

@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 
 from mixmin.config.data import Data, Private
 from mixmin.data.cells import folded, number, text
-from mixmin.data.row import Column, Row
+from mixmin.data.tables.row import Column, Row
 from mixmin.errors import InputError, suggest
 
 log = logging.getLogger("mixmin")

@@ -12,14 +12,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from mixmin.data.cells import folded
-from mixmin.data.disk_array import Rows
+from mixmin.data.disk_array import Indices
 from mixmin.data.labels import Labels
 from mixmin.storage import digest
 
 log = logging.getLogger("mixmin")
 
 Store = TypeVar("Store")
-Texts = NDArray[np.object_]
+Strings = NDArray[np.object_]
 
 
 @dataclass(frozen=True)
@@ -27,25 +27,25 @@ class Records(Generic[Store]):
     """Some rows of a store of inputs. Every array here has one entry a record."""
 
     store: Store
-    rows: Rows
-    contents: Texts
+    rows: Indices
+    contents: Strings
     """A hash of each input, as its file or cell holds it."""
-    ids: Texts | None
+    ids: Strings | None
     """Each record's unit id, or None where each record is its own unit."""
     labels: Labels
     label_names: tuple[str, ...] = ()
-    attributes: dict[str, Texts] = field(default_factory=dict)
+    attributes: dict[str, Strings] = field(default_factory=dict)
     """Other columns that were asked for, as text."""
 
     def __len__(self) -> int:
         return len(self.rows)
 
     @property
-    def split_ids(self) -> Texts:
+    def split_ids(self) -> Strings:
         """What places a record in a partition: its unit id, or else its input, and never its row number."""
         return self.contents if self.ids is None else self.ids
 
-    def units(self) -> tuple[list[str], Rows]:
+    def units(self) -> tuple[list[str], Indices]:
         """The distinct units, and each record's place among them."""
         ids = self.ids
         if ids is None:
@@ -75,11 +75,11 @@ class Records(Generic[Store]):
         )
 
 
-def texts(values: list[str]) -> Texts:
+def string_array(values: list[str]) -> Strings:
     return np.array(values, dtype=object)
 
 
-def warn_of_similar_ids(ids: Texts, origin: str) -> None:
+def warn_of_similar_ids(ids: Strings, origin: str) -> None:
     """One person under two ids is two units, and has a weaker guarantee than the one that is stated."""
     first_spelling: dict[str, str] = {}
     pairs = []

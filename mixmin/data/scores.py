@@ -10,10 +10,10 @@ from numpy.typing import NDArray
 
 from mixmin.config.data import Data
 from mixmin.data import cells
-from mixmin.data.readers import read_rows
-from mixmin.data.records import Records, texts, warn_of_similar_ids
-from mixmin.data.row import Row
+from mixmin.data.records import Records, string_array, warn_of_similar_ids
 from mixmin.data.sources import SINGLE_OUTPUT, Sources
+from mixmin.data.tables.readers import read_rows
+from mixmin.data.tables.row import Row
 from mixmin.errors import InputError
 from mixmin.storage import digest
 
@@ -34,7 +34,7 @@ def read_scores(path: Path, unit: str, cache: Path) -> tuple[Records[NDArray[np.
         if names != columns:
             raise InputError(f"{row.place}: every row needs the same columns in one order, not {names}")
         values.append(np.array([row.read(column, _log_likelihood) for column in columns]))
-    warn_of_similar_ids(texts(ids), str(path))
+    warn_of_similar_ids(string_array(ids), str(path))
 
     pairs = [[cells.text(part) for part in column.rpartition("|")[::2]] for column in columns]
     if not pairs or len({bool(output) for output, _ in pairs}) != 1:
@@ -57,8 +57,8 @@ def read_scores(path: Path, unit: str, cache: Path) -> tuple[Records[NDArray[np.
     records = Records(
         store=scores,
         rows=np.arange(len(ids)),
-        contents=texts([digest(record.tobytes()) for record in scores]),
-        ids=texts(ids),
+        contents=string_array([digest(record.tobytes()) for record in scores]),
+        ids=string_array(ids),
         labels=np.empty((len(ids), 0), dtype=np.int8),
         label_names=tuple(columns),
     )

@@ -7,19 +7,19 @@ from __future__ import annotations
 
 from pathlib import Path
 
-from mixmin.data.records import Texts
+from mixmin.data.records import Strings
 from mixmin.errors import InputError
 from mixmin.storage import digest, read_json, write_json
 
 _FILE = "units.json"
 
 
-def note_units(folder: Path, *, read: Texts, known: Texts) -> None:
+def note_units(folder: Path, *, read: Strings, known: Strings) -> None:
     """`folder` is under private/."""
     write_json(folder / _FILE, {"format": 1, "read": sorted(_hashed(read)), "known": sorted(_hashed(known))})
 
 
-def require_same_ids(scored: Texts, private: Texts) -> None:
+def require_same_ids(scored: Strings, private: Strings) -> None:
     own, known = set(scored), set(private)
     if own - known and known - own:
         raise InputError(
@@ -29,7 +29,7 @@ def require_same_ids(scored: Texts, private: Texts) -> None:
         )
 
 
-def may_be_renamed(folder: Path, now: Texts) -> bool | None:
+def may_be_renamed(folder: Path, now: Strings) -> bool | None:
     """Whether a unit that was read is gone while a new one has come, or None if nothing was noted."""
     if not (folder / _FILE).exists():
         return None
@@ -37,5 +37,5 @@ def may_be_renamed(folder: Path, now: Texts) -> bool | None:
     return bool(set(noted["read"]) - present and present - set(noted["known"]))
 
 
-def _hashed(ids: Texts) -> set[str]:
+def _hashed(ids: Strings) -> set[str]:
     return {digest(unit)[:16] for unit in set(ids)}

@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from mixmin.data.private import PrivateData
-from mixmin.data.records import Records, texts
+from mixmin.data.records import Records, string_array
 from mixmin.errors import InputError
 from mixmin.privacy.keys import SecretKey, tag_units
 from mixmin.privacy.selection import unit_losses
@@ -137,4 +137,4 @@ def _repeated(records: Records[Any], num_units: int) -> Records[Any]:
     copies, rows = np.divmod(np.arange(math.ceil(num_units / len(units)) * len(records)), len(records))
     kept = copies * len(units) + owners[rows] < num_units
     ids = [f"{copy}/{units[owners[row]]}" for copy, row in zip(copies[kept], rows[kept], strict=True)]
-    return replace(records.select(rows[kept]), ids=texts(ids))
+    return replace(records.select(rows[kept]), ids=string_array(ids))

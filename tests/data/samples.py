@@ -7,7 +7,7 @@ from PIL import Image
 
 from mixmin.config.data import Data, Private
 from mixmin.data.documents import read_documents
-from mixmin.data.image_records import read_images
+from mixmin.data.images.records import read_images
 from mixmin.data.labels import LabelReader
 
 SIDE = 8

@@ -6,7 +6,7 @@ import pytest
 from pydicom import uid
 from pydicom.encaps import encapsulate
 
-from mixmin.data.images import decode
+from mixmin.data.images.decode import decode
 from mixmin.errors import InputError
 from tests.data.samples import (
     GREY,

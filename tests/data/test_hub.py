@@ -10,7 +10,7 @@ from PIL import Image
 
 from mixmin.config.data import Data, Public
 from mixmin.data.documents import read_documents
-from mixmin.data.image_records import read_images
+from mixmin.data.images.records import read_images
 from mixmin.data.labels import LabelReader
 from mixmin.errors import InputError
 from tests.data.samples import GREY, picture, private_images, private_texts, seeds_of, write, write_pictures

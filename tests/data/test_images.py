@@ -13,8 +13,8 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from mixmin.data import image_records
-from mixmin.data.images import decode
+from mixmin.data.images import records as image_records
+from mixmin.data.images.decode import decode
 from mixmin.errors import InputError
 from tests.data.samples import (
     GREY,

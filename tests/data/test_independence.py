@@ -9,7 +9,7 @@ from contextlib import suppress
 import openpyxl
 import pytest
 
-from mixmin.data.images import decode
+from mixmin.data.images.decode import decode
 from mixmin.data.mail.message import read_message
 from mixmin.errors import InputError
 from tests.data.samples import (

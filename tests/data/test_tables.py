@@ -14,8 +14,9 @@ import pyarrow.parquet
 import pytest
 
 from mixmin.config.data import Private
-from mixmin.data import cells, excel, lines
+from mixmin.data import cells, lines
 from mixmin.data.private import read_private
+from mixmin.data.tables import excel
 from mixmin.errors import InputError
 from tests.data.samples import encoded, picture, private_images, seeds_of, write, write_pictures
 

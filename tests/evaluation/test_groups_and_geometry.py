@@ -5,7 +5,7 @@ import pytest
 from sklearn.metrics import roc_auc_score
 
 from mixmin import InputError
-from mixmin.data.records import texts
+from mixmin.data.records import string_array
 from mixmin.evaluation.geometry import _effective_dimension, feature_change, suggestion, utilisation
 from mixmin.evaluation.language import LanguageModelling
 from mixmin.evaluation.measure import Scored
@@ -15,7 +15,8 @@ from tests.evaluation.cohorts import cohort, measure_of, true_auroc
 
 def members(column, values, edges=()):
     return {
-        name: np.flatnonzero(own).tolist() for name, own in groups_of(column, texts(values), edges).items()
+        name: np.flatnonzero(own).tolist()
+        for name, own in groups_of(column, string_array(values), edges).items()
     }
 
 

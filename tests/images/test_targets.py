@@ -10,7 +10,7 @@ from torch.nn import functional
 
 from mixmin.config.data import Public
 from mixmin.data.label_sources import label_sources
-from mixmin.data.records import Records, texts
+from mixmin.data.records import Records, string_array
 from mixmin.tasks.images.augment import augment
 from mixmin.tasks.images.features import FeatureHead
 from mixmin.tasks.images.scoring import log_likelihoods
@@ -21,7 +21,7 @@ RNG = np.random.default_rng(0)
 
 def public_set(labels, names, **keys):
     labels = np.array(labels, dtype=np.int8)
-    ids = texts([str(row) for row in range(len(labels))])
+    ids = string_array([str(row) for row in range(len(labels))])
     return Public(path="unused", **keys), Records(None, np.arange(len(labels)), ids, None, labels, names)
 
 

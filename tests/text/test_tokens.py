@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 
 from mixmin.config.data import Data, Public
-from mixmin.data import tokens
-from mixmin.data.tokens import RecordWindows, Vocabulary, read_public_tokens, read_texts
+from mixmin.data.documents import tokens
+from mixmin.data.documents.tokens import RecordWindows, Vocabulary, read_public_tokens, read_texts
 from mixmin.errors import InputError
 from mixmin.tasks.text.tokenizer import train_vocabulary
 from proxies.text import PAD

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from experiments.harness.bench import Bench, Changes, Figures, fixed_at, varied
 from mixmin.config.schema import Config
-from mixmin.data.image_records import Images
+from mixmin.data.images.records import Images
 from mixmin.mixture.priors import as_table
 from mixmin.runs.account import Account
 from mixmin.runs.run import Run

@@ -10,8 +10,8 @@ from mixmin.config.data import Data
 from mixmin.data.cells import folded, text
 from mixmin.data.mail.boxes import is_folder_name, is_sent, mailbox_and_folder, messages
 from mixmin.data.mail.message import address, has_headers, read_message
-from mixmin.data.row import Column, Row
 from mixmin.data.skipped import Skipped
+from mixmin.data.tables.row import Column, Row
 from mixmin.errors import InputError
 
 _SENDER, _MAILBOX = ("sender", "from"), ("mailbox", "owner")

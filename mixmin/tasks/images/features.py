@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 from torch.nn import functional
 
-from mixmin.data.image_records import Images
+from mixmin.data.images.records import Images
 from mixmin.models.classifier import Classifier
 from mixmin.storage import digest
 from mixmin.training.arrays import cached_array

@@ -16,8 +16,8 @@ from scipy.special import logit
 from torch import Tensor, nn
 
 from mixmin.config.schema import Config
-from mixmin.data.disk_array import Rows
-from mixmin.data.image_records import Images
+from mixmin.data.disk_array import Indices
+from mixmin.data.images.records import Images
 from mixmin.data.label_sources import LabelSources
 from mixmin.data.sources import Weights
 from mixmin.errors import InputError, suggest
@@ -142,7 +142,9 @@ class ImageJobs:
         if only:
             self.model.requires_grad_(False).head.requires_grad_(True)
 
-    def _load(self, inputs: list[Inputs], pools: Rows, places: Rows, draws: NDArray[np.float64]) -> Batch:
+    def _load(
+        self, inputs: list[Inputs], pools: Indices, places: Indices, draws: NDArray[np.float64]
+    ) -> Batch:
         records = by_pool(pools, lambda pool, own: inputs[pool][places[own]])
         return {"inputs": augment(torch.from_numpy(records), draws), **self._targets(pools, places)}
 
@@ -195,7 +197,7 @@ class ImageJobs:
 
 
 def _examples(records: Images, inputs: Inputs, num_draws: int) -> UnitExamples:
-    def load(rows: Rows, draws: NDArray[np.float64]) -> Batch:
+    def load(rows: Indices, draws: NDArray[np.float64]) -> Batch:
         return {
             "inputs": augment(torch.from_numpy(inputs[rows]), draws),
             **hard_targets(records.labels[rows]),

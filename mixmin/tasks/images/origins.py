@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from mixmin.data.image_records import Images
+from mixmin.data.images.records import Images
 from proxies.base import Inputs, Labels, Rows
 
 _MOST_RECORDS = 20_000

@@ -13,8 +13,8 @@ from numpy.typing import NDArray
 
 from mixmin.config.data import Data
 from mixmin.config.schema import Compute, Config
-from mixmin.data.image_records import Images, read_images
-from mixmin.data.readers import read_rows
+from mixmin.data.images.records import Images, read_images
+from mixmin.data.tables.readers import read_rows
 from mixmin.models.classifier import Classifier
 from mixmin.models.families import load_classifier
 from mixmin.models.names import DESCRIPTION

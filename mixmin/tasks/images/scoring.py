@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from safetensors.numpy import load_file, save_file
 
 from mixmin.config.schema import Config
-from mixmin.data.image_records import Images
+from mixmin.data.images.records import Images
 from mixmin.data.label_sources import NO_LABEL, LabelSources
 from mixmin.data.labels import NEGATIVE, POSITIVE, Labels
 from mixmin.errors import InputError, PrivacyRefusal, explained
@@ -143,7 +143,7 @@ class Scorer:
 def log_likelihoods(public: LabelSources, probabilities: list[Array], labels: Labels) -> Array:
     """[records, outputs, sources]. An unknown label is equally likely under every source."""
     chances = np.empty((*labels.shape, len(public.sources.names)))
-    for source, (pool, taught) in enumerate(zip(public.sources.pools, public.teaches.T, strict=True)):
+    for source, (pool, taught) in enumerate(zip(public.sources.pools, public.label_indices.T, strict=True)):
         chances[:, :, source] = np.where(taught == NO_LABEL, _UNTAUGHT, probabilities[pool][:, taught])
     present, absent = (labels == POSITIVE)[:, :, None], (labels == NEGATIVE)[:, :, None]
     if public.shared_classes:

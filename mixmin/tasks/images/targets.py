@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 from torch.nn import functional
 
-from mixmin.data.disk_array import Rows
+from mixmin.data.disk_array import Indices
 from mixmin.data.label_sources import NO_LABEL, LabelSources
 from mixmin.data.labels import NEGATIVE, POSITIVE, Labels
 from mixmin.data.sources import Weights
@@ -31,7 +31,7 @@ def hard_targets(labels: Labels) -> Batch:
     }
 
 
-def by_pool(pools: Rows, fetch: Callable[[int, Rows], NDArray[Any]]) -> NDArray[Any]:
+def by_pool(pools: Indices, fetch: Callable[[int, Indices], NDArray[Any]]) -> NDArray[Any]:
     """A row for each record of a batch. `fetch` is called once a pool, with its places in the batch."""
     places = {pool: np.flatnonzero(pools == pool) for pool in set(pools.tolist())}
     rows = np.concatenate([fetch(pool, own) for pool, own in places.items()])
@@ -46,15 +46,17 @@ class MixtureTargets:
 
     def __init__(self, public: LabelSources, weights: Weights) -> None:
         self._pools, self.shares = public.pools, public.sources.pool_shares(weights)
-        by_class = np.broadcast_to(weights, public.teaches.shape)
+        by_class = np.broadcast_to(weights, public.label_indices.shape)
         self._mixing = [np.zeros((len(pool.label_names), len(by_class))) for pool in public.pools]
-        for target, source in zip(*np.nonzero((public.teaches != NO_LABEL) & (by_class > 0)), strict=True):
+        for target, source in zip(
+            *np.nonzero((public.label_indices != NO_LABEL) & (by_class > 0)), strict=True
+        ):
             pool = public.sources.pools[source]
-            self._mixing[pool][public.teaches[target, source], target] += (
+            self._mixing[pool][public.label_indices[target, source], target] += (
                 by_class[target, source] / self.shares[pool]
             )
 
-    def __call__(self, pools: Rows, places: Rows) -> Batch:
+    def __call__(self, pools: Indices, places: Indices) -> Batch:
         def weigh(value: int) -> Tensor:
             rows = by_pool(
                 pools, lambda pool, own: (self._pools[pool].labels[places[own]] == value) @ self._mixing[pool]

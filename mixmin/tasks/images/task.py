@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 
 from mixmin.config.data import Private, Public
 from mixmin.config.schema import Config
-from mixmin.data.image_records import Images, read_images
+from mixmin.data.images.records import Images, read_images
 from mixmin.data.label_sources import LabelSources, label_sources, splits_by_label
 from mixmin.data.labels import LabelReader
 from mixmin.data.overlap import Overlap, record_overlaps

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from mixmin.config.data import Public
-from mixmin.data.image_records import Images
+from mixmin.data.images.records import Images
 from mixmin.data.labels import POSITIVE, UNKNOWN, Labels
 from mixmin.progress import log
 

@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy import sparse
 
-from mixmin.data.disk_array import Rows
+from mixmin.data.disk_array import Indices
 from mixmin.progress import track
 from mixmin.tasks.text.pools import Pool
 from proxies.text import PAD, Windows
@@ -25,7 +25,7 @@ _CHUNK_NORM, _CENTRE_NORM = 2**9, 2**14
 _CELLS_AT_ONCE = 2**22
 
 
-def cluster(chunks: Pool, num_clusters: int, vocab_size: int) -> Rows:
+def cluster(chunks: Pool, num_clusters: int, vocab_size: int) -> Indices:
     """Each chunk's cluster. Clusters that end up empty are dropped, and the rest numbered from 0."""
     size = min(len(chunks), max(_FITTED_TOKENS // chunks.length, 16 * num_clusters))
     counts = token_counts(chunks[np.arange(size) * len(chunks) // size], vocab_size)
@@ -72,7 +72,7 @@ def _scaled(rows: Any, norm: int) -> Any:
     return scaled
 
 
-def _nearest(vectors: Any, centres: NDArray[np.float32]) -> Rows:
+def _nearest(vectors: Any, centres: NDArray[np.float32]) -> Indices:
     at_once = max(1, _CELLS_AT_ONCE // centres.shape[1])
     starts = range(0, vectors.shape[0], at_once)
     return np.concatenate([(vectors[start : start + at_once] @ centres).argmax(axis=1) for start in starts])

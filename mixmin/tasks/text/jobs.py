@@ -10,9 +10,9 @@ import torch
 from numpy.typing import NDArray
 
 from mixmin.config.schema import Config
-from mixmin.data.disk_array import Rows
+from mixmin.data.disk_array import Indices
+from mixmin.data.documents.tokens import RecordWindows, Texts
 from mixmin.data.sources import Weights
-from mixmin.data.tokens import RecordWindows, Texts
 from mixmin.mixture.sampler import MixtureSampler
 from mixmin.privacy.clipping import Batch
 from mixmin.privacy.dp_sgd import UnitExamples
@@ -77,7 +77,7 @@ class TextJobs:
     def _train_only_the_head(self) -> None:
         self.model.network.requires_grad_(False).get_output_embeddings().requires_grad_(True)
 
-    def _load(self, pools: Rows, places: Rows, _draws: NDArray[np.float64] | None = None) -> Batch:
+    def _load(self, pools: Indices, places: Indices, _draws: NDArray[np.float64] | None = None) -> Batch:
         sources = list(self.public.pools.values())
         windows = [sources[pool][places[index : index + 1]] for index, pool in enumerate(pools)]
         return {"tokens": torch.from_numpy(np.concatenate(windows))}

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from mixmin.config.schema import Model
-from mixmin.data.tokens import Vocabulary
+from mixmin.data.documents.tokens import Vocabulary
 from mixmin.errors import InputError, explained, suggest
 from mixmin.models.names import DESCRIPTION, import_factory, local_folder, names_code
 from mixmin.models.stored import SAFETENSORS, StoredModel

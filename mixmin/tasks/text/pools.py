@@ -8,8 +8,8 @@ from functools import cached_property
 
 import numpy as np
 
-from mixmin.data.disk_array import Rows
-from mixmin.data.tokens import TokenStore
+from mixmin.data.disk_array import Indices
+from mixmin.data.documents.tokens import TokenStore
 from proxies.text import PAD, Windows
 
 
@@ -18,12 +18,12 @@ class Corpus:
 
     def __init__(self, stores: Sequence[TokenStore]) -> None:
         self.stores = stores
-        self.offsets: Rows = np.cumsum([0, *(len(store.tokens) for store in stores)])
+        self.offsets: Indices = np.cumsum([0, *(len(store.tokens) for store in stores)])
 
-    def sets_of(self, places: Rows) -> Rows:
+    def sets_of(self, places: Indices) -> Indices:
         return np.searchsorted(self.offsets, places, side="right") - 1
 
-    def __getitem__(self, places: Rows) -> Rows:
+    def __getitem__(self, places: Indices) -> Indices:
         sets, tokens = self.sets_of(places), np.empty_like(places)
         for index in np.flatnonzero(np.bincount(sets.ravel())).tolist():
             own = sets == index
@@ -36,16 +36,16 @@ class Pool:
     """Stretches of the corpus, joined and cut into windows of `length` tokens."""
 
     corpus: Corpus
-    starts: Rows
-    stops: Rows
+    starts: Indices
+    stops: Indices
     length: int
 
     @cached_property
-    def _ends(self) -> Rows:
+    def _ends(self) -> Indices:
         return np.cumsum(self.stops - self.starts)
 
     @cached_property
-    def tokens_by_set(self) -> Rows:
+    def tokens_by_set(self) -> Indices:
         counts = np.bincount(
             self.corpus.sets_of(self.starts), self.stops - self.starts, len(self.corpus.stores)
         )
@@ -55,7 +55,7 @@ class Pool:
         """Tokens that fill no window are left out, unless they are all there is."""
         return max(1, int(self._ends[-1]) // self.length)
 
-    def __getitem__(self, rows: Rows, /) -> Windows:
+    def __getitem__(self, rows: Indices, /) -> Windows:
         wanted = rows[:, None] * self.length + np.arange(self.length)
         inside = np.minimum(wanted, self._ends[-1] - 1)
         stretches = np.searchsorted(self._ends, inside, side="right")

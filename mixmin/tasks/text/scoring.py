@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from safetensors.numpy import load_file, save_file
 
 from mixmin.config.schema import Config
-from mixmin.data.tokens import Vocabulary
+from mixmin.data.documents.tokens import Vocabulary
 from mixmin.errors import InputError, PrivacyRefusal, explained
 from mixmin.models.names import identity, import_factory, names_code
 from mixmin.progress import log

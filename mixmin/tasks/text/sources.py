@@ -11,9 +11,9 @@ from typing import Any
 import numpy as np
 
 from mixmin.config.schema import Config
-from mixmin.data.disk_array import Rows
+from mixmin.data.disk_array import Indices
+from mixmin.data.documents.tokens import TokenStore, Vocabulary, read_public_tokens
 from mixmin.data.sources import MAX_SOURCES, SINGLE_OUTPUT, Sources, Weights
-from mixmin.data.tokens import TokenStore, Vocabulary, read_public_tokens
 from mixmin.errors import InputError, explained
 from mixmin.progress import log
 from mixmin.storage import cached, digest, read_json, write_json
@@ -106,7 +106,9 @@ def _named_pools(sets: Mapping[str, TokenStore], corpus: Corpus, length: int) ->
     return pools
 
 
-def _clusters(chunks: Pool, count: int, vocabulary: Vocabulary, folder: Path) -> tuple[Rows, list[list[str]]]:
+def _clusters(
+    chunks: Pool, count: int, vocabulary: Vocabulary, folder: Path
+) -> tuple[Indices, list[list[str]]]:
     def build(partial: Path) -> None:
         log.info("Clustering %s chunks of public text", f"{len(chunks):,}")
         labels = cluster(chunks, count, vocabulary.size)
@@ -119,5 +121,5 @@ def _clusters(chunks: Pool, count: int, vocabulary: Vocabulary, folder: Path) ->
         return np.load(folder / "labels.npy"), read_json(folder / "words.json")["words"]
 
 
-def _members(labels: Rows) -> list[Rows]:
+def _members(labels: Indices) -> list[Indices]:
     return np.split(np.argsort(labels, kind="stable"), np.cumsum(np.bincount(labels))[:-1])

@@ -15,10 +15,10 @@ from numpy.typing import NDArray
 from mixmin.config.data import Private
 from mixmin.config.schema import Config
 from mixmin.data.documents import Document
+from mixmin.data.documents.tokens import RecordWindows, Texts, Vocabulary, read_texts
 from mixmin.data.overlap import Overlap, document_overlaps
 from mixmin.data.private import PrivateData, read_private
 from mixmin.data.sources import Sources, Weights
-from mixmin.data.tokens import RecordWindows, Texts, Vocabulary, read_texts
 from mixmin.errors import InputError
 from mixmin.evaluation.language import LanguageModelling
 from mixmin.mixture.scores import Likelihood

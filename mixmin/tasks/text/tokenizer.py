@@ -9,7 +9,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 
 from mixmin.config.data import Public
 from mixmin.data.documents import read_documents
-from mixmin.data.tokens import Vocabulary, public_version
+from mixmin.data.documents.tokens import Vocabulary, public_version
 from mixmin.errors import explained
 from mixmin.progress import log
 from mixmin.storage import cached, digest

@@ -11,8 +11,8 @@ from numpy.typing import NDArray
 
 from mixmin.config.data import Public
 from mixmin.data.documents import read_documents
-from mixmin.data.records import Records, texts
-from mixmin.data.tokens import Texts, Vocabulary, content_of, read_public_tokens
+from mixmin.data.documents.tokens import Texts, Vocabulary, content_of, read_public_tokens
+from mixmin.data.records import Records, string_array
 from mixmin.progress import log
 
 
@@ -39,8 +39,8 @@ def hold_out(
     records = Records(
         store=stores[name],
         rows=np.arange(size),
-        contents=texts([content for content, _ in found]),
-        ids=texts([unit for _, unit in found]) if origin.unit else None,
+        contents=string_array([content for content, _ in found]),
+        ids=string_array([unit for _, unit in found]) if origin.unit else None,
         labels=np.empty((size, 0), dtype=np.int8),
     )
     held = records.select(choose(records))

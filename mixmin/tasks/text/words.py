@@ -9,8 +9,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from mixmin.data.disk_array import Rows
-from mixmin.data.tokens import Vocabulary
+from mixmin.data.disk_array import Indices
+from mixmin.data.documents.tokens import Vocabulary
 from mixmin.tasks.text.pools import Pool
 
 _NUM_WORDS = 10
@@ -18,7 +18,7 @@ _TOKENS_READ = 8192
 _WORD = re.compile(r"[^\W\d_]{3,20}")
 
 
-def typical_words(chunks: Pool, clusters: Sequence[Rows], vocabulary: Vocabulary) -> list[list[str]]:
+def typical_words(chunks: Pool, clusters: Sequence[Indices], vocabulary: Vocabulary) -> list[list[str]]:
     """For each cluster, the words that add most to its divergence from all clusters together."""
     counts = []
     for members in clusters:

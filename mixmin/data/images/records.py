@@ -14,13 +14,13 @@ import numpy as np
 from mixmin.config.data import Data
 from mixmin.data import cells
 from mixmin.data.disk_array import DiskArray
-from mixmin.data.image_files import Source
-from mixmin.data.image_rows import ImageRows, described, image_column
-from mixmin.data.images import Pixels, Shape, decode
+from mixmin.data.images.decode import Pixels, Shape, decode
+from mixmin.data.images.files import Source
+from mixmin.data.images.rows import ImageRows, described, image_column
 from mixmin.data.labels import LabelReader
-from mixmin.data.records import Records, texts
-from mixmin.data.row import Row
+from mixmin.data.records import Records, string_array
 from mixmin.data.skipped import Skipped, Unreadable
+from mixmin.data.tables.row import Row
 from mixmin.errors import InputError
 from mixmin.progress import track
 from mixmin.storage import cached, digest, read_json, write_json
@@ -80,11 +80,11 @@ def read_images(
     records = Records(
         store=DiskArray(folder),
         rows=np.arange(len(versions)),
-        contents=texts(decoded["contents"]),
-        ids=texts(ids) if spec.unit else None,
+        contents=string_array(decoded["contents"]),
+        ids=string_array(ids) if spec.unit else None,
         labels=labels.matrix(names) if labels else np.empty((len(versions), 0), dtype=np.int8),
         label_names=names,
-        attributes={column: texts(values) for column, values in attributes.items()},
+        attributes={column: string_array(values) for column, values in attributes.items()},
     )
     return records.select(records.contents != "")
 

@@ -11,7 +11,7 @@ from mixmin.config.data import Data
 from mixmin.config.presets import CHEXPERT_FINDINGS
 from mixmin.data import cells
 from mixmin.data.lines import read_lines
-from mixmin.data.row import Column, Row
+from mixmin.data.tables.row import Column, Row
 from mixmin.errors import InputError
 
 Read = Callable[[Path, Sequence[Column]], Iterator[Row]]

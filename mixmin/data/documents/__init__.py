@@ -13,9 +13,9 @@ from mixmin.data import cells
 from mixmin.data.lines import format_suffix, read_text, repaired
 from mixmin.data.mail.boxes import is_mail
 from mixmin.data.mail.rows import MAIL_COLUMNS, file_rows, holds_mail, looks_like_mail, message_row
-from mixmin.data.readers import Medium, all_rows, filtered, folder_cells
-from mixmin.data.row import Column, Row
 from mixmin.data.skipped import Skipped
+from mixmin.data.tables.readers import Medium, all_rows, filtered, folder_cells
+from mixmin.data.tables.row import Column, Row
 from mixmin.errors import InputError
 
 log = logging.getLogger("mixmin")

@@ -11,9 +11,9 @@ from pathlib import Path, PurePosixPath
 from typing import Any
 
 from mixmin.data import cells
-from mixmin.data.dicom import is_dicom, read_tags
 from mixmin.data.files import walk
-from mixmin.data.images import IMAGE_SUFFIXES
+from mixmin.data.images.decode import IMAGE_SUFFIXES
+from mixmin.data.images.dicom import is_dicom, read_tags
 from mixmin.data.skipped import Skipped, Unreadable
 from mixmin.errors import InputError
 

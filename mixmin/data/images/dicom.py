@@ -11,8 +11,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from mixmin.data import cells
-from mixmin.data.optional import medical_package
-from mixmin.data.pixels import Pixels, eight_bits, require_size, stretched
+from mixmin.data.images.optional import medical_package
+from mixmin.data.images.pixels import Pixels, eight_bits, require_size, stretched
 from mixmin.data.skipped import Unreadable
 from mixmin.errors import InputError, suggest
 

@@ -15,10 +15,10 @@ from tokenizers import Tokenizer
 
 import mixmin
 from mixmin.config.data import Data, Public
-from mixmin.data.disk_array import Rows
+from mixmin.data.disk_array import Indices
 from mixmin.data.documents import Document, read_documents
 from mixmin.data.files import is_hub_id, named_files
-from mixmin.data.records import Records, texts
+from mixmin.data.records import Records, string_array
 from mixmin.errors import InputError
 from mixmin.storage import cached, digest, read_json, write_json
 from proxies.text import PAD, Windows
@@ -66,7 +66,7 @@ class TokenStore:
         header = read_json(folder / "header.json")
         try:
             self.tokens = np.memmap(folder / "tokens.bin", header["dtype"], "r", shape=(header["length"],))
-            self.bounds: Rows = np.load(folder / "bounds.npy")
+            self.bounds: Indices = np.load(folder / "bounds.npy")
             """[documents, 2]: where each starts, and where it stops."""
         except (OSError, ValueError, EOFError) as error:
             raise InputError(
@@ -76,7 +76,7 @@ class TokenStore:
         self.groups: dict[str, list[int]] = header["groups"]
         """The documents with each value of the column that the set is split by."""
 
-    def read(self, starts: Rows, stops: Rows, length: int) -> Windows:
+    def read(self, starts: Indices, stops: Indices, length: int) -> Windows:
         """These stretches, padded to `length`."""
         places = starts[:, None] + np.arange(length)
         found = self.tokens[np.minimum(places, len(self.tokens) - 1)].astype(np.int64)
@@ -99,10 +99,10 @@ class RecordWindows:
 
     store: TokenStore
     length: int
-    records: Rows
+    records: Indices
     """For each window, its record's place among the records."""
-    starts: Rows
-    stops: Rows
+    starts: Indices
+    stops: Indices
 
     @classmethod
     def of(cls, records: Texts, length: int) -> RecordWindows:
@@ -124,7 +124,7 @@ class RecordWindows:
     def __len__(self) -> int:
         return len(self.records)
 
-    def __getitem__(self, rows: Rows, /) -> Windows:
+    def __getitem__(self, rows: Indices, /) -> Windows:
         return self.store.read(self.starts[rows], self.stops[rows], self.length)
 
 
@@ -151,10 +151,10 @@ def read_texts(spec: Data, vocabulary: Vocabulary, cache: Path, *, keep: Sequenc
     return Records(
         store=TokenStore(folder),
         rows=np.arange(len(contents)),
-        contents=texts(contents),
-        ids=texts(ids) if spec.unit else None,
+        contents=string_array(contents),
+        ids=string_array(ids) if spec.unit else None,
         labels=np.empty((len(contents), 0), dtype=np.int8),
-        attributes={column: texts(values) for column, values in attributes.items()},
+        attributes={column: string_array(values) for column, values in attributes.items()},
     )
 
 

@@ -8,12 +8,12 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from mixmin.config.data import Data
-from mixmin.data.dicom import is_dicom, keyword, read_tags, required_keyword
-from mixmin.data.image_files import ImageFolder, Source
-from mixmin.data.presets import preset_rows
-from mixmin.data.readers import all_rows
-from mixmin.data.row import Column, Row
+from mixmin.data.images.dicom import is_dicom, keyword, read_tags, required_keyword
+from mixmin.data.images.files import ImageFolder, Source
+from mixmin.data.images.presets import preset_rows
 from mixmin.data.skipped import Skipped, Unreadable
+from mixmin.data.tables.readers import all_rows
+from mixmin.data.tables.row import Column, Row
 
 _IMAGE_COLUMNS = ("image", "img", "file_name", "filename", "file", "path")
 _keyword = cache(keyword)

@@ -10,17 +10,17 @@ from functools import lru_cache
 from pathlib import Path
 
 from mixmin.config.data import Data, Private
-from mixmin.data.arrow import read_dataset, read_parquet
 from mixmin.data.cells import folded
-from mixmin.data.delimited import read_delimited
-from mixmin.data.dicom import is_dicom
-from mixmin.data.excel import read_excel
 from mixmin.data.files import is_hub_id, named_files, root_of, walk
-from mixmin.data.images import IMAGE_SUFFIXES
-from mixmin.data.json_lines import read_json_lines
+from mixmin.data.images.decode import IMAGE_SUFFIXES
+from mixmin.data.images.dicom import is_dicom
+from mixmin.data.images.npz import read_npz
 from mixmin.data.lines import format_suffix
-from mixmin.data.npz import read_npz
-from mixmin.data.row import Column, Row, spellings
+from mixmin.data.tables.arrow import read_dataset, read_parquet
+from mixmin.data.tables.delimited import read_delimited
+from mixmin.data.tables.excel import read_excel
+from mixmin.data.tables.json_lines import read_json_lines
+from mixmin.data.tables.row import Column, Row, spellings
 from mixmin.errors import InputError
 
 log = logging.getLogger("mixmin")

@@ -10,9 +10,9 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image, ImageOps, UnidentifiedImageError
 
-from mixmin.data.dicom import dicom_pixels, is_dicom
-from mixmin.data.optional import medical_package
-from mixmin.data.pixels import Pixels, Shape, eight_bits, npy_header, require_size
+from mixmin.data.images.dicom import dicom_pixels, is_dicom
+from mixmin.data.images.optional import medical_package
+from mixmin.data.images.pixels import Pixels, Shape, eight_bits, npy_header, require_size
 from mixmin.data.skipped import Unreadable
 from mixmin.errors import InputError
 

@@ -8,9 +8,9 @@ from itertools import chain, islice
 from pathlib import Path
 
 from mixmin.config.data import Data, Private
-from mixmin.data.grid import MAX_TITLE_ROWS, find_header, grid_rows, header_fit
 from mixmin.data.lines import MAX_LINE_CHARACTERS, format_suffix, read_lines
-from mixmin.data.row import Column, Row
+from mixmin.data.tables.grid import MAX_TITLE_ROWS, find_header, grid_rows, header_fit
+from mixmin.data.tables.row import Column, Row
 from mixmin.errors import InputError
 
 _DELIMITERS = ",;\t|"

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from mixmin.data.cells import folded, text
-from mixmin.data.row import Column, Row, require_distinct_columns, spellings
+from mixmin.data.tables.row import Column, Row, require_distinct_columns, spellings
 from mixmin.errors import InputError
 
 MAX_TITLE_ROWS = 50

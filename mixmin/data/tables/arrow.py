@@ -11,7 +11,7 @@ import pyarrow
 import pyarrow.parquet
 
 from mixmin.config.data import Data, Private
-from mixmin.data.row import Column, Row, require_distinct_columns
+from mixmin.data.tables.row import Column, Row, require_distinct_columns
 from mixmin.errors import InputError
 
 _ROWS_AT_ONCE = 64

@@ -15,8 +15,8 @@ from numpy.typing import NDArray
 
 from mixmin.config.data import Data
 from mixmin.config.presets import preset_classes
-from mixmin.data.pixels import npy_header, require_size
-from mixmin.data.row import Column, Row
+from mixmin.data.images.pixels import npy_header, require_size
+from mixmin.data.tables.row import Column, Row
 from mixmin.errors import InputError
 
 _SPLITS = ("train", "val", "test")

@@ -9,7 +9,7 @@ from typing import Any
 
 from mixmin.config.data import Data
 from mixmin.data.lines import read_lines, read_text
-from mixmin.data.row import Column, Row
+from mixmin.data.tables.row import Column, Row
 from mixmin.errors import InputError
 
 

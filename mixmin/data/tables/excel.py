@@ -13,8 +13,8 @@ from typing import Any
 
 from mixmin.config.data import Data
 from mixmin.data.cells import folded
-from mixmin.data.grid import MAX_TITLE_ROWS, find_header, grid_rows, header_fit
-from mixmin.data.row import Column, Row
+from mixmin.data.tables.grid import MAX_TITLE_ROWS, find_header, grid_rows, header_fit
+from mixmin.data.tables.row import Column, Row
 from mixmin.errors import InputError, suggest
 
 MAX_UNPACKED_BYTES = 2**31
