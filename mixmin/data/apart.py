@@ -12,20 +12,19 @@ from mixmin.errors import InputError, PrivacyRefusal
 
 
 def require_public_apart(config: Config) -> None:
-    """Public data goes into the release unprotected, so a glob that is too wide would publish private
-    records."""
+    """Public data is released without protection, so too wide a glob would publish private records."""
     for name, public in config.public.items():
         if shared := file_in_common(config.private, public):
             raise PrivacyRefusal(
                 f"public.{name} reads {shared}, which is private data, and nothing protects a public set. "
-                "Narrow its path, or give both a `where` that no row can meet twice"
+                "Narrow its path, or give both `where` filters that exclude each other"
             )
 
 
 def file_in_common(private: Private, other: Data) -> str | None:
-    """One from which both may take the same rows."""
+    """A file, or a Hub set, from which both may take the same rows."""
     for column, values in private.where.items():
-        theirs = [own for name, own in other.where.items() if folded(name) == folded(column)]
+        theirs = [wanted for name, wanted in other.where.items() if folded(name) == folded(column)]
         if theirs and not set(map(folded, values)) & set(map(folded, theirs[0])):
             return None
     for path in [private.path, *([private.test.path] if private.test and private.test.path else [])]:

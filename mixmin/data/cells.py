@@ -8,7 +8,6 @@ import unicodedata
 from datetime import date
 from decimal import Decimal
 from functools import lru_cache
-from typing import Any
 
 from mixmin.errors import InputError
 
@@ -24,7 +23,7 @@ _LARGEST_EXACT_FLOAT = 2**53
 _LONGEST_NAME = 200
 
 
-def text(cell: Any) -> str:
+def text(cell: object) -> str:
     """The cell as trimmed text. An empty one is "", and a spreadsheet's 7.0 is "7"; "007" stays "007"."""
     if cell is None or (isinstance(cell, float) and math.isnan(cell)):
         return ""
@@ -38,12 +37,12 @@ def text(cell: Any) -> str:
     return match[1] if match else written
 
 
-def folded(cell: Any) -> str:
+def folded(cell: object) -> str:
     """How names are compared: case, width, spacing, underscores and a full stop do not matter."""
     return _folded_name(cell) if isinstance(cell, str) and len(cell) < _LONGEST_NAME else _fold(cell)
 
 
-def _fold(cell: Any) -> str:
+def _fold(cell: object) -> str:
     plain = unicodedata.normalize("NFKC", text(cell)).replace("_", " ").replace("\N{MINUS SIGN}", "-")
     return " ".join(plain.casefold().split()).removesuffix(".")
 
@@ -52,7 +51,7 @@ def _fold(cell: Any) -> str:
 _folded_name = lru_cache(maxsize=4096)(_fold)
 
 
-def unit_id(cell: Any) -> str:
+def unit_id(cell: object) -> str:
     """An id is text. One that is missing, or that was rounded, would merge different people into one unit."""
     written = text(cell)
     if _MISSING_ID.fullmatch(written):
@@ -66,13 +65,13 @@ def unit_id(cell: Any) -> str:
     return written
 
 
-def age(cell: Any) -> str:
+def age(cell: object) -> str:
     """An age in years. DICOM, and tables made from it, write 058Y and 018M."""
     match = _AGE.fullmatch(text(cell))
     return f"{round(int(match[1]) / _IN_A_YEAR[match[2].upper()], 2):g}" if match else text(cell)
 
 
-def number(cell: Any) -> float:
+def number(cell: object) -> float:
     """A number, written with a decimal point or a decimal comma."""
     if isinstance(cell, int | float):
         return float(cell)

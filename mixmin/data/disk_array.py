@@ -16,8 +16,12 @@ from mixmin.storage import read_json, write_json
 Indices = NDArray[np.int64]
 
 
+def damaged_cache(folder: Path) -> InputError:
+    return InputError(f"the cache {folder} is damaged; delete it, and it will be made again")
+
+
 class DiskArray:
-    """Rows of one shape in a folder. They are read and not mapped, since mapped pages count as our memory."""
+    """Rows of one shape in a folder. They are read, not mapped: mapped pages count as resident memory."""
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
@@ -27,7 +31,7 @@ class DiskArray:
         self._file = folder / "rows.bin"
         self._row_bytes = math.prod(self.shape[1:]) * self.dtype.itemsize
         if not self._file.is_file() or self._file.stat().st_size != len(self) * self._row_bytes:
-            raise InputError(f"the cache {folder} is damaged; delete it, and it will be made again")
+            raise damaged_cache(folder)
 
     @staticmethod
     def write(folder: Path, blocks: Iterable[NDArray[Any]]) -> None:

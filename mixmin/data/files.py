@@ -7,6 +7,7 @@ import os
 import re
 from collections.abc import Iterator
 from fnmatch import filter as matching
+from functools import cache
 from itertools import takewhile
 from pathlib import Path
 
@@ -15,6 +16,8 @@ from mixmin.errors import InputError
 _WILDCARD = re.compile(r"[*?[]")
 # Excel's lock files, and what macOS and Windows leave in folders and archives.
 _CLUTTER = (".", "~$", "__MACOSX", "Thumbs.db", "desktop.ini")
+_RELEASED = ("privacy.json", "weights.json", "backbone")
+_RUN_MARKERS = {"private": ("lock",), "release": _RELEASED, "not-private": _RELEASED}
 # A Maildir's indexes and half-delivered mail. Each is known by its own path, and not by what lies beside it.
 _MAILDIR_CLUTTER = re.compile(
     r"tmp/\d{9,}\.\w+\..+|.*/(dovecot[-.].*|courierimap\w+|maildir(folder|size)|subscriptions)"
@@ -45,12 +48,21 @@ def files_at(path: Path) -> Iterator[Path]:
     """A file, a folder's files, or those that a glob takes in. There are none where nothing exists."""
     start, pattern = _split_glob(path)
     names = glob.glob(pattern, root_dir=start, recursive=True) if pattern else [""]  # noqa: PTH207
+    is_output = cache(_is_output)
     for match in sorted(start / name for name in names):
+        if any(map(is_output, takewhile(start.__ne__, (match, *match.parents)))):
+            continue
         if match.is_dir():
             # Under ** a folder's files are matches too.
             yield from () if "**" in pattern else walk(match)
         elif pattern or match.exists():
             yield match
+
+
+def _is_output(folder: Path) -> bool:
+    """Whether mixmin wrote it: a part of a run's folder, or an entry of a cache, which has a lock beside it."""
+    markers = [folder / name for name in _RUN_MARKERS.get(folder.name, ())]
+    return any(map(os.path.exists, [*markers, folder.parent / f".{folder.name}.lock"]))
 
 
 def named_files(path: Path) -> list[Path]:
@@ -60,7 +72,7 @@ def named_files(path: Path) -> list[Path]:
 
 
 def walk(folder: Path, _above: frozenset[Path] = frozenset()) -> Iterator[Path]:
-    """The files at any depth, without hidden ones. Links are followed, though not in a circle."""
+    """The files at any depth, without hidden ones and mixmin's own. Links are followed, but not in a cycle."""
     if (real := folder.resolve()) in _above:
         return
     try:
@@ -71,7 +83,8 @@ def walk(folder: Path, _above: frozenset[Path] = frozenset()) -> Iterator[Path]:
     for name, is_folder in listed:
         if is_folder:
             # A Maildir keeps its folders hidden: .Sent/cur.
-            if not name.startswith(_CLUTTER) or (folder / name / "cur").is_dir():
+            visible = not name.startswith(_CLUTTER) or (folder / name / "cur").is_dir()
+            if visible and not _is_output(folder / name):
                 yield from walk(folder / name, _above | {real})
         elif not name.startswith(_CLUTTER) and not _MAILDIR_CLUTTER.fullmatch(f"{folder.name}/{name}"):
             yield folder / name

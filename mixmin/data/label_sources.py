@@ -23,7 +23,7 @@ class LabelSources:
     sources: Sources
     pools: list[Images]
     label_indices: NDArray[np.int64]
-    """[classes, sources]: the label of the source's pool that stands in for the class, or NO_LABEL."""
+    """[classes, sources]: which of its pool's labels the source uses for the class, or NO_LABEL."""
 
     @property
     def shared_classes(self) -> bool:
@@ -32,8 +32,8 @@ class LabelSources:
 
 
 def splits_by_label(spec: Public) -> bool:
-    own_names = ["labels", *([spec.labels] if isinstance(spec.labels, str) else [])]
-    return spec.split_by is not None and folded(spec.split_by) in map(folded, own_names)
+    label_columns = ["labels", *([spec.labels] if isinstance(spec.labels, str) else [])]
+    return spec.split_by is not None and folded(spec.split_by) in map(folded, label_columns)
 
 
 def label_sources(
@@ -41,41 +41,36 @@ def label_sources(
 ) -> LabelSources:
     names: list[str] = []
     pool_of: list[int] = []
-    teaches: list[list[int]] = []
+    by_source: list[list[int]] = []
     pools: list[Images] = []
     for set_name, (spec, records) in sets.items():
         for pool_name, pool in _pools(set_name, spec, records):
             for name, labels in _sources(pool_name, spec, pool, classes):
                 names.append(name)
                 pool_of.append(len(pools))
-                teaches.append(labels)
+                by_source.append(labels)
             pools.append(pool)
             if len(names) > MAX_SOURCES:
                 raise InputError(f"public.{set_name}: there are more than {MAX_SOURCES:,} sources")
 
-    taught = np.array(teaches).T
-    offered = taught != NO_LABEL
-    namesakes = np.array(
-        [
-            [
-                label != NO_LABEL and pools[pool].label_names[label] == name
-                for label, pool in zip(row, pool_of, strict=True)
-            ]
-            for name, row in zip(classes, taught, strict=True)
-        ]
-    )
+    label_indices = np.array(by_source).T
+    offered = label_indices != NO_LABEL
+    namesakes = offered.copy()
+    for target, source in np.argwhere(offered):
+        label = pools[pool_of[source]].label_names[label_indices[target, source]]
+        namesakes[target, source] = label == classes[target]
     outputs = classes
     if exclusive and all(_has_only(classes, spec, records) for spec, records in sets.values()):
         outputs, offered = (SINGLE_OUTPUT,), np.ones((1, len(names)), dtype=np.bool_)
         namesakes = offered
-    elif untaught := [name for name, row in zip(classes, offered, strict=True) if not row.any()]:
+    elif uncovered := [name for name, row in zip(classes, offered, strict=True) if not row.any()]:
         raise InputError(
-            f"public: no source has the class {untaught[0]!r}; give a set `split_by: labels`, so that its "
+            f"public: no source has the class {uncovered[0]!r}; give a set `split_by: labels`, so that its "
             "other labels can stand in, or an alias"
         )
     sizes = np.array([len(pool) for pool in pools])
     return LabelSources(
-        Sources(outputs, tuple(names), offered, namesakes, np.array(pool_of), sizes), pools, taught
+        Sources(outputs, tuple(names), offered, namesakes, np.array(pool_of), sizes), pools, label_indices
     )
 
 
@@ -94,7 +89,7 @@ def _pools(name: str, spec: Public, records: Images) -> Iterator[tuple[str, Imag
 def _sources(
     name: str, spec: Public, pool: Images, classes: tuple[str, ...]
 ) -> Iterator[tuple[str, list[int]]]:
-    """A label stands in for every class. A whole pool teaches the classes that it has by name."""
+    """A label stands in for every class. A whole pool covers the classes that it has by name."""
     labels = pool.label_names
     if not labels:
         raise InputError(f"public.{name}: no row has a label")

@@ -7,7 +7,6 @@ import re
 from dataclasses import dataclass, field
 from difflib import get_close_matches
 from itertools import islice
-from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -129,7 +128,7 @@ class LabelReader:
             stated[name] = max(value, stated.get(name, NEGATIVE), key=(NEGATIVE, UNKNOWN, POSITIVE).index)
         return stated
 
-    def _read_flag(self, cell: Any) -> int:
+    def _read_flag(self, cell: object) -> int:
         written = folded(cell)
         if written not in _FLAGS and _NUMBER.fullmatch(written):
             written = text(number(written))
@@ -143,7 +142,7 @@ class LabelReader:
             raise InputError(f"{text(cell)!r:.60} is not 0, 1, -1 or empty")
         return _FLAGS[written]
 
-    def _read_names(self, cell: Any) -> tuple[int, dict[str, int]]:
+    def _read_names(self, cell: object) -> tuple[int, dict[str, int]]:
         written = "" if isinstance(cell, list) else folded(cell)
         if written in _UNKNOWNS and not self._is_declared(written):
             return UNKNOWN, {}
@@ -173,10 +172,10 @@ class LabelReader:
 
     def _require_one_class(self, row: Row, positives: list[str]) -> None:
         if len(positives) > 1:
-            raise InputError(f"{row.place}: a multiclass row has one class, and this has {positives}")
+            raise InputError(f"{row.location}: a multiclass row has one class, and this has {positives}")
         if positives and positives[0] not in self.classes:
             hint = suggest(positives[0], self.classes)
-            raise InputError(f"{row.place}: {positives[0]!r} is not in private.classes; {hint}")
+            raise InputError(f"{row.location}: {positives[0]!r} is not in private.classes; {hint}")
 
 
 def _near(seen: str, names: tuple[str, ...]) -> str | None:

@@ -57,7 +57,7 @@ def read_lines(path: Path) -> Iterator[str]:
             while line := stream.readline(MAX_LINE_CHARACTERS + 1):
                 if len(line) > MAX_LINE_CHARACTERS:
                     raise InputError(f"{path} has a line of more than {MAX_LINE_CHARACTERS:,} characters")
-                yield repaired(line).removeprefix("\N{ZERO WIDTH NO-BREAK SPACE}")
+                yield cp1252_if_not_utf8(line).removeprefix("\N{ZERO WIDTH NO-BREAK SPACE}")
     except READ_ERRORS as error:
         raise InputError(f"cannot read {path}: {error}") from error
 
@@ -70,7 +70,7 @@ def _encoding(start: bytes) -> str:
     return "utf-16-be" if start[::2] == b"\0\0" else "utf-8"
 
 
-def repaired(line: str) -> str:
+def cp1252_if_not_utf8(line: str) -> str:
     try:
         line.encode()
     except UnicodeEncodeError:

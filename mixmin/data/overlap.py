@@ -7,7 +7,6 @@ import re
 import unicodedata
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
@@ -28,7 +27,7 @@ class Overlap:
 
     public: str
     records: tuple[int, ...]
-    """Positions among the private records."""
+    """Indices among the private records."""
     units: tuple[str, ...]
     """Their distinct units, or none where the config names no `unit`."""
 
@@ -41,13 +40,13 @@ class Overlap:
         )
 
 
-def record_overlaps(private: Records[Any], public: Mapping[str, Records[Any]]) -> list[Overlap]:
+def record_overlaps(private: Records[object], public: Mapping[str, Records[object]]) -> list[Overlap]:
     """Records match if their files do or, for images read to one shape, if their pixels do."""
-    own_pixels = list(_pixel_hashes(private))
+    private_pixels = list(_pixel_hashes(private))
     found = []
     for name, records in public.items():
         contents, pixels = set(records.contents), set(_pixel_hashes(records)) - {None}
-        pairs = enumerate(zip(private.contents, own_pixels, strict=True))
+        pairs = enumerate(zip(private.contents, private_pixels, strict=True))
         if shared := [at for at, (content, picture) in pairs if content in contents or picture in pixels]:
             units = () if private.ids is None else private.ids[shared]
             found.append(Overlap(name, tuple(shared), tuple(dict.fromkeys(units))))
@@ -57,22 +56,22 @@ def record_overlaps(private: Records[Any], public: Mapping[str, Records[Any]]) -
 def document_overlaps(private: Iterable[Document], public: Mapping[str, Iterable[Document]]) -> list[Overlap]:
     """Documents match if their letters and digits do, whatever the case, spacing and punctuation.
 
-    Each is gone through once, so pass only as much of a public set as pretraining will take.
+    Each iterable is read once, so pass only as much of a public set as pretraining will take.
     """
-    places: dict[bytes | None, list[tuple[int, str | None]]] = {}
+    by_hash: dict[bytes | None, list[tuple[int, str | None]]] = {}
     for at, document in enumerate(private):
         if key := _text_hash(document.text):
-            places.setdefault(key, []).append((at, document.unit))
+            by_hash.setdefault(key, []).append((at, document.unit))
     found = []
     for name, documents in public.items():
-        keys = {key for document in documents if (key := _text_hash(document.text)) in places}
-        if shared := sorted(place for key in keys for place in places[key]):
+        keys = {key for document in documents if (key := _text_hash(document.text)) in by_hash}
+        if shared := sorted(match for key in keys for match in by_hash[key]):
             units = dict.fromkeys(unit for _, unit in shared if unit is not None)
             found.append(Overlap(name, tuple(at for at, _ in shared), tuple(units)))
     return found
 
 
-def _pixel_hashes(records: Records[Any]) -> Iterator[bytes | None]:
+def _pixel_hashes(records: Records[object]) -> Iterator[bytes | None]:
     """None where there are no pixels, or where all are alike and so say nothing of anyone."""
     store = records.store
     if not isinstance(store, DiskArray):

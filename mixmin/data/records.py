@@ -6,7 +6,7 @@ import logging
 import re
 from collections import Counter
 from dataclasses import dataclass, field, replace
-from typing import Any, Generic, Self, TypeVar
+from typing import Generic, Self, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -42,11 +42,11 @@ class Records(Generic[Store]):
 
     @property
     def split_ids(self) -> Strings:
-        """What places a record in a partition: its unit id, or else its input, and never its row number."""
+        """What assigns a record to a partition: its unit id, or else its input, and never its row number."""
         return self.contents if self.ids is None else self.ids
 
     def units(self) -> tuple[list[str], Indices]:
-        """The distinct units, and each record's place among them."""
+        """The distinct units, and for each record the index of its unit."""
         ids = self.ids
         if ids is None:
             # Equal inputs share a partition, but each record is sampled and clipped by itself.
@@ -58,7 +58,7 @@ class Records(Generic[Store]):
         distinct, owners = np.unique(ids, return_inverse=True)
         return distinct.tolist(), owners
 
-    def select(self, chosen: NDArray[Any]) -> Self:
+    def select(self, chosen: NDArray[np.bool_ | np.integer]) -> Self:
         return replace(
             self,
             rows=self.rows[chosen],

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,7 +11,7 @@ from mixmin.config.data import Data
 from mixmin.data import cells
 from mixmin.data.records import Records, string_array, warn_of_similar_ids
 from mixmin.data.sources import SINGLE_OUTPUT, Sources
-from mixmin.data.tables.readers import read_rows
+from mixmin.data.tables.readers import Formats, read_rows
 from mixmin.data.tables.row import Row
 from mixmin.errors import InputError
 from mixmin.storage import digest
@@ -24,16 +23,20 @@ def read_scores(path: Path, unit: str, cache: Path) -> tuple[Records[NDArray[np.
     """Columns are the unit's, then `SOURCE` for one weight vector or `OUTPUT|SOURCE` for one an output."""
     ids, values = [], []
     columns: list[str] = []
-    for row in read_rows(Data(path=str(path.absolute())), [unit], cache):
+    for row in read_rows(Data(path=str(path.absolute())), [unit], cache, Formats()):
         ids.append(row.read(unit, cells.unit_id))
         if cells.folded(ids[-1]) in _SUMMARIES:
-            raise InputError(f"{row.place}: a row of totals would count every unit twice; remove {ids[-1]!r}")
+            raise InputError(
+                f"{row.location}: a row of totals would count every unit twice; remove {ids[-1]!r}"
+            )
         names = _score_columns(row, unit)
         columns = columns or names
         # The order of the sources is released, so it must not depend on which unit comes first.
         if names != columns:
-            raise InputError(f"{row.place}: every row needs the same columns in one order, not {names}")
+            raise InputError(f"{row.location}: every row needs the same columns in one order, not {names}")
         values.append(np.array([row.read(column, _log_likelihood) for column in columns]))
+    if not ids:
+        raise InputError(f"{path} has no rows")
     warn_of_similar_ids(string_array(ids), str(path))
 
     pairs = [[cells.text(part) for part in column.rpartition("|")[::2]] for column in columns]
@@ -70,7 +73,7 @@ def _score_columns(row: Row, unit: str) -> list[str]:
     return [name for name in row.cells if cells.folded(name) not in ("", cells.folded(unit))]
 
 
-def _log_likelihood(cell: Any) -> float:
+def _log_likelihood(cell: object) -> float:
     value = cells.number(cell) if cells.text(cell) else np.nan
     if value == np.inf:
         raise InputError("a log-likelihood cannot be +inf")

@@ -14,14 +14,14 @@ _MAX_NAMED = 20
 
 
 class Unreadable(InputError):
-    """A fault of one image. A faulty table or a missing package is none, and is never skipped."""
+    """A fault of one record, which `skip_unreadable` may skip, unlike a faulty table or a missing package."""
 
 
 @dataclass
 class Skipped:
     spec: Data
     _seen: set[int] = field(default_factory=set)
-    """Images are gone through twice, and each complaint is told once."""
+    """Images are read twice, and each complaint is logged once."""
 
     @staticmethod
     def refusal(complaint: str) -> InputError:

@@ -24,9 +24,9 @@ class Sources:
     outputs: tuple[str, ...]
     names: tuple[str, ...]
     offered: NDArray[np.bool_]
-    """[outputs, sources]: whether the source has anything to teach the output."""
+    """[outputs, sources]: whether the output may give the source any weight."""
     namesakes: NDArray[np.bool_]
-    """[outputs, sources]: whether what it teaches goes by the output's name."""
+    """[outputs, sources]: whether the source's label has the output's name."""
     pools: NDArray[np.int64]
     """Each source's pool. A pool is a set of records, which several sources may share."""
     pool_sizes: NDArray[np.int64]

@@ -8,7 +8,7 @@ import pytest
 
 from mixmin.data.mail.boxes import mailbox_and_folder
 from mixmin.data.mail.message import address, read_message
-from mixmin.data.mail.quotes import own_words
+from mixmin.data.mail.quotes import strip_quotes
 from mixmin.errors import InputError
 from tests.data.samples import documents, message, texts_and_units, write
 
@@ -251,11 +251,11 @@ QUOTES = [
 
 @pytest.mark.parametrize("quote", QUOTES)
 def test_what_others_wrote_is_removed(quote):
-    assert own_words(f"Mine.\n\nAnn\n\n{quote}") == "Mine.\n\nAnn"
+    assert strip_quotes(f"Mine.\n\nAnn\n\n{quote}") == "Mine.\n\nAnn"
 
 
 def test_answers_between_quotes_stay():
-    assert own_words("Bob wrote:\n> Tea?\nYes.\n> Cake?\nNo.") == "Yes.\nNo."
+    assert strip_quotes("Bob wrote:\n> Tea?\nYes.\n> Cake?\nNo.") == "Yes.\nNo."
 
 
 @pytest.mark.parametrize(
@@ -269,7 +269,7 @@ def test_answers_between_quotes_stay():
     ],
 )
 def test_the_senders_own_words_stay(body):
-    assert own_words(body) == body
+    assert strip_quotes(body) == body
 
 
 def test_nested_folders_of_a_lower_case_maildir_stay_one_mailbox():

@@ -10,11 +10,11 @@ from typing import Any
 
 from mixmin.config.data import Data
 from mixmin.data import cells
-from mixmin.data.lines import format_suffix, read_text, repaired
+from mixmin.data.lines import cp1252_if_not_utf8, format_suffix, read_text
 from mixmin.data.mail.boxes import is_mail
 from mixmin.data.mail.rows import MAIL_COLUMNS, file_rows, holds_mail, looks_like_mail, message_row
 from mixmin.data.skipped import Skipped
-from mixmin.data.tables.readers import Medium, all_rows, filtered, folder_cells
+from mixmin.data.tables.readers import Formats, folder_cells, read_rows
 from mixmin.data.tables.row import Column, Row
 from mixmin.errors import InputError
 
@@ -29,7 +29,7 @@ class Document:
     text: str
     """Never empty."""
     unit: str | None = None
-    """Whose it is, or None where the config names no `unit`."""
+    """Its unit's id, or None where the config names no `unit`."""
     attributes: dict[str, str] = field(default_factory=dict)
     """Other columns that were asked for, as text."""
 
@@ -37,13 +37,15 @@ class Document:
 def read_documents(spec: Data, cache: Path, *, keep: Sequence[str] = ()) -> Iterator[Document]:
     """The documents that pass `spec.where`, in a fixed order. No more is read or downloaded than is taken."""
     found = empty = 0
-    for row in filtered(_text_rows(spec, cache, keep), spec):
+    for row in filter(lambda row: row.matches(spec.where), _text_rows(spec, cache, keep)):
         unit = row.read(spec.unit, cells.unit_id) if spec.unit else None
-        if text := row.read("text", _prose):
+        if text := row.read("text", _document_text):
             found += 1
             yield Document(text, unit, {column: row.read(column, cells.text) for column in keep})
         else:
             empty += 1
+    if not found + empty:
+        raise InputError(f"{spec.path} has no rows" + (f" where {spec.where}" if spec.where else ""))
     if not found:
         raise InputError(f"{spec.path}: every document is empty")
     if empty:
@@ -53,31 +55,28 @@ def read_documents(spec: Data, cache: Path, *, keep: Sequence[str] = ()) -> Iter
 def _text_rows(spec: Data, cache: Path, keep: Sequence[str]) -> Iterator[Row]:
     """Rows whose column `text` holds the document."""
     column: Column = spec.input or _TEXT_COLUMNS
-    others = [
-        name for name in (spec.unit, *keep, *spec.where) if name and cells.folded(name) not in MAIL_COLUMNS
-    ]
-    medium = Medium(
-        "text files or mail",
-        is_record=lambda file: format_suffix(file) in _TEXT_SUFFIXES or is_mail(file),
-        read=_file_rows,
-        columns=("file",),
-        stream=True,
-    )
+    asked = filter(None, (spec.unit, *keep, *spec.where))
+    required = [column, *(name for name in asked if cells.folded(name) not in MAIL_COLUMNS)]
+    formats = Formats("text files or mail", _is_text, _file_rows, record_columns=("file",), stream=True)
     skipped = Skipped(spec)
     found = False
-    for row in all_rows(spec, [column, *others], cache, medium):
+    for row in read_rows(spec, required, cache, formats):
         cell = row.read(column, lambda cell: cell)
         if not holds_mail(row, cell, spec):
             if not found and looks_like_mail(cell):
-                log.warning("%s starts like a raw message; if this is mail, set `preset: mail`", row.place)
+                log.warning("%s starts like a raw message; if this is mail, set `preset: mail`", row.location)
             found = True
-            yield Row({**row.cells, "text": cell}, row.place, row.folder)
+            yield Row({**row.cells, "text": cell}, row.location, row.folder)
         elif message := message_row(row, column, spec, skipped):
             found = True
             yield message
     skipped.report()
     if spec.sent_only and not found:
         raise InputError(f"{spec.path}: sent_only finds no message in a folder such as Sent or sent_items")
+
+
+def _is_text(file: Path) -> bool:
+    return format_suffix(file) in _TEXT_SUFFIXES or is_mail(file)
 
 
 def _file_rows(file: Path, root: Path, spec: Data) -> Iterable[Row]:
@@ -89,11 +88,11 @@ def _file_rows(file: Path, root: Path, spec: Data) -> Iterable[Row]:
     return [Row({**names, spec.input or "text": read_text(file)}, str(file), root)]
 
 
-def _prose(cell: Any) -> str:
+def _document_text(cell: object) -> str:
     if isinstance(cell, list | dict):
         raise InputError(f"expected text, not {cell!r:.60}")
     if isinstance(cell, bytes):
-        cell = repaired(cell.decode(errors="surrogateescape"))
+        cell = cp1252_if_not_utf8(cell.decode(errors="surrogateescape"))
     if not isinstance(cell, str):
         return cells.text(cell)
     # JSON can hold half of a surrogate pair, which no tokenizer takes.

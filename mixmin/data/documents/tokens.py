@@ -3,19 +3,17 @@
 from __future__ import annotations
 
 import hashlib
-import math
+import sys
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
 import numpy as np
-from numpy.typing import NDArray
 from tokenizers import Tokenizer
 
-import mixmin
 from mixmin.config.data import Data, Public
-from mixmin.data.disk_array import Indices
+from mixmin.data.disk_array import Indices, damaged_cache
 from mixmin.data.documents import Document, read_documents
 from mixmin.data.files import is_hub_id, named_files
 from mixmin.data.records import Records, string_array
@@ -23,6 +21,7 @@ from mixmin.errors import InputError
 from mixmin.storage import cached, digest, read_json, write_json
 from proxies.text import PAD, Windows
 
+# Raise it when a file would give other documents or tokens than before.
 _CACHE_FORMAT = 1
 _CHARACTERS_AT_ONCE = 2**18
 
@@ -69,18 +68,16 @@ class TokenStore:
             self.bounds: Indices = np.load(folder / "bounds.npy")
             """[documents, 2]: where each starts, and where it stops."""
         except (OSError, ValueError, EOFError) as error:
-            raise InputError(
-                f"the cache {folder} is damaged; delete it, and it will be made again"
-            ) from error
+            raise damaged_cache(folder) from error
         self.digest: str = header["digest"]
         self.groups: dict[str, list[int]] = header["groups"]
         """The documents with each value of the column that the set is split by."""
 
     def read(self, starts: Indices, stops: Indices, length: int) -> Windows:
-        """These stretches, padded to `length`."""
-        places = starts[:, None] + np.arange(length)
-        found = self.tokens[np.minimum(places, len(self.tokens) - 1)].astype(np.int64)
-        return np.where(places < stops[:, None], found, PAD)
+        """The tokens from each start to its stop, padded to `length`."""
+        positions = starts[:, None] + np.arange(length)
+        found = self.tokens[np.minimum(positions, len(self.tokens) - 1)].astype(np.int64)
+        return np.where(positions < stops[:, None], found, PAD)
 
     def documents(self, rows: Iterable[int], vocabulary: Vocabulary) -> Iterator[str]:
         for start, stop in (self.bounds[row] for row in rows):
@@ -100,7 +97,7 @@ class RecordWindows:
     store: TokenStore
     length: int
     records: Indices
-    """For each window, its record's place among the records."""
+    """For each window, the index of its record."""
     starts: Indices
     stops: Indices
 
@@ -109,8 +106,8 @@ class RecordWindows:
         starts, stops = records.store.bounds[records.rows].T
         counts = -((starts + 1 - stops) // (length - 1))
         owners = np.repeat(np.arange(len(records)), counts)
-        turns = np.arange(len(owners)) - (np.cumsum(counts) - counts)[owners]
-        firsts = starts[owners] + turns * (length - 1)
+        window_numbers = np.arange(len(owners)) - (np.cumsum(counts) - counts)[owners]
+        firsts = starts[owners] + window_numbers * (length - 1)
         return cls(records.store, length, owners, firsts, np.minimum(firsts + length, stops[owners]))
 
     @classmethod
@@ -170,40 +167,38 @@ def read_public_tokens(
         documents = read_documents(spec, cache, keep=[spec.split_by] if spec.split_by else [])
         if without:
             documents = (one for one in documents if without.isdisjoint((one.unit, content_of(one))))
-        _write(folder, documents, vocabulary, spec.max_tokens or math.inf, spec.split_by)
+        _write(folder, documents, vocabulary, spec.max_tokens or sys.maxsize, spec.split_by)
 
-    name = digest(_CACHE_FORMAT, vocabulary.digest, public_version(spec), *sorted(without))
+    name = digest(vocabulary.digest, public_version(spec), *sorted(without))
     return TokenStore(cached(cache / "tokens" / name, build))
 
 
 def public_version(spec: Public) -> str:
-    """Tells whether a cache still holds this set, without reading or downloading it."""
+    """A cache key for the set that takes no reading or downloading."""
     path, files = Path(spec.path), []
     if not is_hub_id(spec.path):
         for file in named_files(path):
             status = file.stat()
             files.append([str(file), status.st_size, status.st_mtime_ns, status.st_ctime_ns])
-    return digest(mixmin.__version__, spec.model_dump(mode="json", exclude_defaults=True), files)
+    return digest(_CACHE_FORMAT, spec.model_dump(mode="json", exclude_defaults=True), files)
 
 
 def _write(
     folder: Path,
     documents: Iterable[Document],
     vocabulary: Vocabulary,
-    max_tokens: float = math.inf,
+    max_tokens: int = sys.maxsize,
     group_by: str | None = None,
 ) -> None:
     dtype = np.dtype("<u2" if vocabulary.size <= 2**16 else "<u4")
-    whole, length, bounds = hashlib.sha256(), 0, []
+    hasher, length, bounds = hashlib.sha256(), 0, []
     groups: dict[str, list[int]] = {}
     with (folder / "tokens.bin").open("wb") as file:
         for row, (document, tokens) in enumerate(vocabulary.encode(documents)):
             shared = int(length > 0 and vocabulary.first == vocabulary.last)
-            new: NDArray[np.integer] = np.array(tokens, dtype)[shared:][
-                : int(min(max_tokens - length, 2**62))
-            ]
+            new = np.array(tokens[shared:][: max_tokens - length], dtype)
             file.write(new.tobytes())
-            whole.update(new.tobytes())
+            hasher.update(new.tobytes())
             bounds += [length - shared, length := length + len(new)]
             if group_by:
                 groups.setdefault(document.attributes[group_by], []).append(row)
@@ -211,7 +206,7 @@ def _write(
                 break
     np.save(folder / "bounds.npy", np.array(bounds, dtype=np.int64).reshape(-1, 2))
     header = {"format": 1, "dtype": dtype.str, "length": length, "groups": groups}
-    write_json(folder / "header.json", header | {"digest": digest(whole.digest(), groups)})
+    write_json(folder / "header.json", header | {"digest": digest(hasher.digest(), groups)})
 
 
 def _in_batches(documents: Iterable[Document]) -> Iterator[list[Document]]:

@@ -10,13 +10,10 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image, ImageOps, UnidentifiedImageError
 
-from mixmin.data.images.dicom import dicom_pixels, is_dicom
-from mixmin.data.images.optional import medical_package
+from mixmin.data.images.dicom import dicom_pixels, is_dicom, medical_package
 from mixmin.data.images.pixels import Pixels, Shape, eight_bits, npy_header, require_size
 from mixmin.data.skipped import Unreadable
 from mixmin.errors import InputError
-
-__all__ = ["IMAGE_SUFFIXES", "Pixels", "Shape", "decode"]
 
 IMAGE_SUFFIXES = (
     *(".png", ".jpg", ".jpeg", ".jp2", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".pgm", ".ppm"),
@@ -67,12 +64,8 @@ def _upright(data: bytes) -> Image.Image:
 
 def _flat(values: Pixels, channels_may_lead: bool) -> Pixels:
     values = values.squeeze() if values.ndim > 2 else values
-    if (
-        channels_may_lead
-        and values.ndim == 3
-        and values.shape[2] not in _CHANNELS
-        and values.shape[0] in _CHANNELS
-    ):
+    channels_last = values.ndim != 3 or values.shape[2] in _CHANNELS
+    if channels_may_lead and not channels_last and values.shape[0] in _CHANNELS:
         values = values.transpose(1, 2, 0)
     if values.ndim != 2 and not (values.ndim == 3 and values.shape[2] in _CHANNELS):
         raise ValueError(f"it has the shape {values.shape}; a volume needs a 3D model")

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import io
 from collections.abc import Sequence
+from functools import cache
+from importlib import import_module
 from pathlib import Path
 from typing import Any
 
@@ -11,12 +13,18 @@ import numpy as np
 from numpy.typing import NDArray
 
 from mixmin.data import cells
-from mixmin.data.images.optional import medical_package
 from mixmin.data.images.pixels import Pixels, eight_bits, require_size, stretched
 from mixmin.data.skipped import Unreadable
 from mixmin.errors import InputError, suggest
 
 _PREAMBLE = 128
+
+
+def medical_package(name: str, needed_for: str) -> Any:
+    try:
+        return import_module(name)
+    except ImportError as error:
+        raise InputError(f"reading {needed_for} needs {name}; install mixmin's extra `medical`") from error
 
 
 def is_dicom(source: bytes | Path) -> bool:
@@ -29,6 +37,12 @@ def is_dicom(source: bytes | Path) -> bool:
     return source[_PREAMBLE : _PREAMBLE + 4] == b"DICM"
 
 
+def has_tags(source: bytes | Path) -> bool:
+    """A .dcm file counts even if it is damaged, so that the damage is reported."""
+    return is_dicom(source) or (isinstance(source, Path) and source.suffix.lower() == ".dcm")
+
+
+@cache
 def keyword(name: str) -> str | None:
     """`PatientID` for `patient id` too, or None if no tag has this name."""
     known = medical_package("pydicom.datadict", "DICOM").keyword_dict

@@ -8,16 +8,16 @@ import re
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path, PurePosixPath
-from typing import Any
 
+from mixmin.config.data import Data
 from mixmin.data import cells
 from mixmin.data.files import walk
 from mixmin.data.images.decode import IMAGE_SUFFIXES
-from mixmin.data.images.dicom import is_dicom, read_tags
+from mixmin.data.images.dicom import has_tags, read_tags, required_keyword
 from mixmin.data.skipped import Skipped, Unreadable
 from mixmin.errors import InputError
 
-Source = bytes | Path
+ImageSource = bytes | Path
 
 # How PNG, JPEG, GIF, WebP and .npy files begin in base64.
 _BASE64_STARTS = ("iVBORw0KGgo", "/9j/", "R0lGOD", "UklGR", "k05VTVBZ")
@@ -27,22 +27,18 @@ _ADDRESS = re.compile(r"[a-z][a-z0-9]+://")
 
 @dataclass
 class ImageFolder:
-    """Finds the files under `root`. It is searched only if a name is not where the table says."""
+    """Finds the files under `root`, which is searched only if a name is not where the table says."""
 
     root: Path
+    spec: Data
     skipped: Skipped
-    dicom_tag: str | None = None
-    chosen: bool = False
-    """Whether the user named `root`. If not, it is only where the table lies."""
 
-    def find(self, cell: Any) -> list[Source]:
+    def find(self, cell: object) -> list[ImageSource]:
         """One source, or under `dicom_tag` each image of the study."""
-        if self.dicom_tag:
+        if tag := self.spec.dicom_tag:
             if files := self._by_tag.get(cells.text(cell)):
                 return [Path(file) for file in files]
-            raise Unreadable(
-                f"no DICOM file under {self.root} has the {self.dicom_tag} {cells.text(cell)!r:.80}"
-            )
+            raise Unreadable(f"no DICOM file under {self.root} has the {tag} {cells.text(cell)!r:.80}")
         if isinstance(cell, dict):
             cell = cell.get("bytes") or cell.get("path")
         if isinstance(cell, bytes) and cell:
@@ -70,7 +66,7 @@ class ImageFolder:
             starts = [at for at in range(1, len(parts) - 1) if (self.root / parts[at]).exists()]
             found = [at for at in starts if self.root.joinpath(*parts[at:]).is_file()]
             start = (*found, *starts, len(parts) - 1)[0]
-            if start == len(parts) - 1 and not self.chosen and parts[-2:-1] != (self.root.name,):
+            if start == len(parts) - 1 and not self.spec.image_root and parts[-2:-1] != (self.root.name,):
                 raise Unreadable(
                     f"the image {name} does not exist; if its folder has moved, set `image_root`"
                 )
@@ -101,11 +97,11 @@ class ImageFolder:
 
     @cached_property
     def _by_tag(self) -> dict[str, list[str]]:
-        tag = str(self.dicom_tag)
+        tag = required_keyword(str(self.spec.dicom_tag))
         index: dict[str, list[str]] = {}
         for file in walk(self.root):
             try:
-                if file.name != "DICOMDIR" and (is_dicom(file) or file.suffix.lower() == ".dcm"):
+                if file.name != "DICOMDIR" and has_tags(file):
                     tags = read_tags(file, [tag, "Rows"])
                     # A study's reports and annotations carry its tags too.
                     if tags[tag] and tags["Rows"]:

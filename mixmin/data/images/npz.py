@@ -42,18 +42,16 @@ def read_npz(path: Path, spec: Data, columns: Sequence[Column]) -> Iterator[Row]
 
 
 def _items(stream: IO[bytes]) -> Iterator[NDArray[Any]]:
-    shape, by_columns, dtype = npy_header(stream)
+    shape, fortran_order, dtype = npy_header(stream)
     if not shape:
         raise ValueError("an array is a single number")
-    if by_columns:
+
+    def read(shape: tuple[int, ...]) -> NDArray[Any]:
         require_size(shape)
-        yield from np.frombuffer(stream.read(math.prod(shape) * dtype.itemsize), dtype).reshape(
-            shape, order="F"
-        )
-        return
-    require_size(shape[1:])
-    for _ in range(shape[0]):
-        yield np.frombuffer(stream.read(math.prod(shape[1:]) * dtype.itemsize), dtype).reshape(shape[1:])
+        values = np.frombuffer(stream.read(math.prod(shape) * dtype.itemsize), dtype)
+        return values.reshape(shape, order="F" if fortran_order else "C")
+
+    yield from read(shape) if fortran_order else (read(shape[1:]) for _ in range(shape[0]))
 
 
 def _as_file(image: NDArray[Any]) -> bytes:

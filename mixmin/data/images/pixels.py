@@ -6,6 +6,7 @@ import math
 from typing import IO, Any
 
 import numpy as np
+from numpy.lib import format as npy
 from numpy.typing import NDArray
 
 MAX_PIXELS = 150_000_000
@@ -26,17 +27,14 @@ def require_size(shape: tuple[int, ...]) -> None:
 
 
 def npy_header(stream: IO[bytes]) -> tuple[tuple[int, ...], bool, np.dtype[Any]]:
-    """The shape, whether the values are stored by columns, and their type."""
-    formats = np.lib.format
-    read = (
-        formats.read_array_header_1_0
-        if formats.read_magic(stream) == (1, 0)
-        else formats.read_array_header_2_0
-    )
-    shape, by_columns, dtype = read(stream)
+    """The shape, whether the order is Fortran's, and the type."""
+    if npy.read_magic(stream) == (1, 0):
+        shape, fortran_order, dtype = npy.read_array_header_1_0(stream)
+    else:
+        shape, fortran_order, dtype = npy.read_array_header_2_0(stream)
     if dtype.kind not in "biuf":
         raise ValueError(f"it holds {dtype} values and not numbers; a pickle is never loaded")
-    return shape, by_columns, dtype
+    return shape, fortran_order, dtype
 
 
 def eight_bits(values: NDArray[Any]) -> Pixels:

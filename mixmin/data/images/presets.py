@@ -5,7 +5,6 @@ from __future__ import annotations
 import re
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import Any
 
 from mixmin.config.data import Data
 from mixmin.config.presets import CHEXPERT_FINDINGS
@@ -67,7 +66,7 @@ def _chexpert(tables: list[Path], read: Read) -> Iterator[Row]:
             yield row.with_defaults(added)
 
 
-def _chexpert_path(cell: Any) -> tuple[str, ...]:
+def _chexpert_path(cell: object) -> tuple[str, ...]:
     if match := _CHEXPERT_PATH.fullmatch(cells.text(cell).replace("\\", "/")):
         return match.groups()
     raise InputError(f"{cells.text(cell)!r:.80} is not like train/patient00001/study1/view1_frontal.jpg")
@@ -101,7 +100,7 @@ def _by_study(read: Read, table: Path, columns: tuple[str, ...]) -> dict[str, di
         values = tuple(row.read(column, cells.text) for column in columns)
         entry = shared.setdefault(values, dict(zip(columns, values, strict=True)))
         if studies.setdefault(row.read("study_id", cells.unit_id), entry) is not entry:
-            raise InputError(f"{row.place}: an earlier row has other values for this study")
+            raise InputError(f"{row.location}: an earlier row has other values for this study")
     return studies
 
 

@@ -14,9 +14,10 @@ import numpy as np
 from mixmin.config.data import Data
 from mixmin.data import cells
 from mixmin.data.disk_array import DiskArray
-from mixmin.data.images.decode import Pixels, Shape, decode
-from mixmin.data.images.files import Source
-from mixmin.data.images.rows import ImageRows, described, image_column
+from mixmin.data.images.decode import decode
+from mixmin.data.images.files import ImageSource
+from mixmin.data.images.pixels import Pixels, Shape
+from mixmin.data.images.rows import ImageRows, described
 from mixmin.data.labels import LabelReader
 from mixmin.data.records import Records, string_array
 from mixmin.data.skipped import Skipped, Unreadable
@@ -24,8 +25,6 @@ from mixmin.data.tables.row import Row
 from mixmin.errors import InputError
 from mixmin.progress import track
 from mixmin.storage import cached, digest, read_json, write_json
-
-__all__ = ["Images", "image_column", "read_images"]
 
 Images = Records[DiskArray]
 
@@ -89,8 +88,8 @@ def read_images(
     return records.select(records.contents != "")
 
 
-def _version(source: Source) -> str:
-    """Tells whether the cache still holds this image, without reading a file."""
+def _version(source: ImageSource) -> str:
+    """A cache key for the image that takes no reading of its file."""
     if isinstance(source, bytes):
         return _content(source)
     try:
@@ -104,7 +103,7 @@ def _content(data: bytes) -> str:
     return hashlib.sha256(data).hexdigest()[:32]
 
 
-def _bytes(source: Source) -> bytes:
+def _bytes(source: ImageSource) -> bytes:
     if isinstance(source, bytes):
         return source
     try:
@@ -112,19 +111,17 @@ def _bytes(source: Source) -> bytes:
             raise Unreadable(f"the file has more than {MAX_FILE_BYTES:,} bytes")
         return source.read_bytes()
     except OSError as error:
-        # A disk's passing failure must not be cached as a fault of the image.
-        lasting = isinstance(error, PermissionError | FileNotFoundError)
-        raise (Unreadable if lasting else InputError)(
-            f"the file cannot be read ({error.strerror})"
-        ) from error
+        # A transient I/O error must not be cached as a fault of the image.
+        kind = Unreadable if isinstance(error, PermissionError | FileNotFoundError) else InputError
+        raise kind(f"the file cannot be read ({error.strerror})") from error
 
 
 def _decode_all(folder: Path, spec: Data, rows: ImageRows, versions: list[str], shape: Shape) -> None:
-    """An image that is skipped keeps its place, as zeros without a content."""
+    """An image that is skipped keeps its index, with zeros for pixels and an empty hash."""
     contents: list[str] = []
     faults: dict[int, str] = {}
 
-    def load(item: tuple[int, tuple[Row, Source]]) -> tuple[str, str, Pixels]:
+    def load(item: tuple[int, tuple[Row, ImageSource]]) -> tuple[str, str, Pixels]:
         index, (row, source) = item
         try:
             data = _bytes(source)

@@ -43,30 +43,31 @@ def is_mail(file: Path) -> bool:
 
 
 def messages(file: Path) -> Iterator[tuple[str, bytes]]:
-    """Each raw message in a file, with its place. An mbox is streamed, which `mailbox.mbox` cannot do."""
-    place, raw, is_mbox = str(file), bytearray(), False
+    """Each raw message in a file, with its location. An mbox is streamed, which `mailbox.mbox` cannot do."""
+    location, raw, is_mbox = str(file), bytearray(), False
     try:
         with open_bytes(file) as stream:
-            for number, line in enumerate(
-                iter(lambda: stream.readline(MAX_LINE_CHARACTERS + 1), b""), start=1
-            ):
+            lines = iter(lambda: stream.readline(MAX_LINE_CHARACTERS + 1), b"")
+            for number, line in enumerate(lines, start=1):
                 # In a file of one message, a body that looks like an mbox must not bring in other senders.
                 may_separate = is_mbox or (len(raw) < 8 and not raw.strip() and not _holds_one_message(file))
                 if may_separate and _SEPARATOR.fullmatch(line.removeprefix(b"\xef\xbb\xbf")):
                     if is_mbox:
-                        yield place, bytes(raw)
-                    place, raw, is_mbox = f"{file}, line {number}", bytearray(), True
+                        yield location, bytes(raw)
+                    location, raw, is_mbox = f"{file}, line {number}", bytearray(), True
                 else:
                     raw += line[1:] if is_mbox and _ESCAPED_FROM.match(line) else line
                     if len(raw) > MAX_LINE_CHARACTERS:
-                        raise InputError(f"{place}: the message has more than {MAX_LINE_CHARACTERS:,} bytes")
+                        raise InputError(
+                            f"{location}: the message has more than {MAX_LINE_CHARACTERS:,} bytes"
+                        )
     except READ_ERRORS as error:
         raise InputError(f"cannot read {file}: {error}") from error
     if format_suffix(file) in _MBOX_SUFFIXES and raw.strip() and not is_mbox:
         raise InputError(f"{file} does not start as an mbox does, with a line `From SENDER DATE`")
     # A mail program leaves an empty file for an empty folder.
     if raw.strip() or _holds_one_message(file):
-        yield place, bytes(raw)
+        yield location, bytes(raw)
 
 
 def _holds_one_message(file: Path) -> bool:

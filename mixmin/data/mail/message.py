@@ -10,7 +10,7 @@ from email.errors import HeaderParseError
 from email.header import decode_header
 from email.message import Message
 
-from mixmin.data.mail.quotes import html_text, own_words
+from mixmin.data.mail.quotes import html_text, strip_quotes
 from mixmin.errors import InputError
 
 _HEADER_LINE = re.compile(rb"([!-9;-~]{1,78})[ \t]*:")
@@ -39,8 +39,8 @@ def has_headers(raw: bytes) -> bool:
 def read_message(raw: bytes) -> dict[str, str]:
     """The sender's own words as `text`, and the headers that say whose it is and where it was kept."""
     try:
-        message = message_from_bytes(_mended(_trimmed(raw)) if has_headers(raw) else b"\n" + raw)
-        text = "\n\n".join(filter(None, map(own_words, _bodies(message))))
+        message = message_from_bytes(_refolded(_trimmed(raw)) if has_headers(raw) else b"\n" + raw)
+        text = "\n\n".join(filter(None, map(strip_quotes, _bodies(message))))
     except RecursionError:
         raise InputError("the message's parts are nested too deeply") from None
     headers = {name.lower(): value for name, value in reversed(list(message.raw_items()))}
@@ -68,7 +68,7 @@ def _trimmed(raw: bytes) -> bytes:
     return raw.partition(b"\n")[2] if raw.startswith(b"From ") and not _HEADER_LINE.match(raw) else raw
 
 
-def _mended(raw: bytes) -> bytes:
+def _refolded(raw: bytes) -> bytes:
     """Fold a header's stray second line back in. The parser would take it, and all below, for the body."""
     head, blank, body = raw.partition(b"\n\n")
     lines = head.split(b"\n")

@@ -35,7 +35,7 @@ _HIDDEN_TAGS = frozenset({"script", "style", "title", "blockquote"})
 _QUOTE_CLASSES = frozenset({"gmail_quote", "yahoo_quoted", "moz-cite-prefix", "moz-forward-container"})
 
 
-def own_words(body: str) -> str:
+def strip_quotes(body: str) -> str:
     """Drop lines marked with >, and everything from the first sign of an earlier message."""
     lines = [line.rstrip() for line in body.splitlines()]
     kept: list[str] = []

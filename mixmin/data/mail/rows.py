@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 from mixmin.config.data import Data
 from mixmin.data.cells import folded, text
@@ -26,13 +25,13 @@ class RawMessage(bytes):
 def file_rows(file: Path, root: Path) -> Iterator[Row]:
     parts = file.relative_to(root).parts
     owner = (root.parent if root.name == "Maildir" else root).name
-    for place, raw in messages(file):
-        mailbox, folder = mailbox_and_folder(parts[:-1] if place == str(file) else parts, owner)
+    for location, raw in messages(file):
+        mailbox, folder = mailbox_and_folder(parts[:-1] if location == str(file) else parts, owner)
         cells = {"text": RawMessage(raw), "file": "/".join(parts), "mailbox": mailbox, "folder": folder}
-        yield Row(cells, place, root)
+        yield Row(cells, location, root)
 
 
-def holds_mail(row: Row, cell: Any, spec: Data) -> bool:
+def holds_mail(row: Row, cell: object, spec: Data) -> bool:
     """A table's row is mail if the config says so, or asks it for a column that only its headers can give."""
     if isinstance(cell, RawMessage) or spec.preset == "mail" or spec.sent_only:
         return True
@@ -40,7 +39,7 @@ def holds_mail(row: Row, cell: Any, spec: Data) -> bool:
     return wanted in (*_SENDER, *_MAILBOX) and not row.has(wanted) and looks_like_mail(cell)
 
 
-def looks_like_mail(cell: Any) -> bool:
+def looks_like_mail(cell: object) -> bool:
     return isinstance(cell, str | bytes) and has_headers(_raw(cell[:4096]))
 
 
@@ -58,32 +57,30 @@ def message_row(row: Row, column: Column, spec: Data, skipped: Skipped) -> Row |
     if spec.sent_only:
         if not labels and not row.has("folder"):
             raise InputError(
-                f"{row.place}: sent_only needs a column `folder`, or `file` with OWNER/FOLDER/NAME"
+                f"{row.location}: sent_only needs a column `folder`, or `file` with OWNER/FOLDER/NAME"
             )
         # Where `path` is one person's mail, what stands in the owner's place is a folder.
-        places = [row.read(name, text) for name in ("folder", "mailbox") if row.has(name)]
-        if not any(map(is_sent, [labels, *places])):
+        folders = [row.read(name, text) for name in ("folder", "mailbox") if row.has(name)]
+        if not any(map(is_sent, [labels, *folders])):
             return None
     sender = address(row.read(_SENDER, text)) if row.has(_SENDER) else message["sender"]
-    own = {"text": message["text"], **dict.fromkeys(_SENDER, sender)}
+    cells = {"text": message["text"], **dict.fromkeys(_SENDER, sender)}
     if row.has(_MAILBOX):
-        own |= dict.fromkeys(_MAILBOX, row.read(_MAILBOX, text))
+        cells |= dict.fromkeys(_MAILBOX, row.read(_MAILBOX, text))
     if folded(spec.unit) in _SENDER and not sender:
-        skipped.add(f"{row.place}: the message has no sender")
+        skipped.add(f"{row.location}: the message has no sender")
         return None
-    if folded(spec.unit) in _MAILBOX and is_folder_name(own.get("mailbox", "")):
+    if folded(spec.unit) in _MAILBOX and is_folder_name(cells.get("mailbox", "")):
         raise InputError(
-            f"{row.place}: {own['mailbox']!r} is one person's folder and not a mailbox; `path` must be the "
+            f"{row.location}: {cells['mailbox']!r} is one person's folder and not a mailbox; `path` must be the "
             "folder that holds a folder or an mbox for each person"
         )
-    return row.with_cells(own).with_defaults(message)
+    return row.with_cells(cells).with_defaults(message)
 
 
-def _raw(cell: Any) -> bytes:
+def _raw(cell: object) -> bytes:
     if isinstance(cell, list | dict):
         raise InputError(f"expected a message, not {cell!r:.60}")
-    return (
-        cell
-        if isinstance(cell, bytes)
-        else (cell if isinstance(cell, str) else text(cell)).encode(errors="replace")
-    )
+    if isinstance(cell, bytes):
+        return cell
+    return (cell if isinstance(cell, str) else text(cell)).encode(errors="replace")

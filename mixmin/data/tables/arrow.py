@@ -87,7 +87,7 @@ def _class_names(schema: Any) -> dict[str, list[str]]:
     return found
 
 
-def _named(cell: Any, names: list[str]) -> Any:
+def _named(cell: object, names: list[str]) -> object:
     if isinstance(cell, list):
         return [_named(item, names) for item in cell]
     if cell == -1:

@@ -32,14 +32,14 @@ def read_delimited(path: Path, spec: Data, columns: Sequence[Column]) -> Iterato
     may_be_unquoted = isinstance(spec, Private) and (delimiter in "\t|" or format_suffix(path) == ".tsv")
     span: list[str] = []
 
-    def noted() -> Iterator[str]:
+    def remembered() -> Iterator[str]:
         for line in chain(head[titles:], lines):
             span.append(line)
             yield line
 
-    reader = csv.reader(noted(), delimiter=delimiter, skipinitialspace=True, strict=True)
+    reader = csv.reader(remembered(), delimiter=delimiter, skipinitialspace=True, strict=True)
 
-    def placed() -> Iterator[tuple[str, list[str]]]:
+    def located() -> Iterator[tuple[str, list[str]]]:
         line = titles + 1
         try:
             for cells in reader:
@@ -56,7 +56,7 @@ def read_delimited(path: Path, spec: Data, columns: Sequence[Column]) -> Iterato
                 f"{path}, line {line}: a quote is misplaced or never closed ({error})"
             ) from error
 
-    yield from grid_rows(placed(), path.parent, ragged=False)
+    yield from grid_rows(located(), path.parent, ragged=False)
 
 
 def _as_header(line: str, columns: Sequence[Column]) -> tuple[tuple[int, bool], int, str]:

@@ -67,12 +67,12 @@ def _find_table(book: Any, path: Path, wanted: str | None, columns: Sequence[Col
     return sheet, find_header(fits, f"{path}, sheet {sheet.title}")
 
 
-def _grid(path: Path, sheet: Any) -> Iterator[tuple[str, list[Any]]]:
+def _grid(path: Path, sheet: Any) -> Iterator[tuple[str, list[object]]]:
     with ExitStack() as opened:
         # openpyxl gives formulas or their results, and among results one that was never computed looks empty.
         results: Iterator[tuple[int, Any]] | None = None
         for number, cells in enumerate(sheet.iter_rows(), start=1):
-            place = f"{path}, sheet {sheet.title}, row {number}"
+            location = f"{path}, sheet {sheet.title}, row {number}"
             if formulas := [index for index, cell in enumerate(cells) if cell.data_type == "f"]:
                 if results is None:
                     book = opened.enter_context(closing(_open(path, results=True)))
@@ -80,12 +80,12 @@ def _grid(path: Path, sheet: Any) -> Iterator[tuple[str, list[Any]]]:
                 cells = next(row for at, row in results if at == number)
                 if any(cells[index].value is None and cells[index].data_type == "n" for index in formulas):
                     raise InputError(
-                        f"{place}: a formula has no result; open the workbook in Excel and save it"
+                        f"{location}: a formula has no result; open the workbook in Excel and save it"
                     )
-            yield place, [_shown(cell) for cell in cells]
+            yield location, [_shown(cell) for cell in cells]
 
 
-def _shown(cell: Any) -> Any:
+def _shown(cell: Any) -> object:
     """The number 7 in the format 000 is the id 007, and one past Excel's 15 digits is rounded."""
     if cell.value is None:
         return ""

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
 
 from mixmin.data.cells import folded, text
 from mixmin.data.tables.row import Column, Row, require_distinct_columns, spellings
@@ -13,7 +12,7 @@ from mixmin.errors import InputError
 MAX_TITLE_ROWS = 50
 
 
-def header_fit(cells: Sequence[Any], columns: Sequence[Column]) -> tuple[int, bool]:
+def header_fit(cells: Sequence[object], columns: Sequence[Column]) -> tuple[int, bool]:
     """How many of `columns` a row names and, to tell it from a title, whether it has several cells."""
     names = set(map(folded, cells)) - {""}
     found = sum(any(folded(spelling) in names for spelling in spellings(column)) for column in columns)
@@ -32,22 +31,22 @@ def find_header(fits: Mapping[int, tuple[int, bool]], origin: str) -> int:
     return best
 
 
-def grid_rows(grid: Iterator[tuple[str, Sequence[Any]]], folder: Path, *, ragged: bool) -> Iterator[Row]:
-    """`grid` has each row's place and cells, from the header on. With `ragged`, rows may stop short."""
-    place, written = next(grid)
+def grid_rows(grid: Iterator[tuple[str, Sequence[object]]], folder: Path, *, ragged: bool) -> Iterator[Row]:
+    """`grid` has each row's location and cells, from the header on. With `ragged`, rows may stop short."""
+    location, written = next(grid)
     header = [text(name) for name in written]
-    require_distinct_columns(header, place)
+    require_distinct_columns(header, location)
     named = max((index + 1 for index, name in enumerate(header) if name), default=0)
-    for place, cells in grid:
+    for location, cells in grid:
         # Files that were joined end to end repeat their header.
         if not any(map(_is_filled, cells)) or cells == written:
             continue
         if ragged:
             cells = [*cells, *[""] * (named - len(cells))]
         elif len(cells) < named or any(map(_is_filled, cells[len(header) :])):
-            raise InputError(f"{place}: the header has {named} columns and this row has {len(cells)}")
-        yield Row(dict(zip(header, cells, strict=False)), place, folder)
+            raise InputError(f"{location}: the header has {named} columns and this row has {len(cells)}")
+        yield Row(dict(zip(header, cells, strict=False)), location, folder)
 
 
-def _is_filled(cell: Any) -> bool:
+def _is_filled(cell: object) -> bool:
     return bool(cell.strip()) if isinstance(cell, str) else cell is not None

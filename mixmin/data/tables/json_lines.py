@@ -5,45 +5,38 @@ from __future__ import annotations
 import json
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any
 
 from mixmin.config.data import Data
 from mixmin.data.lines import read_lines, read_text
-from mixmin.data.tables.row import Column, Row
+from mixmin.data.tables.row import Column, Row, Value
 from mixmin.errors import InputError
 
 
 def read_json_lines(path: Path, spec: Data, columns: Sequence[Column]) -> Iterator[Row]:
-    first = True
-    for number, line in enumerate(read_lines(path), start=1):
-        if not line.strip():
-            continue
-        if first and line.lstrip().startswith("["):
-            yield from _read_array(path)
+    filled = ((number, line) for number, line in enumerate(read_lines(path), start=1) if line.strip())
+    for index, (number, line) in enumerate(filled):
+        if index == 0 and line.lstrip().startswith("["):
+            items = _parse(read_text(path), list, f"{path}: give one JSON object a line, or one list of them")
+            for at, cells in enumerate(items, start=1):
+                if not isinstance(cells, dict):
+                    raise InputError(f"{path}, item {at}: each item must be a JSON object")
+                yield Row(cells, f"{path}, item {at}", path.parent)
             return
-        first = False
-        place = f"{path}, line {number}"
-        try:
-            cells = json.loads(line, object_pairs_hook=_without_repeats)
-        except (ValueError, RecursionError) as error:
-            raise InputError(f"{place}: each line must be one JSON object ({error})") from error
-        if not isinstance(cells, dict):
-            raise InputError(f"{place}: each line must be one JSON object, not a {type(cells).__name__}")
-        yield Row(cells, place, path.parent)
+        location = f"{path}, line {number}"
+        yield Row(_parse(line, dict, f"{location}: each line must be one JSON object"), location, path.parent)
 
 
-def _read_array(path: Path) -> Iterator[Row]:
+def _parse(text: str, kind: type[Value], complaint: str) -> Value:
     try:
-        items = json.loads(read_text(path), object_pairs_hook=_without_repeats)
+        parsed = json.loads(text, object_pairs_hook=_without_repeats)
     except (ValueError, RecursionError) as error:
-        raise InputError(f"{path}: give one JSON object a line, or one list of them ({error})") from error
-    for number, cells in enumerate(items, start=1):
-        if not isinstance(cells, dict):
-            raise InputError(f"{path}, item {number}: each item must be a JSON object")
-        yield Row(cells, f"{path}, item {number}", path.parent)
+        raise InputError(f"{complaint} ({error})") from error
+    if not isinstance(parsed, kind):
+        raise InputError(f"{complaint}, not a {type(parsed).__name__}")
+    return parsed
 
 
-def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+def _without_repeats(pairs: list[tuple[str, object]]) -> dict[str, object]:
     cells = dict(pairs)
     if len(cells) < len(pairs):
         raise ValueError("a key is given twice")

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
+from itertools import islice
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -14,6 +15,7 @@ from numpy.typing import NDArray
 from mixmin.config.data import Data
 from mixmin.config.schema import Compute, Config
 from mixmin.data.images.records import Images, read_images
+from mixmin.data.images.rows import IMAGE_FORMATS
 from mixmin.data.tables.readers import read_rows
 from mixmin.models.classifier import Classifier
 from mixmin.models.families import load_classifier
@@ -69,7 +71,8 @@ def _reading(path: Path, config: Config | None, cache: Path) -> Data:
     plain = Data(path=str(path), skip_unreadable=bool(config and config.private.skip_unreadable))
     if config is None or config.private.input is None:
         return plain
-    columns = {name.strip().casefold() for name in next(read_rows(plain, [], cache)).cells}
+    first = islice(read_rows(plain, [], cache, IMAGE_FORMATS), 1)
+    columns = {name.strip().casefold() for row in first for name in row.cells}
     return (
         plain.model_copy(update={"input": config.private.input})
         if config.private.input.casefold() in columns
