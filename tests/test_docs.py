@@ -1,6 +1,7 @@
 """The manual's commands, configs, code and links, and the shipped configs."""
 
 import argparse
+import json
 import re
 import shlex
 from pathlib import Path
@@ -92,7 +93,8 @@ def test_an_example_holds_only_known_keys(page, block, tmp_path):
 def test_the_python_example_runs(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(write_run(tmp_path).parent)
     exec(next(block for page, block in blocks("python") if page == "runs.md"), {})
-    assert 0 < float(capsys.readouterr().out) <= 1
+    stored = json.loads(Path("run/private/evaluation.json").read_text())
+    assert float(capsys.readouterr().out) == stored["macro_auroc"]
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -16,7 +16,8 @@ from mixmin.errors import InputError
 _WILDCARD = re.compile(r"[*?[]")
 # Excel's lock files, and what macOS and Windows leave in folders and archives.
 _CLUTTER = (".", "~$", "__MACOSX", "Thumbs.db", "desktop.ini")
-_RELEASED = ("privacy.json", "weights.json", "backbone")
+_DIGEST = re.compile(r"[0-9a-f]{32}")
+_RELEASED = ("privacy.json", "weights.json", "backbone/pretraining.json")
 _RUN_MARKERS = {"private": ("lock",), "release": _RELEASED, "not-private": _RELEASED}
 # A Maildir's indexes and half-delivered mail. Each is known by its own path, and not by what lies beside it.
 _MAILDIR_CLUTTER = re.compile(
@@ -60,9 +61,10 @@ def files_at(path: Path) -> Iterator[Path]:
 
 
 def _is_output(folder: Path) -> bool:
-    """Whether mixmin wrote it: a part of a run's folder, or an entry of a cache, which has a lock beside it."""
-    markers = [folder / name for name in _RUN_MARKERS.get(folder.name, ())]
-    return any(map(os.path.exists, [*markers, folder.parent / f".{folder.name}.lock"]))
+    """A part of a run's folder, or an entry of a cache: it is named by a digest, with a lock beside it."""
+    if _DIGEST.fullmatch(folder.name):
+        return folder.with_name(f".{folder.name}.lock").is_file()
+    return any((folder / name).is_file() for name in _RUN_MARKERS.get(folder.name, ()))
 
 
 def named_files(path: Path) -> list[Path]:
@@ -72,7 +74,7 @@ def named_files(path: Path) -> list[Path]:
 
 
 def walk(folder: Path, _above: frozenset[Path] = frozenset()) -> Iterator[Path]:
-    """The files at any depth, without hidden ones and mixmin's own. Links are followed, but not in a cycle."""
+    """The files at any depth, except hidden ones and mixmin's own. Links are followed, but no cycle."""
     if (real := folder.resolve()) in _above:
         return
     try:

@@ -21,7 +21,8 @@ def test_exact_in_one_pass(name):
 @pytest.mark.parametrize("name", SLOW)
 def test_exact_without_a_rule(name):
     model, batch = build(SLOW[name])
-    assert check_model(model, loss, batch).slow_parameters or name == "in_chunks"
+    # The probe's few records fit into one chunk, so only the real batch shows that there are several.
+    assert bool(check_model(model, loss, batch).slow_parameters) == (name != "in_chunks")
     reference.assert_exact(model, loss, batch, UNITS)
 
 
@@ -139,7 +140,9 @@ def test_dropout_keeps_the_fast_path_and_the_bound():
         with reference.forward_passes(model) as passes:
             total = clipped_gradient_sum(model, loss, batch, units=UNITS, clip_norm=1e-3)
     assert passes == [len(UNITS)]
-    assert 0 < reference.flatten(total).norm() <= 1e-3 * len(np.unique(UNITS))
+    assert reference.flatten(total).norm() <= 1e-3 * len(np.unique(UNITS))
+    one_unit = clipped_gradient_sum(model, loss, batch, units=[0] * len(UNITS), clip_norm=1e-3)
+    assert float(reference.flatten(one_unit).norm()) == pytest.approx(1e-3, rel=1e-3)
 
 
 @pytest.mark.parametrize("frozen", [False, True])

@@ -4,21 +4,21 @@ import csv
 import json
 import mailbox
 import random
-from contextlib import suppress
 
 import openpyxl
 import pytest
 
-from mixmin.data.images.decode import decode
 from mixmin.data.mail.message import read_message
 from mixmin.errors import InputError
 from tests.data.samples import (
-    GREY,
     documents,
     message,
     pixels_of,
     private_images,
     saved,
+    seeds_of,
+    texts_and_units,
+    unlabelled,
     write,
     write_pictures,
 )
@@ -108,40 +108,91 @@ def test_a_message_reads_the_same_alone_and_among_others(tmp_path_factory, layou
     assert together == [found for raw in raws for found in read([raw])]
 
 
-def damaged(data, chance):
+def damaged(data, chance, marks=(b"\n", b'"', b"\0", b";")):
     data = bytearray(data)
     for _ in range(chance.randint(1, 4)):
         at = chance.randrange(len(data))
         data[at : at + chance.choice([0, 1, 1, 1, 9])] = chance.choice(
-            [chance.randbytes(1), b"\n", b'"', b"\0", b";"]
+            [bytes([chance.randrange(128, 256)]), *marks]
         )
     return bytes(data)
 
 
+def read_or_refusal(path, **keys):
+    try:
+        return texts_and_units(path, **keys)
+    except InputError as error:
+        return str(error)
+
+
 @pytest.mark.filterwarnings("ignore")
-def test_a_damaged_image_is_read_or_refused():
+def test_a_damaged_image_is_read_or_named_and_leaves_the_others_alone(tmp_path, cache, caplog):
     chance = random.Random(0)
     originals = [PICTURES["16 bits"], PICTURES["palette"], PICTURES["npy"], *map(saved, DICOMS.values())]
-    for original in originals * 10:
-        with suppress(InputError):
-            assert decode(damaged(original, chance), GREY).shape == GREY
+    write_pictures(tmp_path, ["a.png", "z.png"])
+    refused = 0
+    for at, original in enumerate(originals * 5):
+        caplog.clear()
+        write(tmp_path / "m.png", damaged(original, chance))
+        records = unlabelled(tmp_path, cache / str(at), skip_unreadable=True)
+        assert seeds_of(records.select([0, -1])) == [0, 1]
+        assert len(records) == (2 if "m.png" in caplog.text else 3)
+        refused += len(records) == 2
+    assert 0 < refused < 5 * len(originals)
 
 
-def test_a_damaged_message_is_read_or_refused():
+def test_a_damaged_body_does_not_change_the_sender():
     chance = random.Random(0)
-    for original in list(BODIES.values()) * 100:
-        with suppress(InputError):
-            assert all(isinstance(value, str) for value in read_message(damaged(original, chance)).values())
+    for name in sorted(BODIES.keys() - {"parts", "no blank line"}):
+        head, blank, body = BODIES[name].partition(b"\n\n")
+        for _ in range(50):
+            assert read_message(head + blank + damaged(body, chance))["sender"] == "ann@example.com"
 
 
-@pytest.mark.parametrize("suffix", [".csv", ".jsonl", ".xlsx"])
-def test_a_damaged_table_is_read_or_refused(tmp_path, suffix):
+def test_a_damaged_message_leaves_the_others_alone(tmp_path):
     chance = random.Random(0)
-    table = write_table(tmp_path / f"a{suffix}", [{"text": note[:20], "id": "a"} for note in NOTES], chance)
+    write(tmp_path / "a.eml", message("First.", "bob@example.com"))
+    write(tmp_path / "z.eml", message("Last.", "cat@example.com"))
+    for original in list(BODIES.values()) * 30:
+        write(tmp_path / "m.eml", damaged(original, chance))
+        found = texts_and_units(tmp_path, unit="sender", skip_unreadable=True)
+        assert (found[0], found[-1]) == (("First.", "bob@example.com"), ("Last.", "cat@example.com"))
+
+
+@pytest.mark.parametrize(
+    ("name", "lines"),
+    [
+        ("a.csv", [b"text,id", b"First,a", b"A text in the middle,b", b"Last,c"]),
+        (
+            "a.jsonl",
+            [
+                b"",
+                b'{"text": "First", "id": "a"}',
+                b'{"text": "A text in the middle", "id": "b"}',
+                b'{"text": "Last", "id": "c"}',
+            ],
+        ),
+    ],
+)
+def test_a_damaged_row_is_read_or_named_and_leaves_the_others_alone(tmp_path, name, lines):
+    chance = random.Random(0)
+    tables = [
+        b"\n".join([*lines[:2], damaged(lines[2], chance, [b'"', b"\0", b","]), lines[3]]) for _ in range(100)
+    ]
+    outcomes = [read_or_refusal(write(tmp_path / name, table), unit="id") for table in tables]
+    refusals = [outcome for outcome in outcomes if isinstance(outcome, str)]
+    assert {refusal.startswith(f"{tmp_path / name}, line 3") for refusal in refusals} == {True}
+    assert {(found[0], found[-1]) for found in outcomes if found not in refusals} == {
+        (("First", "a"), ("Last", "c"))
+    }
+
+
+def test_a_damaged_workbook_is_read_whole_or_named(tmp_path):
+    chance = random.Random(0)
+    table = write_table(
+        tmp_path / "a.xlsx", [{"text": "First", "id": "a"}, {"text": "Last", "id": "b"}], chance
+    )
     original = table.read_bytes()
     for _ in range(100):
-        with suppress(InputError):
-            assert all(
-                document.text and document.unit
-                for document in documents(write(table, damaged(original, chance)), unit="id")
-            )
+        found = read_or_refusal(write(table, damaged(original, chance)), unit="id")
+        assert found == [("First", "a"), ("Last", "b")] or str(table) in found

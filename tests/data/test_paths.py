@@ -7,7 +7,13 @@ import pytest
 from mixmin.config.data import Private, Public
 from mixmin.data.apart import file_in_common
 from mixmin.errors import InputError, PrivacyRefusal
+from mixmin.storage import cached, digest
 from tests.data.samples import private_images, private_texts, write, write_pictures
+
+RUN_FILES = [
+    *("private/lock", "private/evaluation.csv", "release/privacy.json", "release/model/merges.txt"),
+    *("not-private/backbone/pretraining.json", "not-private/backbone/merges.txt"),
+]
 
 
 def shared(private, public):
@@ -52,6 +58,23 @@ def test_a_folder_that_cannot_be_listed_is_not_taken_to_be_apart(tmp_path, monke
 
 def test_pretraining_needs_no_private_file(tmp_path):
     assert shared(tmp_path / "elsewhere/*.csv", write(tmp_path / "a.txt", "Hello")) is None
+
+
+@pytest.mark.parametrize("pattern", ["", "*", "**/*.txt"])
+@pytest.mark.parametrize("output", ["run", ".", "ann/run"])
+def test_a_run_inside_the_data_is_not_read(tmp_path, output, pattern):
+    for owner in ("ann", "cat"):
+        write(tmp_path / owner / "a.txt", "Hello")
+    for name in RUN_FILES:
+        write(tmp_path / output / name, "text\nWritten by a run")
+    cached(tmp_path / "cache" / digest(1), lambda folder: write(folder / "merges.txt", "a b"))
+    assert private_texts(tmp_path / pattern, unit="owner") == [("Hello", "ann"), ("Hello", "cat")]
+
+
+def test_units_named_like_the_parts_of_a_run_are_read(tmp_path):
+    for owner in ("private/lock", "release/backbone"):
+        write(tmp_path / owner / "a.txt", "Hello")
+    assert [unit for _, unit in private_texts(tmp_path, unit="owner")] == ["private", "release"]
 
 
 def test_a_study_is_not_taken_for_its_patient(tmp_path, cache):

@@ -58,9 +58,7 @@ def messages(file: Path) -> Iterator[tuple[str, bytes]]:
                 else:
                     raw += line[1:] if is_mbox and _ESCAPED_FROM.match(line) else line
                     if len(raw) > MAX_LINE_CHARACTERS:
-                        raise InputError(
-                            f"{location}: the message has more than {MAX_LINE_CHARACTERS:,} bytes"
-                        )
+                        raise InputError(f"{location}: the message is over {MAX_LINE_CHARACTERS:,} bytes")
     except READ_ERRORS as error:
         raise InputError(f"cannot read {file}: {error}") from error
     if format_suffix(file) in _MBOX_SUFFIXES and raw.strip() and not is_mbox:

@@ -72,8 +72,8 @@ def message_row(row: Row, column: Column, spec: Data, skipped: Skipped) -> Row |
         return None
     if folded(spec.unit) in _MAILBOX and is_folder_name(cells.get("mailbox", "")):
         raise InputError(
-            f"{row.location}: {cells['mailbox']!r} is one person's folder and not a mailbox; `path` must be the "
-            "folder that holds a folder or an mbox for each person"
+            f"{row.location}: {cells['mailbox']!r} is one person's folder and not a mailbox; `path` must "
+            "be the folder that holds a folder or an mbox for each person"
         )
     return row.with_cells(cells).with_defaults(message)
 

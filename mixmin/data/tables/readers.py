@@ -32,9 +32,7 @@ TABLE_READERS: dict[str, Reader] = {
     **dict.fromkeys((".xlsx", ".xlsm"), read_excel),
 }
 _SAVED_DATASET = ("state.json", "dataset_dict.json")
-_METADATA = re.compile(
-    r"(readme|licen[cs]e|sha256sums)(\.(md|txt|rst))?|dataset_infos?\.json|.*\.msf", re.IGNORECASE
-)
+_METADATA = re.compile(r"(?i)(readme|licen[cs]e|sha256sums)(\.(md|txt|rst))?|dataset_infos?\.json|.*\.msf")
 
 
 @dataclass(frozen=True)
