@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch import nn
 
 from audit.arena import Arena
 from audit.bounds import Array
@@ -24,7 +25,6 @@ from mixmin.privacy.plan import FINETUNE
 from mixmin.progress import log
 from mixmin.runs.folder import BACKBONE
 from mixmin.runs.run import Run
-from mixmin.tasks.protocol import Model
 from mixmin.training.jobs import Finetuning
 
 
@@ -80,7 +80,7 @@ def _with_input_canaries(
     return OneRun(before - losses(), included)
 
 
-def _start(run: Run) -> tuple[Model, Weights]:
+def _start(run: Run) -> tuple[nn.Module, Weights]:
     """The mixture only picks the public records on which the step size is found, so the prior serves."""
     backbone = run.folder.release / BACKBONE
     model = run.task.load(backbone) if backbone.exists() else run.task.start()

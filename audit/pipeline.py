@@ -28,7 +28,6 @@ from mixmin.privacy.dp_sgd import UnitExamples
 from mixmin.privacy.keys import tag_units
 from mixmin.privacy.plan import FINETUNE, LEARN_WEIGHTS
 from mixmin.progress import track
-from mixmin.tasks import task_class
 from mixmin.training.jobs import Finetuning
 
 _CANARIES_OF_A_KIND = 128
@@ -132,7 +131,7 @@ def _made_up_cast(arena: Arena, canary_ids: list[str]) -> Cast:
         list(table),
         len(canary_ids),
         prior=np.full((1, num_sources), 1 / num_sources),
-        likelihood=task_class(arena.run.config.task).likelihood,
+        likelihood=arena.run.task.likelihood,
     )
 
 

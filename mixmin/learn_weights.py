@@ -129,7 +129,7 @@ def _from_proxies(run: Run) -> tuple[Records[Any], Sources, Score, Inputs]:
         records,
         task.sources,
         task.score,
-        {PUBLIC_DATA: task.public_digest, PRIVATE_DATA: records.digest()},
+        {PUBLIC_DATA: task.public.digest, PRIVATE_DATA: records.digest()},
     )
 
 

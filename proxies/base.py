@@ -9,10 +9,12 @@ from typing import Any, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-Rows = NDArray[np.int64]
+Indices = NDArray[np.int64]
+Block = NDArray[Any]
+"""An array of any dtype: pixels, tokens or features."""
 Labels = NDArray[np.int8]
 """[records, labels]: 1 for positive, 0 for negative, -1 for unknown."""
-State = dict[str, NDArray[Any]]
+State = dict[str, Block]
 
 
 class Inputs(Protocol):
@@ -20,7 +22,7 @@ class Inputs(Protocol):
 
     def __len__(self) -> int: ...
 
-    def __getitem__(self, rows: Rows, /) -> NDArray[Any]: ...
+    def __getitem__(self, rows: Indices, /) -> Block: ...
 
 
 class Proxy(Protocol):
@@ -28,7 +30,7 @@ class Proxy(Protocol):
 
     def fit(self, inputs: Inputs, labels: Labels) -> None: ...
 
-    def scores(self, batch: NDArray[Any]) -> NDArray[Any]:
+    def scores(self, batch: Block) -> Block:
         """[records, labels], higher where a label is likelier. A record's scores must depend on it alone."""
         ...
 
@@ -40,15 +42,15 @@ class Proxy(Protocol):
 @dataclass(frozen=True)
 class Subset:
     inputs: Inputs
-    rows: Rows
+    rows: Indices
 
     def __len__(self) -> int:
         return len(self.rows)
 
-    def __getitem__(self, rows: Rows, /) -> NDArray[Any]:
+    def __getitem__(self, rows: Indices, /) -> Block:
         return self.inputs[self.rows[rows]]
 
 
-def in_batches(inputs: Inputs, batch_size: int) -> Iterator[NDArray[Any]]:
+def in_batches(inputs: Inputs, batch_size: int) -> Iterator[Block]:
     for start in range(0, len(inputs), batch_size):
         yield inputs[np.arange(start, min(start + batch_size, len(inputs)))]

@@ -6,14 +6,13 @@ The mixture is learned from likelihoods, so an overconfident proxy would lose to
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 from scipy.special import expit, logit
 from sklearn.linear_model import LogisticRegression
 
-from proxies.base import Inputs, Labels, Proxy, Rows, State, Subset, in_batches
+from proxies.base import Block, Indices, Inputs, Labels, Proxy, State, Subset, in_batches
 
 NUM_FOLDS = 5
 _LEAST_PROBABILITY = 1e-4
@@ -31,7 +30,7 @@ class CalibratedProxy:
         self._seed = seed
         self._slope = self._intercept = np.empty(0)
 
-    def fit(self, inputs: Inputs, labels: Labels, groups: Rows) -> None:
+    def fit(self, inputs: Inputs, labels: Labels, groups: Indices) -> None:
         """Records of one group, such as one patient's, are held out together."""
         if groups.max() + 1 < NUM_FOLDS:
             groups = np.arange(len(inputs))
@@ -48,11 +47,11 @@ class CalibratedProxy:
         lines = [_platt(scores[known, label], labels[known, label]) for label, known in enumerate(usable.T)]
         self._slope, self._intercept = np.array(lines).T.copy()
 
-    def probabilities(self, batch: NDArray[Any]) -> NDArray[np.float64]:
-        """[records, labels]: the chance that each label is positive, kept away from 0 and 1."""
+    def probabilities(self, batch: Block) -> NDArray[np.float64]:
+        """[records, labels]: the probability that each label is positive, kept away from 0 and 1."""
         scores = np.mean([model.scores(batch) for model in self._models], axis=0)
-        chances = expit(self._slope * scores + self._intercept)
-        return np.asarray(np.clip(chances, _LEAST_PROBABILITY, 1 - _LEAST_PROBABILITY))
+        probabilities = expit(self._slope * scores + self._intercept)
+        return np.asarray(np.clip(probabilities, _LEAST_PROBABILITY, 1 - _LEAST_PROBABILITY))
 
     def state_dict(self) -> State:
         state = {"slope": self._slope, "intercept": self._intercept}

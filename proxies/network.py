@@ -3,18 +3,18 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import nn
 from torch.nn import functional
 
-from proxies.base import Inputs, Labels, Rows, State
+from proxies.base import Block, Indices, Inputs, Labels, State
 
 Batch = dict[str, torch.Tensor]
-Train = Callable[[nn.Module, Callable[[nn.Module, Batch], torch.Tensor], Callable[[Rows], Batch], int], None]
+Train = Callable[
+    [nn.Module, Callable[[nn.Module, Batch], torch.Tensor], Callable[[Indices], Batch], int], None
+]
 """Trains a module, given a loss for each record, a loader of records by number, and how many there are."""
 
 
@@ -25,14 +25,14 @@ class NetworkProxy:
         self._module, self._train = module.eval(), train
 
     def fit(self, inputs: Inputs, labels: Labels) -> None:
-        def load(rows: Rows) -> Batch:
+        def load(rows: Indices) -> Batch:
             return {"pixels": torch.from_numpy(inputs[rows]), "labels": torch.from_numpy(labels[rows])}
 
         self._train(self._module, _loss, load, len(inputs))
         self._module.eval()
 
     @torch.no_grad()
-    def scores(self, batch: NDArray[Any]) -> NDArray[Any]:
+    def scores(self, batch: Block) -> Block:
         device = next(self._module.parameters()).device
         return _logits(self._module, torch.from_numpy(batch).to(device)).cpu().numpy()
 

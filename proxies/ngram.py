@@ -48,7 +48,7 @@ class NgramProxies:
             pooled[tokens] += counts
         pooled /= pooled.sum()
         state: State = {"pooled": pooled}
-        for index, parts in enumerate(zip(*(self._terms(own, pooled) for own in counted), strict=True)):
+        for index, parts in enumerate(zip(*(self._terms(counts, pooled) for counts in counted), strict=True)):
             state[f"{index}/codes"] = np.concatenate([codes for codes, _ in parts])
             state[f"{index}/terms"] = np.concatenate([terms for _, terms in parts], dtype=np.float32)
             state[f"{index}/lengths"] = np.array([len(codes) for codes, _ in parts])
@@ -78,15 +78,15 @@ class NgramProxies:
 
     def _terms(self, counted: list[Entries], pooled: NDArray[np.float64]) -> Iterator[Entries]:
         """For each order, those of one source's n-grams and then those of their histories."""
-        known, chances = np.arange(self._vocab_size), pooled
+        known, probabilities = np.arange(self._vocab_size), pooled
         for size, (codes, counts) in enumerate(counted, start=1):
             prior = self._vocab_size if size == 1 else self._smoothing
-            below = chances[np.searchsorted(known, codes % self._vocab_size ** max(size - 1, 1))]
-            histories, places = np.unique(codes // self._vocab_size, return_inverse=True)
-            totals = np.bincount(places, counts)
+            below = probabilities[np.searchsorted(known, codes % self._vocab_size ** max(size - 1, 1))]
+            histories, history_of = np.unique(codes // self._vocab_size, return_inverse=True)
+            totals = np.bincount(history_of, counts)
             yield codes, np.log1p(counts / (prior * below))
             yield histories, -np.log1p(totals / prior)
-            known, chances = codes, (counts + prior * below) / (totals[places] + prior)
+            known, probabilities = codes, (counts + prior * below) / (totals[history_of] + prior)
 
     def _score(self, windows: Windows) -> NDArray[np.float64]:
         predicted = windows[:, 1:]

@@ -2,13 +2,10 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import numpy as np
-from numpy.typing import NDArray
 from sklearn.linear_model import RidgeCV
 
-from proxies.base import Inputs, Labels, State
+from proxies.base import Block, Inputs, Labels, State
 
 _MAX_RECORDS = 20_000
 _PENALTIES = np.logspace(-1, 4, 11)
@@ -35,7 +32,7 @@ class LinearProbe:
                 weight[columns], bias[columns] = ridge.coef_, ridge.intercept_
         self._state = {"weight": weight, "bias": bias}
 
-    def scores(self, batch: NDArray[Any]) -> NDArray[Any]:
+    def scores(self, batch: Block) -> Block:
         return np.asarray(batch @ self._state["weight"].T + self._state["bias"])
 
     def state_dict(self) -> State:

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from torch import nn
 from torch.nn import functional
 
-from proxies.base import Inputs, Rows, State
+from proxies.base import Indices, Inputs, State
 from proxies.network import Batch, Train
 from proxies.text import PAD, Windows
 
@@ -28,7 +28,7 @@ class TransformerProxies:
         self._modules = nn.ModuleList(self._make().eval() for _ in sources)
         for module, source in zip(self._modules, sources, strict=True):
 
-            def load(rows: Rows, source: Inputs = source) -> Batch:
+            def load(rows: Indices, source: Inputs = source) -> Batch:
                 return {"tokens": torch.from_numpy(source[rows])}
 
             self._train(module, window_loss, load, len(source))

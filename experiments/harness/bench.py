@@ -25,7 +25,7 @@ from mixmin.runs.folder import BACKBONE, MODEL, STATEMENT, WEIGHTS, public_cache
 from mixmin.runs.run import Run, open_run
 from mixmin.runs.weights import Table, release_weights, uncapped_table
 from mixmin.storage import cached, digest, read_json, remove, write_json
-from mixmin.tasks.images.task import ImageTask
+from mixmin.tasks.supervised.task import SupervisedTask
 from mixmin.training.ranks import Ranks
 
 Figures = dict[str, Any]
@@ -68,7 +68,7 @@ def judge(run: Run) -> Figures:
     """`score` is the finished model's macro AUROC on the test units or, for text, its perplexity."""
     records = Account(run).test_records()
     outputs = run.task.apply(model_of(run), records)
-    if not isinstance(run.task, ImageTask):
+    if not isinstance(run.task, SupervisedTask):
         return {"score": float(np.exp(outputs[:, 0].sum() / outputs[:, 1].sum()))}
     by_class = [None if np.isnan(value) else value for value in auroc(records.labels, outputs).tolist()]
     score = macro_auroc(records.labels, outputs)
@@ -120,7 +120,7 @@ class Bench:
     def once(self, config: Config, purpose: str, compute: Callable[[Run], Figures]) -> Figures:
         """What `compute` gives for this config and this data. A run that was cut off goes on where it was."""
         with self.open(config) as run:
-            data = run.task.public_digest, run.private_data.records.digest()
+            data = run.task.public.digest, run.private_data.records.digest()
             name = digest(purpose, run.config.output.name, mixmin.__version__, data)
             file = self.folder / "finished" / f"{name}.json"
             if not file.exists():
@@ -141,7 +141,7 @@ class Bench:
             if not (link := run.folder.private / "cache").is_symlink():
                 self._shared.private_cache.mkdir(exist_ok=True)
                 link.symlink_to(self._shared.private_cache)
-            if isinstance(run.task, ImageTask):
+            if config.input_kind == "image":
                 run.task = quick_task(config, self._shared)
             yield run
         remove(folder)

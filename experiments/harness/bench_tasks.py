@@ -9,7 +9,6 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 import numpy as np
-from numpy.typing import NDArray
 from safetensors.torch import load_model, save_model
 from torch import nn
 
@@ -18,10 +17,13 @@ from mixmin.config.schema import Config
 from mixmin.data.disk_array import DiskArray, Indices
 from mixmin.data.images.records import Images
 from mixmin.models.classifier import Classifier, InputForm
-from mixmin.tasks.images.features import Encoder
-from mixmin.tasks.images.task import ImageTask
+from mixmin.tasks.base import Array, Context, ModelCard
+from mixmin.tasks.modalities.image.modality import ImageModality
+from mixmin.tasks.objectives.classes import Classes
+from mixmin.tasks.supervised.features import Encoder
+from mixmin.tasks.supervised.task import SupervisedTask
 from mixmin.training.ranks import Ranks
-from proxies.base import Inputs, Subset
+from proxies.base import Block, Inputs, Subset
 
 Value = TypeVar("Value")
 
@@ -46,7 +48,7 @@ class Shared:
         return value
 
 
-def quick_task(config: Config, shared: Shared) -> ImageTask:
+def quick_task(config: Config, shared: Shared) -> ReadOnceTask:
     only_the_head = (
         (config.pretrain.method == "head" or not config.pretrain.steps)
         and config.finetune.method in (None, "head")
@@ -59,11 +61,12 @@ def quick_task(config: Config, shared: Shared) -> ImageTask:
     return task
 
 
-class ReadOnceTask(ImageTask):
+class ReadOnceTask(SupervisedTask[Classifier]):
     """Reads each table, and scores each private record, once for all runs. Proxies always have the seed 0."""
 
     def __init__(self, config: Config, shared: Shared) -> None:
-        super().__init__(config, shared.ranks, shared.public_cache, shared.private_cache)
+        context = Context(config, shared.ranks, shared.public_cache, shared.private_cache)
+        super().__init__(context, ImageModality(context), Classes(config))
         self._shared = shared
 
     @property
@@ -71,17 +74,17 @@ class ReadOnceTask(ImageTask):
         """The model before any training. Nothing may change it."""
         seed = None if self.config.model.pretrained else self.config.seed
         start = super().start
-        return self._shared.once("model", self.config.model, self.classes, seed, make=start)
+        return self._shared.once("model", self.config.model, self.objective.outputs, seed, make=start)
 
     def read(self, spec: Private, keep: Sequence[str] = ()) -> Images:
         read, table = super().read, spec.model_dump(exclude={"num_units", "test"})
         return self._shared.once(table, tuple(keep), self._reading, make=lambda: read(spec, keep))
 
-    def score(self, records: Images) -> NDArray[np.float64]:
-        def score_all() -> tuple[Indices, NDArray[np.float64]]:
+    def score(self, records: Images) -> Array:
+        def score_all() -> tuple[Indices, Array]:
             task = ReadOnceTask(config.model_copy(update={"seed": 0}), self._shared)
             everything = task.read(config.private)
-            return everything.rows, ImageTask.score(task, everything)
+            return everything.rows, SupervisedTask.score(task, everything)
 
         config = self.config
         table = config.private.model_dump(exclude={"unit", "num_units", "test"})
@@ -101,7 +104,7 @@ class ReadOnceTask(ImageTask):
 
     @property
     def _reading(self) -> tuple[object, ...]:
-        return self.classes, self.exclusive, self._untrained.form.shape
+        return self.objective.outputs, self.objective.exclusive, self._untrained.form.shape
 
 
 class FrozenTask(ReadOnceTask):
@@ -111,7 +114,7 @@ class FrozenTask(ReadOnceTask):
     """
 
     def read(self, spec: Private, keep: Sequence[str] = ()) -> Images:
-        return self._encoded(super().read(spec, keep), self._private_cache)
+        return self._encoded(super().read(spec, keep), self.context.private_cache)
 
     def features(self, encoder: Encoder, records: Images) -> Inputs:
         return Subset(records.store, records.rows)
@@ -133,11 +136,11 @@ class FrozenTask(ReadOnceTask):
         load_model(model.network, folder / _HEAD_FILE)
         return model
 
-    def model_card(self, folder: Path) -> tuple[dict[str, str], str]:
+    def model_card(self, folder: Path) -> ModelCard:
         return {}, f"# {_HEAD_FILE} is a head for the frozen body"
 
     def _read_public(self, spec: Public) -> Images:
-        return self._encoded(super()._read_public(spec), self._public_cache)
+        return self._encoded(super()._read_public(spec), self.context.public_cache)
 
     def _encoded(self, records: Images, cache: Path) -> Images:
         def encode() -> DiskArray:
@@ -154,5 +157,5 @@ class _InMemory(DiskArray):
         super().__init__(folder)
         self._rows = super().__getitem__(np.arange(len(self)))
 
-    def __getitem__(self, rows: Indices) -> NDArray[Any]:
+    def __getitem__(self, rows: Indices) -> Block:
         return self._rows[rows]

@@ -23,7 +23,7 @@ from mixmin import load_config
 from mixmin.config.schema import Config
 from mixmin.errors import InputError, suggest
 from mixmin.runs.weights import Table
-from mixmin.tasks.images.task import ImageTask
+from mixmin.tasks.supervised.task import SupervisedTask
 
 _SEEDS = 5
 
@@ -75,7 +75,7 @@ def _parser() -> argparse.ArgumentParser:
 
 def _applicable(bench: Bench, config: Config) -> list[str]:
     with bench.open(varied(config, seeded(0))) as run:
-        sources, on_images = run.task.sources, isinstance(run.task, ImageTask)
+        sources, on_images = run.task.sources, isinstance(run.task, SupervisedTask)
     left_out = set() if on_images else {"subspace", "published"}
     if len(sources.pool_sizes) == 1:
         left_out |= {"subspace"}

@@ -36,7 +36,7 @@ from mixmin.evaluation.stored import read_evaluation
 from mixmin.runs.folder import MODEL
 from mixmin.runs.run import Run
 from mixmin.storage import cached
-from mixmin.tasks.images.task import ImageTask
+from mixmin.tasks.supervised.task import SupervisedTask
 
 _PIXELS, _DINO_PIXELS = 48, 56
 _PUBLIC_STEPS, _PUBLIC_EPSILON = 150, 8.0
@@ -96,7 +96,7 @@ def _starts(bench: Bench, base: Config, *, quick: bool) -> Iterator[tuple[str, C
 def _trained_privately(bench: Bench, config: Config) -> Changes:
     """Nine in ten of the public patients stand for another hospital's private ones."""
     with bench.open(varied(config, seeded(0))) as run:
-        assert isinstance(run.task, ImageTask)
+        assert isinstance(run.task, SupervisedTask)
         patients = run.task.public.pools[0].units()[0]
     public, unit = patients[::10], config.private.unit
     elsewhere = {

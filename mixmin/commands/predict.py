@@ -6,9 +6,9 @@ from contextlib import nullcontext
 from pathlib import Path
 
 from mixmin.commands.options import parse_with_optional_config
+from mixmin.config.names import DESCRIPTION
 from mixmin.config.schema import Compute
 from mixmin.errors import InputError
-from mixmin.models.names import DESCRIPTION
 from mixmin.progress import log
 from mixmin.runs.folder import METRICS, MODEL, STATEMENT, RunFolder
 from mixmin.storage import digest_files, read_json, spreadsheet_text
@@ -32,15 +32,15 @@ def main(parser: argparse.ArgumentParser, argv: Sequence[str]) -> None:
     if (folder / STATEMENT).exists() and not read_json(folder / STATEMENT)["private"]:
         log.warning("this model is NOT PRIVATE")
     thresholds = _released_thresholds(folder, options.threshold)
-    from mixmin.tasks import task_class
+    from mixmin.tasks import predict
     from mixmin.training.ranks import Ranks
 
     ranks = Ranks.join(config.compute if config else Compute())
-    rows = list(
-        task_class(read_json(folder / DESCRIPTION)["task"]).predict(folder, options.inputs, config, ranks)
-    )
+    rows = list(predict(folder, options.inputs, config, ranks))
     for row in rows:
-        row |= {f"{name} flagged": "yes" if row[name] >= cut else "no" for name, cut in thresholds.items()}
+        row |= {
+            f"{name} flagged": "yes" if float(row[name]) >= cut else "no" for name, cut in thresholds.items()
+        }
     if ranks.leads:
         with (
             options.out.open("w", newline="", encoding="utf-8")

@@ -121,7 +121,7 @@ def _print_total(run: Run, plan: Plan) -> None:
 def _warn(run: Run) -> None:
     """These look at the data, and are for the operator alone."""
     config, records = run.config, run.private_data.records
-    for overlap in run.task.overlaps(records):
+    for overlap in run.task.public.overlaps(records):
         log.warning("%s", overlap)
     num_units, declared = len(records.units()[0]), config.private.num_units
     if config.privacy.delta * (declared or num_units) >= 1:

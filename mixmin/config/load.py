@@ -14,10 +14,10 @@ from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
 from mixmin.config.document import read_document
+from mixmin.config.names import DESCRIPTION
 from mixmin.config.reference import ANY_NAME, keys
 from mixmin.config.schema import Config
 from mixmin.errors import InputError, suggest
-from mixmin.models.names import DESCRIPTION
 
 _HUB_ID = re.compile(r"[\w-]+/[\w.-]+")
 _DATA_FILE = re.compile(

@@ -13,22 +13,27 @@ from pydantic import Field, SerializerFunctionWrapHandler, field_validator, mode
 
 from mixmin.config.data import Private, Public
 from mixmin.config.evaluation import Evaluation
+from mixmin.config.names import names_code
 from mixmin.config.section import Arguments, Count, Epsilon, Fraction, Positive, Section, Share, Text, Weight
-from mixmin.models.names import names_code
 
 Optimizer = Literal["adam", "sgd"]
 Augmentation = Literal["none", "jitter", "jitter_flip"]
 WeightTable = dict[str, Weight] | dict[str, dict[str, Weight]]
 
-_TEXT_KEYS = ("model.max_length", "model.vocab_size", "mixture.clusters", "mixture.chunk_size")
-_IMAGE_KEYS = (
-    "private.classes",
-    "mixture.input_shift",
-    "model.image_size",
-    "pretrain.augmentation",
-    "finetune.augmentation",
-    "finetune.class_weights",
-)
+_CLASSES = ("binary", "multiclass", "multilabel")
+# Keys that only some tasks or modalities read. Elsewhere they are refused, and not ignored.
+_APPLIES_TO = {
+    "private.classes": _CLASSES,
+    "finetune.class_weights": _CLASSES,
+    "mixture.input_shift": _CLASSES,
+    "model.image_size": ("image",),
+    "pretrain.augmentation": ("image",),
+    "finetune.augmentation": ("image",),
+    "model.max_length": ("text",),
+    "model.vocab_size": ("text",),
+    "mixture.clusters": ("text",),
+    "mixture.chunk_size": ("text",),
+}
 
 
 class Privacy(Section):
@@ -244,7 +249,9 @@ class Config(Section):
     """One run, from the data to the released model."""
 
     task: Literal["binary", "multiclass", "multilabel", "causal_lm"]
-    """What the model predicts: an image's labels, or under `causal_lm` a text's next token."""
+    """What the model predicts: a record's labels, or under `causal_lm` a text's next token."""
+    modality: Literal["image", "text"] | None = None
+    """What the model is given. Left out, `text` for `causal_lm` and otherwise `image`."""
     output: Path
     """The run's folder."""
     seed: Annotated[int, Field(ge=0, lt=2**63)] = 0
@@ -271,6 +278,11 @@ class Config(Section):
     """What `evaluate` and `report` measure. These may change after a run has finished."""
     compute: Compute = Compute()
     """Speed and memory. These may change while a stage is unfinished."""
+
+    @property
+    def input_kind(self) -> str:
+        """`modality`, with its default filled in."""
+        return self.modality or ("text" if self.task == "causal_lm" else "image")
 
     @property
     def not_private_because(self) -> str | None:
@@ -323,11 +335,14 @@ class Config(Section):
     @model_validator(mode="after")
     def _keys_suit_the_task(self) -> Self:
         is_text, settings = self.task == "causal_lm", self.finetune
-        for key in _IMAGE_KEYS if is_text else _TEXT_KEYS:
+        if is_text and self.input_kind != "text":
+            raise ValueError("modality: a causal_lm task reads text")
+        for key, users in _APPLIES_TO.items():
             name, _, field = key.partition(".")
             section = getattr(self, name)
-            if getattr(section, field) != type(section).model_fields[field].default:
-                raise ValueError(f"{key}: it does not apply to a {self.task} task")
+            is_set = getattr(section, field) != type(section).model_fields[field].default
+            if is_set and self.task not in users and self.input_kind not in users:
+                raise ValueError(f"{key}: it does not apply to a {self.task} task on {self.input_kind} data")
         method = settings.method or ("full" if is_text else "head")
         if method == "head" and (settings.head_clip_share or settings.head_learning_rate):
             raise ValueError("finetune: head_clip_share and head_learning_rate need method full or lora")

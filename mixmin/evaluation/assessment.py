@@ -6,8 +6,10 @@ from functools import cache
 from typing import Any
 
 import numpy as np
+from torch import nn
 
 from mixmin.config.data import Data, Private
+from mixmin.config.names import public_name
 from mixmin.data.records import Records
 from mixmin.errors import InputError, PrivacyRefusal
 from mixmin.evaluation.bootstrap import CONFIDENCE, Array
@@ -15,7 +17,6 @@ from mixmin.evaluation.geometry import feature_change, suggestion, utilisation
 from mixmin.evaluation.measure import Entries, HeldOut, Scored
 from mixmin.evaluation.stored import EVALUATION, write_evaluation
 from mixmin.evaluation.subgroups import compare_groups, groups_of
-from mixmin.models.names import public_name
 from mixmin.privacy.plan import FINETUNE
 from mixmin.progress import log
 from mixmin.runs.account import Account
@@ -23,7 +24,6 @@ from mixmin.runs.folder import BACKBONE, MODEL, SELECTION
 from mixmin.runs.inputs import PRIVATE_DATA, changes, listed, settings
 from mixmin.runs.run import Run
 from mixmin.storage import digest_files, read_json
-from mixmin.tasks.protocol import Model
 
 _GEOMETRY_RECORDS, _GEOMETRY_RESAMPLES, _PROBE_RECORDS = 2_000, 1_000, 10_000
 _LAYOUT = ("input", "labels", "unit", "aliases", "uncertain", "blank", "skip_unreadable", "dicom_tag")
@@ -125,7 +125,7 @@ def _inputs(run: Run, records: Records[Any]) -> Entries:
     }
 
 
-def score(run: Run, model: Model, records: Records[Any]) -> Scored:
+def score(run: Run, model: nn.Module, records: Records[Any]) -> Scored:
     units, owners = records.units()
     return Scored(run.task.apply(model, records), records.labels, owners, len(units))
 
@@ -166,9 +166,11 @@ def _read_external(run: Run, name: str, spec: Data) -> Records[Any]:
     return records
 
 
-def _assess_external(run: Run, name: str, model: Model, records: Records[Any], held_out: HeldOut) -> Entries:
+def _assess_external(
+    run: Run, name: str, model: nn.Module, records: Records[Any], held_out: HeldOut
+) -> Entries:
     shared = set(records.contents) & set(run.private_data.records.contents)
-    overlaps = bool(shared or run.task.overlaps(records))
+    overlaps = bool(shared or run.task.public.overlaps(records))
     if overlaps:
         log.warning("some records of evaluation.external.%s are in this run's data too", name)
     scored = _finite(score(run, model, records))
@@ -176,7 +178,7 @@ def _assess_external(run: Run, name: str, model: Model, records: Records[Any], h
     return scored.sizes() | {"overlaps": overlaps} | entries
 
 
-def _geometry(account: Account, model: Model, records: Records[Any], scored: Scored) -> Entries:
+def _geometry(account: Account, model: nn.Module, records: Records[Any], scored: Scored) -> Entries:
     """The probe reads training records without privacy. Only its AUROC is kept, and only in private/."""
     run, task = account.run, account.run.task
     resamples = min(run.config.evaluation.resamples, _GEOMETRY_RESAMPLES)

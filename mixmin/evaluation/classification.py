@@ -4,11 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
-from mixmin.data.sources import Weights
 from mixmin.evaluation.bootstrap import (
     Array,
     Estimate,
@@ -38,8 +36,6 @@ class Classification:
 
     classes: tuple[str, ...]
     exclusive: bool
-    apply_to_public: Callable[[Any, Weights], Array]
-    """A model's outputs for a sample of the public mixture."""
     headline = "auroc"
     higher_is_better = True
 
@@ -94,8 +90,8 @@ class Classification:
         probe.fit(*training())
         return probe.scores
 
-    def publisher(self, model: Any, weights: Weights, expected_units: float | None) -> Publish:
-        edges = public_edges(self.apply_to_public(model, weights), expected_units)
+    def publisher(self, public_outputs: Array, expected_units: float | None) -> Publish:
+        edges = public_edges(public_outputs, expected_units)
         return lambda scored, mechanism, key: from_histograms(
             noisy_histograms(scored.outputs, scored.labels, scored.owners, edges, mechanism, key),
             edges,

@@ -3,12 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from mixmin.data.sources import Weights
 from mixmin.errors import InputError
 from mixmin.evaluation.bootstrap import RESAMPLES, Array, Estimate, Statistic, bootstrap, owners_of, ratio
 from mixmin.evaluation.measure import Entries, HeldOut, Publish, Scored
@@ -46,7 +44,7 @@ class LanguageModelling:
     def probe(self, training: Callable[[], tuple[Array, Array]]) -> None:
         return None
 
-    def publisher(self, model: Any, weights: Weights, expected_units: float | None) -> Publish:
+    def publisher(self, public_outputs: Array, expected_units: float | None) -> Publish:
         return lambda scored, mechanism, key: from_moments(
             noisy_loss_moments(scored.outputs[:, 0], scored.outputs[:, 1], scored.owners, mechanism, key)
         )

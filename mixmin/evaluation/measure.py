@@ -8,7 +8,6 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from mixmin.data.sources import Weights
 from mixmin.evaluation.bootstrap import Array, Estimate
 from mixmin.privacy.keys import SecretKey
 from mixmin.privacy.mechanism import GaussianMechanism
@@ -68,6 +67,6 @@ class Measure(Protocol):
         """From features to outputs, by a linear fit to the training features and labels, if that applies."""
         ...
 
-    def publisher(self, model: Any, weights: Weights, expected_units: float | None) -> Publish:
+    def publisher(self, public_outputs: Array, expected_units: float | None) -> Publish:
         """The mechanism that gives the entries of metrics.json, set up from public values alone."""
         ...

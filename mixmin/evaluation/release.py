@@ -31,7 +31,7 @@ def release_metrics(account: Account, *, rerun: bool) -> Entries:
     inputs = settings(run.config, FINETUNE) | {
         "the model": digest_files(release / MODEL),
         "the test records": records.digest(),
-        PUBLIC_DATA: run.task.public_digest,
+        PUBLIC_DATA: run.task.public.digest,
     }
     spent = [query for charge in upstream for query in charge.queries]
     stage = PrivateStage(account, TEST_METRICS, inputs, rerun=rerun, upstream=spent)
@@ -40,7 +40,9 @@ def release_metrics(account: Account, *, rerun: bool) -> Entries:
     else:
         model, declared = run.task.load(release / MODEL), run.config.private.num_units
         expected_units = (declared or 0) * run.config.test_share or None
-        publish = run.task.measure.publisher(model, mixture_weights(run), expected_units)
+        publish = run.task.measure.publisher(
+            run.task.apply_to_public(model, mixture_weights(run)), expected_units
+        )
         scored = score(run, model, records)
         header = {
             "format": 1,

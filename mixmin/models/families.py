@@ -1,21 +1,20 @@
-"""Starting, saving and loading a classifier, whichever family it is from."""
+"""Starting and loading a classifier, whichever family it is from."""
 
 from __future__ import annotations
 
 import json
-from dataclasses import asdict
 from pathlib import Path
 from types import ModuleType
 
 import torch
 
+from mixmin.config.names import DESCRIPTION, local_folder
 from mixmin.config.schema import Model
 from mixmin.errors import InputError, explained
 from mixmin.models import source_models
 from mixmin.models.classifier import Classifier, InputForm
-from mixmin.models.names import DESCRIPTION, local_folder
 from mixmin.models.stored import StoredModel
-from mixmin.storage import read_json, write_json
+from mixmin.storage import read_json
 
 
 def locate_classifier(spec: Model) -> StoredModel | None:
@@ -48,14 +47,6 @@ def start_classifier(spec: Model, stored: StoredModel | None, classes: tuple[str
             for parameter in model.head.parameters():
                 parameter.zero_()
     return model
-
-
-def save_classifier(model: Classifier, folder: Path, task: str, classes: tuple[str, ...]) -> None:
-    folder.mkdir(parents=True, exist_ok=True)
-    family = model.export(model, classes, folder)
-    write_json(
-        folder / DESCRIPTION, {"format": 1, "task": task, "classes": classes, **family, **asdict(model.form)}
-    )
 
 
 def load_classifier(folder: Path, named: str | None = None) -> Classifier:

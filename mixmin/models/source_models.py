@@ -11,11 +11,11 @@ from typing import Any
 from safetensors.torch import load_file, load_model, save_model
 from torch import nn
 
+from mixmin.config.names import DESCRIPTION, import_factory, names_code
 from mixmin.config.schema import Model
 from mixmin.errors import InputError
 from mixmin.models import resnet9
 from mixmin.models.classifier import DEFAULT_IMAGE_SIZE, Classifier, InputForm
-from mixmin.models.names import DESCRIPTION, import_factory, names_code
 from mixmin.models.shipped_code import model_code
 from mixmin.models.stored import StoredModel
 from mixmin.storage import digest, digest_files

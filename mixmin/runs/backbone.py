@@ -16,7 +16,7 @@ def pretraining_inputs(run: Run) -> Inputs:
     cap, lineage = run.config.mixture.max_repeats, backbone_lineage(run)
     return (
         settings(run.config, "pretrain")
-        | {PUBLIC_DATA: run.task.public_digest, "the mixture": digest(uncapped_table(run))}
+        | {PUBLIC_DATA: run.task.public.digest, "the mixture": digest(uncapped_table(run))}
         | ({"mixture.max_repeats": str(cap)} if cap else {})
         | ({"the lineage": digest(as_entry(lineage))} if lineage else {})
     )

@@ -9,8 +9,8 @@ from pathlib import Path
 import yaml
 
 import mixmin
+from mixmin.config.names import public_name
 from mixmin.evaluation.wording import METRIC_NAMES, with_range
-from mixmin.models.names import public_name
 from mixmin.privacy.ledger import Charge
 from mixmin.privacy.statement import Statement
 from mixmin.runs.account import Account, inherited_by

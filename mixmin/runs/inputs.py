@@ -7,8 +7,8 @@ from collections.abc import Iterator, Mapping
 from fnmatch import fnmatchcase
 from typing import Any
 
+from mixmin.config.names import identity
 from mixmin.config.schema import Config
-from mixmin.models.names import identity
 
 Inputs = dict[str, str]
 

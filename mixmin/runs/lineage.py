@@ -12,10 +12,10 @@ from typing import Annotated, Any
 
 from pydantic import Field, TypeAdapter, ValidationError
 
+from mixmin.config.names import DESCRIPTION, names_code
 from mixmin.config.schema import Config
 from mixmin.config.section import Fraction, Text
 from mixmin.errors import InputError, PrivacyRefusal, explained
-from mixmin.models.names import DESCRIPTION, names_code
 from mixmin.models.stored import StoredModel
 from mixmin.privacy.keys import SecretKey
 from mixmin.privacy.statement import Inherited

@@ -18,7 +18,7 @@ from mixmin.progress import log
 from mixmin.runs.folder import RunFolder, public_cache
 from mixmin.runs.lineage import Lineage, Start, read_start
 from mixmin.storage import read_json, write_json
-from mixmin.tasks import Task, task_class
+from mixmin.tasks import Context, Task, make_task
 from mixmin.training.ranks import Ranks
 
 ConfigLike = Config | str | os.PathLike[str]
@@ -36,8 +36,9 @@ class Run:
 
     @cached_property
     def task(self) -> Task:
-        kind = task_class(self.config.task)
-        return kind(self.config, self.ranks, public_cache(self.config), self.folder.private / "cache")
+        return make_task(
+            Context(self.config, self.ranks, public_cache(self.config), self.folder.private / "cache")
+        )
 
     @cached_property
     def start(self) -> Start:

@@ -43,7 +43,7 @@ def changes_since_learning(account: Account, charge: Charge) -> list[str]:
     run = account.run
     now = settings(run.config, LEARN_WEIGHTS)
     if SCORES not in charge.inputs:
-        now |= {PUBLIC_DATA: run.task.public_digest, PRIVATE_DATA: run.private_data.records.digest()}
+        now |= {PUBLIC_DATA: run.task.public.digest, PRIVATE_DATA: run.private_data.records.digest()}
     return [key for key in changes(charge.inputs, now) if key not in (SCORES, VERSION)]
 
 

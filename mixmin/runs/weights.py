@@ -107,7 +107,7 @@ def release_weights(run: Run) -> Table:
     weights = mixture_weights(run)
     was_capped = (weights != from_table(before, sources, WEIGHTS)).any()
     table = as_table(weights, sources) if was_capped else before
-    further = ({"before_cap": before} if was_capped else {}) | run.task.describe(weights)
+    further = ({"before_cap": before} if was_capped else {}) | run.task.public.describe(weights)
 
     def write() -> None:
         learned = run.config.mixture.method == "learned"

@@ -49,7 +49,7 @@ class _RehearsalRun(CandidateRun):
     @cached_property
     def _parts(self) -> tuple[Task, Records[Any], Records[Any]]:
         task = self.new_task()
-        held = task.hold_out(self._choose)
+        held = task.public.hold_out(self._choose)
         judged = _first_units(held, math.ceil(_SHARE_FOR_JUDGING * len(set(held.split_ids))), "judged")
         return task, held.select(~judged), held.select(judged)
 

@@ -32,7 +32,7 @@ from mixmin.runs.upstream import charges_upstream
 from mixmin.runs.weights import release_weights
 from mixmin.storage import digest
 from mixmin.sweep.grid import Candidate
-from mixmin.tasks import Task, task_class
+from mixmin.tasks import Context, Task, make_task
 
 
 @dataclass
@@ -46,8 +46,7 @@ class CandidateRun(Run):
         return self.new_task()
 
     def new_task(self) -> Task:
-        kind = task_class(self.config.task)
-        return kind(self.config, self.ranks, public_cache(self.config), self.cache)
+        return make_task(Context(self.config, self.ranks, public_cache(self.config), self.cache))
 
 
 @dataclass(frozen=True)
@@ -80,7 +79,7 @@ class Workshop:
         plan_of(config)
         _ = run.start
         try_later_stages(run)
-        data = {PRIVATE_DATA: run.private_data.records.digest(), PUBLIC_DATA: run.task.public_digest}
+        data = {PRIVATE_DATA: run.private_data.records.digest(), PUBLIC_DATA: run.task.public.digest}
 
         def within(kind: str, key: object) -> Config:
             folder = self.sweep.folder.private / "sweep" / f"{kind}-{digest(key, data)[:16]}"

@@ -1,18 +1,73 @@
-"""The kinds of task. Outside this package nothing asks which one it is."""
+"""A task is a modality times an objective. Outside this package nothing asks which one it is.
 
+A modality reads inputs, and builds and exports models. An objective owns the targets, the loss, the proxies'
+likelihood and the metrics. The two tables below register them.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from pkgutil import resolve_name
+from typing import Any
+
+from mixmin.config.names import DESCRIPTION
+from mixmin.config.schema import Config
 from mixmin.errors import InputError
-from mixmin.tasks.protocol import Task
+from mixmin.storage import read_json
+from mixmin.tasks.base import BaseTask, Context, Prediction
+from mixmin.tasks.supervised.interfaces import Modality, Objective
+from mixmin.tasks.supervised.predict import predict_files
+from mixmin.tasks.supervised.task import SupervisedTask
+from mixmin.training.ranks import Ranks
 
-__all__ = ["Task", "task_class"]
+__all__ = ["Context", "Task", "make_task", "predict"]
+
+Task = BaseTask[Any, Any]
+"""A task of any kind. Its callers hand its models and records back to it, and never look inside them."""
+
+# By name, so that a run imports only the libraries of its own modality.
+MODALITIES = {
+    "image": "mixmin.tasks.modalities.image.modality:ImageModality",
+}
+OBJECTIVES = {
+    "binary": "mixmin.tasks.objectives.classes:Classes",
+    "multiclass": "mixmin.tasks.objectives.classes:Classes",
+    "multilabel": "mixmin.tasks.objectives.classes:Classes",
+}
+# Its targets are its inputs, so it goes with text alone and needs no labels.
+_NEXT_TOKEN = "causal_lm"
 
 
-def task_class(name: str) -> type[Task]:
-    if name in ("binary", "multiclass", "multilabel"):
-        from mixmin.tasks.images.task import ImageTask
+def make_task(context: Context) -> Task:
+    config = context.config
+    if config.task == _NEXT_TOKEN:
+        from mixmin.tasks.objectives.next_token.task import NextTokenTask
 
-        return ImageTask
-    if name == "causal_lm":
-        from mixmin.tasks.text.task import TextTask
+        return NextTokenTask(context)
+    return SupervisedTask(context, _modality(config.input_kind)(context), _objective(config.task)(config))
 
-        return TextTask
-    raise InputError(f"there is no task {name!r}; a newer mixmin may have it")
+
+def predict(folder: Path, inputs: Sequence[str], config: Config | None, ranks: Ranks) -> Iterator[Prediction]:
+    """What the model in `folder` makes of each record in these files, or of each of these prompts."""
+    description = read_json(folder / DESCRIPTION)
+    if description["task"] == _NEXT_TOKEN:
+        from mixmin.tasks.objectives.next_token.predict import continue_prompts
+
+        return continue_prompts(folder, inputs, ranks)
+    modality, objective = _modality(description.get("modality", "image")), _objective(description["task"])
+    return predict_files(modality, objective, folder, inputs, config, ranks)
+
+
+def _modality(name: str) -> type[Modality[Any]]:
+    if name not in MODALITIES:
+        raise InputError(f"this mixmin cannot predict labels from the modality {name!r}")
+    found: type[Modality[Any]] = resolve_name(MODALITIES[name])
+    return found
+
+
+def _objective(name: str) -> type[Objective]:
+    if name not in OBJECTIVES:
+        raise InputError(f"there is no task {name!r}; a newer mixmin may have it")
+    found: type[Objective] = resolve_name(OBJECTIVES[name])
+    return found

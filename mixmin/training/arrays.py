@@ -6,16 +6,14 @@ from collections import deque
 from collections.abc import Iterator
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Any
-
-from numpy.typing import NDArray
 
 from mixmin.data.disk_array import DiskArray
 from mixmin.storage import cached
 from mixmin.training.ranks import Ranks
+from proxies.base import Block
 
 
-def cached_array(folder: Path, blocks: Iterator[NDArray[Any]], ranks: Ranks) -> DiskArray:
+def cached_array(folder: Path, blocks: Iterator[Block], ranks: Ranks) -> DiskArray:
     """`blocks` is lazy, and comes from `Ranks.map`. Machines need not share the folder."""
     if not all(ranks.gather(folder.exists())):
         if ranks.first_on_machine:

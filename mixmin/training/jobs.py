@@ -10,9 +10,10 @@ import numpy as np
 from numpy.typing import NDArray
 from torch import nn
 
+from mixmin.data.disk_array import Indices
 from mixmin.data.records import Records
 from mixmin.privacy.clipping import Batch, Loss
-from mixmin.privacy.dp_sgd import Rows, UnitExamples
+from mixmin.privacy.dp_sgd import UnitExamples
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -30,8 +31,8 @@ class Job:
 
 @dataclass(frozen=True, kw_only=True)
 class Pretraining(Job):
-    load: Callable[[Rows, Rows, NDArray[np.float64]], Batch]
-    """Records by their pool and their place in it, given `num_draws` uniform numbers each for
+    load: Callable[[Indices, Indices, NDArray[np.float64]], Batch]
+    """Records by their pool and their index in it, given `num_draws` uniform numbers each for
     augmentation."""
     num_draws: int = 0
     head_speed_up: float = 1.0

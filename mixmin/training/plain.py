@@ -47,12 +47,12 @@ class PlainGradient:
     def __call__(self, step: int) -> torch.Tensor:
         parameters, device = list(trained_parameters(self.module).values()), self.ranks.device
         if self.ranks.rank < self.batch_size:
-            own = self.load(step, slice(self.ranks.rank, None, self.ranks.size))
+            batch = self.load(step, slice(self.ranks.rank, None, self.ranks.size))
             with (
                 torch.enable_grad(),
                 torch.autocast(device.type, torch.bfloat16, enabled=self.ranks.autocast),
             ):
-                losses = self.loss(self.module, {name: value.to(device) for name, value in own.items()})
+                losses = self.loss(self.module, {name: value.to(device) for name, value in batch.items()})
                 mean = losses.float().sum() / self.batch_size
             parts = torch.autograd.grad(mean, parameters, materialize_grads=True)
         else:
@@ -76,10 +76,10 @@ def train_on_mixture(
 ) -> None:
     sampler = MixtureSampler(sources.pool_shares(weights), sources.pool_sizes, settings.batch_size, seed)
 
-    def load(step: int, own: slice) -> Batch:
-        pools, places = sampler.batch(step)
+    def load(step: int, part: slice) -> Batch:
+        pools, indices = sampler.batch(step)
         draws = np.random.default_rng([seed, step, 2]).random((len(pools), job.num_draws))
-        return job.load(pools[own], places[own], draws[own])
+        return job.load(pools[part], indices[part], draws[part])
 
     rate = settings.learning_rate or plain_learning_rate(job, settings.optimizer)
     schedule = Schedule(
@@ -110,6 +110,10 @@ def train_proxy(
     """The train function that the proxies are given."""
     sampler = MixtureSampler(np.ones(1), np.array([num_records]), batch_size, seed)
     gradient = PlainGradient(
-        module.to(ranks.device), loss, lambda step, own: load(sampler.batch(step)[1][own]), batch_size, ranks
+        module.to(ranks.device),
+        loss,
+        lambda step, part: load(sampler.batch(step)[1][part]),
+        batch_size,
+        ranks,
     )
     train(module, gradient, Schedule(steps, learning_rate, decay=True), title="Training a proxy")

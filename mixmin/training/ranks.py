@@ -23,7 +23,7 @@ Result = TypeVar("Result")
 
 # The others wait in a collective while the leader works, or while one of them decodes a data set.
 _PATIENCE = timedelta(hours=24)
-_groups: WeakKeyDictionary[Any, Any] = WeakKeyDictionary()
+_groups: WeakKeyDictionary[object, distributed.ProcessGroup] = WeakKeyDictionary()
 """Our own group, by the default group within which it was made."""
 
 
@@ -39,7 +39,7 @@ class Ranks:
 
     @classmethod
     def join(cls, compute: Compute) -> Ranks:
-        """This process's place, from the variables that torchrun sets. All ranks must compute alike."""
+        """This process's rank, from the variables that torchrun sets. All ranks must compute alike."""
         local_rank = int(os.environ.get("LOCAL_RANK", 0))
         if compute.device == "cuda" and not torch.cuda.is_available():
             raise InputError("compute.device is cuda, and torch finds no CUDA device")
@@ -86,11 +86,11 @@ class Ranks:
             distributed.all_reduce(tensor, group=_group())
         return tensor
 
-    def gather(self, own: Result) -> list[Result]:
+    def gather(self, value: Result) -> list[Result]:
         """Every rank's value, in the order of the ranks."""
-        everyone = [own] * self.size
+        everyone = [value] * self.size
         if self.size > 1:
-            distributed.all_gather_object(everyone, own, group=_group())
+            distributed.all_gather_object(everyone, value, group=_group())
         return everyone
 
     def from_leader(self, work: Callable[[], Result]) -> Result:
@@ -118,8 +118,8 @@ class Ranks:
         """
         for first in track(range(0, length, batch_size * self.size), title):
             start = first + self.rank * batch_size
-            own = [work(slice(start, min(start + batch_size, length)))] if start < length else []
-            for results in self.gather(own):
+            computed = [work(slice(start, min(start + batch_size, length)))] if start < length else []
+            for results in self.gather(computed):
                 yield from results
 
 

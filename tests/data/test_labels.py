@@ -5,11 +5,11 @@ import pytest
 from mixmin.config.data import Private, Public
 from mixmin.data import label_sources as sources_module
 from mixmin.data.images.records import read_images
-from mixmin.data.label_sources import label_sources
 from mixmin.data.labels import LabelReader
 from mixmin.data.scores import read_scores
 from mixmin.data.tables.row import Row
 from mixmin.errors import InputError
+from mixmin.tasks.supervised.sources import label_sources
 from tests.data.samples import GREY, write, write_pictures
 
 CLASSES = ("Mass", "Pleural_Thickening")

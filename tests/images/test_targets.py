@@ -9,12 +9,12 @@ from torch import nn
 from torch.nn import functional
 
 from mixmin.config.data import Public
-from mixmin.data.label_sources import label_sources
 from mixmin.data.records import Records, string_array
-from mixmin.tasks.images.augment import augment
-from mixmin.tasks.images.features import FeatureHead
-from mixmin.tasks.images.scoring import log_likelihoods
-from mixmin.tasks.images.targets import LabelLoss, MixtureTargets, hard_targets
+from mixmin.tasks.modalities.image.augment import augment
+from mixmin.tasks.objectives.classes import Classes, LabelLoss
+from mixmin.tasks.supervised.features import FeatureHead
+from mixmin.tasks.supervised.mixture import MixtureTargets, as_batch
+from mixmin.tasks.supervised.sources import label_sources
 
 RNG = np.random.default_rng(0)
 
@@ -36,7 +36,7 @@ def two_sets():
 def test_the_expected_pretraining_loss_is_the_weighted_loss_of_the_sources():
     public, weights = two_sets(), RNG.dirichlet(np.ones(3), size=2)
     logits = [torch.randn(len(pool), 2) for pool in public.pools]
-    targets, found = MixtureTargets(public, weights), 0
+    targets, found = MixtureTargets(public, weights, Classes.targets), 0
     for index, pool in enumerate(public.pools):
         batch = targets(np.full(len(pool), index), np.arange(len(pool))) | {"inputs": logits[index]}
         found += targets.shares[index] * LabelLoss(exclusive=False)(nn.Identity(), batch).mean()
@@ -54,17 +54,19 @@ def test_the_expected_pretraining_loss_is_the_weighted_loss_of_the_sources():
 
 
 def test_a_label_is_scored_by_each_sources_chance_of_it():
-    chances = [np.array([[0.1, 0.2]]), np.array([[0.7]])]
-    assert np.exp(log_likelihoods(two_sets(), chances, np.array([[1, 0]])))[0] == pytest.approx(
+    probabilities = [np.array([[0.1, 0.2]]), np.array([[0.7]])]
+    assert np.exp(Classes.log_likelihoods(two_sets(), probabilities, np.array([[1, 0]])))[0] == pytest.approx(
         np.array([[0.1, 0.2, 0.7], [0.9, 0.8, 0.3]])
     )
-    assert not log_likelihoods(two_sets(), chances, np.array([[-1, -1]])).any()
+    assert not Classes.log_likelihoods(two_sets(), probabilities, np.array([[-1, -1]])).any()
 
 
 def test_sources_with_the_tasks_classes_share_one_weight_vector():
     sets = {name: public_set([[1, 0], [0, 1]], ("cat", "dog")) for name in "ab"}
     public = label_sources(sets, ("dog", "cat"), exclusive=True)
-    scores = log_likelihoods(public, [np.array([[0.2, 0.6]]), np.array([[0.5, 0.5]])], np.array([[1, 0]]))
+    scores = Classes.log_likelihoods(
+        public, [np.array([[0.2, 0.6]]), np.array([[0.5, 0.5]])], np.array([[1, 0]])
+    )
     assert public.sources.outputs == ("all",)
     assert np.exp(scores).ravel() == pytest.approx([0.75, 0.5])
 
@@ -72,7 +74,7 @@ def test_sources_with_the_tasks_classes_share_one_weight_vector():
 @pytest.mark.parametrize("exclusive", [False, True])
 def test_the_loss_is_torchs_with_unknown_labels_masked(exclusive):
     logits, class_weights = torch.randn(3, 2), torch.tensor([3.0, 0.5])
-    batch = hard_targets(np.array([[1, 0], [0, 1], [-1, -1]])) | {"inputs": logits}
+    batch = as_batch(Classes.targets(np.array([[1, 0], [0, 1], [-1, -1]]))) | {"inputs": logits}
     shifted = logits[:2] + class_weights.log()
     expected = (
         functional.cross_entropy(shifted, torch.arange(2), class_weights, reduction="none")
@@ -81,7 +83,7 @@ def test_the_loss_is_torchs_with_unknown_labels_masked(exclusive):
             shifted, torch.eye(2), pos_weight=class_weights, reduction="none"
         ).sum(dim=1)
     )
-    assert LabelLoss(exclusive, class_weights)(nn.Identity(), batch).tolist() == pytest.approx(
+    assert LabelLoss(exclusive, (3.0, 0.5))(nn.Identity(), batch).tolist() == pytest.approx(
         [*expected.tolist(), 0], rel=1e-5
     )
 

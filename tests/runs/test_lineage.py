@@ -7,10 +7,10 @@ import shutil
 import pytest
 
 import mixmin
+from mixmin.config.names import public_name
 from mixmin.config.schema import Model
 from mixmin.finetune import finetune
 from mixmin.learn_weights import learn_weights
-from mixmin.models.names import public_name
 from mixmin.pretrain import pretrain
 from mixmin.privacy.mechanism import GaussianMechanism
 from mixmin.runs.lineage import read_lineage

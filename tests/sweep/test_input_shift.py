@@ -8,7 +8,7 @@ import pytest
 from mixmin.learn_weights import learn_weights
 from mixmin.mixture import exact_optimum
 from mixmin.runs.run import open_run
-from mixmin.tasks.images.origins import PoolSample
+from mixmin.tasks.supervised.input_shift import PoolSample
 from tests import tiny
 
 SHARE_OF_DIM = 0.75

@@ -13,7 +13,7 @@ from mixmin.privacy.statement import round_up
 from mixmin.runs.account import Account, inherited_by
 from mixmin.runs.run import open_run
 from mixmin.storage import digest_files
-from mixmin.tasks.images.task import ImageTask
+from mixmin.tasks.supervised.task import SupervisedTask
 from mixmin.training.private import PrivateTrainer
 from tests import tiny
 from tests.second_accountant import epsilon_of_statement, tight_epsilon
@@ -98,13 +98,13 @@ def test_candidates_that_divide_the_units_differently_are_stated_as_sharing_them
 def test_the_winner_is_chosen_on_units_that_nothing_else_reads(config, sweep, monkeypatch):
     seen = {"losses": set(), "score": set()}
     for name in ("losses", "score"):
-        original = getattr(ImageTask, name)
+        original = getattr(SupervisedTask, name)
 
         def spy(*arguments, name=name, original=original):
             seen[name] |= set(arguments[-1].ids)
             return original(*arguments)
 
-        monkeypatch.setattr(ImageTask, name, spy)
+        monkeypatch.setattr(SupervisedTask, name, spy)
     trained, train = set(), PrivateTrainer.train
     monkeypatch.setattr(
         PrivateTrainer,

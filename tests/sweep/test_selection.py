@@ -8,7 +8,7 @@ from mixmin.privacy.accounting import budget_mu, epsilon_spent
 from mixmin.privacy.keys import SecretKey
 from mixmin.privacy.mechanism import GaussianMechanism
 from mixmin.privacy.selection import choose_best, plan_selection
-from mixmin.tasks.images.tuning import brier_scores
+from mixmin.tasks.objectives.classes import brier_scores
 
 EXACT, NOISY = plan_selection(math.inf), plan_selection(budget_mu(1, 1e-5))
 

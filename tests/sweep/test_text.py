@@ -37,8 +37,8 @@ def test_a_unit_that_is_held_out_leaves_the_sources_with_all_its_text(tmp_path):
     tiny.write_lines(tmp_path / "notes.jsonl", rows)
     notes = {"path": str(tmp_path / "notes.jsonl"), "unit": "author"}
     with open_run(images.configure(config, public__notes=notes)) as run:
-        held = run.task.hold_out(lambda records: np.isin(records.ids, ["a3", "a7"]))
-        store, vocabulary = run.task.public.sets["notes"], run.task.vocabulary
+        held = run.task.public.hold_out(lambda records: np.isin(records.ids, ["a3", "a7"]))
+        store, vocabulary = run.task.public.sets["notes"], run.task.public.vocabulary
         taken = set(held.store.documents(held.rows, vocabulary))
         left = set(store.documents(range(len(store.bounds)), vocabulary))
     assert taken == {row["text"] for row in rows if row["author"] in ("a3", "a7")}

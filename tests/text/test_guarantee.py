@@ -77,7 +77,7 @@ def test_an_example_holds_its_owners_text_and_no_other(fresh):
         examples = job.examples(run.private_data.records)
         for words, own in zip(TOPICS.values(), examples.by_unit, strict=True):
             for window in examples.load(own, np.empty((len(own), 0)))["tokens"]:
-                assert run.task.vocabulary.tokenizer.decode(window[window >= 0].tolist()) in words
+                assert run.task.public.vocabulary.tokenizer.decode(window[window >= 0].tolist()) in words
 
 
 def test_a_planted_secret_is_in_no_file_of_the_release_or_of_the_public_cache(finished):
@@ -91,7 +91,7 @@ def test_a_planted_secret_is_in_no_file_of_the_release_or_of_the_public_cache(fi
         one.name for one in files
     }
     with open_run(finished) as run:
-        tokens = run.task.vocabulary.tokenizer.encode(f" {SECRET}").ids
+        tokens = run.task.public.vocabulary.tokenizer.encode(f" {SECRET}").ids
     forms = [SECRET.encode(), SECRET.encode("utf-16-le"), np.array(tokens, "<u2").tobytes(), b"user-1"]
     assert not [file for file in files if any(form in file.read_bytes() for form in forms)]
     assert forms[2] in next((finished.parent / "run/private").rglob("tokens.bin")).read_bytes()
@@ -100,7 +100,7 @@ def test_a_planted_secret_is_in_no_file_of_the_release_or_of_the_public_cache(fi
 def test_the_tokenizer_is_the_same_without_the_secret(finished, fresh, tmp_path):
     with open_run(configure(fresh, compute__cache=tmp_path / "cache")) as run:
         released = run.task.load(finished.parent / "run/release/model").tokenizer
-        assert released.get_vocab() == run.task.vocabulary.tokenizer.get_vocab()
+        assert released.get_vocab() == run.task.public.vocabulary.tokenizer.get_vocab()
     assert released.tokenize(SECRET) == list(SECRET)
 
 

@@ -83,7 +83,7 @@ def test_a_llama_trains_only_what_the_method_names(fresh, method, pattern):
     trained, everything = changed(release)
     assert trained == {name for name in everything if re.fullmatch(pattern, name)}
     with open_run(config) as run:
-        expected = run.task.vocabulary.tokenizer.encode("price of\n tea").ids
+        expected = run.task.public.vocabulary.tokenizer.encode("price of\n tea").ids
     assert AutoTokenizer.from_pretrained(release / "model")("price of\n tea").input_ids == expected
 
 
@@ -107,7 +107,7 @@ def test_a_factory_builds_a_model_for_the_new_tokenizer(fresh):
     (fresh.parent / "own.py").write_text(FACTORY)
     config = configure(fresh, model__name=f"{fresh.parent / 'own.py'}:new", model__args={"width": 12})
     with open_run(config) as run:
-        assert run.task.start().network.lm_head.weight.shape == (run.task.vocabulary.size, 12)
+        assert run.task.start().network.lm_head.weight.shape == (run.task.public.vocabulary.size, 12)
     config = configure(fresh, model__name=f"{fresh.parent / 'own.py'}:unknown", model__args={})
     with open_run(config) as run, pytest.raises(InputError, match="from_pretrained could not load"):
         run.task.start()

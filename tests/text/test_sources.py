@@ -7,7 +7,7 @@ import pytest
 from mixmin.errors import InputError
 from mixmin.pretrain import pretrain
 from mixmin.runs.run import open_run
-from mixmin.tasks.text import clusters
+from mixmin.tasks.modalities.text import clusters
 from tests.text.tiny import PRIVATE_TOPIC, TOPICS, mail, write_lines
 from tests.tiny import configure
 
@@ -65,7 +65,7 @@ def test_a_column_splits_a_set_into_sources(fresh):
     with open_run(configure(fresh, public=public)) as run:
         assert run.task.sources.names == tuple(f"books/{topic}" for topic in TOPICS)
         for pool, words in zip(run.task.public.pools.values(), TOPICS.values(), strict=True):
-            text = run.task.vocabulary.tokenizer.decode(pool[np.arange(len(pool))].ravel().tolist())
+            text = run.task.public.vocabulary.tokenizer.decode(pool[np.arange(len(pool))].ravel().tolist())
             assert (words * 9).startswith(text)
 
 
@@ -75,5 +75,5 @@ def test_private_text_in_a_public_set_is_found(fresh):
         fresh.parent / "sailing.jsonl", [{"text": TOPICS["sailing"]}, {"text": copied["text"].upper()}]
     )
     with open_run(fresh) as run:
-        (found,) = run.task.overlaps(run.private_data.records)
+        (found,) = run.task.public.overlaps(run.private_data.records)
         assert (found.public, found.units) == ("sailing", (copied[run.config.private.unit],))

@@ -5,7 +5,7 @@ from mixmin.config.data import Data, Public
 from mixmin.data.documents import tokens
 from mixmin.data.documents.tokens import RecordWindows, Vocabulary, read_public_tokens, read_texts
 from mixmin.errors import InputError
-from mixmin.tasks.text.tokenizer import train_vocabulary
+from mixmin.tasks.modalities.text.tokenizer import train_vocabulary
 from proxies.text import PAD
 from tests.text.tiny import mail, write_lines
 

@@ -16,7 +16,7 @@ from mixmin.data.images.records import Images
 from mixmin.mixture.priors import as_table
 from mixmin.runs.account import Account
 from mixmin.runs.run import Run
-from mixmin.tasks.images.task import ImageTask
+from mixmin.tasks.supervised.task import SupervisedTask
 
 _RANK = 16
 _RECORDS = 500
@@ -43,7 +43,7 @@ def _top_directions(matrix: NDArray[Any], rank: int) -> NDArray[Any]:
 
 def _choose(run: Run) -> Figures:
     task, generator = run.task, np.random.default_rng(run.config.seed)
-    assert isinstance(task, ImageTask)
+    assert isinstance(task, SupervisedTask)
     model, sources = task.start(), task.sources
 
     def gradients(records: Images) -> NDArray[Any]:

@@ -20,7 +20,7 @@ from mixmin.privacy.selection import choose_best, plan_selection
 from mixmin.runs.account import Account
 from mixmin.runs.folder import BACKBONE
 from mixmin.runs.run import Run
-from mixmin.tasks.images.tuning import brier_scores
+from mixmin.tasks.objectives.classes import brier_scores
 
 NUM_CANDIDATES = 12
 # From nearly one source to nearly all.

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 from pathlib import Path
 
-from mixmin.models.names import DESCRIPTION
+from mixmin.config.names import DESCRIPTION
 from mixmin.storage import read_json
+from mixmin.tasks.base import ModelCard
 
 
-def model_card(folder: Path) -> tuple[dict[str, str], str]:
+def model_card(folder: Path) -> ModelCard:
     description = read_json(folder / DESCRIPTION)
     family, name = description["family"], folder.name
     if family == "timm":
@@ -35,9 +36,5 @@ def model_card(folder: Path) -> tuple[dict[str, str], str]:
             f'load_model(model, "{name}/model.safetensors")',
             f"# Inputs are [records, {', '.join(map(str, description['shape']))}], scaled from -1 to 1.",
         ]
-    activation = "softmax" if description["task"] == "multiclass" else "sigmoid"
-    lines.append(
-        f"# A {activation} of the logits gives the probabilities of the classes in {name}/{DESCRIPTION}."
-    )
     library = "pytorch" if family == "source" else family
     return {"library_name": library, "pipeline_tag": "image-classification"}, "\n".join(lines)

@@ -4,21 +4,18 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any
 
 import torch
 
-from mixmin.config.schema import Config
 from mixmin.data.documents import Document
-from mixmin.tasks.text.models import load_model, vocabulary_of
+from mixmin.tasks.base import ModelCard, Prediction
+from mixmin.tasks.modalities.text.models import load_model, vocabulary_of
 from mixmin.training.ranks import Ranks
 
 _NEW_TOKENS = 48
 
 
-def continue_prompts(
-    folder: Path, inputs: Sequence[str], config: Config | None, ranks: Ranks
-) -> Iterator[dict[str, Any]]:
+def continue_prompts(folder: Path, inputs: Sequence[str], ranks: Ranks) -> Iterator[Prediction]:
     """Greedily, and never with the same three tokens twice, since greedy decoding loops."""
     model = load_model(folder)
     network, vocabulary = model.network.to(ranks.device), vocabulary_of(model.tokenizer)
@@ -39,7 +36,7 @@ def continue_prompts(
         yield {"prompt": prompt.text, "continuation": after[len(before) :]}
 
 
-def model_card(folder: Path) -> tuple[dict[str, str], str]:
+def model_card(folder: Path) -> ModelCard:
     lines = [
         "from transformers import AutoModelForCausalLM, AutoTokenizer",
         "",

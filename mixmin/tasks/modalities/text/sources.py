@@ -6,7 +6,6 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
@@ -17,9 +16,9 @@ from mixmin.data.sources import MAX_SOURCES, SINGLE_OUTPUT, Sources, Weights
 from mixmin.errors import InputError, explained
 from mixmin.progress import log
 from mixmin.storage import cached, digest, read_json, write_json
-from mixmin.tasks.text.clusters import cluster
-from mixmin.tasks.text.pools import Corpus, Pool
-from mixmin.tasks.text.words import typical_words
+from mixmin.tasks.modalities.text.clusters import cluster
+from mixmin.tasks.modalities.text.pools import Corpus, Pool
+from mixmin.tasks.modalities.text.words import typical_words
 
 _CACHE_FORMAT = 1
 _WORDS_IN_A_NAME = 3
@@ -40,7 +39,7 @@ class TextSources:
         sizes = np.array([len(pool) for pool in self.pools.values()])
         return replace(Sources.unsized([SINGLE_OUTPUT], list(self.pools), offered), pool_sizes=sizes)
 
-    def describe(self, weights: Weights) -> dict[str, Any]:
+    def describe(self, weights: Weights) -> dict[str, object]:
         tokens = np.array([pool.tokens_by_set for pool in self.pools.values()])
         shares = tokens / tokens.sum(axis=1, keepdims=True)
         by_set = {"by_set": dict(zip(self.sets, (weights[0] @ shares).tolist(), strict=True))}
@@ -86,7 +85,7 @@ def text_sources(
         cache / "clusters" / digest(_CACHE_FORMAT, contents, size, mixture.clusters),
     )
     # Weights that were learned for other clusters then name sources that do not exist, and are refused.
-    names = ["-".join([f"cluster{index}", *own[:_WORDS_IN_A_NAME]]) for index, own in enumerate(words)]
+    names = ["-".join([f"cluster{index}", *top[:_WORDS_IN_A_NAME]]) for index, top in enumerate(words)]
     pools = {
         name: Pool(corpus, starts[members], starts[members] + size, length)
         for name, members in zip(names, _members(labels), strict=True)
@@ -99,8 +98,8 @@ def _named_pools(sets: Mapping[str, TokenStore], corpus: Corpus, length: int) ->
     pools = {}
     for (name, store), offset in zip(sets.items(), corpus.offsets, strict=False):
         bounds = {f"{name}/{value}": store.bounds[rows] for value, rows in sorted(store.groups.items())}
-        for source, own in (bounds or {name: np.array([[0, len(store.tokens)]])}).items():
-            pools[source] = Pool(corpus, own[:, 0] + offset, own[:, 1] + offset, length)
+        for source, spans in (bounds or {name: np.array([[0, len(store.tokens)]])}).items():
+            pools[source] = Pool(corpus, spans[:, 0] + offset, spans[:, 1] + offset, length)
     if len(pools) > MAX_SOURCES:
         raise InputError(f"public: split_by gives {len(pools):,} sources, and the limit is {MAX_SOURCES:,}")
     return pools

@@ -17,8 +17,8 @@ from mixmin.mixture.sampler import MixtureSampler
 from mixmin.privacy.clipping import Batch
 from mixmin.privacy.dp_sgd import UnitExamples
 from mixmin.privacy.keys import tag_units
-from mixmin.tasks.text.models import LanguageModel
-from mixmin.tasks.text.sources import TextSources
+from mixmin.tasks.modalities.text.models import LanguageModel
+from mixmin.tasks.modalities.text.public import PublicText
 from mixmin.training.jobs import Finetuning, Pretraining
 from mixmin.training.lora import add_adapters
 from proxies.transformer import window_loss
@@ -31,9 +31,9 @@ _PUBLIC_WINDOWS = 16
 
 
 @dataclass(frozen=True)
-class TextJobs:
+class NextTokenJobs:
     config: Config
-    public: TextSources
+    public: PublicText
     model: LanguageModel
     weights: Weights
 
@@ -77,9 +77,9 @@ class TextJobs:
     def _train_only_the_head(self) -> None:
         self.model.network.requires_grad_(False).get_output_embeddings().requires_grad_(True)
 
-    def _load(self, pools: Indices, places: Indices, _draws: NDArray[np.float64] | None = None) -> Batch:
+    def _load(self, pools: Indices, indices: Indices, _draws: NDArray[np.float64] | None = None) -> Batch:
         sources = list(self.public.pools.values())
-        windows = [sources[pool][places[index : index + 1]] for index, pool in enumerate(pools)]
+        windows = [sources[pool][indices[row : row + 1]] for row, pool in enumerate(pools)]
         return {"tokens": torch.from_numpy(np.concatenate(windows))}
 
     def _examples(self, records: Texts) -> UnitExamples:

@@ -4,30 +4,30 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
+from torch import nn
+
+from mixmin.config.names import DESCRIPTION, import_factory, local_folder, names_code
 from mixmin.config.schema import Model
 from mixmin.data.documents.tokens import Vocabulary
 from mixmin.errors import InputError, explained, suggest
-from mixmin.models.names import DESCRIPTION, import_factory, local_folder, names_code
 from mixmin.models.stored import SAFETENSORS, StoredModel
 from mixmin.models.transformers_loader import library, read_config, read_network, require_settings
 from mixmin.storage import read_json, write_json
 
-TASK = "causal_lm"
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel, PreTrainedTokenizerFast
 
 _USUAL_VOCAB_SIZE = 8192
 _INITIAL_NORM = 0.7
 
 
-@dataclass(frozen=True)
-class LanguageModel:
-    network: Any
-    """A causal language model of transformers, without dropout."""
-    tokenizer: Any
-    max_length: int
+class LanguageModel(nn.Module):
+    def __init__(self, network: PreTrainedModel, tokenizer: PreTrainedTokenizerFast, max_length: int) -> None:
+        super().__init__()
+        self.network, self.tokenizer, self.max_length = network, tokenizer, max_length
 
 
 def locate(spec: Model) -> StoredModel | None:
@@ -47,7 +47,7 @@ def published_vocabulary(spec: Model, stored: StoredModel | None) -> Vocabulary:
     return vocabulary_of(_published_tokenizer(spec, stored))
 
 
-def vocabulary_of(tokenizer: Any) -> Vocabulary:
+def vocabulary_of(tokenizer: PreTrainedTokenizerFast) -> Vocabulary:
     first, last = tokenizer.bos_token_id, tokenizer.eos_token_id
     if last is None or not hasattr(tokenizer, "backend_tokenizer"):
         raise InputError("model.name: its tokenizer needs a tokenizer.json, and a token that ends a text")
@@ -82,7 +82,9 @@ def start_model(spec: Model, stored: StoredModel | None, vocabulary: Vocabulary)
     return LanguageModel(network.eval(), tokenizer, spec.max_length)
 
 
-def new_network(architecture: str, args: Mapping[str, Any], vocabulary: Vocabulary, length: int) -> Any:
+def new_network(
+    architecture: str, args: Mapping[str, object], vocabulary: Vocabulary, length: int
+) -> PreTrainedModel:
     from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES as KNOWN
 
     if architecture not in KNOWN:
@@ -103,7 +105,7 @@ def new_network(architecture: str, args: Mapping[str, Any], vocabulary: Vocabula
 def save_model(model: LanguageModel, folder: Path) -> None:
     model.network.save_pretrained(folder)
     model.tokenizer.save_pretrained(folder)
-    write_json(folder / DESCRIPTION, {"format": 1, "task": TASK, "max_length": model.max_length})
+    write_json(folder / DESCRIPTION, {"format": 1, "task": "causal_lm", "max_length": model.max_length})
 
 
 def load_model(folder: Path) -> LanguageModel:
@@ -117,7 +119,7 @@ def _is_architecture(spec: Model) -> bool:
     return not (spec.pretrained or names_code(spec.name) or "/" in spec.name or local_folder(spec.name))
 
 
-def _sizes(vocabulary: Vocabulary) -> dict[str, Any]:
+def _sizes(vocabulary: Vocabulary) -> dict[str, object]:
     return {
         "vocab_size": vocabulary.size,
         "bos_token_id": vocabulary.first,
@@ -126,14 +128,14 @@ def _sizes(vocabulary: Vocabulary) -> dict[str, Any]:
     }
 
 
-def _wrapped(vocabulary: Vocabulary, max_length: int) -> Any:
+def _wrapped(vocabulary: Vocabulary, max_length: int) -> PreTrainedTokenizerFast:
     first, last = map(vocabulary.tokenizer.id_to_token, (vocabulary.first, vocabulary.last))
     return library().PreTrainedTokenizerFast(
         tokenizer_object=vocabulary.tokenizer, bos_token=first, eos_token=last, model_max_length=max_length
     )
 
 
-def _published_tokenizer(spec: Model, stored: StoredModel | None) -> Any:
+def _published_tokenizer(spec: Model, stored: StoredModel | None) -> PreTrainedTokenizerFast:
     with explained(f"model: cannot load the tokenizer of {spec.name}"):
         if stored is None:
             return _from_factory(spec, {})[1]
@@ -141,7 +143,9 @@ def _published_tokenizer(spec: Model, stored: StoredModel | None) -> Any:
             return _tokenizer_in(folder)
 
 
-def _from_factory(spec: Model, sizes: Mapping[str, Any]) -> tuple[Any, Any]:
+def _from_factory(
+    spec: Model, sizes: Mapping[str, object]
+) -> tuple[PreTrainedModel, PreTrainedTokenizerFast]:
     """Given `vocab_size` and the special tokens it returns a model, and otherwise its tokenizer too."""
     made = import_factory(spec.name, "model.name")(**sizes, **spec.args)
     if isinstance(made, tuple) == bool(sizes):
@@ -157,14 +161,14 @@ def _from_factory(spec: Model, sizes: Mapping[str, Any]) -> tuple[Any, Any]:
     return network.float(), tokenizer
 
 
-def _from_config(architecture: str, settings: Mapping[str, Any]) -> Any:
+def _from_config(architecture: str, settings: Mapping[str, object]) -> PreTrainedModel:
     config = library().AutoConfig.for_model(**{**settings, "model_type": architecture})
     return library().AutoModelForCausalLM.from_config(config, trust_remote_code=False, dtype="float32")
 
 
-def _network_in(folder: Path, args: Mapping[str, object]) -> Any:
+def _network_in(folder: Path, args: Mapping[str, object]) -> PreTrainedModel:
     return read_network(library().AutoModelForCausalLM, folder, read_config(folder, args))
 
 
-def _tokenizer_in(folder: Path) -> Any:
+def _tokenizer_in(folder: Path) -> PreTrainedTokenizerFast:
     return library().AutoTokenizer.from_pretrained(folder, trust_remote_code=False)

@@ -10,18 +10,22 @@ from numpy.typing import NDArray
 
 from mixmin.config.data import Public
 from mixmin.data.cells import folded
-from mixmin.data.images.records import Images
+from mixmin.data.disk_array import DiskArray
 from mixmin.data.labels import POSITIVE
+from mixmin.data.records import Records
 from mixmin.data.sources import MAX_SOURCES, SINGLE_OUTPUT, Sources
 from mixmin.errors import InputError
 
 NO_LABEL = -1
 
+Labelled = Records[DiskArray]
+"""Records whose inputs are arrays of one shape."""
+
 
 @dataclass(frozen=True)
 class LabelSources:
     sources: Sources
-    pools: list[Images]
+    pools: list[Labelled]
     label_indices: NDArray[np.int64]
     """[classes, sources]: which of its pool's labels the source uses for the class, or NO_LABEL."""
 
@@ -37,12 +41,12 @@ def splits_by_label(spec: Public) -> bool:
 
 
 def label_sources(
-    sets: Mapping[str, tuple[Public, Images]], classes: tuple[str, ...], *, exclusive: bool
+    sets: Mapping[str, tuple[Public, Labelled]], classes: tuple[str, ...], *, exclusive: bool
 ) -> LabelSources:
     names: list[str] = []
     pool_of: list[int] = []
     by_source: list[list[int]] = []
-    pools: list[Images] = []
+    pools: list[Labelled] = []
     for set_name, (spec, records) in sets.items():
         for pool_name, pool in _pools(set_name, spec, records):
             for name, labels in _sources(pool_name, spec, pool, classes):
@@ -74,7 +78,7 @@ def label_sources(
     )
 
 
-def _pools(name: str, spec: Public, records: Images) -> Iterator[tuple[str, Images]]:
+def _pools(name: str, spec: Public, records: Labelled) -> Iterator[tuple[str, Labelled]]:
     if spec.split_by is None or splits_by_label(spec):
         yield name, records
         return
@@ -87,7 +91,7 @@ def _pools(name: str, spec: Public, records: Images) -> Iterator[tuple[str, Imag
 
 
 def _sources(
-    name: str, spec: Public, pool: Images, classes: tuple[str, ...]
+    name: str, spec: Public, pool: Labelled, classes: tuple[str, ...]
 ) -> Iterator[tuple[str, list[int]]]:
     """A label stands in for every class. A whole pool covers the classes that it has by name."""
     labels = pool.label_names
@@ -107,6 +111,6 @@ def _sources(
         )
 
 
-def _has_only(classes: tuple[str, ...], spec: Public, records: Images) -> bool:
+def _has_only(classes: tuple[str, ...], spec: Public, records: Labelled) -> bool:
     single = bool(((records.labels == POSITIVE).sum(axis=1) <= 1).all())
     return single and not splits_by_label(spec) and set(records.label_names) <= set(classes)

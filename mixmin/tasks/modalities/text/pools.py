@@ -20,14 +20,14 @@ class Corpus:
         self.stores = stores
         self.offsets: Indices = np.cumsum([0, *(len(store.tokens) for store in stores)])
 
-    def sets_of(self, places: Indices) -> Indices:
-        return np.searchsorted(self.offsets, places, side="right") - 1
+    def sets_of(self, positions: Indices) -> Indices:
+        return np.searchsorted(self.offsets, positions, side="right") - 1
 
-    def __getitem__(self, places: Indices) -> Indices:
-        sets, tokens = self.sets_of(places), np.empty_like(places)
+    def __getitem__(self, positions: Indices) -> Indices:
+        sets, tokens = self.sets_of(positions), np.empty_like(positions)
         for index in np.flatnonzero(np.bincount(sets.ravel())).tolist():
-            own = sets == index
-            tokens[own] = self.stores[index].tokens[places[own] - self.offsets[index]]
+            inside = sets == index
+            tokens[inside] = self.stores[index].tokens[positions[inside] - self.offsets[index]]
         return tokens
 
 

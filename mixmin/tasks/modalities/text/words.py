@@ -11,7 +11,7 @@ import numpy as np
 
 from mixmin.data.disk_array import Indices
 from mixmin.data.documents.tokens import Vocabulary
-from mixmin.tasks.text.pools import Pool
+from mixmin.tasks.modalities.text.pools import Pool
 
 _NUM_WORDS = 10
 _TOKENS_READ = 8192
@@ -27,14 +27,14 @@ def typical_words(chunks: Pool, clusters: Sequence[Indices], vocabulary: Vocabul
         texts = vocabulary.tokenizer.decode_batch(sample.tolist())
         counts.append(Counter(_WORD.findall(" ".join(texts).casefold())))
     everywhere: Counter[str] = Counter()
-    for own in counts:
-        everywhere.update(own)
-    return [_most_telling(own, everywhere, everywhere.total()) for own in counts]
+    for found in counts:
+        everywhere.update(found)
+    return [_most_telling(found, everywhere, everywhere.total()) for found in counts]
 
 
-def _most_telling(own: Counter[str], everywhere: Counter[str], total: int) -> list[str]:
-    scale = total / max(own.total(), 1)
+def _most_telling(counts: Counter[str], everywhere: Counter[str], total: int) -> list[str]:
+    scale = total / max(counts.total(), 1)
     gains = {
-        word: round(count * math.log(scale * count / everywhere[word]), 6) for word, count in own.items()
+        word: round(count * math.log(scale * count / everywhere[word]), 6) for word, count in counts.items()
     }
     return sorted(gains, key=lambda word: (-gains[word], word))[:_NUM_WORDS]

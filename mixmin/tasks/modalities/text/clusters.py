@@ -7,15 +7,13 @@ numbers small enough to be exact. This is why scikit-learn's k-means is not used
 
 from __future__ import annotations
 
-from typing import Any
-
 import numpy as np
 from numpy.typing import NDArray
 from scipy import sparse
 
 from mixmin.data.disk_array import Indices
 from mixmin.progress import track
-from mixmin.tasks.text.pools import Pool
+from mixmin.tasks.modalities.text.pools import Pool
 from proxies.text import PAD, Windows
 
 _FITTED_TOKENS = 2**22
@@ -46,7 +44,7 @@ def cluster(chunks: Pool, num_clusters: int, vocab_size: int) -> Indices:
     return np.unique(np.concatenate(found), return_inverse=True)[1]
 
 
-def token_counts(windows: Windows, vocab_size: int) -> Any:
+def token_counts(windows: Windows, vocab_size: int) -> sparse.csr_array:
     """A sparse [windows, tokens]."""
     present = windows != PAD
     ends = np.concatenate([[0], np.cumsum(present.sum(axis=1))])
@@ -55,24 +53,24 @@ def token_counts(windows: Windows, vocab_size: int) -> Any:
     return counts
 
 
-def _vectors(counts: Any, rarity: NDArray[np.float64]) -> Any:
+def _vectors(counts: sparse.csr_array, rarity: NDArray[np.float64]) -> sparse.csr_array:
     vectors = counts.copy()
     vectors.data = np.rint(np.sqrt(vectors.data) * rarity[vectors.indices])
     return _scaled(vectors, _CHUNK_NORM)
 
 
-def _unit_columns(rows: Any) -> NDArray[np.float32]:
+def _unit_columns(rows: sparse.csr_array) -> NDArray[np.float32]:
     return np.ascontiguousarray(_scaled(rows, _CENTRE_NORM).toarray().T)
 
 
-def _scaled(rows: Any, norm: int) -> Any:
+def _scaled(rows: sparse.csr_array, norm: int) -> sparse.csr_array:
     scaled = rows.astype(np.int64)
     norms = np.sqrt(scaled.multiply(scaled).sum(axis=1))
     scaled.data = np.rint(scaled.data * norm / np.repeat(norms, np.diff(scaled.indptr))).astype(np.float32)
     return scaled
 
 
-def _nearest(vectors: Any, centres: NDArray[np.float32]) -> Indices:
+def _nearest(vectors: sparse.csr_array, centres: NDArray[np.float32]) -> Indices:
     at_once = max(1, _CELLS_AT_ONCE // centres.shape[1])
     starts = range(0, vectors.shape[0], at_once)
     return np.concatenate([(vectors[start : start + at_once] @ centres).argmax(axis=1) for start in starts])

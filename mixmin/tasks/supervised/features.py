@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from dataclasses import asdict
 from functools import cached_property
 from pathlib import Path
 
@@ -12,12 +11,12 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 from torch.nn import functional
 
-from mixmin.data.images.records import Images
-from mixmin.models.classifier import Classifier
+from mixmin.models.predictor import Predictor
 from mixmin.storage import digest
+from mixmin.tasks.base import Context
+from mixmin.tasks.supervised.sources import Labelled
 from mixmin.training.arrays import cached_array
-from mixmin.training.ranks import Ranks
-from proxies.base import Inputs, Subset
+from proxies.base import Block, Inputs, Subset
 
 # Against the bias's input of 1. At this size an ordinary record's gradient is near the default clip norm.
 _FEATURE_NORM = 2.0
@@ -26,8 +25,9 @@ _FEATURE_NORM = 2.0
 class Encoder:
     """The model up to its head. It must not change while this is in use."""
 
-    def __init__(self, model: Classifier, ranks: Ranks, batch_size: int) -> None:
-        self._model, self._ranks, self._batch_size = model, ranks, batch_size
+    def __init__(self, model: Predictor, context: Context) -> None:
+        self._model, self._ranks = model, context.ranks
+        self._batch_size = context.config.compute.physical_batch_size
 
     @cached_property
     def digest(self) -> str:
@@ -41,16 +41,16 @@ class Encoder:
             for layer in self._model.modules()
             if not list(layer.children()) and layer is not self._model.head
         ]
-        return digest(body, layers, asdict(self._model.form), self._model.origin)
+        return digest(body, layers, self._model.preprocessing, self._model.origin)
 
     @torch.no_grad()
-    def __call__(self, pixels: NDArray[np.uint8]) -> NDArray[np.float32]:
-        batches = torch.from_numpy(pixels).split(self._batch_size)
+    def __call__(self, inputs: Block) -> NDArray[np.float32]:
+        batches = torch.from_numpy(inputs).split(self._batch_size)
         return torch.cat(
             [self._model.features(batch.to(self._ranks.device)).cpu() for batch in batches]
         ).numpy()
 
-    def cached(self, records: Images, cache: Path, *, whole_store: bool = False) -> Inputs:
+    def cached(self, records: Labelled, cache: Path, *, whole_store: bool = False) -> Inputs:
         """The records' features.
 
         With `whole_store`, one pass serves any later selection from the same files.
@@ -58,7 +58,7 @@ class Encoder:
         rows = np.arange(len(records.store)) if whole_store or not len(records) else records.rows
         folder = cache / "features" / digest(self.digest, records.store.folder.name, rows.tobytes())
         blocks = self._ranks.map(
-            lambda part: self(records.store[rows[part]]), len(rows), self._batch_size, "Encoding images"
+            lambda part: self(records.store[rows[part]]), len(rows), self._batch_size, "Encoding"
         )
         features = cached_array(folder, blocks, self._ranks)
         return features if rows is records.rows else Subset(features, records.rows)

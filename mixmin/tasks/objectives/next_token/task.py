@@ -2,38 +2,31 @@
 
 from __future__ import annotations
 
-import time
-from collections.abc import Callable, Iterator, Sequence
-from functools import cached_property
+from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
-from typing import Any, ClassVar
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
 from mixmin.config.data import Private
-from mixmin.config.schema import Config
-from mixmin.data.documents import Document
-from mixmin.data.documents.tokens import RecordWindows, Texts, Vocabulary, read_texts
-from mixmin.data.overlap import Overlap, document_overlaps
-from mixmin.data.private import PrivateData, read_private
-from mixmin.data.sources import Sources, Weights
+from mixmin.data.documents.tokens import RecordWindows, Texts, TokenStore, read_texts
+from mixmin.data.sources import Weights
 from mixmin.errors import InputError
 from mixmin.evaluation.language import LanguageModelling
 from mixmin.mixture.scores import Likelihood
 from mixmin.models.stored import StoredModel
-from mixmin.tasks.text import models
-from mixmin.tasks.text.jobs import WINDOWS_PER_UNIT, TextJobs
-from mixmin.tasks.text.models import LanguageModel
-from mixmin.tasks.text.predict import continue_prompts, model_card
-from mixmin.tasks.text.scoring import fitted_proxies, proxy_kind, unfitted_proxies
-from mixmin.tasks.text.sources import TextSources, text_sources
-from mixmin.tasks.text.tokenizer import train_vocabulary
-from mixmin.tasks.text.tuning import hold_out, nats_per_character
+from mixmin.tasks.base import Array, BaseTask, Context, ModelCard
+from mixmin.tasks.modalities.text import models
+from mixmin.tasks.modalities.text.models import LanguageModel
+from mixmin.tasks.modalities.text.public import PublicText
+from mixmin.tasks.objectives.next_token.jobs import WINDOWS_PER_UNIT, NextTokenJobs
+from mixmin.tasks.objectives.next_token.predict import model_card
+from mixmin.tasks.objectives.next_token.scoring import fitted_proxies, kind_of_proxy, unfitted_proxies
 from mixmin.training.jobs import Finetuning, Pretraining
 from mixmin.training.plain import seeded
-from mixmin.training.ranks import Ranks
+from proxies.base import Block
 from proxies.text import PAD, Windows
 from proxies.transformer import summed_loss
 
@@ -43,75 +36,35 @@ _USUAL_TOKENS_PER_RECORD = 200
 _SECONDS_PER_NGRAM_SCORE = 4e-9
 
 
-class TextTask:
+class NextTokenTask(BaseTask[LanguageModel, TokenStore]):
     likelihood: Likelihood = "sequence"
     measure = LanguageModelling()
-    predict: ClassVar[staticmethod[..., Iterator[dict[str, Any]]]] = staticmethod(continue_prompts)
+    public: PublicText
 
-    def __init__(self, config: Config, ranks: Ranks, public_cache: Path, private_cache: Path) -> None:
-        self.config, self.ranks = config, ranks
-        self._public_cache, self._private_cache = public_cache, private_cache
-        self._proxy_kind = proxy_kind(config)
-        self._held_out: dict[str, frozenset[str]] = {}
-
-    @cached_property
-    def stored(self) -> StoredModel | None:
-        return models.locate(self.config.model)
-
-    @cached_property
-    def vocabulary(self) -> Vocabulary:
-        if size := models.new_vocab_size(self.config.model):
-            return train_vocabulary(self.config.public, size, self._public_cache)
-        return models.published_vocabulary(self.config.model, self.stored)
-
-    @cached_property
-    def public(self) -> TextSources:
-        return text_sources(self.config, self.vocabulary, self._public_cache, self._held_out)
-
-    @property
-    def sources(self) -> Sources:
-        return self.public.sources
-
-    @property
-    def public_digest(self) -> str:
-        return self.public.digest
-
-    def describe(self, weights: Weights) -> dict[str, Any]:
-        return self.public.describe(weights)
-
-    def read_private(self, keep: Sequence[str] = ()) -> PrivateData[Any]:
-        return read_private(self.config.private, lambda spec, columns: self.read(spec, [*columns, *keep]))
+    def __init__(self, context: Context) -> None:
+        super().__init__(context)
+        self.public, self._proxy_kind = PublicText(context), kind_of_proxy(context)
 
     def read(self, spec: Private, keep: Sequence[str] = ()) -> Texts:
-        return read_texts(spec, self.vocabulary, self._private_cache, keep=keep)
-
-    def overlaps(self, records: Texts) -> list[Overlap]:
-        """Decoded from the caches, which hold just what pretraining can draw."""
-        public = {
-            name: map(Document, store.documents(range(len(store.bounds)), self.vocabulary))
-            for name, store in self.public.sets.items()
-        }
-        units = [None] * len(records) if records.ids is None else records.ids
-        private = map(Document, records.store.documents(records.rows, self.vocabulary), units)
-        return document_overlaps(private, public)
+        return read_texts(spec, self.public.vocabulary, self.context.private_cache, keep=keep)
 
     def try_proxies(self) -> None:
-        unfitted_proxies(self.config, self.vocabulary, self.ranks)
+        unfitted_proxies(self.context, self.public.vocabulary)
 
-    def score(self, records: Texts) -> NDArray[np.float64]:
+    def score(self, records: Texts) -> Array:
         """Of one window of each record. Scored whole, long texts all go to the broadest source."""
-        proxies = fitted_proxies(self.config, self.public, self.vocabulary, self.ranks, self._public_cache)
-        windows, width = (
-            RecordWindows.one_of_each(records, self.config.model.max_length),
-            len(self.sources.names),
-        )
-        return self._sums(windows, proxies.log_likelihoods, width, "Scoring", _WINDOWS_SCORED_AT_ONCE)[
-            :, None
-        ]
+        proxies, width = fitted_proxies(self.context, self.public), len(self.sources.names)
+        windows = RecordWindows.one_of_each(records, self.config.model.max_length)
+        sums = self._sums(windows, proxies.log_likelihoods, width, "Scoring", _WINDOWS_SCORED_AT_ONCE)
+        return sums[:, None]
+
+    @property
+    def stored(self) -> StoredModel | None:
+        return self.public.stored
 
     def start(self) -> LanguageModel:
         with seeded(self.config.seed):
-            model = models.start_model(self.config.model, self.stored, self.vocabulary)
+            model = models.start_model(self.config.model, self.stored, self.public.vocabulary)
         _require_causal(model)
         model.network.to(self.ranks.device)
         return model
@@ -121,7 +74,7 @@ class TextTask:
 
     def load(self, folder: Path) -> LanguageModel:
         model = models.load_model(folder)
-        if model.tokenizer.get_vocab() != self.vocabulary.tokenizer.get_vocab():
+        if model.tokenizer.get_vocab() != self.public.vocabulary.tokenizer.get_vocab():
             raise InputError(
                 f"{folder} has another tokenizer than this config's; the public text or model has changed"
             )
@@ -129,13 +82,15 @@ class TextTask:
         return model
 
     def pretraining(self, model: LanguageModel, weights: Weights) -> Pretraining:
-        return TextJobs(self.config, self.public, model, weights).pretraining()
+        return NextTokenJobs(self.config, self.public, model, weights).pretraining()
 
     def finetuning(self, model: LanguageModel, weights: Weights) -> Finetuning:
-        return TextJobs(self.config, self.public, model, weights).finetuning()
+        return NextTokenJobs(self.config, self.public, model, weights).finetuning()
 
-    def apply(self, model: LanguageModel, records: Texts) -> NDArray[np.float64]:
-        def measure(windows: Windows) -> NDArray[Any]:
+    def apply(self, model: LanguageModel, records: Texts) -> Array:
+        """[records, 2]: each text's summed loss in nats, and its number of tokens."""
+
+        def measure(windows: Windows) -> Block:
             losses = summed_loss(model.network, self._on_device(windows)).cpu().numpy()
             return np.stack([losses, (windows[:, 1:] != PAD).sum(axis=1)], axis=1)
 
@@ -143,16 +98,14 @@ class TextTask:
             self._windows(records), measure, 2, "Measuring", self.config.compute.physical_batch_size
         )
 
-    def losses(self, model: LanguageModel, records: Texts) -> NDArray[np.float64]:
-        losses = nats_per_character(self.apply(model, records)[:, 0], records, self.vocabulary)
+    def losses(self, model: LanguageModel, records: Texts) -> Array:
+        """In nats per character. Per token, a smaller vocabulary would win by having easier tokens."""
+        lengths = [len(text) for text in records.store.documents(records.rows, self.public.vocabulary)]
+        losses = self.apply(model, records)[:, 0] / np.maximum(lengths, 1)
         return np.stack([losses, losses], axis=1)
 
-    def hold_out(self, choose: Callable[[Texts], NDArray[np.bool_]]) -> Texts:
-        held, self._held_out = hold_out(self.config.public, self.vocabulary, self._public_cache, choose)
-        return held
-
     def embed(self, model: LanguageModel, records: Texts) -> NDArray[np.float32]:
-        def encode(windows: Windows) -> NDArray[Any]:
+        def encode(windows: Windows) -> Block:
             tokens = self._on_device(windows)
             states = model.network.base_model(input_ids=tokens[:, :-1].clamp(min=0), use_cache=False)[0]
             counted = torch.cat([states, torch.ones_like(states[..., :1])], dim=2)
@@ -167,12 +120,8 @@ class TextTask:
     def estimate_seconds(self, num_records: dict[str, float]) -> dict[str, float]:
         """In passes of the model over one window. A training step is about three."""
         config, network, num_sources = self.config, self.start().network, len(self.sources.names)
-        windows = torch.zeros((8, config.model.max_length), dtype=torch.int64, device=self.ranks.device)
-        with torch.no_grad():
-            summed_loss(network, windows)
-            started = time.perf_counter()
-            summed_loss(network, windows).cpu()
-        seconds = (time.perf_counter() - started) / len(windows) / self.ranks.size
+        windows = torch.zeros((8, config.model.max_length), dtype=torch.int64)
+        seconds = self._seconds_per_pass(partial(summed_loss, network), windows)
         per_record = _USUAL_TOKENS_PER_RECORD / config.model.max_length + 0.5
         scored = num_records.get("learn_weights", 0) * num_sources
         if self._proxy_kind == "ngram":
@@ -188,27 +137,27 @@ class TextTask:
             "finetune": 4 * seconds * drawn * settings.steps * settings.sample_rate,
         }
 
-    def model_card(self, folder: Path) -> tuple[dict[str, str], str]:
+    def model_card(self, folder: Path) -> ModelCard:
         return model_card(folder)
 
     @torch.no_grad()
     def _sums(
         self,
         windows: RecordWindows,
-        work: Callable[[Windows], NDArray[Any]],
+        work: Callable[[Windows], Block],
         width: int,
         title: str,
         at_once: int,
-    ) -> NDArray[np.float64]:
+    ) -> Array:
         """[records, width]: what `work` gives for each window, summed over a record's windows."""
         # Windows of like length go together, which leaves little padding to compute.
         order = np.argsort(windows.starts - windows.stops, kind="stable")
 
-        def compute(part: slice) -> tuple[slice, NDArray[Any]]:
+        def compute(part: slice) -> tuple[slice, Block]:
             batch = windows[order[part]]
             # A window's padding follows from its own length, so that no other record can change its result.
             widths = -(-(batch != PAD).sum(axis=1) // _WIDTH_STEP) * _WIDTH_STEP
-            return part, np.concatenate([work(batch[widths == own, :own]) for own in np.unique(widths)[::-1]])
+            return part, np.concatenate([work(batch[widths == end, :end]) for end in np.unique(widths)[::-1]])
 
         sums = np.zeros((windows.records.max(initial=-1) + 1, width))
         for part, values in self.ranks.map(compute, len(windows), at_once, title):

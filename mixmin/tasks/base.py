@@ -1,0 +1,150 @@
+"""What the stages ask of a task."""
+
+from __future__ import annotations
+
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Generic, Protocol, TypeVar
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor, nn
+
+from mixmin.config.data import Private
+from mixmin.config.schema import Config
+from mixmin.data.overlap import Overlap
+from mixmin.data.private import PrivateData, read_private
+from mixmin.data.records import Records
+from mixmin.data.sources import Sources, Weights
+from mixmin.evaluation.measure import Measure
+from mixmin.mixture.scores import Likelihood
+from mixmin.models.stored import StoredModel
+from mixmin.training.jobs import Finetuning, Pretraining
+from mixmin.training.ranks import Ranks
+
+Module = TypeVar("Module", bound=nn.Module)
+Store = TypeVar("Store")
+
+Array = NDArray[np.float64]
+Prediction = dict[str, str | float]
+ModelCard = tuple[dict[str, str], str]
+"""A card's front matter, and Python code that loads the export without mixmin."""
+
+
+@dataclass(frozen=True)
+class Context:
+    config: Config
+    ranks: Ranks
+    public_cache: Path
+    private_cache: Path
+    """The only place where anything that follows from private records may be cached."""
+
+
+class PublicData(Protocol[Store]):
+    """The config's public sets. Nothing here depends on private data."""
+
+    @property
+    def sources(self) -> Sources: ...
+
+    @property
+    def digest(self) -> str:
+        """Changes with the data, and not with where it lies."""
+
+    def describe(self, weights: Weights) -> dict[str, object]:
+        """Further entries for weights.json."""
+
+    def overlaps(self, records: Records[Store]) -> list[Overlap]:
+        """The sets in which some of these private records appear too."""
+
+    def hold_out(self, choose: Callable[[Records[Store]], NDArray[np.bool_]]) -> Records[Store]:
+        """Remove the chosen records of one set, to stand in for private ones. Call it before all else."""
+
+
+class BaseTask(ABC, Generic[Module, Store]):
+    """A task draws no noise and opens no ledger. All ranks call every method.
+
+    Guarantee: a unit's scores and examples depend on that unit's records and on public data alone.
+    """
+
+    likelihood: Likelihood
+    measure: Measure
+    public: PublicData[Store]
+
+    def __init__(self, context: Context) -> None:
+        self.context, self.config, self.ranks = context, context.config, context.ranks
+
+    @property
+    def sources(self) -> Sources:
+        return self.public.sources
+
+    def read_private(self, keep: Sequence[str] = ()) -> PrivateData[Store]:
+        return read_private(self.config.private, lambda spec, columns: self.read(spec, [*columns, *keep]))
+
+    @abstractmethod
+    def read(self, spec: Private, keep: Sequence[str] = ()) -> Records[Store]:
+        """Read and check private records, with the further columns in `keep`."""
+
+    @abstractmethod
+    def try_proxies(self) -> None:
+        """Raise if they cannot be built as the config asks. Nothing is fitted."""
+
+    @abstractmethod
+    def score(self, records: Records[Store]) -> Array:
+        """[records, outputs, sources] log-likelihoods under the proxies, which are fitted unless cached."""
+
+    @property
+    @abstractmethod
+    def stored(self) -> StoredModel | None:
+        """The files of the starting model, if it has any."""
+
+    @abstractmethod
+    def start(self) -> Module:
+        """A new model, as it is before pretraining."""
+
+    @abstractmethod
+    def save(self, model: Module, folder: Path) -> None: ...
+
+    @abstractmethod
+    def load(self, folder: Path) -> Module: ...
+
+    @abstractmethod
+    def model_card(self, folder: Path) -> ModelCard: ...
+
+    @abstractmethod
+    def pretraining(self, model: Module, weights: Weights) -> Pretraining: ...
+
+    @abstractmethod
+    def finetuning(self, model: Module, weights: Weights) -> Finetuning: ...
+
+    @abstractmethod
+    def apply(self, model: Module, records: Records[Store]) -> Array:
+        """A row for each record, in the form that `measure` judges."""
+
+    def apply_to_public(self, model: Module, weights: Weights) -> Array:
+        """The same for a sample of the public mixture, if `measure` needs one to publish its metrics."""
+        return np.empty((0, 0))
+
+    @abstractmethod
+    def losses(self, model: Module, records: Records[Store]) -> Array:
+        """[records, 2]: a loss by which any two models compare, and the `what_if` of `choose_best`."""
+
+    @abstractmethod
+    def embed(self, model: Module, records: Records[Store]) -> NDArray[np.float32]:
+        """[records, features]: what the head is given."""
+
+    @abstractmethod
+    def estimate_seconds(self, num_records: dict[str, float]) -> dict[str, float]:
+        """A rough time for each stage, given how many private records each reads."""
+
+    @torch.no_grad()
+    def _seconds_per_pass(self, forward: Callable[[Tensor], Tensor], batch: Tensor) -> float:
+        """Of one row of `batch`, with all ranks at work."""
+        batch = batch.to(self.ranks.device)
+        forward(batch)
+        started = time.perf_counter()
+        forward(batch).cpu()
+        return (time.perf_counter() - started) / len(batch) / self.ranks.size

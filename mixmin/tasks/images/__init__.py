@@ -1,1 +1,0 @@
-"""Binary, multiclass and multilabel classification of images and volumes."""

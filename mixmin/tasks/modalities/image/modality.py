@@ -1,0 +1,83 @@
+"""How images are read, and how their models are built and exported."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import asdict
+from functools import cached_property, partial
+from itertools import islice
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
+from torch import Tensor
+
+from mixmin.config.data import Data, Private, Public
+from mixmin.config.schema import Augmentation, Config
+from mixmin.data.images.records import Images, read_images
+from mixmin.data.images.rows import IMAGE_FORMATS
+from mixmin.data.labels import LabelReader
+from mixmin.data.tables.readers import read_rows
+from mixmin.models.classifier import Classifier
+from mixmin.models.families import load_classifier, locate_classifier, start_classifier
+from mixmin.models.source_models import BUILT_IN
+from mixmin.models.stored import StoredModel
+from mixmin.tasks.base import ModelCard
+from mixmin.tasks.modalities.image.augment import NUM_DRAWS, augment
+from mixmin.tasks.modalities.image.card import model_card
+from mixmin.tasks.supervised.interfaces import Description, Modality
+from mixmin.training.plain import train_proxy
+from proxies.network import NetworkProxy
+
+_PROXY_WIDTH = 16
+
+
+class ImageModality(Modality[Classifier]):
+    proxy_kinds = ("network",)
+
+    @cached_property
+    def stored(self) -> StoredModel | None:
+        return locate_classifier(self.config.model)
+
+    def start(self, outputs: tuple[str, ...]) -> Classifier:
+        return start_classifier(self.config.model, self.stored, outputs)
+
+    def read(
+        self, spec: Private | Public, model: Classifier, cache: Path, labels: LabelReader, keep: Sequence[str]
+    ) -> Images:
+        return read_images(spec, model.form.shape, cache, labels=labels, label_names=spec.classes, keep=keep)
+
+    @classmethod
+    def read_new(
+        cls, spec: Data, model: Classifier, cache: Path, config: Config | None
+    ) -> tuple[Images, list[str]]:
+        """A table is read like the private one where it has that one's image column."""
+        if config is not None and (column := config.private.input):
+            first = islice(read_rows(spec, [], cache, IMAGE_FORMATS), 1)
+            if column.casefold() in {name.strip().casefold() for row in first for name in row.cells}:
+                spec = spec.model_copy(update={"input": column})
+        records = read_images(spec, model.form.shape, cache, labels=None, keep=["file"])
+        return records, records.attributes["file"].tolist()
+
+    def export(self, model: Classifier, outputs: tuple[str, ...], folder: Path) -> Description:
+        return model.export(model, outputs, folder) | asdict(model.form)
+
+    @classmethod
+    def load(cls, folder: Path, config: Config | None) -> Classifier:
+        return load_classifier(folder, config.model.name if config else None)
+
+    def model_card(self, folder: Path) -> ModelCard:
+        return model_card(folder)
+
+    def proxy(self, kind: str, shape: tuple[int, ...], num_labels: int) -> NetworkProxy:
+        settings, ranks = self.config.proxies, self.context.ranks
+        network = BUILT_IN["resnet9" if len(shape) == 3 else "resnet9_3d"]
+        args = {"in_chans": shape[0], "width": _PROXY_WIDTH} | settings.args
+        train = partial(train_proxy, steps=settings.steps, seed=self.config.seed, ranks=ranks)
+        return NetworkProxy(network(num_labels, **args).to(ranks.device), train)
+
+    def num_draws(self, augmentation: Augmentation) -> int:
+        return NUM_DRAWS[augmentation]
+
+    def augment(self, inputs: Tensor, draws: NDArray[np.float64]) -> Tensor:
+        return augment(inputs, draws)

@@ -1,0 +1,1 @@
+"""Documents: their tokenizer, their public sources and their models."""

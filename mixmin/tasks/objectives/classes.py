@@ -1,0 +1,158 @@
+"""Binary, multiclass and multilabel classification.
+
+The targets are the weights that the loss puts on each class being present, and on its being absent. Hard
+labels, a mixture's soft labels, unknown labels and class weights are all this one pair of matrices.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from itertools import cycle
+
+import numpy as np
+from scipy.special import logit
+from torch import Tensor, nn
+from torch.nn import functional
+
+from mixmin.config.data import Private, Public
+from mixmin.config.schema import Config
+from mixmin.data.labels import NEGATIVE, POSITIVE, UNKNOWN, LabelReader, Labels
+from mixmin.errors import InputError, suggest
+from mixmin.evaluation.classification import Classification
+from mixmin.privacy.clipping import Batch
+from mixmin.progress import log
+from mixmin.tasks.base import Array
+from mixmin.tasks.supervised.interfaces import Description, Objective
+from mixmin.tasks.supervised.mixture import MixtureTargets, Targets
+from mixmin.tasks.supervised.sources import NO_LABEL, Labelled, LabelSources
+from proxies.base import Proxy
+from proxies.calibration import CalibratedProxy
+
+_LEAST_RATE = 1e-3
+_LARGEST_CLASS_WEIGHT = 50.0
+_PROBABILITY_OF_A_MISSING_CLASS = 1e-4
+
+
+class Classes(Objective):
+    def __init__(self, config: Config) -> None:
+        super().__init__(config)
+        self.outputs, self.exclusive = config.private.classes, config.task == "multiclass"
+        self.measure = Classification(self.outputs, self.exclusive)
+
+    def reader(self, spec: Private | Public) -> LabelReader:
+        if isinstance(spec, Private):
+            return LabelReader(spec, self.outputs, self.exclusive)
+        return LabelReader(spec, (*spec.classes, *self.outputs))
+
+    @staticmethod
+    def targets(labels: Labels) -> Targets:
+        return {"present": labels == POSITIVE, "absent": labels == NEGATIVE}
+
+    def pretraining_loss(self, mixture: MixtureTargets) -> LabelLoss:
+        return LabelLoss(mixture.public.shared_classes)
+
+    def finetuning_loss(self, mixture: MixtureTargets) -> LabelLoss:
+        return LabelLoss(self.exclusive, self._class_weights(mixture))
+
+    def initial_bias(self, mixture: MixtureTargets) -> Array:
+        rates = base_rates(mixture)
+        return np.asarray(np.log(rates) if mixture.public.shared_classes else logit(rates))
+
+    def calibrated(self, make: Callable[[], Proxy], num_models: int) -> CalibratedProxy:
+        return CalibratedProxy(make, num_models, self.config.seed)
+
+    @staticmethod
+    def log_likelihoods(public: LabelSources, predictions: list[Array], labels: Labels) -> Array:
+        """An unknown label is equally likely under every source."""
+        probabilities = np.empty((*labels.shape, len(public.sources.names)))
+        for source, (pool, used) in enumerate(zip(public.sources.pools, public.label_indices.T, strict=True)):
+            probabilities[:, :, source] = np.where(
+                used == NO_LABEL, _PROBABILITY_OF_A_MISSING_CLASS, predictions[pool][:, used]
+            )
+        present, absent = (labels == POSITIVE)[:, :, None], (labels == NEGATIVE)[:, :, None]
+        if public.shared_classes:
+            probabilities /= probabilities.sum(axis=1, keepdims=True)
+            return np.asarray((present * np.log(probabilities)).sum(axis=1, keepdims=True))
+        return np.asarray(present * np.log(probabilities) + absent * np.log1p(-probabilities))
+
+    def validation_losses(self, predictions: Array, labels: Labels) -> Array:
+        return brier_scores(predictions, labels, exclusive=self.exclusive)
+
+    def stand_in_labels(self, name: str, records: Labelled, held: Labelled) -> Labels:
+        """A class takes the label of its own name, or else one of the others, the commonest first."""
+        commonest = np.argsort(-(records.labels == POSITIVE).sum(axis=0), kind="stable")
+        known = [records.label_names[index] for index in commonest]
+        spare = cycle([label for label in known if label not in self.outputs] or known)
+        chosen = {output: output if output in known else next(spare) for output in self.outputs}
+        stated = [label if label == output else f"{label} for {output}" for output, label in chosen.items()]
+        log.info("The rehearsal predicts these labels of public.%s: %s", name, ", ".join(stated))
+        labels = held.labels[:, [records.label_names.index(label) for label in chosen.values()]]
+        if self.exclusive:
+            labels[(labels == POSITIVE).sum(axis=1) != 1] = UNKNOWN
+        return labels
+
+    @staticmethod
+    def activate(outputs: Tensor, description: Description) -> Array:
+        logits = outputs.double()
+        return np.asarray(logits.softmax(dim=1) if description["task"] == "multiclass" else logits.sigmoid())
+
+    @staticmethod
+    def activation_in_words(description: Description, file: str) -> str:
+        activation = "softmax" if description["task"] == "multiclass" else "sigmoid"
+        return f"A {activation} of the logits gives the probabilities of the classes in {file}."
+
+    def _class_weights(self, mixture: MixtureTargets) -> tuple[float, ...] | None:
+        declared = self.config.finetune.class_weights
+        if declared == "none":
+            return None
+        if declared == "public":
+            rates = base_rates(mixture)
+            balancing = rates.mean() / rates if self.exclusive else (1 - rates) / rates
+            return tuple(np.minimum(balancing, _LARGEST_CLASS_WEIGHT).tolist())
+        if unknown := sorted(declared.keys() - set(self.outputs)):
+            hint = suggest(unknown[0], self.outputs)
+            raise InputError(f"finetune.class_weights: there is no class {unknown[0]!r}; {hint}")
+        return tuple(declared.get(name, 1.0) for name in self.outputs)
+
+
+@dataclass(frozen=True)
+class LabelLoss:
+    """Cross-entropy, by softmax if the classes are `exclusive` and otherwise summed over them.
+
+    Weighting a class raises its best logit by the log of the weight. That is added here, and not learned:
+    the model's own outputs remain probabilities, and a good start remains one.
+    """
+
+    exclusive: bool
+    class_weights: tuple[float, ...] | None = None
+
+    def __call__(self, model: nn.Module, batch: Batch) -> Tensor:
+        logits, present = model(batch["inputs"]), batch["present"]
+        if self.class_weights is not None:
+            weights = present.new_tensor(self.class_weights)
+            logits, present = logits + weights.log(), present * weights
+        if self.exclusive:
+            return -(present * functional.log_softmax(logits, dim=1)).sum(dim=1)
+        losses = present * functional.softplus(-logits) + batch["absent"] * functional.softplus(logits)
+        return losses.sum(dim=1)
+
+
+def base_rates(mixture: MixtureTargets) -> Array:
+    """How common each class is in its mixture, kept away from 0 and 1."""
+    present, absent = mixture.means["present"], mixture.means["absent"]
+    return np.clip(present / np.maximum(present + absent, 1e-12), _LEAST_RATE, 1 - _LEAST_RATE)
+
+
+def brier_scores(probabilities: Array, labels: Labels, *, exclusive: bool) -> Array:
+    """[records, 2]: the Brier score, and its mean had one label been another. An unknown label has none.
+
+    It ranks as the log loss does, and loses less to clipping, since a confident mistake costs 1 at most.
+    """
+    known, present = labels != UNKNOWN, labels == POSITIVE
+    if exclusive:
+        by_class = (np.square(probabilities).sum(axis=1, keepdims=True) - 2 * probabilities + 1) / 2
+        cells = [by_class * present, by_class * (known & ~present) / (labels.shape[1] - 1)]
+        return np.asarray(np.stack(cells, axis=2).sum(axis=1))
+    cells = [np.square(probabilities - present), np.square(probabilities - ~present) / labels.shape[1]]
+    return np.asarray((np.stack(cells, axis=2) * known[..., None]).mean(axis=1))

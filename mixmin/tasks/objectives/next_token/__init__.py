@@ -1,0 +1,1 @@
+"""Causal language modelling, with a guarantee for all that one user wrote."""

@@ -1,0 +1,1 @@
+"""Predicting labels from inputs. Everything here serves every modality and every objective with labels."""

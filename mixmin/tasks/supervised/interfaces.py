@@ -1,0 +1,144 @@
+"""What a new modality, or a new objective, must provide."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import Any, ClassVar, Generic, TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
+from torch import Tensor
+
+from mixmin.config.data import Data, Private, Public
+from mixmin.config.schema import Augmentation, Config
+from mixmin.data.labels import LabelReader, Labels
+from mixmin.data.overlap import Overlap, record_overlaps
+from mixmin.evaluation.measure import Measure
+from mixmin.models.predictor import Predictor
+from mixmin.models.stored import StoredModel
+from mixmin.privacy.clipping import Loss
+from mixmin.tasks.base import Array, Context, ModelCard
+from mixmin.tasks.supervised.mixture import MixtureTargets, Targets
+from mixmin.tasks.supervised.sources import Labelled, LabelSources
+from proxies.base import Proxy
+from proxies.calibration import CalibratedProxy
+
+P = TypeVar("P", bound=Predictor)
+Description = Mapping[str, Any]
+"""What an export's mixmin.json holds."""
+
+
+class Modality(ABC, Generic[P]):
+    """A record's input is one array of a fixed shape, and a model maps a batch of them to outputs."""
+
+    proxy_kinds: ClassVar[tuple[str, ...]] = ()
+    """Proxies that read the inputs themselves. The first is the default unless the model is pretrained."""
+
+    def __init__(self, context: Context) -> None:
+        self.context, self.config = context, context.config
+
+    @cached_property
+    def stored(self) -> StoredModel | None:
+        """The files of the starting model, if it has any."""
+        return None
+
+    @abstractmethod
+    def start(self, outputs: tuple[str, ...]) -> P:
+        """A new model with these outputs, on the CPU. The caller has seeded torch."""
+
+    @abstractmethod
+    def read(
+        self, spec: Private | Public, model: P, cache: Path, labels: LabelReader, keep: Sequence[str]
+    ) -> Labelled:
+        """Records in the form that `model` takes. Each must be read by itself, whatever the others hold."""
+
+    @classmethod
+    @abstractmethod
+    def read_new(cls, spec: Data, model: P, cache: Path, config: Config | None) -> tuple[Labelled, list[str]]:
+        """Records without labels, for `predict`, and what to call each in its output."""
+
+    @abstractmethod
+    def export(self, model: P, outputs: tuple[str, ...], folder: Path) -> Description:
+        """Write the model, and return what `load` needs from mixmin.json, with its `modality`."""
+
+    @classmethod
+    @abstractmethod
+    def load(cls, folder: Path, config: Config | None) -> P: ...
+
+    @abstractmethod
+    def model_card(self, folder: Path) -> ModelCard: ...
+
+    def proxy(self, kind: str, shape: tuple[int, ...], num_labels: int) -> Proxy:
+        """An unfitted proxy of one of `proxy_kinds`, for inputs of this shape."""
+        raise NotImplementedError
+
+    def num_draws(self, augmentation: Augmentation) -> int:
+        """How many uniform numbers `augment` takes for a record."""
+        return 0
+
+    def augment(self, inputs: Tensor, draws: NDArray[np.float64]) -> Tensor:
+        return inputs
+
+    def overlaps(self, private: Labelled, public: Mapping[str, Labelled]) -> list[Overlap]:
+        return record_overlaps(private, public)
+
+
+class Objective(ABC):
+    """Labels are [records, outputs]. A public set may have other labels, which stand in for the outputs."""
+
+    outputs: tuple[str, ...]
+    exclusive: bool = False
+    """Whether a record has exactly one of the outputs."""
+    measure: Measure
+
+    def __init__(self, config: Config) -> None:
+        self.config = config
+
+    @abstractmethod
+    def reader(self, spec: Private | Public) -> LabelReader: ...
+
+    @abstractmethod
+    def targets(self, labels: Labels) -> Targets:
+        """What the loss reads. The loss must be linear in them, so that a mixture can average them."""
+
+    @abstractmethod
+    def pretraining_loss(self, mixture: MixtureTargets) -> Loss: ...
+
+    @abstractmethod
+    def finetuning_loss(self, mixture: MixtureTargets) -> Loss: ...
+
+    @abstractmethod
+    def initial_bias(self, mixture: MixtureTargets) -> Array:
+        """The best constant outputs on the public mixture."""
+
+    @abstractmethod
+    def calibrated(self, make: Callable[[], Proxy], num_models: int) -> CalibratedProxy: ...
+
+    @abstractmethod
+    def log_likelihoods(self, public: LabelSources, predictions: list[Array], labels: Labels) -> Array:
+        """[records, outputs, sources], from what each pool's calibrated proxy predicts."""
+
+    @abstractmethod
+    def validation_losses(self, predictions: Array, labels: Labels) -> Array:
+        """[records, 2], as `BaseTask.losses` gives them."""
+
+    @abstractmethod
+    def stand_in_labels(self, name: str, records: Labelled, held: Labelled) -> Labels:
+        """Labels for `held`, which were taken from the public set `name` to rehearse on."""
+
+    @property
+    def description(self) -> Description:
+        return {"task": self.config.task, "classes": self.outputs}
+
+    @staticmethod
+    @abstractmethod
+    def activate(outputs: Tensor, description: Description) -> Array:
+        """From a model's outputs to predictions."""
+
+    @staticmethod
+    @abstractmethod
+    def activation_in_words(description: Description, file: str) -> str:
+        """The same, for the model card. `file` is where readers find the description."""

@@ -1,0 +1,171 @@
+"""What pretraining and finetuning train, on which batches."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from functools import cached_property, partial
+from typing import Generic
+
+import numpy as np
+import torch
+from torch import nn
+
+from mixmin.data.disk_array import Indices
+from mixmin.data.sources import Weights
+from mixmin.mixture.sampler import MixtureSampler
+from mixmin.privacy.clipping import Batch, Loss, check_model
+from mixmin.privacy.dp_sgd import UnitExamples
+from mixmin.privacy.keys import tag_units
+from mixmin.tasks.base import Array
+from mixmin.tasks.supervised.features import Encoder, FeatureHead
+from mixmin.tasks.supervised.interfaces import Modality, Objective, P
+from mixmin.tasks.supervised.mixture import MixtureTargets, as_batch, by_pool
+from mixmin.tasks.supervised.sources import Labelled, LabelSources
+from mixmin.training.jobs import Finetuning, Pretraining
+from mixmin.training.lora import add_adapters
+from proxies.base import Inputs, Subset
+
+_RATE_FROM_SCRATCH, _RATE_FROM_WEIGHTS, _RATE_OF_ADAPTERS = 2e-3, 1e-4, 2e-3
+_HEAD_SPEED_UP = 20.0
+_CHECKED_RECORDS, _PUBLIC_RECORDS, _PUBLIC_FEATURES = 4, 32, 256
+_FEATURES_AT_ONCE = 4096
+
+Features = Callable[[Encoder, Labelled], Inputs]
+"""The features of private records."""
+
+
+class SupervisedJobs(Generic[P]):
+    def __init__(
+        self, modality: Modality[P], objective: Objective, public: LabelSources, model: P, weights: Weights
+    ) -> None:
+        self.modality, self.objective, self.public, self.model = modality, objective, public, model
+        self.config, self.cache = modality.config, modality.context.public_cache
+        self.mixture = MixtureTargets(public, weights, objective.targets)
+        self._inputs: list[Inputs] = [Subset(pool.store, pool.rows) for pool in public.pools]
+
+    def pretraining(self) -> Pretraining:
+        settings, model = self.config.pretrain, self.model
+        loss = self.objective.pretraining_loss(self.mixture)
+        self._start_at_the_best_constant()
+        if settings.method == "head":
+            if model.has_linear_head:
+                return self._pretraining_on_features(loss)
+            model.train_only_the_head()
+        if not self.config.model.pretrained:
+            # Published statistics stay as they are. A new model has yet to collect its own.
+            for layer in model.modules():
+                if isinstance(layer, nn.modules.batchnorm._BatchNorm):
+                    layer.training = True
+        return Pretraining(
+            module=model,
+            loss=loss,
+            learning_rate=self._learning_rate,
+            head=model.head_parameters,
+            head_speed_up=_HEAD_SPEED_UP if self.config.model.pretrained else 1.0,
+            load=partial(self._load, self._inputs),
+            num_draws=self.modality.num_draws(settings.augmentation),
+        )
+
+    def finetuning(self, features: Features) -> Finetuning:
+        settings, model = self.config.finetune, self.model
+        method, num_draws = settings.method or "head", self.modality.num_draws(settings.augmentation)
+        loss = self.objective.finetuning_loss(self.mixture)
+        finish: Callable[[], object] = lambda: None  # noqa: E731
+        if method == "head":
+            model.train_only_the_head()
+            if model.has_linear_head and not num_draws:
+                return self._finetuning_on_features(loss, features)
+        elif method == "lora":
+            finish = add_adapters(model, rank=settings.lora_rank, head=model.head, seed=self.config.seed)
+            model.head.requires_grad_(True)
+        return Finetuning(
+            module=model,
+            loss=loss,
+            learning_rate=self._learning_rate if method == "full" else _RATE_OF_ADAPTERS,
+            head=model.head_parameters,
+            finish=finish,
+            examples=lambda records: self._examples(records, Subset(records.store, records.rows), num_draws),
+            public=self._sample(self._inputs, _PUBLIC_RECORDS),
+        )
+
+    def _pretraining_on_features(self, loss: Loss) -> Pretraining:
+        # A pool without weight is never drawn from, and need not be encoded.
+        pools = [
+            self._encoder.cached(pool, self.cache) if share else inputs
+            for pool, inputs, share in zip(self.public.pools, self._inputs, self.mixture.shares, strict=True)
+        ]
+        head = FeatureHead(self.model.head, self._sample(pools, _PUBLIC_FEATURES)["inputs"].numpy())
+        return Pretraining(
+            module=head,
+            loss=loss,
+            learning_rate=_rate_of(head),
+            finish=partial(head.write_to, self.model.head),
+            load=partial(self._load, pools),
+        )
+
+    def _finetuning_on_features(self, loss: Loss, features: Features) -> Finetuning:
+        # The body runs outside the clipping, so it is checked here that it keeps records apart.
+        check_model(self.model, loss, self._sample(self._inputs, _CHECKED_RECORDS))
+        sample = self._sample_of_features()
+        head = FeatureHead(self.model.head, sample["inputs"].numpy())
+        return Finetuning(
+            module=head,
+            loss=loss,
+            learning_rate=_rate_of(head),
+            finish=partial(head.write_to, self.model.head),
+            examples=lambda records: self._examples(records, features(self._encoder, records), 0),
+            public=sample,
+            physical_batch_size=_FEATURES_AT_ONCE,
+        )
+
+    @cached_property
+    def _encoder(self) -> Encoder:
+        return Encoder(self.model, self.modality.context)
+
+    @property
+    def _learning_rate(self) -> float:
+        return _RATE_FROM_WEIGHTS if self.config.model.pretrained else _RATE_FROM_SCRATCH
+
+    def _load(self, inputs: list[Inputs], pools: Indices, indices: Indices, draws: Array) -> Batch:
+        batch = torch.from_numpy(by_pool(pools, indices, lambda pool, rows: inputs[pool][rows]))
+        return {"inputs": self.modality.augment(batch, draws), **self.mixture(pools, indices)}
+
+    def _sample(self, inputs: list[Inputs], size: int) -> Batch:
+        sampler = MixtureSampler(self.mixture.shares, self.public.sources.pool_sizes, size, self.config.seed)
+        return self._load(inputs, *sampler.batch(0), np.empty((size, 0)))
+
+    def _sample_of_features(self) -> Batch:
+        """From a fixed part of each pool, so that runs with other mixtures find it in the cache."""
+        size = max(_PUBLIC_RECORDS, min(_PUBLIC_FEATURES, 2 * _PUBLIC_FEATURES // len(self.public.pools)))
+        parts = [np.random.default_rng(0).permutation(len(pool))[:size] for pool in self.public.pools]
+        sizes = np.array([len(part) for part in parts])
+        pools, drawn = MixtureSampler(self.mixture.shares, sizes, _PUBLIC_FEATURES, self.config.seed).batch(0)
+
+        def features(pool: int, rows: Indices) -> Array:
+            return self._encoder.cached(self.public.pools[pool].select(parts[pool]), self.cache)[rows]
+
+        indices = by_pool(pools, drawn, lambda pool, rows: parts[pool][rows])
+        return {"inputs": torch.from_numpy(by_pool(pools, drawn, features)), **self.mixture(pools, indices)}
+
+    @torch.no_grad()
+    def _start_at_the_best_constant(self) -> None:
+        """A new head would otherwise spend its first steps, and distort the body, on the base rates."""
+        if not self.model.has_linear_head:
+            return
+        weights = dict(self.model.head.named_parameters())
+        if "bias" in weights and not (self.config.model.pretrained and weights["weight"].any()):
+            weights["bias"].copy_(torch.from_numpy(self.objective.initial_bias(self.mixture)))
+
+    def _examples(self, records: Labelled, inputs: Inputs, num_draws: int) -> UnitExamples:
+        def load(rows: Indices, draws: Array) -> Batch:
+            batch = self.modality.augment(torch.from_numpy(inputs[rows]), draws)
+            return {"inputs": batch, **as_batch(self.objective.targets(records.labels[rows]))}
+
+        units, owners = records.units()
+        return UnitExamples(tag_units(units), owners, load, num_draws)
+
+
+def _rate_of(head: FeatureHead) -> float:
+    """Adam moves every weight alike, so this moves an output by about the same for any number of features."""
+    return 0.5 / math.sqrt(head.linear.in_features)

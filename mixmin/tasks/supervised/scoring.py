@@ -1,0 +1,125 @@
+"""One calibrated proxy for each pool of public records, and what they make of private ones."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property, partial
+from typing import Generic
+
+import numpy as np
+
+from mixmin.config.names import import_factory, names_code
+from mixmin.data.disk_array import Indices
+from mixmin.data.labels import Labels
+from mixmin.errors import explained
+from mixmin.progress import log
+from mixmin.storage import digest
+from mixmin.tasks.base import Array
+from mixmin.tasks.proxy_cache import fit_or_load, proxy_kind, require_independence
+from mixmin.tasks.supervised.features import Encoder
+from mixmin.tasks.supervised.input_shift import PoolSample
+from mixmin.tasks.supervised.interfaces import Modality, Objective, P
+from mixmin.tasks.supervised.sources import Labelled, LabelSources
+from mixmin.training.plain import seeded
+from proxies.base import Inputs, Proxy, Subset
+from proxies.calibration import NUM_FOLDS, CalibratedProxy
+from proxies.probe import LinearProbe
+
+PROBE = "probe"
+"""The kind of proxy that reads the starting model's features. Every other kind reads the inputs."""
+
+_CHECKED_RECORDS = 6
+
+Calibrate = Callable[[Callable[[], Proxy], int], CalibratedProxy]
+
+
+def kind_of_proxy(modality: Modality[P]) -> str:
+    kinds = modality.proxy_kinds
+    default = kinds[0] if kinds and not modality.config.model.pretrained else PROBE
+    return proxy_kind(modality.context, (PROBE, *kinds), default)
+
+
+@dataclass(frozen=True)
+class _TrainingSet:
+    inputs: Inputs
+    labels: Labels
+    groups: Indices
+    digest: str
+
+
+@dataclass(frozen=True)
+class Scorer(Generic[P]):
+    modality: Modality[P]
+    objective: Objective
+    public: LabelSources
+    encoder: Encoder | None = None
+    """A probe needs one."""
+
+    def log_likelihoods(self, inputs: Inputs, labels: Labels) -> Array:
+        """[records, outputs, sources], of the labels and, under `mixture.input_shift`, of the inputs too."""
+        pools = self.public.pools
+        sets = (_TrainingSet(self._inputs(one), one.labels, one.units()[1], one.digest()) for one in pools)
+        predictions = [self._predictions(inputs, one, self.objective.calibrated) for one in sets]
+        scores = self.objective.log_likelihoods(self.public, predictions, labels)
+        judges_inputs = self.modality.config.mixture.input_shift and len(pools) > 1
+        return scores + self._input_log_likelihoods(inputs) if judges_inputs else scores
+
+    def unfitted(self, num_labels: int, calibrate: Calibrate) -> CalibratedProxy:
+        config = self.modality.config
+        why = "" if config.proxies.kind else ", the default proxies.kind for this model"
+        with seeded(config.seed), explained(f"proxies: cannot build {self._kind}{why}"):
+            return calibrate(partial(self._new_proxy, num_labels), NUM_FOLDS if self._kind == PROBE else 1)
+
+    @cached_property
+    def _kind(self) -> str:
+        return kind_of_proxy(self.modality)
+
+    @property
+    def _shape(self) -> tuple[int, ...]:
+        return self.public.pools[0].store.shape[1:]
+
+    def _input_log_likelihoods(self, inputs: Inputs) -> Array:
+        """[records, 1, sources]: how like its pool's inputs each of these is."""
+        pools, seed = self.public.pools, self.modality.config.seed
+        sample = PoolSample.draw(pools, [self._inputs(pool) for pool in pools], seed)
+        name = digest("origins", [pool.digest() for pool in pools])
+        training = _TrainingSet(sample, sample.labels, sample.groups, name)
+        probabilities = self._predictions(inputs, training, partial(CalibratedProxy, seed=seed))
+        return np.log(sample.balanced(probabilities)[:, None, self.public.sources.pools])
+
+    def _inputs(self, pool: Labelled) -> Inputs:
+        if self.encoder is None:
+            return Subset(pool.store, pool.rows)
+        return self.encoder.cached(pool, self.modality.context.public_cache)
+
+    def _predictions(self, inputs: Inputs, training: _TrainingSet, calibrate: Calibrate) -> Array:
+        context, config = self.modality.context, self.modality.config
+        proxy = self.unfitted(training.labels.shape[1], calibrate)
+
+        def fit() -> None:
+            log.info("Fitting a proxy on %s public records", f"{len(training.inputs):,}")
+            proxy.fit(training.inputs, training.labels, training.groups)
+
+        made_from = self.encoder.digest if self.encoder else (self._shape, config.proxies.steps)
+        fit_or_load(context, proxy, fit, self._kind, made_from, config.seed, training.digest)
+        sample = training.inputs[np.arange(min(len(training.inputs), _CHECKED_RECORDS))]
+        require_independence(proxy.probabilities, sample, self._kind, rtol=1e-2, atol=1e-5)
+
+        rows, at_once = (
+            np.arange(len(inputs)),
+            config.compute.physical_batch_size * (32 if self.encoder else 1),
+        )
+        blocks = context.ranks.map(
+            lambda part: proxy.probabilities(inputs[rows[part]]), len(inputs), at_once, "Scoring"
+        )
+        return np.concatenate([np.empty((0, training.labels.shape[1])), *blocks])
+
+    def _new_proxy(self, num_labels: int) -> Proxy:
+        config = self.modality.config
+        if self._kind == PROBE:
+            return LinearProbe(seed=config.seed, **config.proxies.args)
+        if not names_code(self._kind):
+            return self.modality.proxy(self._kind, self._shape, num_labels)
+        made: Proxy = import_factory(self._kind, "proxies.kind")(num_labels=num_labels, **config.proxies.args)
+        return made

@@ -1,0 +1,163 @@
+"""A modality joined with an objective that has labels."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import cached_property
+from pathlib import Path
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from mixmin.config.data import Private, Public
+from mixmin.config.names import DESCRIPTION
+from mixmin.data.disk_array import DiskArray
+from mixmin.data.sources import Weights
+from mixmin.mixture.scores import Likelihood
+from mixmin.models.stored import StoredModel
+from mixmin.privacy.clipping import check_model
+from mixmin.storage import read_json, write_json
+from mixmin.tasks.base import Array, BaseTask, Context, ModelCard
+from mixmin.tasks.supervised.features import Encoder
+from mixmin.tasks.supervised.interfaces import Modality, Objective, P
+from mixmin.tasks.supervised.jobs import SupervisedJobs
+from mixmin.tasks.supervised.predict import model_outputs
+from mixmin.tasks.supervised.public import PublicSets
+from mixmin.tasks.supervised.scoring import PROBE, Scorer, kind_of_proxy
+from mixmin.tasks.supervised.sources import Labelled, splits_by_label
+from mixmin.training.jobs import Finetuning, Pretraining
+from mixmin.training.plain import seeded
+from proxies.base import Inputs, Subset
+
+_PUBLIC_SAMPLE = 512
+
+
+class SupervisedTask(BaseTask[P, DiskArray]):
+    likelihood: Likelihood = "label"
+    public: PublicSets
+
+    def __init__(self, context: Context, modality: Modality[P], objective: Objective) -> None:
+        super().__init__(context)
+        self.modality, self.objective, self.measure = modality, objective, objective.measure
+        self.public = PublicSets(objective, self._read_public, modality.overlaps)
+        self._proxy_kind = kind_of_proxy(modality)
+
+    def read(self, spec: Private, keep: Sequence[str] = ()) -> Labelled:
+        cache = self.context.private_cache
+        return self.modality.read(spec, self._untrained, cache, self.objective.reader(spec), keep)
+
+    def try_proxies(self) -> None:
+        scorer = Scorer(self.modality, self.objective, self.public.labelled)
+        scorer.unfitted(len(self.public.pools[0].label_names), self.objective.calibrated)
+
+    def score(self, records: Labelled) -> Array:
+        encoder = None
+        if self._proxy_kind == PROBE:
+            self._require_records_kept_apart()
+            encoder = self._untrained_encoder
+        inputs = self.features(encoder, records) if encoder else Subset(records.store, records.rows)
+        scorer = Scorer(self.modality, self.objective, self.public.labelled, encoder)
+        return scorer.log_likelihoods(inputs, records.labels)
+
+    def features(self, encoder: Encoder, records: Labelled) -> Inputs:
+        """Of private records. A body that pretraining leaves alone serves every stage, so one pass does."""
+        untouched = self.config.pretrain.method == "head" or not self.config.pretrain.steps
+        is_fixed = untouched and encoder.digest == self._untrained_encoder.digest
+        return encoder.cached(records, self.context.private_cache, whole_store=is_fixed)
+
+    @property
+    def stored(self) -> StoredModel | None:
+        return self.modality.stored
+
+    def start(self) -> P:
+        with seeded(self.config.seed):
+            return self.modality.start(self.objective.outputs).to(self.ranks.device)
+
+    def save(self, model: P, folder: Path) -> None:
+        folder.mkdir(parents=True, exist_ok=True)
+        exported = self.modality.export(model, self.objective.outputs, folder)
+        write_json(folder / DESCRIPTION, {"format": 1, **self.objective.description, **exported})
+
+    def load(self, folder: Path) -> P:
+        with seeded(self.config.seed):
+            return self.modality.load(folder, self.config).to(self.ranks.device)
+
+    def model_card(self, folder: Path) -> ModelCard:
+        header, code = self.modality.model_card(folder)
+        file = f"{folder.name}/{DESCRIPTION}"
+        return (
+            header,
+            f"{code}\n# {self.objective.activation_in_words(read_json(folder / DESCRIPTION), file)}",
+        )
+
+    def pretraining(self, model: P, weights: Weights) -> Pretraining:
+        return self._jobs(model, weights).pretraining()
+
+    def finetuning(self, model: P, weights: Weights) -> Finetuning:
+        return self._jobs(model, weights).finetuning(self.features)
+
+    @torch.no_grad()
+    def apply(self, model: P, records: Labelled) -> Array:
+        if not model.has_linear_head or not len(records):
+            return self._apply_uncached(model, records)
+        outputs = model.head(torch.from_numpy(self.embed(model, records)).to(self.ranks.device))
+        return self.objective.activate(outputs.cpu(), self.objective.description)
+
+    def apply_to_public(self, model: P, weights: Weights) -> Array:
+        generator = np.random.default_rng(0)
+        sizes = generator.multinomial(_PUBLIC_SAMPLE, self.sources.pool_shares(weights))
+        pools = zip(self.public.pools, sizes, strict=True)
+        samples = [pool.select(generator.integers(len(pool), size=size)) for pool, size in pools]
+        return np.concatenate([self._apply_uncached(model, sample) for sample in samples])
+
+    def losses(self, model: P, records: Labelled) -> Array:
+        return self.objective.validation_losses(self.apply(model, records), records.labels)
+
+    def embed(self, model: P, records: Labelled) -> NDArray[np.float32]:
+        return self.features(Encoder(model, self.context), records)[np.arange(len(records))]
+
+    def estimate_seconds(self, num_records: dict[str, float]) -> dict[str, float]:
+        """In passes of the model over one record. A training step is about three."""
+        config, settings, num_public = self.config, self.config.finetune, int(self.sources.pool_sizes.sum())
+        seconds = self._seconds_per_pass(self._untrained, self._untrained.made_up_inputs(8))
+        drawn = 3 * config.pretrain.steps * config.pretrain.batch_size
+        fitted = (
+            num_public if self._proxy_kind == PROBE else 32 * config.proxies.steps * len(self.public.pools)
+        )
+        cached = settings.method in (None, "head") and settings.augmentation == "none"
+        epochs = 1 if cached else 4 * settings.steps * settings.sample_rate * settings.augmentations
+        passes = {
+            "learn_weights": fitted + num_records.get("learn_weights", 0),
+            "pretrain": min(drawn, num_public) if config.pretrain.method == "head" else drawn,
+            "finetune": epochs * num_records["finetune"],
+        }
+        return {stage: count * seconds for stage, count in passes.items()}
+
+    @cached_property
+    def _untrained(self) -> P:
+        return self.start()
+
+    @cached_property
+    def _untrained_encoder(self) -> Encoder:
+        return Encoder(self._untrained, self.context)
+
+    def _apply_uncached(self, model: P, records: Labelled) -> Array:
+        outputs = model_outputs(model, records, self.ranks, self.config.compute.physical_batch_size)
+        return self.objective.activate(outputs, self.objective.description)
+
+    def _jobs(self, model: P, weights: Weights) -> SupervisedJobs[P]:
+        model.code()  # What cannot be released is refused before it is trained.
+        return SupervisedJobs(self.modality, self.objective, self.public.labelled, model, weights)
+
+    def _read_public(self, spec: Public) -> Labelled:
+        keep = [] if spec.split_by is None or splits_by_label(spec) else [spec.split_by]
+        cache = self.context.public_cache
+        return self.modality.read(spec, self._untrained, cache, self.objective.reader(spec), keep)
+
+    def _require_records_kept_apart(self) -> None:
+        """The body encodes private records in batches, outside any clipping."""
+        model = self.start()
+        model.train_only_the_head()
+        inputs = {"inputs": model.made_up_inputs(4)}
+        check_model(model, lambda module, batch: module(batch["inputs"]).sum(dim=1), inputs)

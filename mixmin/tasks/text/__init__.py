@@ -1,1 +1,0 @@
-"""Causal language models, with a guarantee for all that one user wrote."""
