@@ -9,15 +9,14 @@ import numpy as np
 import torch
 from torch import nn
 
-from audit.arena import Arena
 from audit.bounds import Array
 from audit.evidence import Finding, OneRun
 from audit.gradient_canaries import GradientCanaries
 from audit.input_canaries import InputCanaries, input_canaries
 from audit.options import Options
+from audit.setting import Setting
 from mixmin.data.records import Records
 from mixmin.data.sources import Weights
-from mixmin.finetune import Finetuner
 from mixmin.mixture.priors import starting_weights
 from mixmin.privacy.clipping import Batch
 from mixmin.privacy.dp_sgd import Rows, UnitExamples
@@ -25,50 +24,53 @@ from mixmin.privacy.plan import FINETUNE
 from mixmin.progress import log
 from mixmin.runs.folder import BACKBONE
 from mixmin.runs.run import Run
+from mixmin.runs.training import Finetuner
 from mixmin.training.jobs import Finetuning
 
 
-def play(arena: Arena, options: Options) -> list[Finding]:
-    background, spare, _ = arena.divide(FINETUNE, options.background)
-    if not (arena.run.folder.release / BACKBONE).exists():
+def play(setting: Setting, options: Options) -> list[Finding]:
+    background, spare, _ = setting.divide(FINETUNE, options.background)
+    if not (setting.run.folder.release / BACKBONE).exists():
         log.info("There is no backbone yet, so the audit finetunes the model as it is before pretraining.")
     findings = []
     if options.gradient_canaries:
-        ids = arena.ids_in(FINETUNE, options.gradient_canaries)
-        runs = (_with_gradient_canaries(arena, background, ids, noisy=noisy) for noisy in (True, False))
+        ids = setting.ids_in(FINETUNE, options.gradient_canaries)
+        runs = (_with_gradient_canaries(setting, background, ids, noisy=noisy) for noisy in (True, False))
         findings.append(Finding("gradient", "each step", *runs))
     if options.input_canaries:
-        canaries = input_canaries(arena, arena.ids_in(FINETUNE, options.input_canaries), spare)
-        runs = (_with_input_canaries(arena, background, canaries, noisy=noisy) for noisy in (True, False))
+        canaries = input_canaries(setting, setting.ids_in(FINETUNE, options.input_canaries), spare)
+        runs = (_with_input_canaries(setting, background, canaries, noisy=noisy) for noisy in (True, False))
         findings.append(Finding(canaries.name, "final model", *runs))
     return findings
 
 
-def _with_gradient_canaries(arena: Arena, background: Records[Any], ids: list[str], *, noisy: bool) -> OneRun:
-    model, weights = _start(arena.run)
+def _with_gradient_canaries(
+    setting: Setting, background: Records[Any], ids: list[str], *, noisy: bool
+) -> OneRun:
+    model, weights = _start(setting.run)
     canaries, included = (
-        GradientCanaries(arena, ids, arena.records_per_canary),
-        arena.coins(len(ids), "gradient"),
+        GradientCanaries(setting, ids, setting.records_per_canary),
+        setting.coins(len(ids), "gradient"),
     )
     canaries.start(included)
     finetuner = Finetuner.prepare(
-        arena.run, lambda phase: canaries.added_to(phase.task.finetuning(model, weights)), background
+        setting.run, lambda phase: canaries.added_to(phase.task.finetuning(model, weights)), background
     )
-    finetuner.train(arena.paid(FINETUNE, "gradient", noisy=noisy), observer=canaries.observe)
+    finetuner.train(setting.budget(FINETUNE, "gradient", noisy=noisy), observer=canaries.observe)
     return OneRun(canaries.scores, included)
 
 
 def _with_input_canaries(
-    arena: Arena, background: Records[Any], canaries: InputCanaries, *, noisy: bool
+    setting: Setting, background: Records[Any], canaries: InputCanaries, *, noisy: bool
 ) -> OneRun:
     """A canary's score is how far its loss fell from the start, which is public, to the final model."""
-    model, weights = _start(arena.run)
+    model, weights = _start(setting.run)
     units, owners = canaries.records.units()
-    included = arena.coins(len(units), "input")
-    added = arena.account.read_by(FINETUNE, canaries.records.select(included[owners]))
+    included = setting.coins(len(units), "input")
+    added = setting.run.read_by(FINETUNE, canaries.records.select(included[owners]))
 
     def losses() -> Array:
-        by_record = canaries.losses(arena.run.task.apply(model, canaries.records))
+        by_record = canaries.losses(setting.run.task.apply(model, canaries.records))
         return np.bincount(owners, by_record).astype(np.float64)
 
     def job_of(phase: Run) -> Finetuning:
@@ -76,7 +78,7 @@ def _with_input_canaries(
         return replace(job, examples=lambda records: _joined(job.examples(records), job.examples(added)))
 
     before = losses()
-    Finetuner.prepare(arena.run, job_of, background).train(arena.paid(FINETUNE, "input", noisy=noisy))
+    Finetuner.prepare(setting.run, job_of, background).train(setting.budget(FINETUNE, "input", noisy=noisy))
     return OneRun(before - losses(), included)
 
 

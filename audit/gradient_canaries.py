@@ -15,8 +15,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
-from audit.arena import Arena
 from audit.bounds import Array
+from audit.setting import Setting
 from mixmin.data.records import Records
 from mixmin.privacy.clipping import Batch, Loss
 from mixmin.privacy.dp_sgd import Rows, UnitExamples
@@ -31,13 +31,13 @@ _SLOT, _PUSH = "canary_slot", "canary_push"
 class GradientCanaries:
     """A canary pushes one way and the other in turn, so that noise which repeats cancels in its score."""
 
-    def __init__(self, arena: Arena, ids: Sequence[str], num_records: int) -> None:
+    def __init__(self, setting: Setting, ids: Sequence[str], num_records: int) -> None:
         self._tags, self._num_records = tag_units(ids), num_records
-        self._push = _TIMES_THE_CLIP_NORM * arena.run.config.finetune.clip_norm
+        self._push = _TIMES_THE_CLIP_NORM * setting.run.config.finetune.clip_norm
         # Finetuning, and a refit after it, count as they would in the likelihood ratio.
         self._say_by_phase = [
             query.mechanism.sample_rate / query.mechanism.noise_multiplier**2
-            for query in arena.account.plan.stages[FINETUNE]
+            for query in setting.run.plan.stages[FINETUNE]
             if query.name != COUNT[FINETUNE]
         ]
         self.start(np.zeros(len(ids), dtype=np.bool_))

@@ -12,8 +12,8 @@ from typing import Any
 
 import numpy as np
 
-from audit.arena import Arena
 from audit.bounds import Array
+from audit.setting import Setting
 from mixmin.config.data import Private
 from mixmin.data.labels import NEGATIVE, POSITIVE
 from mixmin.data.records import Records, string_array
@@ -31,20 +31,20 @@ class InputCanaries:
     """From what the task's `apply` gives for the records, to a loss for each."""
 
 
-def input_canaries(arena: Arena, ids: list[str], spare: Records[Any]) -> InputCanaries:
+def input_canaries(setting: Setting, ids: list[str], spare: Records[Any]) -> InputCanaries:
     """A canary for each id at most. `spare` are records that the game does not otherwise train on."""
-    if arena.run.task.likelihood == "sequence":
-        return _repeated_secrets(arena, ids)
-    return _mislabelled(arena, ids, spare)
+    if setting.run.task.likelihood == "sequence":
+        return _repeated_secrets(setting, ids)
+    return _mislabelled(setting, ids, spare)
 
 
-def _mislabelled(arena: Arena, ids: list[str], spare: Records[Any]) -> InputCanaries:
+def _mislabelled(setting: Setting, ids: list[str], spare: Records[Any]) -> InputCanaries:
     if not len(spare):
         raise InputError("no image is left to be a canary; lower --background")
-    random = arena.key.generator("mislabelled")
+    random = setting.key.generator("mislabelled")
     records = spare.select(np.sort(random.permutation(len(spare))[: len(ids)]))
     wrong = records.labels != POSITIVE
-    exclusive = arena.run.config.task == "multiclass"
+    exclusive = setting.run.config.task == "multiclass"
     if exclusive:
         wrong = np.eye(wrong.shape[1], dtype=np.bool_)[np.argmax(wrong * random.random(wrong.shape), axis=1)]
     labels = np.where(wrong, POSITIVE, NEGATIVE).astype(np.int8)
@@ -58,15 +58,15 @@ def _mislabelled(arena: Arena, ids: list[str], spare: Records[Any]) -> InputCana
     )
 
 
-def _repeated_secrets(arena: Arena, ids: list[str]) -> InputCanaries:
+def _repeated_secrets(setting: Setting, ids: list[str]) -> InputCanaries:
     alphabet = list(string.ascii_letters + string.digits)
-    secrets = arena.key.generator("secrets").choice(alphabet, (len(ids), _SECRET_LETTERS))
+    secrets = setting.key.generator("secrets").choice(alphabet, (len(ids), _SECRET_LETTERS))
     lines = [
         json.dumps({"user": user, "text": "".join(secret)}) + "\n"
         for user, secret in zip(ids, secrets, strict=True)
     ]
     with TemporaryDirectory() as folder:
         file = Path(folder, "secrets.jsonl")
-        file.write_text("".join(line * arena.records_per_canary for line in lines), encoding="utf-8")
-        records = arena.run.task.read(Private(name="canaries", path=str(file), input="text", unit="user"))
+        file.write_text("".join(line * setting.records_per_canary for line in lines), encoding="utf-8")
+        records = setting.run.task.read(Private(name="canaries", path=str(file), input="text", unit="user"))
     return InputCanaries("repeated secret", records, lambda measured: measured[:, 0] / measured[:, 1])

@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from audit.arena import Arena, made_up_records
 from audit.bounds import Array
+from audit.setting import Setting, made_up_records
 from mixmin.data.records import Records
 from mixmin.learn_weights import planned_learner
 from mixmin.mixture import Likelihood, descend, learner
@@ -97,13 +97,13 @@ class LearnerRun:
 
 
 def run_learner(
-    arena: Arena, cast: Cast, included: NDArray[np.bool_], *labels: str | int, noisy: bool
+    setting: Setting, cast: Cast, included: NDArray[np.bool_], *labels: str | int, noisy: bool
 ) -> LearnerRun:
     """As `learn_weights` does it, from the split on, with these canaries and the key that `labels` name."""
-    records = arena.account.read_by(LEARN_WEIGHTS, cast.records(included))
-    (units, owners), paid = records.units(), arena.paid(LEARN_WEIGHTS, *labels, noisy=noisy)
+    records = setting.run.read_by(LEARN_WEIGHTS, cast.records(included))
+    (units, owners), budget = records.units(), setting.budget(LEARN_WEIGHTS, *labels, noisy=noisy)
     settings = planned_learner(
-        arena.run.config, cast.likelihood, cast.prior, paid, len(units) + cast.num_omitted
+        setting.run.config, cast.likelihood, cast.prior, budget, len(units) + cast.num_omitted
     )
     if not noisy:
         settings["mechanism"] = replace(settings["mechanism"], noise_multiplier=0.0)
@@ -111,7 +111,7 @@ def run_learner(
     weights = descend(
         records.store[records.rows],
         owners,
-        key=paid.key(LEARN_WEIGHTS),
+        key=budget.key(LEARN_WEIGHTS),
         observer=lambda _, noisy_sum: sums.append(noisy_sum),
         **settings,
     )

@@ -15,19 +15,19 @@ import torch
 from numpy.typing import NDArray
 from torch import nn
 
-from audit.arena import Arena, quietly
 from audit.attack import Attack
 from audit.bounds import Array
 from audit.evidence import Finding, RunsOfManyCanaries
 from audit.gradient_canaries import GradientCanaries
 from audit.learner_runs import UNEXPLAINED, Cast, run_learner
 from audit.options import Options
+from audit.setting import Setting
 from mixmin.data.records import Records
-from mixmin.finetune import Finetuner
 from mixmin.privacy.dp_sgd import UnitExamples
 from mixmin.privacy.keys import tag_units
 from mixmin.privacy.plan import FINETUNE, LEARN_WEIGHTS
-from mixmin.progress import track
+from mixmin.progress import quietly, track
+from mixmin.runs.training import Finetuner
 from mixmin.training.jobs import Finetuning
 
 _CANARIES_OF_A_KIND = 128
@@ -37,21 +37,21 @@ _ORDINARY_SOURCES = 4
 _PRACTICE_PAIRS = 5
 
 
-def play(arena: Arena, options: Options) -> list[Finding]:
-    stages = list(arena.account.plan.stages)
-    ids = arena.new_ids(_IDS_TRIED)
+def play(setting: Setting, options: Options) -> list[Finding]:
+    stages = list(setting.run.plan.stages)
+    ids = setting.new_ids(_IDS_TRIED)
     # The guarantee is for every id under every split key, so the attacker may look for the worst-off ones.
-    readers = np.stack([arena.reads(stage, ids) for stage in stages], axis=1)
+    readers = np.stack([setting.reads(stage, ids) for stage in stages], axis=1)
     kinds = {
         " and ".join(np.array(stages)[pattern]): np.flatnonzero((readers == pattern).all(axis=1))
         for pattern in np.unique(readers[readers.any(axis=1)], axis=0)[::-1]
     }
     chosen = {kind: [ids[index] for index in found[:_CANARIES_OF_A_KIND]] for kind, found in kinds.items()}
-    game = _Game(arena, [one for some in chosen.values() for one in some])
+    game = _Game(setting, [one for some in chosen.values() for one in some])
     kind_of = np.repeat(list(chosen), [len(some) for some in chosen.values()])
 
     def coins(purpose: str, runs: int) -> NDArray[np.bool_]:
-        return np.stack([arena.coins(len(kind_of), purpose, number) for number in range(runs)])
+        return np.stack([setting.coins(len(kind_of), purpose, number) for number in range(runs)])
 
     # With opposite coins too, practice has every canary on both sides, however few there are of its kind.
     was_in, included = coins("practice", _PRACTICE_PAIRS), coins("counted", options.runs)
@@ -71,17 +71,17 @@ def play(arena: Arena, options: Options) -> list[Finding]:
 
 
 class _Game:
-    def __init__(self, arena: Arena, ids: list[str]) -> None:
-        self._arena, self._ids, self._cast = arena, ids, _made_up_cast(arena, ids)
-        learns = LEARN_WEIGHTS in arena.account.plan.stages
-        self._summed = arena.reads(LEARN_WEIGHTS, self._cast.ids) if learns else None
-        self._canaries = GradientCanaries(arena, ids, num_records=1)
-        self._model = nn.Linear(_ORDINARY_SOURCES, 1, bias=False, device=arena.run.ranks.device)
+    def __init__(self, setting: Setting, ids: list[str]) -> None:
+        self._setting, self._ids, self._cast = setting, ids, _made_up_cast(setting, ids)
+        learns = LEARN_WEIGHTS in setting.run.plan.stages
+        self._summed = setting.reads(LEARN_WEIGHTS, self._cast.ids) if learns else None
+        self._canaries = GradientCanaries(setting, ids, num_records=1)
+        self._model = nn.Linear(_ORDINARY_SOURCES, 1, bias=False, device=setting.run.ranks.device)
         nn.init.zeros_(self._model.weight)
         job = _small_job(self._model)
         # One prepared job serves all runs, since checking the model takes longer than training it.
         self._finetuner = Finetuner.prepare(
-            arena.run,
+            setting.run,
             lambda _: self._canaries.added_to(job),
             self._cast.records(np.zeros(len(ids), np.bool_)),
         )
@@ -95,43 +95,43 @@ class _Game:
         return np.stack(features)
 
     def _run(self, included: NDArray[np.bool_], *labels: str | int, noisy: bool) -> Array:
-        arena, cast, weights, features = self._arena, self._cast, self._cast.prior, []
+        setting, cast, weights, features = self._setting, self._cast, self._cast.prior, []
         if self._summed is not None:
-            learned = run_learner(arena, cast, included, *labels, noisy=noisy)
+            learned = run_learner(setting, cast, included, *labels, noisy=noisy)
             features.append(learned.step_features(cast, cast.presence(included) & self._summed))
             weights = learned.weights
         # In place of pretraining, which is public but for the weights that it is given.
         self._model.weight.data.copy_(torch.from_numpy(weights[:, :_ORDINARY_SOURCES]))
 
-        read = arena.account.read_by(FINETUNE, cast.records(included))
+        read = setting.run.read_by(FINETUNE, cast.records(included))
         first_canary = len(cast.ids) - cast.num_canaries
         self._canaries.start(np.isin(np.arange(cast.num_canaries), read.rows - first_canary))
         background = read.select(read.rows < first_canary)
         examples = self._finetuner.trainer.job.examples(background)
         replace(self._finetuner, records=background, examples=examples).train(
-            arena.paid(FINETUNE, *labels, noisy=noisy), observer=self._canaries.observe
+            setting.budget(FINETUNE, *labels, noisy=noisy), observer=self._canaries.observe
         )
         return np.column_stack([*features, self._canaries.scores])
 
 
-def _made_up_cast(arena: Arena, canary_ids: list[str]) -> Cast:
+def _made_up_cast(setting: Setting, canary_ids: list[str]) -> Cast:
     """Every unit has one record, so a record's row is its unit's place."""
     wanted = len(canary_ids) + _BACKGROUND_UNITS_OF_A_STAGE
     background: dict[str, None] = {}
-    for stage in arena.account.plan.stages:
-        spare = [one for one in arena.ids_in(stage, wanted) if one not in canary_ids]
+    for stage in setting.run.plan.stages:
+        spare = [one for one in setting.ids_in(stage, wanted) if one not in canary_ids]
         background |= dict.fromkeys(spare[:_BACKGROUND_UNITS_OF_A_STAGE])
     num_sources = _ORDINARY_SOURCES + len(canary_ids)
     table = np.full((len(background) + len(canary_ids), 1, 1, num_sources), UNEXPLAINED)
     ordinary = table[: len(background), 0, 0, :_ORDINARY_SOURCES]
-    ordinary[:] = -arena.key.generator("background").exponential(size=ordinary.shape)
+    ordinary[:] = -setting.key.generator("background").exponential(size=ordinary.shape)
     np.fill_diagonal(table[len(background) :, 0, 0, _ORDINARY_SOURCES:], 0)
     return Cast(
         [*background, *canary_ids],
         list(table),
         len(canary_ids),
         prior=np.full((1, num_sources), 1 / num_sources),
-        likelihood=arena.run.task.likelihood,
+        likelihood=setting.run.task.likelihood,
     )
 
 

@@ -13,9 +13,9 @@ from importlib import import_module
 from pathlib import Path
 from typing import Any
 
-from audit.arena import Arena
 from audit.options import Options
 from audit.plot import draw_roc
+from audit.setting import Setting
 from audit.verdict import judge
 from mixmin.config import Config
 from mixmin.config.data import Data, Private
@@ -37,12 +37,12 @@ def run_audit(game: str, config: Config, options: Options) -> tuple[dict[str, An
     if options.stand_in is not None:
         config = _with_stand_in(config, options.stand_in)
     with open_run(config) as run:
-        arena = Arena.of(run)
-        stages = [stage for stage in _STAGES[game] if stage in arena.account.plan.stages]
-        with _listed(arena, game, stages if data == "private" else [], options):
-            findings = import_module(f"audit.{game}").play(arena, options)
+        setting = Setting.of(run)
+        stages = [stage for stage in _STAGES[game] if stage in setting.run.plan.stages]
+        with _listed(setting, game, stages if data == "private" else [], options):
+            findings = import_module(f"audit.{game}").play(setting, options)
         results = {"format": 1, "game": game, "data": data}
-        results |= judge(findings, arena.claim(stages), options.confidence)
+        results |= judge(findings, setting.claim(stages), options.confidence)
         path = run.folder.private / "audits" / f"{game}{'-stand-in' * (data == 'stand-in')}.json"
         _keep_violation(path)
         write_json(path, results)
@@ -61,26 +61,24 @@ def _keep_violation(path: Path) -> None:
 
 
 @contextmanager
-def _listed(arena: Arena, game: str, stages: list[str], options: Options) -> Iterator[None]:
+def _listed(setting: Setting, game: str, stages: list[str], options: Options) -> Iterator[None]:
     """Note in the ledger, before it happens, that these stages' mechanisms are run on private data."""
     if not stages:
         yield
         return
-    account = arena.account
-    _ = arena.run.private_data  # Data that cannot be read leaves no entry.
+    run = setting.run
+    _ = setting.run.private_data  # Data that cannot be read leaves no entry.
     # The audit's split is its own, so any unit may be read.
     queries = tuple(
-        replace(query, partition="all", interval=account.plan.split["all"])
+        replace(query, partition="all", interval=run.plan.split["all"])
         for stage in stages
-        for query in account.plan.stages[stage]
+        for query in run.plan.stages[stage]
     )
     inputs = {name: json.dumps(value) for name, value in asdict(options).items()}
-    request = Request(
-        f"{secrets.token_hex(8)}/audit", f"audit_{game}", account.plan_name, False, inputs, queries
-    )
-    charge = account.ledger.charge(account.terms, request)
+    request = Request(f"{secrets.token_hex(8)}/audit", f"audit_{game}", run.plan_name, False, inputs, queries)
+    charge = run.account.ledger.charge(run.account.data_set, request)
     yield
-    account.ledger.finish(charge, digest(inputs))
+    run.account.ledger.finish(charge, digest(inputs))
 
 
 def _require_auditable(game: str, config: Config) -> None:

@@ -12,12 +12,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from audit.arena import Arena
 from audit.attack import Attack
 from audit.bounds import Array
 from audit.evidence import Finding, IndependentRuns
 from audit.learner_runs import UNEXPLAINED, Cast, run_learner
 from audit.options import Options
+from audit.setting import Setting
 from mixmin.data.records import Records
 from mixmin.errors import InputError
 from mixmin.mixture.priors import starting_weights
@@ -46,46 +46,46 @@ class Scored:
     num_omitted: int
 
     @classmethod
-    def of(cls, arena: Arena, most: int) -> Scored:
-        run = arena.run
-        background, others, num_omitted = arena.divide(LEARN_WEIGHTS, most)
+    def of(cls, setting: Setting, most: int) -> Scored:
+        run = setting.run
+        background, others, num_omitted = setting.divide(LEARN_WEIGHTS, most)
         if not len(others):
             raise InputError("no unit is left to be a canary; lower --background")
 
         def by_unit(records: Records[Any]) -> list[Array]:
             scores, (units, owners) = run.task.score(records), records.units()
-            return [scores[owners == unit] for unit in arena.key.generator("order").permutation(len(units))]
+            return [scores[owners == unit] for unit in setting.key.generator("order").permutation(len(units))]
 
-        held_out = by_unit(arena.some_units(others, _HELD_OUT_UNITS))
+        held_out = by_unit(setting.some_units(others, _HELD_OUT_UNITS))
         prior = starting_weights(run.config.mixture, run.task.sources)
         return cls(by_unit(background), held_out, prior, num_omitted)
 
 
-def play(arena: Arena, options: Options) -> list[Finding]:
-    scored = Scored.of(arena, options.background)
-    return attack_learner(arena, scored, choose_canaries(arena, scored), options.runs, options.each_step)
+def play(setting: Setting, options: Options) -> list[Finding]:
+    scored = Scored.of(setting, options.background)
+    return attack_learner(setting, scored, choose_canaries(setting, scored), options.runs, options.each_step)
 
 
-def choose_canaries(arena: Arena, scored: Scored) -> dict[str, Array]:
+def choose_canaries(setting: Setting, scored: Scored) -> dict[str, Array]:
     """By what they would have added to a run without them, which the learner's own functions say."""
-    alone = _cast(arena, scored, [])
-    run = run_learner(arena, alone, np.zeros(0, dtype=np.bool_), "choice", noisy=True)
+    alone = _cast(setting, scored, [])
+    run = run_learner(setting, alone, np.zeros(0, dtype=np.bool_), "choice", noisy=True)
 
     def largest(candidates: list[Array]) -> Array:
-        cast = replace(alone, ids=arena.new_ids(len(candidates)), log_likelihoods=candidates)
+        cast = replace(alone, ids=setting.new_ids(len(candidates)), log_likelihoods=candidates)
         squares = sum(np.square(added).sum(axis=(0, 2)) for added in run.contributions(cast))
         return candidates[int(np.argmax(np.round(squares, 6)))]
 
     # Among units that are all clipped, one with many records would show clipping by the record.
     by_size = sorted(scored.held_out, key=len, reverse=True)
-    crafted = _explained_by_one_source(run.weights, arena.records_per_canary)
+    crafted = _explained_by_one_source(run.weights, setting.records_per_canary)
     return {NATURAL: scored.held_out[0], LARGEST: largest(by_size), WORST_CASE: largest(crafted)}
 
 
 def attack_learner(
-    arena: Arena, scored: Scored, canaries: dict[str, Array], runs: int, each_step: bool
+    setting: Setting, scored: Scored, canaries: dict[str, Array], runs: int, each_step: bool
 ) -> list[Finding]:
-    game = _Game(arena, _cast(arena, scored, list(canaries.values())), each_step)
+    game = _Game(setting, _cast(setting, scored, list(canaries.values())), each_step)
     evidence, controls = game.with_noise(runs), game.without_noise(runs)
     rows = [(name, view) for view in (WEIGHTS_ALONE, EACH_STEP)[: 1 + each_step] for name in canaries]
     return [
@@ -97,7 +97,7 @@ def attack_learner(
 class _Game:
     """A row is a canary in a view: first all canaries from the weights alone, then all from each step."""
 
-    arena: Arena
+    setting: Setting
     cast: Cast
     each_step: bool
 
@@ -130,7 +130,7 @@ class _Game:
         """The runs of a pair have the same noise and opposite coins. Counted runs never share noise."""
         coins, measured = [], []
         for number in track(range(pairs), "Practising"):
-            first = self.arena.coins(self.cast.num_canaries, "practice", number)
+            first = self.setting.coins(self.cast.num_canaries, "practice", number)
             for included in (first, ~first):
                 coins.append(included)
                 measured.append(self._measure(included, "practice", number, noisy=True))
@@ -145,7 +145,7 @@ class _Game:
         thrown: list[Presence] = []
         times_in = np.zeros(self.cast.num_canaries, dtype=np.int64)
         while min(times_in.min(), len(thrown) - times_in.max()) < runs:
-            thrown.append(self.arena.coins(len(times_in), "counted", len(thrown)))
+            thrown.append(self.setting.coins(len(times_in), "counted", len(thrown)))
             times_in += thrown[-1]
         return np.stack(thrown)
 
@@ -164,7 +164,7 @@ class _Game:
     def _measure(self, included: Presence, *labels: str | int, noisy: bool) -> list[Array]:
         """Each row's features, from one run."""
         cast = self.cast
-        run = run_learner(self.arena, cast, included, *labels, noisy=noisy)
+        run = run_learner(self.setting, cast, included, *labels, noisy=noisy)
         released = run.weights[cast.prior > 0]
         rows = [np.concatenate([released, np.log(released)])] * cast.num_canaries
         return [*rows, *run.step_features(cast, cast.presence(included))] if self.each_step else rows
@@ -174,10 +174,10 @@ class _Game:
         return np.tile(coins, 1 + self.each_step).T
 
 
-def _cast(arena: Arena, scored: Scored, canaries: list[Array]) -> Cast:
+def _cast(setting: Setting, scored: Scored, canaries: list[Array]) -> Cast:
     units = [*scored.background, *canaries]
-    ids = arena.ids_in(LEARN_WEIGHTS, len(units))
-    return Cast(ids, units, len(canaries), scored.prior, arena.run.task.likelihood, scored.num_omitted)
+    ids = setting.ids_in(LEARN_WEIGHTS, len(units))
+    return Cast(ids, units, len(canaries), scored.prior, setting.run.task.likelihood, scored.num_omitted)
 
 
 def _explained_by_one_source(weights: Array, num_records: int) -> list[Array]:

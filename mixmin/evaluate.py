@@ -7,11 +7,14 @@ if __name__ == "__main__":  # Before the imports, so that help and mistakes are 
 
 from typing import Any
 
+from mixmin.assessment import assess, score
 from mixmin.errors import InputError
-from mixmin.evaluation.assessment import assess
-from mixmin.evaluation.release import release_metrics
-from mixmin.runs.account import Account
-from mixmin.runs.run import ConfigLike, open_run
+from mixmin.evaluation.bootstrap import CONFIDENCE
+from mixmin.privacy.plan import TEST_METRICS
+from mixmin.runs import stages
+from mixmin.runs.fingerprint import THE_MODEL
+from mixmin.runs.run import ConfigLike, Run, open_run
+from mixmin.runs.weights import mixture_weights
 
 __all__ = ["evaluate"]
 
@@ -28,8 +31,26 @@ def evaluate(config: ConfigLike, *, rerun: bool = False) -> dict[str, Any]:
     with open_run(config) as run:
         if rerun and not run.config.evaluation.release:
             raise InputError("--rerun draws the released metrics again, and needs --release")
-        account = Account(run)
-        evaluation = assess(account)
+        evaluation = assess(run)
         if run.config.evaluation.release:
-            release_metrics(account, rerun=rerun)
+            _measure_privately(run, rerun)
         return evaluation
+
+
+def _measure_privately(run: Run, rerun: bool) -> None:
+    """Guarantee: a test unit reaches the metrics by one Gaussian mechanism, and any other by the model."""
+    with run.stage(stages.METRICS, rerun=rerun) as stage:
+        if stage.pending:
+            model, config = run.task.load(run.model), run.config
+            expected_units = (config.private.num_units or 0) * config.test_share or None
+            on_public = run.task.apply_to_public(model, mixture_weights(run))
+            measure = run.task.measure.publisher(on_public, expected_units)
+            scored = score(run, model, stage.records)
+            header = {
+                "format": 1,
+                "private": config.not_private_because is None,
+                "model": stage.status.fingerprint[THE_MODEL],
+                "confidence": CONFIDENCE,
+            }
+            with stage.charge() as budget:
+                stage.save(header | measure(scored, budget.mechanism(TEST_METRICS), budget.key(TEST_METRICS)))

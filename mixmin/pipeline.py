@@ -5,15 +5,19 @@ from __future__ import annotations
 from collections.abc import Callable
 from pathlib import Path
 
+from mixmin.config import Config
 from mixmin.errors import Outdated
 from mixmin.finetune import finetune
 from mixmin.learn_weights import learn_weights
 from mixmin.pretrain import pretrain
-from mixmin.privacy.plan import FINETUNE, LEARN_WEIGHTS
-from mixmin.runs.account import Account
-from mixmin.runs.inputs import SCORES
-from mixmin.runs.run import ConfigLike, open_run
-from mixmin.runs.upstream import changes_since_learning
+from mixmin.runs.run import ConfigLike, Run, open_run
+from mixmin.runs.stage import was_interrupted
+from mixmin.runs.stages import StageSpec
+from mixmin.runs.status import stages_of, statuses
+
+_METHODS: dict[str, Callable[..., object]] = {
+    one.__name__: one for one in (learn_weights, pretrain, finetune)
+}
 
 
 def run(config: ConfigLike, *, rerun: bool = False) -> Path:
@@ -25,28 +29,28 @@ def run(config: ConfigLike, *, rerun: bool = False) -> Path:
             was finished and nothing has changed, that is all of them.
     """
     with open_run(config) as opened:
-        config, account = opened.config, Account(opened)
-        finished = account.paid_for(FINETUNE)
-        before = [account.charges(stage) for stage in (LEARN_WEIGHTS, FINETUNE)]
-        stages: list[Callable[..., object]] = [pretrain, finetune]
-        if config.mixture.method == "learned" and not _has_weights_from_scores(account):
-            stages.insert(0, learn_weights)
-
-        for stage in stages:
-            try:
-                stage(config)
-            except Outdated:
-                if not rerun:
-                    raise
-                stage(config, rerun=True)
-        unchanged = before == [account.charges(stage) for stage in (LEARN_WEIGHTS, FINETUNE)]
-        if rerun and finished and unchanged and finished == account.paid_for(FINETUNE):
-            for stage in stages:
-                stage(config, rerun=stage is not pretrain)
+        specs = stages_of(opened)
+        afresh = rerun and _has_ended(opened, specs)
+        for spec in specs:
+            if afresh and spec.records:
+                _METHODS[spec.name](opened.config, rerun=True)
+            else:
+                finish(opened.config, spec, may_rerun=rerun)
         return opened.folder.release
 
 
-def _has_weights_from_scores(account: Account) -> bool:
-    """The config does not name the user's file of scores, so learning again would replace it with proxies."""
-    learned = account.paid_for(LEARN_WEIGHTS)
-    return bool(learned and SCORES in learned.inputs and not changes_since_learning(account, learned))
+def finish(config: Config, spec: StageSpec, *, may_rerun: bool) -> None:
+    """Reuse, resume or begin a stage. Only one that is outdated is run again."""
+    try:
+        _METHODS[spec.name](config)
+    except Outdated:
+        if not may_rerun:
+            raise
+        _METHODS[spec.name](config, rerun=True)
+
+
+def _has_ended(run: Run, specs: list[StageSpec]) -> bool:
+    found = statuses(run, specs).values()
+    return run.ranks.from_leader(
+        lambda: all(one.is_published and not was_interrupted(run, one) for one in found)
+    )

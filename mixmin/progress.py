@@ -6,6 +6,7 @@ import logging
 import sys
 import time
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn, TimeRemainingColumn
@@ -28,6 +29,16 @@ def track(work: range, title: str, status: Status | None = None) -> Iterator[int
         yield from _with_bar(work, title, status or _percent(work))
     else:
         yield from _with_lines(work, title, status)
+
+
+@contextmanager
+def quietly() -> Iterator[None]:
+    """For work whose progress is no news."""
+    disabled, log.disabled = log.disabled, True
+    try:
+        yield
+    finally:
+        log.disabled = disabled
 
 
 def duration(seconds: float) -> str:

@@ -8,9 +8,9 @@ from pathlib import Path
 
 from mixmin.config import Config
 from mixmin.errors import InputError
-from mixmin.evaluation.page import render
-from mixmin.evaluation.page.runs import read_runs
 from mixmin.evaluation.stored import EVALUATION
+from mixmin.page import render
+from mixmin.page.runs import read_runs
 from mixmin.storage import replacing
 
 __all__ = ["report"]
@@ -50,11 +50,10 @@ def _evaluated(run: RunLike) -> Path:
             raise InputError(f"{folder} holds no evaluation; run `mixmin evaluate`, or name the run's config")
         return folder
     # These import torch, which a page of evaluated folders can do without.
-    from mixmin.evaluation.assessment import assess, is_current
-    from mixmin.runs.account import Account
+    from mixmin.assessment import assess, is_current
     from mixmin.runs.run import open_run
 
     with open_run(run) as opened:
-        if not is_current(account := Account(opened)):
-            assess(account)
+        if not is_current(opened):
+            assess(opened)
         return opened.folder.root

@@ -5,6 +5,7 @@ from __future__ import annotations
 import hashlib
 import json
 import os
+import re
 import shutil
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -51,6 +52,11 @@ def replacing(target: Path, *, scratch: Path | None = None) -> Iterator[Path]:
         flush(partial)
         target.parent.mkdir(parents=True, exist_ok=True)
         partial.replace(target)
+    except Exception as error:
+        # safetensors and tokenizers report a full disk as errors of their own.
+        if found := re.search(r"\(os error (\d+)\)", str(error)):
+            raise OSError(int(found[1]), os.strerror(int(found[1])), str(target)) from error
+        raise
     finally:
         remove(partial)
 

@@ -19,8 +19,7 @@ from mixmin.config.schema import Config
 from mixmin.evaluation import auroc, macro_auroc
 from mixmin.learn_weights import learn_weights
 from mixmin.pretrain import pretrain
-from mixmin.runs.account import Account
-from mixmin.runs.backbone import pretraining_inputs
+from mixmin.runs.backbone import pretraining_fingerprint
 from mixmin.runs.folder import BACKBONE, MODEL, STATEMENT, WEIGHTS, public_cache
 from mixmin.runs.run import Run, open_run
 from mixmin.runs.weights import Table, release_weights, uncapped_table
@@ -66,7 +65,7 @@ def model_of(run: Run, stage: str = MODEL) -> Any:
 
 def judge(run: Run) -> Figures:
     """`score` is the finished model's macro AUROC on the test units or, for text, its perplexity."""
-    records = Account(run).test_records()
+    records = run.test_records()
     outputs = run.task.apply(model_of(run), records)
     if not isinstance(run.task, SupervisedTask):
         return {"score": float(np.exp(outputs[:, 0].sum() / outputs[:, 1].sum()))}
@@ -110,7 +109,7 @@ class Bench:
         def train(folder: Path) -> None:
             pretrain(run.config).rename(folder / BACKBONE)
 
-        name = digest(type(run.task).__name__, mixmin.__version__, pretraining_inputs(run))
+        name = digest(type(run.task).__name__, mixmin.__version__, pretraining_fingerprint(run))
         folder = cached(self.folder / "backbones" / name, train)
         run.folder.publish(BACKBONE, folder / BACKBONE)
         if not (run.folder.release / WEIGHTS).exists():

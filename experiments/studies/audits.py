@@ -19,10 +19,10 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from audit.arena import Arena
 from audit.bounds import Array
 from audit.options import Options
 from audit.session import run_audit
+from audit.setting import Setting
 from audit.verdict import judge
 from audit.weights import LARGEST, NATURAL, Scored, attack_learner, choose_canaries
 from experiments.harness.planted_bugs import planted
@@ -85,24 +85,24 @@ def published(work: Path, quick: bool) -> Iterator[Row]:
     configs = [_digits(work, quick)] if quick else [_real(work, name) for name in ("nih", "enron")]
     for config in configs:
         with open_run(config) as run:
-            arena, outputs = Arena.of(run), run.task.sources.outputs
-            scored = Scored.of(arena, Options.background)
-            canaries = choose_canaries(arena, scored)
+            setting, outputs = Setting.of(run), run.task.sources.outputs
+            scored = Scored.of(setting, Options.background)
+            canaries = choose_canaries(setting, scored)
             for index, output in enumerate(outputs if len(outputs) > 1 else ()):
                 known = (np.arange(len(outputs)) == index)[:, None]
                 held_out = [np.where(known, unit, 0.0) for unit in scored.held_out]
-                chosen = choose_canaries(arena, replace(scored, held_out=held_out))
+                chosen = choose_canaries(setting, replace(scored, held_out=held_out))
                 canaries |= {f"{name} ({output})": chosen[name] for name in (NATURAL, LARGEST)}
-            for row in _attack(arena, scored, canaries, 10 if quick else 1000, each_step=False):
+            for row in _attack(setting, scored, canaries, 10 if quick else 1000, each_step=False):
                 yield {"data": config.private.name} | row
 
 
 def sharpness(work: Path, quick: bool) -> Iterator[Row]:
     with open_run(_digits(work, quick)) as run:
-        arena = Arena.of(run)
-        scored = Scored.of(arena, _SMALL_BACKGROUND)
-        canaries = choose_canaries(arena, scored)
-        for row in _attack(arena, scored, canaries, 10 if quick else 15_000, each_step=True):
+        setting = Setting.of(run)
+        scored = Scored.of(setting, _SMALL_BACKGROUND)
+        canaries = choose_canaries(setting, scored)
+        for row in _attack(setting, scored, canaries, 10 if quick else 15_000, each_step=True):
             yield {"game": "weights", "epsilon": run.config.privacy.epsilon} | row
     options = _shrunk(Options()) if quick else Options()
     results, _ = run_audit("finetune", _digits(work, quick, {"privacy.epsilon": 4}), options)
@@ -124,10 +124,10 @@ def bugs(work: Path, quick: bool) -> Iterator[Row]:
 
 
 def _attack(
-    arena: Arena, scored: Scored, canaries: dict[str, Array], runs: int, *, each_step: bool
+    setting: Setting, scored: Scored, canaries: dict[str, Array], runs: int, *, each_step: bool
 ) -> list[Row]:
-    findings = attack_learner(arena, scored, canaries, runs, each_step)
-    return _rows(judge(findings, arena.claim([LEARN_WEIGHTS]), Options.confidence))
+    findings = attack_learner(setting, scored, canaries, runs, each_step)
+    return _rows(judge(findings, setting.claim([LEARN_WEIGHTS]), Options.confidence))
 
 
 def _rows(results: dict[str, Any]) -> list[Row]:

@@ -30,7 +30,6 @@ from experiments.harness.paired import rounded
 from experiments.harness.results import Results, Row, study_parser, write_results
 from mixmin.config.schema import Config
 from mixmin.evaluation.bootstrap import bootstrap
-from mixmin.runs.account import Account
 from mixmin.runs.run import Run
 
 _NUM_CANDIDATES = 4
@@ -88,7 +87,7 @@ def main(argv: list[str]) -> None:
 
 def by_user(run: Run) -> Figures:
     """Each held-out user's summed loss and tokens. They stay in the work folder."""
-    records = Account(run).test_records()
+    records = run.test_records()
     outputs, unit_indices = run.task.apply(model_of(run), records), records.units()[1]
     nats, tokens = (np.bincount(unit_indices, column) for column in outputs.T)
     return {"perplexity": float(np.exp(nats.sum() / tokens.sum())), "users": [nats.tolist(), tokens.tolist()]}

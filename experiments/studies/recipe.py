@@ -17,7 +17,6 @@ from experiments.harness.results import Results
 from experiments.harness.thumbnail_proxy import thumbnail_proxies
 from mixmin.config.schema import Config
 from mixmin.privacy.accounting import budget_mu, gaussian_epsilon
-from mixmin.runs.account import Account
 
 _SEEDS = 5
 
@@ -49,7 +48,7 @@ def main(argv: list[str]) -> None:
 def _steps(bench: Bench, config: Config, *, quick: bool) -> Iterator[tuple[str, Config, bool]]:
     """Each step's name, its config, and whether every finding gets a run of its own."""
     with bench.open(config) as run:
-        everyone, test = run.private_data.records, Account(run).test_records()
+        everyone, test = run.private_data.records, run.test_records()
     # Even with privacy per image, no patient of the test set is trained on.
     held_out = {"private.test": {"where": {config.private.unit: sorted(set(test.split_ids))}}}
     training = 1 - config.split.test

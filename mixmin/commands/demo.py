@@ -12,6 +12,6 @@ def main(parser: argparse.ArgumentParser, argv: Sequence[str]) -> None:
         help="where to work (default: runs/demo)",
     )
     options = parser.parse_args(argv)
-    from mixmin.demo.tour import tour
+    from mixmin.commands.tour import tour
 
     tour(options.output)

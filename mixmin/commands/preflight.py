@@ -5,16 +5,14 @@ from __future__ import annotations
 from mixmin.advice import advice_in_words
 from mixmin.commands.terminal import print_table
 from mixmin.config.schema import Config
-from mixmin.data.apart import require_public_apart
 from mixmin.errors import PrivacyRefusal
-from mixmin.privacy.ledger import Ledger
 from mixmin.privacy.plan import Plan, run_epsilon
 from mixmin.privacy.split import Partition
-from mixmin.privacy.statement import Statement, membership_risk, round_up
+from mixmin.privacy.statement import membership_risk, round_up
 from mixmin.progress import duration, log
-from mixmin.runs.account import Account, inherited_by, plan_name, plan_of, terms_of
-from mixmin.runs.folder import ledger_path
+from mixmin.runs.release import planned_statement
 from mixmin.runs.run import Run, open_run
+from mixmin.runs.status import stages_of, statuses
 from mixmin.runs.trial import try_later_stages
 
 _NAMED = 8
@@ -22,13 +20,8 @@ _HANDFUL = 20
 
 
 def preflight(config: Config) -> None:
-    try:
-        require_public_apart(config)
-    except PrivacyRefusal as refusal:
-        log.warning("the stages will refuse this config: %s", refusal)
     with open_run(config) as run:
-        plan, task = plan_of(config), run.task
-        inherited = inherited_by(run, run.start_lineage)
+        plan, task, _ = run.plan, run.task, run.start
         records, sources = run.private_data.records, task.sources
         slow = try_later_stages(run).slow_parameters
 
@@ -38,18 +31,11 @@ def preflight(config: Config) -> None:
         _print_partitions(config, plan)
         print("\nMechanisms")
         _print_mechanisms(config, plan)
-        statement = Statement(
-            config.privacy.epsilon,
-            config.privacy.delta,
-            terms_of(config).unit,
-            (),
-            not_private_because=config.not_private_because,
-            inherited=inherited,
-        )
+        statement = run.ranks.from_leader(lambda: planned_statement(run))
         print(f"\nThe result will be {statement.headline()}")
         if config.not_private_because is None:
-            print(membership_risk(*statement.whole))
-            _print_total(run, plan)
+            print(membership_risk(statement.trade_off))
+        _print_status(run, plan)
         print("", *advice_in_words(config, sources, task.likelihood), sep="\n")
         print(
             "\nThese parameters have no fast clipping rule, so each unit takes a pass of its own: "
@@ -98,23 +84,26 @@ def _print_mechanisms(config: Config, plan: Plan) -> None:
     print_table(("Mechanism", "Partition", "Noise", "Sample rate", "Steps", "ε alone"), rows)
 
 
-def _print_total(run: Run, plan: Plan) -> None:
-    ledger, terms = Ledger(ledger_path(run.config)), terms_of(run.config)
-    charged: set[str] = set()
-    if terms.data_set in ledger.data_sets():
-        account = Account(run)
-        charged = {
-            stage
-            for stage in plan.stages
-            if any(charge.run == account.run_id for charge in account.charges(stage))
-        }
-    if charged:
-        print(f"This run has been charged for {' and '.join(sorted(charged, key=list(plan.stages).index))}.")
-    queries = [query for stage, own in plan.stages.items() if stage not in charged for query in own]
-    total = ledger.quote(terms, plan_name(run.config), queries)
+def _print_status(run: Run, plan: Plan) -> None:
+    try:
+        found = statuses(run, stages_of(run))
+    except PrivacyRefusal as refusal:
+        log.warning("the stages will refuse this config: %s", refusal)
+        found = {}
+    for name, status in found.items():
+        if status.state == "outdated":
+            log.warning(
+                "%s, or add --rerun to run %s again, which the total below assumes", status.reason, name
+            )
+    if charged := [name for name, status in found.items() if status.is_paid]:
+        print(f"This run has been charged for {' and '.join(charged)}.")
+    if run.config.not_private_because:
+        return
+    owed = [query for stage, queries in plan.stages.items() if stage not in charged for query in queries]
+    total = run.ranks.from_leader(lambda: run.account.ledger.quote(run.account.data_set, run.plan_name, owed))
     print(
-        f"After it, all runs on {terms.data_set!r} will total ε = {round_up(total.epsilon):g} at δ = "
-        f"{total.delta:g}."
+        f"After it, all runs on {run.config.private.name!r} will total ε = {round_up(total.epsilon):g} at "
+        f"δ = {total.delta:g}."
     )
 
 

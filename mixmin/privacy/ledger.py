@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import errno
 import json
 import os
 import sqlite3
@@ -16,11 +17,14 @@ from mixmin.privacy.errors import PrivacyRefusal
 from mixmin.privacy.keys import SecretKey
 from mixmin.privacy.lifetime import choose_order, total_epsilon
 from mixmin.privacy.mechanism import GaussianMechanism
-from mixmin.privacy.plan import Query
+from mixmin.privacy.plan import SELECT, Query
 from mixmin.privacy.split import Interval
 
 Planned = tuple[str, Sequence[Query]]
 """Queries that were calibrated together, after the name of their plan."""
+
+RECORD = "record"
+"""How files name the unit where there is no column for it."""
 
 _FORMAT = 1
 _LOCK_WAIT_SECONDS = 120
@@ -44,11 +48,12 @@ _SCHEMA = f"""
 
 
 @dataclass(frozen=True)
-class Terms:
+class DataSet:
     """What a run says of its data set. The first released charge pins the unit and the test share."""
 
-    data_set: str
-    unit: str
+    name: str
+    unit: str | None
+    """A column's name, or None where each record is a unit."""
     test_share: float
     delta: float
     lifetime_epsilon: float | None = None
@@ -64,7 +69,7 @@ class Request:
     plan: str
     """Requests with the same value here were calibrated together, before any of them ran."""
     released: bool
-    inputs: dict[str, str]
+    fingerprint: dict[str, str]
     """The settings and digests that the result depends on."""
     queries: tuple[Query, ...]
 
@@ -98,54 +103,54 @@ class Ledger:
         with self._transaction() as database:
             return [row["name"] for row in database.execute("SELECT name FROM data_sets ORDER BY name")]
 
-    def split_key(self, data_set: str) -> SecretKey:
+    def split_key(self, name: str) -> SecretKey:
         """The key that places this data set's units, drawn the first time that it is asked for."""
         with self._transaction(create=True) as database:
-            return SecretKey(_register(database, data_set)["split_key"])
+            return SecretKey(_register(database, name)["split_key"])
 
-    def charges(self, data_set: str) -> list[Charge]:
+    def charges(self, name: str) -> list[Charge]:
         """All charges, oldest first."""
         with self._transaction() as database:
-            return _charges(database, data_set)
+            return _charges(database, name)
 
-    def total(self, data_set: str) -> Total | None:
+    def total(self, name: str) -> Total | None:
         """The total so far, or None if nothing has been released."""
         with self._transaction() as database:
-            row = database.execute("SELECT * FROM data_sets WHERE name = ?", (data_set,)).fetchone()
+            row = database.execute("SELECT * FROM data_sets WHERE name = ?", (name,)).fetchone()
             if row is None or row["renyi_order"] is None:
                 return None
-            epsilon = total_epsilon(_released(database, data_set), row["renyi_order"], row["lifetime_delta"])
+            epsilon = total_epsilon(_released(database, name), row["renyi_order"], row["lifetime_delta"])
             return Total(epsilon, row["lifetime_delta"], row["lifetime_epsilon"])
 
-    def quote(self, terms: Terms, plan: str, queries: Sequence[Query]) -> Total:
+    def quote(self, data_set: DataSet, plan: str, queries: Sequence[Query]) -> Total:
         """The total that `queries` would bring about, or the refusal that they would meet.
 
         Records nothing.
         """
-        return self.quote_in_turn(terms, [(plan, queries)])
+        return self.quote_in_turn(data_set, [(plan, queries)])
 
-    def quote_in_turn(self, terms: Terms, runs: Sequence[Planned]) -> Total:
+    def quote_in_turn(self, data_set: DataSet, runs: Sequence[Planned]) -> Total:
         """The same for several runs, which will be charged in this order."""
         with self._transaction() as database:
-            total = _admit(database, terms, runs)
+            total = _admit(database, data_set, runs)
             database.rollback()
             return total
 
-    def charge(self, terms: Terms, request: Request, later: Sequence[Query] = ()) -> Charge:
+    def charge(self, data_set: DataSet, request: Request, later: Sequence[Query] = ()) -> Charge:
         """Record `request` before it runs, and draw its key.
 
         It is refused unless the run's `later` queries fit under the cap too, since half a run wastes budget.
         An unreleased request is listed, pins nothing and stays outside the total.
         """
         with self._transaction(create=True) as database:
-            _register(database, terms.data_set)
+            _register(database, data_set.name)
             if request.released:
-                _admit(database, terms, [(request.plan, [*request.queries, *later])])
-            place = (terms.data_set, request.run, request.stage)
+                _admit(database, data_set, [(request.plan, [*request.queries, *later])])
+            place = (data_set.name, request.run, request.stage)
             now, key = datetime.now(UTC).isoformat(timespec="seconds"), SecretKey.generate()
             charge = database.execute(
                 "INSERT INTO charges VALUES (NULL, ?, ?, ?, ?, ?, ?, ?, ?, NULL)",
-                (*place, request.plan, request.released, json.dumps(request.inputs), now, key.material),
+                (*place, request.plan, request.released, json.dumps(request.fingerprint), now, key.material),
             ).lastrowid
             for query in (*request.queries, *(replace(one, name=_PLANNED + one.name) for one in later)):
                 database.execute(
@@ -158,17 +163,17 @@ class Ledger:
                         *astuple(query.mechanism),
                     ),
                 )
-            return _charges(database, terms.data_set)[-1]
+            return _charges(database, data_set.name)[-1]
 
-    def set_cap(self, terms: Terms) -> None:
-        """Remember the cap that `terms` name, even if the run is then refused or has nothing to do."""
-        if terms.lifetime_epsilon is not None:
+    def set_cap(self, data_set: DataSet) -> None:
+        """Remember the cap that `data_set` names, even if the run is then refused or has nothing to do."""
+        if data_set.lifetime_epsilon is not None:
             with self._transaction(create=True) as database:
-                _register(database, terms.data_set)
+                _register(database, data_set.name)
                 database.execute(
                     "UPDATE data_sets SET lifetime_epsilon = ?, lifetime_delta = coalesce(?, lifetime_delta) "
                     "WHERE name = ?",
-                    (terms.lifetime_epsilon, terms.lifetime_delta, terms.data_set),
+                    (data_set.lifetime_epsilon, data_set.lifetime_delta, data_set.name),
                 )
 
     def abandon(self, charge: Charge) -> None:
@@ -194,10 +199,10 @@ class Ledger:
     @contextmanager
     def _transaction(self, *, create: bool = False) -> Iterator[sqlite3.Connection]:
         """Open the file. A ledger that does not exist yet reads as empty, and only `create` makes it."""
-        if create and not self.path.exists():
-            self._create()
-        exists = self.path.exists()
         try:
+            if create and not self.path.exists():
+                self._create()
+            exists = self.path.exists()
             with closing(
                 sqlite3.connect(self.path if exists else ":memory:", _LOCK_WAIT_SECONDS, isolation_level=None)
             ) as database:
@@ -212,6 +217,8 @@ class Ledger:
                 yield database
                 database.commit()
         except (sqlite3.Error, json.JSONDecodeError) as error:
+            if getattr(error, "sqlite_errorname", "") in ("SQLITE_FULL", "SQLITE_IOERR_WRITE"):
+                raise OSError(errno.ENOSPC, f"cannot write the ledger ({error})", str(self.path)) from error
             raise PrivacyRefusal(
                 f"the ledger {self.path} cannot be used ({error}). It has not been changed or reset; if "
                 "it is damaged, restore it from a backup"
@@ -235,64 +242,77 @@ class Ledger:
             raise PrivacyRefusal(f"the ledger {self.path} has format {version}; a newer mixmin may read it")
 
 
-def _register(database: sqlite3.Connection, data_set: str) -> sqlite3.Row:
+def _register(database: sqlite3.Connection, name: str) -> sqlite3.Row:
     database.execute(
         "INSERT OR IGNORE INTO data_sets (name, split_key) VALUES (?, ?)",
-        (data_set, SecretKey.generate().material),
+        (name, SecretKey.generate().material),
     )
-    row: sqlite3.Row = database.execute("SELECT * FROM data_sets WHERE name = ?", (data_set,)).fetchone()
+    row: sqlite3.Row = database.execute("SELECT * FROM data_sets WHERE name = ?", (name,)).fetchone()
     return row
 
 
-def _admit(database: sqlite3.Connection, terms: Terms, runs: Sequence[Planned]) -> Total:
+def _admit(database: sqlite3.Connection, data_set: DataSet, runs: Sequence[Planned]) -> Total:
     """Hold `runs` against the pins and the cap, and store both."""
-    pinned = _register(database, terms.data_set)
-    if pinned["unit"] is not None and pinned["unit"].casefold() != terms.unit.casefold():
+    pinned = _register(database, data_set.name)
+    for unit in _pinned_units(database, pinned):
+        if (unit or "").casefold() != (data_set.unit or "").casefold():
+            raise PrivacyRefusal(
+                f"the ledger protects {data_set.name!r} by {_in_words(unit)}, and this run's private.unit "
+                f"means {_in_words(data_set.unit)}; guarantees for different units cannot be added up"
+            )
+    if pinned["test_share"] not in (None, data_set.test_share):
         raise PrivacyRefusal(
-            f"the ledger protects {terms.data_set!r} by the unit {pinned['unit']!r}, and this run's "
-            f"private.unit is {terms.unit!r}; guarantees for different units cannot be added up"
-        )
-    if pinned["test_share"] not in (None, terms.test_share):
-        raise PrivacyRefusal(
-            f"the ledger pins split.test of {terms.data_set!r} at {pinned['test_share']:g}, and this run has "
-            f"{terms.test_share:g} (private.test counts as 0); units would move between training and test"
+            f"the ledger pins split.test of {data_set.name!r} at {pinned['test_share']:g}, and this run has "
+            f"{data_set.test_share:g} (private.test counts as 0); units would move between training and test"
         )
     # A cap outlives the config that set it, so that a colleague's config without one is held to it too.
-    cap = pinned["lifetime_epsilon"] if terms.lifetime_epsilon is None else terms.lifetime_epsilon
-    delta = terms.lifetime_delta or pinned["lifetime_delta"] or terms.delta
+    cap = pinned["lifetime_epsilon"] if data_set.lifetime_epsilon is None else data_set.lifetime_epsilon
+    delta = data_set.lifetime_delta or pinned["lifetime_delta"] or data_set.delta
     order = pinned["renyi_order"] or choose_order(runs[0][1], cap, delta)
-    spent = _released(database, terms.data_set)
+    spent = _released(database, data_set.name)
     new = [(plan, query) for plan, queries in runs for query in queries]
     epsilon = total_epsilon([*spent, *new], order, delta)
-    planned = _planned(database, terms.data_set)
+    planned = _planned(database, data_set.name)
     if new and cap is not None and not (held := total_epsilon([*spent, *new], order, delta, planned)) <= cap:
         raise PrivacyRefusal(
-            f"this would take {terms.data_set!r} from ε = {total_epsilon(spent, order, delta):.3g} to "
+            f"this would take {data_set.name!r} from ε = {total_epsilon(spent, order, delta):.3g} to "
             f"{held:.3g} at δ = {delta:g}, past privacy.lifetime_epsilon = {cap:g}; nothing was charged"
         )
     database.execute(
         "UPDATE data_sets SET unit = ?, test_share = ?, renyi_order = ?, lifetime_epsilon = ?, "
         "lifetime_delta = ? WHERE name = ?",
-        (terms.unit, terms.test_share, order, cap, delta, terms.data_set),
+        (data_set.unit or RECORD, data_set.test_share, order, cap, delta, data_set.name),
     )
     return Total(epsilon, delta, cap)
 
 
-def _released(database: sqlite3.Connection, data_set: str) -> list[tuple[str, Query]]:
-    released = (charge for charge in _charges(database, data_set) if charge.released)
+def _pinned_units(database: sqlite3.Connection, pinned: sqlite3.Row) -> set[str | None]:
+    """A column may be called `record` too. The settings that were charged tell which was meant."""
+    if pinned["unit"] != RECORD:
+        return set() if pinned["unit"] is None else {pinned["unit"]}
+    charges = (one for one in _charges(database, pinned["name"]) if one.released and one.stage != SELECT)
+    return {RECORD if "private.unit" in charge.fingerprint else None for charge in charges}
+
+
+def _in_words(unit: str | None) -> str:
+    return "the single record" if unit is None else f"the column {unit!r}"
+
+
+def _released(database: sqlite3.Connection, name: str) -> list[tuple[str, Query]]:
+    released = (charge for charge in _charges(database, name) if charge.released)
     return [(charge.plan, query) for charge in released for query in charge.queries]
 
 
-def _planned(database: sqlite3.Connection, data_set: str) -> list[tuple[str, Query]]:
+def _planned(database: sqlite3.Connection, name: str) -> list[tuple[str, Query]]:
     return [
         (row["plan"], replace(query, name=query.name.removeprefix(_PLANNED)))
-        for row in database.execute("SELECT * FROM charges WHERE data_set = ? AND released", (data_set,))
+        for row in database.execute("SELECT * FROM charges WHERE data_set = ? AND released", (name,))
         for query in _queries(database, row["id"])
         if query.name.startswith(_PLANNED)
     ]
 
 
-def _charges(database: sqlite3.Connection, data_set: str) -> list[Charge]:
+def _charges(database: sqlite3.Connection, name: str) -> list[Charge]:
     return [
         Charge(
             id=row["id"],
@@ -300,13 +320,13 @@ def _charges(database: sqlite3.Connection, data_set: str) -> list[Charge]:
             stage=row["stage"],
             plan=row["plan"],
             released=bool(row["released"]),
-            inputs=json.loads(row["inputs"]),
+            fingerprint=json.loads(row["inputs"]),
             queries=tuple(one for one in _queries(database, row["id"]) if not one.name.startswith(_PLANNED)),
             charged_at=row["charged_at"],
             key=None if row["key"] is None else SecretKey(row["key"]),
             output=row["output"],
         )
-        for row in database.execute("SELECT * FROM charges WHERE data_set = ? ORDER BY id", (data_set,))
+        for row in database.execute("SELECT * FROM charges WHERE data_set = ? ORDER BY id", (name,))
     ]
 
 

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from dataclasses import asdict, dataclass
 from typing import Any
 
-from mixmin.privacy.ledger import Total
+from mixmin.privacy.ledger import RECORD, Total
 from mixmin.privacy.plan import Query, run_epsilon
+from mixmin.privacy.trade_off import TradeOff, trade_off
 
-RECORD = "record"
 ACCOUNTANT = (
     "Gaussian DP in closed form for full batches; otherwise the lesser of Opacus's PRV and RDP bounds"
 )
@@ -21,6 +22,7 @@ NOT_COVERED = (
     "Private records that are also in a public source or in the base model's training data.",
     "Floating-point effects: the proof is for real numbers, and the noise is drawn in floating point.",
 )
+_FPR = 0.01
 _PARTITIONS = (
     "Units are placed in partitions by a keyed hash of their id, or are in a fixed test set that was "
     "checked to share none with the rest. `weights`, `finetune` and `test` share no unit; `train` is the "
@@ -45,14 +47,13 @@ class Inherited:
     unit: str
     same_data: bool
 
-    def in_words(self) -> str:
+    def in_words(self, escape: Callable[[str], str]) -> str:
         if not self.private:
             return (
                 "It starts from a model that was trained without privacy. Nothing protects that model's data."
             )
-        start = (
-            f"It starts from a model with ε = {self.epsilon:g} and δ = {self.delta:g} for each {self.unit}"
-        )
+        unit = escape(self.unit)
+        start = f"It starts from a model with ε = {self.epsilon:g} and δ = {self.delta:g} for each {unit}"
         if self.same_data:
             return f"{start}, from the same data. That is added into the figures above."
         return (
@@ -67,7 +68,8 @@ class Statement:
 
     epsilon: float
     delta: float
-    unit: str
+    unit: str | None
+    """A column's name, or None where each record is a unit."""
     queries: tuple[Query, ...]
     all_runs: Total | None = None
     not_private_because: str | None = None
@@ -75,51 +77,73 @@ class Statement:
     num_candidates: int = 1
     """Among how many models a mechanism chose this one. `queries` are those of them all."""
 
-    @property
-    def neighbours(self) -> str:
-        if self.unit == RECORD:
+    def neighbours(self, escape: Callable[[str], str] = str) -> str:
+        if self.unit is None:
             return "adding or removing one record"
-        return f"adding or removing all records with one value of {self.unit}"
+        return f"adding or removing all records with one value of {escape(self.unit)}"
+
+    @property
+    def starts(self) -> list[tuple[float, float]]:
+        """The ε and δ of the starting models that were trained on the same data."""
+        return [(start.epsilon or math.inf, start.delta) for start in self.inherited if start.same_data]
 
     @property
     def whole(self) -> tuple[float, float]:
-        """The ε and δ of the release: this run's, and those of its starts that were trained on the same
-        data."""
-        again = [earlier for earlier in self.inherited if earlier.same_data]
-        epsilon = self.epsilon + sum(earlier.epsilon or math.inf for earlier in again)
-        return epsilon, self.delta + sum(earlier.delta for earlier in again)
+        """The ε and δ of the release: this run's plus those of `starts`."""
+        epsilons, deltas = zip((self.epsilon, self.delta), *self.starts, strict=True)
+        return sum(epsilons), sum(deltas)
+
+    @property
+    def total(self) -> tuple[float, float] | None:
+        """The ε and δ of all runs. Under a warm start the ledger's bound can be tighter than the sum in
+        `whole`, and a statement does not give less for all runs than for one of them."""
+        if self.all_runs is None:
+            return None
+        epsilon, delta = self.whole if self.starts else (0.0, 0.0)
+        return max(self.all_runs.epsilon, epsilon), max(self.all_runs.delta, delta)
+
+    @property
+    def trade_off(self) -> TradeOff:
+        return trade_off(self.queries, self.starts)
 
     def as_json(self) -> dict[str, Any]:
         """Enough to recompute ε with another accountant. JSON has no infinity, so no guarantee is null."""
         spent = run_epsilon(self.queries, self.delta)
-        total, (epsilon, delta) = self.all_runs, self.whole
+        total, (epsilon, delta) = self.total, self.whole
+        curve = None if self.not_private_because else self.trade_off
         return {
             "format": 1,
             "private": self.not_private_because is None,
             "epsilon": epsilon if math.isfinite(epsilon) else None,
             "delta": delta,
+            "attack": curve and {"accuracy": curve.accuracy, "tpr_at_1pct_fpr": curve.tpr(_FPR)},
+            "this_run": {
+                "epsilon": self.epsilon if math.isfinite(self.epsilon) else None,
+                "delta": self.delta,
+            },
             "epsilon_spent": spent if math.isfinite(spent) else None,
-            "unit": self.unit,
-            "neighbours": self.neighbours,
+            "unit": self.unit or RECORD,
+            "neighbours": self.neighbours(),
             "accountant": ACCOUNTANT,
             "mechanisms": [
                 {"name": query.name, "partition": query.partition, **asdict(query.mechanism)}
                 for query in self.queries
             ],
             "num_candidates": self.num_candidates,
-            "all_runs": total and {"epsilon": total.epsilon, "delta": total.delta},
+            "all_runs": total and {"epsilon": total[0], "delta": total[1]},
             "starts_from": [asdict(earlier) for earlier in self.inherited],
             "not_private_because": self.not_private_because,
             "not_covered": NOT_COVERED,
         }
 
-    def headline(self) -> str:
+    def headline(self, escape: Callable[[str], str] = str) -> str:
         if self.not_private_because:
             return f"NOT PRIVATE: {self.not_private_because}. Do not publish this."
         epsilon, delta = self.whole
-        return f"(ε = {epsilon:g}, δ = {delta:g})-differentially private for {self.neighbours}."
+        return f"(ε = {epsilon:g}, δ = {delta:g})-differentially private for {self.neighbours(escape)}."
 
-    def as_markdown(self) -> str:
+    def as_markdown(self, escape: Callable[[str], str] = str) -> str:
+        """`escape` keeps the names of users' columns from being read as markup."""
         table = [
             "| Mechanism | Partition | Noise multiplier | Poisson sample rate | Steps |",
             "| --- | --- | --- | --- | --- |",
@@ -132,19 +156,24 @@ class Statement:
         mechanisms = "\n".join(table) if self.queries else "No mechanism has read private data yet."
         if self.not_private_because:
             return f"**{self.headline()}**\n\n{mechanisms}"
-        paragraphs = [f"Everything in this folder, taken together, is **{self.headline()}**"]
+        paragraphs = [f"Everything in this folder, taken together, is **{self.headline(escape)}**"]
         if self.num_candidates > 1:
             paragraphs.append(_SELECTION.format(self.num_candidates))
-        if self.all_runs:
+        if total := self.total:
             paragraphs.append(
                 "All released runs on the same private data, up to and including this one, together have "
-                f"ε = {round_up(self.all_runs.epsilon):g} at δ = {self.all_runs.delta:g}."
+                f"ε = {round_up(total[0]):g} at δ = {total[1]:g}."
             )
-        paragraphs += [earlier.in_words() for earlier in self.inherited]
+        paragraphs += [earlier.in_words(escape) for earlier in self.inherited]
+        if self.starts:
+            paragraphs.append(
+                f"The mechanisms below are this run's own, and have ε = {self.epsilon:g} and δ = "
+                f"{self.delta:g}. The start's statement lists the others."
+            )
         return "\n\n".join(
             [
                 *paragraphs,
-                membership_risk(*self.whole),
+                membership_risk(self.trade_off),
                 mechanisms,
                 f"{_PARTITIONS} Accountant: {ACCOUNTANT}. `privacy.json` has the exact values.",
                 "The guarantee does not cover:",
@@ -153,15 +182,12 @@ class Statement:
         )
 
 
-def membership_risk(epsilon: float, delta: float) -> str:
-    """What (ε, δ) allows the best possible membership attack (Kairouz, Oh and Viswanath, 2015)."""
-    false_alarms, odds = 0.01, math.exp(min(epsilon, 50))
-    found = min(1.0, odds * false_alarms + delta, 1 - (1 - false_alarms - delta) / odds)
-    accuracy = (odds + delta) / (1 + odds)
+def membership_risk(curve: TradeOff) -> str:
+    """What the best possible membership attack can do, in words."""
     return (
         "An attacker who knows all the other data and asks whether one unit was in it, at even odds, is "
-        f"right at most {round_up(100 * accuracy):g}% of the time. One who wrongly accuses "
-        f"{false_alarms:.0%} of outsiders finds at most {round_up(100 * found):g}% of members."
+        f"right at most {round_up(100 * curve.accuracy):g}% of the time. One who wrongly accuses "
+        f"{_FPR:.0%} of outsiders finds at most {round_up(100 * curve.tpr(_FPR)):g}% of members."
     )
 
 

@@ -1,1 +1,1 @@
-"""A run: its folder, its account in the ledger, and what it releases."""
+"""A run's folder, its stages and its release. No other package charges the ledger or publishes."""

@@ -1,190 +1,92 @@
-"""A run's dealings with the ledger: its plan, its partitions, and which charges its results came from."""
+"""A run folder's entries in the ledger."""
 
 from __future__ import annotations
 
 import secrets
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable
 from functools import cached_property
-from pathlib import Path
-from typing import Any, ClassVar
 
 from mixmin.config.schema import Config
-from mixmin.data.records import Records
-from mixmin.errors import InputError, PrivacyRefusal
+from mixmin.errors import PrivacyRefusal
 from mixmin.privacy.keys import SecretKey
-from mixmin.privacy.ledger import Charge, Ledger, Terms
-from mixmin.privacy.plan import FINETUNE, LEARN_WEIGHTS, TEST_METRICS, Plan, plan_run, with_test_metrics
-from mixmin.privacy.split import Partition
-from mixmin.privacy.statement import RECORD, Inherited
-from mixmin.runs.folder import METRICS, MODEL, WEIGHTS, ledger_path
-from mixmin.runs.lineage import Origin, exposed_mark, inherited_guarantees, mark
-from mixmin.runs.run import Run
-from mixmin.runs.weights import learned_digest, were_learned
-from mixmin.storage import digest, digest_files, read_json, write_json
-
-
-@dataclass(frozen=True)
-class Product:
-    """The file or folder that a stage pays for, and the digest by which the ledger knows it."""
-
-    name: str
-    digest: Callable[[Path], str] = digest_files
-
-    def is_in(self, folder: Path) -> bool:
-        """Weights that were not learned go by the same name, and nobody paid for them."""
-        path = folder / self.name
-        return were_learned(path) if self.name == WEIGHTS else path.exists()
-
-    def digest_in(self, folder: Path) -> str | None:
-        try:
-            return self.digest(folder / self.name) if self.is_in(folder) else None
-        except InputError:
-            return None
-
-
-PRODUCTS = {
-    LEARN_WEIGHTS: Product(WEIGHTS, learned_digest),
-    FINETUNE: Product(MODEL),
-    TEST_METRICS: Product(METRICS),
-}
-
-
-def plan_of(config: Config) -> Plan:
-    try:
-        plan = plan_run(**config.plan_arguments)
-    except ValueError as error:
-        raise InputError(f"privacy: {error}") from error
-    # It changes no other query, so it is no part of the plan's name, and may be asked for later.
-    releases, privacy = config.evaluation.release, config.privacy
-    return with_test_metrics(plan, privacy.full_batch_epsilon, privacy.delta) if releases else plan
-
-
-def plan_name(config: Config) -> str:
-    """Equal for configs that have the same plan."""
-    return digest(config.plan_arguments)
-
-
-def terms_of(config: Config) -> Terms:
-    privacy, private = config.privacy, config.private
-    return Terms(
-        private.name,
-        private.unit or RECORD,
-        config.test_share,
-        privacy.delta,
-        privacy.lifetime_epsilon,
-        privacy.lifetime_delta,
-    )
-
-
-def inherited_by(run: Run, lineage: Iterable[Origin]) -> tuple[Inherited, ...]:
-    """The guarantees in `lineage`, among which the ledger knows those for the run's own data set."""
-    ledger, name = Ledger(ledger_path(run.config)), run.config.private.name
-    known = run.ranks.from_leader(
-        lambda: {mark(ledger.split_key(name))} if name in ledger.data_sets() else set()
-    )
-    return inherited_guarantees(lineage, {*known, exposed_mark(run.config)})
+from mixmin.privacy.ledger import RECORD, Charge, DataSet, Ledger
+from mixmin.privacy.statement import Inherited
+from mixmin.runs.folder import BACKBONE, RunFolder, ledger_path
+from mixmin.runs.lineage import Origin, inherited_guarantees, keyed_id, non_private_id
+from mixmin.storage import read_json, write_json
 
 
 class Account:
-    """Only the leading rank opens the ledger. All ranks call every method."""
+    """Only the leading rank has one. It writes nothing before the first charge or split."""
 
-    products: ClassVar = PRODUCTS
+    def __init__(self, config: Config, folder: RunFolder) -> None:
+        self._config, self._folder, self._file = config, folder, folder.private / "run.json"
+        privacy, private = config.privacy, config.private
+        self.is_private = config.not_private_because is None
+        self.data_set = DataSet(
+            private.name,
+            private.unit,
+            config.test_share,
+            privacy.delta,
+            privacy.lifetime_epsilon,
+            privacy.lifetime_delta,
+        )
+        is_new = not self._file.exists()
+        self._state = {"format": 1, "id": secrets.token_hex(8)} if is_new else read_json(self._file)
+        self.may_have_lost_its_id = is_new and (folder.release / BACKBONE).exists()
 
-    def __init__(self, run: Run) -> None:
-        self.run, self.terms, self.ledger = run, terms_of(run.config), Ledger(ledger_path(run.config))
-        self.is_private = run.config.not_private_because is None
-        self.plan_name = plan_name(run.config)
-        self.run_id, self._split_key = run.ranks.from_leader(self._enrol)
+    @property
+    def run_id(self) -> str:
+        return f"{self._state['id']}/{self._folder.release.name}"
 
     @cached_property
-    def plan(self) -> Plan:
-        return self.run.ranks.from_leader(lambda: plan_of(self.run.config))
+    def ledger(self) -> Ledger:
+        """Refused if it is not the one that this folder was charged to, or is an older copy of that."""
+        ledger, name, state = Ledger(ledger_path(self._config)), self.data_set.name, self._state
+        if self._config.privacy.insecure_seed is not None or "split_key_check" not in state:
+            return ledger
+        if name not in ledger.data_sets() or _check(ledger.split_key(name)) != state["split_key_check"]:
+            raise PrivacyRefusal(
+                f"{self._folder.root} was run on {state['data_set']!r} with a split key that the ledger "
+                f"{ledger.path} does not hold for {name!r}. With another key the partitions would overlap, "
+                "and earlier spending would be forgotten; restore the ledger, privacy.ledger or private.name"
+            )
+        if state["last_charge"] not in map(_name, ledger.charges(name)):
+            raise PrivacyRefusal(
+                f"the ledger {ledger.path} lacks a charge that {self._folder.root} was given, so it is an "
+                "older copy and its total is too low; restore the newest one"
+            )
+        return ledger
 
-    def partition(self, records: Records[Any], name: Partition) -> Records[Any]:
-        return records.select(self.plan.split[name].holds(records.split_ids, self._split_key))
-
-    def read_by(self, stage: str, records: Records[Any]) -> Records[Any]:
-        """Those of `records` that the plan gives to a private stage."""
-        return self.partition(records, self.plan.query(stage).partition)
-
-    def test_records(self, keep: Sequence[str] = ()) -> Records[Any]:
-        """The fixed test set, or else the test partition."""
-        data = self.run.task.read_private(keep) if keep else self.run.private_data
-        return self.partition(data.records, "test") if data.fixed_test is None else data.fixed_test
+    @cached_property
+    def split_key(self) -> SecretKey:
+        return self.ledger.split_key(self.data_set.name)
 
     def charges(self, stage: str) -> list[Charge]:
-        """This data set's charges for a stage, from all runs of this kind, private or not. Oldest first."""
-        everything = self.run.ranks.from_leader(lambda: self.ledger.charges(self.terms.data_set))
-        return [
-            charge for charge in everything if charge.stage == stage and charge.released == self.is_private
-        ]
+        """This data set's charges for a stage, from all runs that are as private as this. Oldest first."""
+        charges = self.ledger.charges(self.data_set.name)
+        return [charge for charge in charges if charge.stage == stage and charge.released == self.is_private]
+
+    def remember(self, charge: Charge | None = None) -> None:
+        """Store the folder's id and, from its first charge on, what ties it to this ledger."""
+        if charge is not None:
+            self._state["id"] = charge.run.partition("/")[0]
+        if charge is not None and self.is_private:
+            ties = {"data_set": self.data_set.name, "split_key_check": _check(self.split_key)}
+            self._state |= ties | {"last_charge": _name(charge)}
+        write_json(self._file, self._state)
 
     def origin(self, charge: Charge, epsilon: float) -> Origin:
         """This run's entry in the lineage of what `charge` paid for."""
-        delta, unit = self.terms.delta, self.terms.unit
+        delta, unit = self.data_set.delta, self.data_set.unit or RECORD
         if not self.is_private:
-            return Origin(exposed_mark(self.run.config), "", None, delta, unit)
-        return Origin(mark(self._split_key), mark(self._split_key, _name(charge)), epsilon, delta, unit)
+            return Origin(non_private_id(self._config), "", None, delta, unit)
+        return Origin(keyed_id(self.split_key), keyed_id(self.split_key, _name(charge)), epsilon, delta, unit)
 
-    def paid_for(self, stage: str, changes: Callable[[Charge], list[str]] = lambda _: []) -> Charge | None:
-        """The charge that the stage's result in the release came from.
-
-        Of several, that with the fewest `changes`.
-        """
-        found = self.run.ranks.from_leader(lambda: self.products[stage].digest_in(self.run.folder.release))
-        matching = [charge for charge in self.charges(stage) if found and charge.output == found]
-        # Runs that are not private may repeat exactly, so several charges may have one result.
-        ours = (self.run_id, self.run.lender)
-        return max(
-            matching, key=lambda charge: (charge.run in ours, -len(changes(charge)), charge.id), default=None
-        )
-
-    def charges_after(self, stage: str) -> list[Charge]:
-        """Those behind the release's results of the later stages."""
-        later = list(PRODUCTS)[list(PRODUCTS).index(stage) + 1 :]
-        return [charge for name in later if (charge := self.paid_for(name))]
-
-    def _enrol(self) -> tuple[str, SecretKey]:
-        """Tie the folder to one data set and one split key, so that a lost ledger is noticed."""
-        config, file = self.run.config, self.run.folder.private / "run.json"
-        state: dict[str, Any] = (
-            read_json(file) if file.exists() else {"format": 1, "id": secrets.token_hex(8)}
-        )
-        if config.privacy.insecure_seed is not None:
-            key = SecretKey.insecure(config.privacy.insecure_seed).derive("split")
-        else:
-            known = self.terms.data_set in self.ledger.data_sets()
-            if "split_key_check" in state and not (
-                known and _check(self.ledger.split_key(self.terms.data_set)) == state["split_key_check"]
-            ):
-                raise PrivacyRefusal(
-                    f"{config.output} was run on {state['data_set']!r} with a split key that the ledger "
-                    f"{self.ledger.path} does not hold for {self.terms.data_set!r}. With another key the "
-                    "partitions would overlap, and earlier spending would be forgotten; restore the "
-                    "ledger, privacy.ledger or private.name"
-                )
-            if "last_charge" in state and state["last_charge"] not in map(
-                _name, self.ledger.charges(self.terms.data_set)
-            ):
-                raise PrivacyRefusal(
-                    f"the ledger {self.ledger.path} lacks a charge that {config.output} was given, so it "
-                    "is an older copy and its total is too low; restore the newest one"
-                )
-            key = self.ledger.split_key(self.terms.data_set)
-        if not file.exists():
-            write_json(file, state)
-        return f"{state['id']}/{self.run.folder.release.name}", key
-
-    def remember(self, charge: Charge) -> None:
-        """From the first charge on.
-
-        Before it, a folder may still change its ledger or its data set's name.
-        """
-        file = self.run.folder.private / "run.json"
-        if self.is_private:
-            ties = {"data_set": self.terms.data_set, "split_key_check": _check(self._split_key)}
-            write_json(file, read_json(file) | ties | {"last_charge": _name(charge)})
+    def inherited(self, lineage: Iterable[Origin]) -> tuple[Inherited, ...]:
+        """The guarantees in `lineage`, among which the ledger knows those for this data set."""
+        known = [keyed_id(self.split_key)] if self.data_set.name in self.ledger.data_sets() else []
+        return inherited_guarantees(lineage, {*known, non_private_id(self._config)})
 
 
 def _name(charge: Charge) -> str:

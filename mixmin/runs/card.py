@@ -1,85 +1,65 @@
-"""privacy.json and the model card."""
+"""The model card."""
 
 from __future__ import annotations
 
 import re
-from collections.abc import Sequence
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import yaml
 
 import mixmin
-from mixmin.config.names import public_name
 from mixmin.evaluation.wording import METRIC_NAMES, with_range
-from mixmin.privacy.ledger import Charge
+from mixmin.config.names import names_code, public_name
 from mixmin.privacy.statement import Statement
-from mixmin.runs.account import Account, inherited_by
-from mixmin.runs.folder import CARD, METRICS, MODEL, STATEMENT, WEIGHTS
-from mixmin.storage import read_json, write_json
+from mixmin.runs.folder import METRICS, WEIGHTS
+from mixmin.storage import read_json
+
+if TYPE_CHECKING:
+    from mixmin.runs.run import Run
 
 _LISTED_SOURCES = 5
 
 
-def statement_of(account: Account, charges: Sequence[Charge]) -> Statement:
-    config = account.run.config
-    total = account.run.ranks.from_leader(lambda: account.ledger.total(account.terms.data_set))
-    return Statement(
-        config.privacy.epsilon,
-        config.privacy.delta,
-        account.terms.unit,
-        tuple(query for charge in charges for query in charge.queries),
-        all_runs=total if account.is_private else None,
-        not_private_because=config.not_private_because,
-        inherited=inherited_by(account.run, account.run.start_lineage),
-    )
-
-
-def release_statement(account: Account, statement: Statement) -> None:
-    """Before the results that it covers are published, so that the release never holds more than it
-    states."""
-
-    def write() -> None:
-        with account.run.folder.writing(STATEMENT) as partial:
-            write_json(partial, statement.as_json())
-
-    account.run.ranks.from_leader(write)
-
-
-def release_card(account: Account, statement: Statement) -> None:
-    def write() -> None:
-        with account.run.folder.writing(CARD) as partial:
-            partial.write_text(_card(account, statement), encoding="utf-8")
-
-    account.run.ranks.from_leader(write)
-
-
-def _card(account: Account, statement: Statement) -> str:
-    config, release = account.run.config, account.run.folder.release
+def card(run: Run, statement: Statement) -> str:
+    config, release = run.config, run.folder.release
     front: dict[str, object] = {
-        "tags": ["mixmin", "differential-privacy" if account.is_private else "not-private"]
+        "tags": ["mixmin", "not-private" if statement.not_private_because else "differential-privacy"]
     }
-    base = public_name(config.model.name)
-    if config.model.pretrained and "/" in base:
-        front["base_model"] = base.rpartition(":")[2]
     title, sections = "Mixture weights for pretraining", []
-    if (release / MODEL).exists():
-        library, code = account.run.task.model_card(release / MODEL)
+    if run.model.exists():
+        library, code = run.task.model_card(run.model)
         front |= library
+        if run.start.has_weights and "/" in (base := public_name(config.model.name)):
+            front["base_model"] = base.rpartition(":")[2].partition("@")[0]
         title = f"A {config.task} model"
-        sections += [
-            f"It starts from {_plain(base)} ({'with' if config.model.pretrained else 'without'} its "
-            "weights), was pretrained on the public mixture below, and was finetuned on private data. "
-            "`backbone/` is the model before finetuning.",
-            f"## Use\n\n```python\n{code}\n```",
-        ]
+        sections += [_training(run), f"## Use\n\n```python\n{code}\n```"]
     if (release / METRICS).exists():
         sections.append(f"## Test metrics\n\n{_metrics_table(release / METRICS)}")
     sections += [
-        f"## Privacy\n\n{statement.as_markdown()}",
+        f"## Privacy\n\n{statement.as_markdown(_plain)}",
         f"## Public mixture\n\n{_weights_table(release / WEIGHTS)}",
     ]
-    heading = f"# {title}\n\n{statement.headline()} Made with mixmin {mixmin.__version__}."
+    heading = f"# {title}\n\n{statement.headline(_plain)} Made with mixmin {mixmin.__version__}."
     return "\n\n".join([f"---\n{yaml.safe_dump(front)}---", heading, *sections]) + "\n"
+
+
+def _training(run: Run) -> str:
+    """The config's `model` and `pretrain` have been held against the backbone."""
+    name, pin = run.config.model.name, read_json(run.folder.release / WEIGHTS).get("start")
+    if run.start.has_weights:
+        weights = "with its weights" + (f" at commit {_plain(pin['commit'])}" if pin else "")
+    else:
+        weights = "as that code builds it" if names_code(name) else "with random weights"
+    pretraining = (
+        "pretrained on the public mixture below"
+        if run.config.pretrain.steps
+        else "trained no further on public data"
+    )
+    return (
+        f"It starts from {_plain(public_name(name))} ({weights}), was {pretraining}, and was finetuned on "
+        "private data. `backbone/` is the model before finetuning."
+    )
 
 
 def _weights_table(path: Path) -> str:
@@ -101,13 +81,14 @@ def _weights_table(path: Path) -> str:
 def _metrics_table(path: Path) -> str:
     content = read_json(path)
     rows = {METRIC_NAMES[name].overall: found for name, found in content["metrics"].items()}
-    rows |= {
-        f"AUROC, {_plain(name)}": own["metrics"]["auroc"] for name, own in content.get("classes", {}).items()
-    }
+    by_class = {name: entry["metrics"]["auroc"] for name, entry in content.get("classes", {}).items()}
+    if any(auroc["value"] is None for auroc in by_class.values()):
+        rows = {}  # Version 0.1 stored a mean over the other classes.
+    rows |= {f"AUROC, {_plain(name)}": auroc for name, auroc in by_class.items()}
     return "\n".join(
         [
             "These come from noisy sums over the test units, each of which counts about the same. What the "
-            f"noise drowns is undefined, and is left out of a mean. `{METRICS}` has the noisy sums.",
+            f"noise drowns is undefined. `{METRICS}` has the noisy sums.",
             "",
             "| Metric | Value (95% interval) |",
             "| --- | --- |",

@@ -24,10 +24,9 @@ if TYPE_CHECKING:
 
 WEIGHTS, BACKBONE, MODEL, STATEMENT = "weights.json", "backbone", "model", "privacy.json"
 CARD = "README.md"
-STAMP = "pretraining.json"
+PRETRAINING = "pretraining.json"
 SELECTION = "selection.json"
 METRICS = "metrics.json"
-_BUILT_IN_ORDER = (WEIGHTS, BACKBONE, MODEL, METRICS)
 
 
 @dataclass(frozen=True)
@@ -56,9 +55,14 @@ class RunFolder:
     def checkpoints_of(self, charge: Charge) -> Path:
         return self.checkpoints / charge.stage / _label(charge)
 
-    def superseded(self, name: str) -> list[Path]:
-        """Newest first."""
-        return sorted(self.private.glob(f"superseded/*/{name}"), reverse=True)
+    def kept_backbone(self, its_digest: str) -> Path:
+        return self.private / "outputs" / f"{BACKBONE}-{its_digest}"
+
+    def backbones(self) -> list[Path]:
+        """Copies outside the release: those that were finetuned on, then the others, newest first."""
+        kept = sorted(self.private.glob(f"outputs/{BACKBONE}-*"), key=lambda path: -path.stat().st_mtime_ns)
+        withdrawn = sorted(self.private.glob(f"superseded/*/{BACKBONE}"), reverse=True)
+        return [*kept, *withdrawn, *self.checkpoints.glob(f"*/{BACKBONE}")]
 
     def require_no_winner(self) -> None:
         """A stage would restate a sweep's release as a single run, which does not cover the choice."""
@@ -79,11 +83,6 @@ class RunFolder:
             yield partial
             if partial.is_dir():
                 self.withdraw(name)
-
-    def withdraw_after(self, name: str) -> None:
-        """Take out all that was built on `name`, last first, since `name` is about to change."""
-        for later in reversed(_BUILT_IN_ORDER[_BUILT_IN_ORDER.index(name) + 1 :]):
-            self.withdraw(later)
 
     def withdraw(self, name: str) -> None:
         """Move something out of the release. It may have been paid for, so it is never deleted."""
@@ -111,9 +110,8 @@ class RunFolder:
 
 def _label(charge: Charge) -> str:
     """More than the charge's number, which a ledger that was restored from a backup gives out again."""
-    return (
-        f"{charge.id}-{charge.stage}-{digest(charge.run, charge.charged_at, charge.plan, charge.inputs)[:12]}"
-    )
+    name = digest(charge.run, charge.charged_at, charge.plan, charge.fingerprint)[:12]
+    return f"{charge.id}-{charge.stage}-{name}"
 
 
 def ledger_path(config: Config | None) -> Path:

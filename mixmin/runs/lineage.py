@@ -19,7 +19,7 @@ from mixmin.errors import InputError, PrivacyRefusal, explained
 from mixmin.models.stored import StoredModel
 from mixmin.privacy.keys import SecretKey
 from mixmin.privacy.statement import Inherited
-from mixmin.runs.folder import STAMP, STATEMENT, RunFolder
+from mixmin.runs.folder import PRETRAINING, STATEMENT, RunFolder
 from mixmin.storage import digest, read_json, write_json
 
 LINEAGE = "lineage.json"
@@ -27,7 +27,7 @@ LINEAGE = "lineage.json"
 
 @dataclass(frozen=True)
 class Origin:
-    """One run's training on private data, without that of its starts. Its marks depend on no record."""
+    """One run's training on private data, without that of its starts. Its ids depend on no record."""
 
     data_set: Text
     """From the ledger's key, so that only that ledger knows it. Without privacy, a hash of the name."""
@@ -56,11 +56,11 @@ class Start:
     """Changes with the model's files: the commit, or a digest of a local folder. It is not for a release."""
 
 
-def mark(split_key: SecretKey, *labels: str) -> str:
+def keyed_id(split_key: SecretKey, *labels: str) -> str:
     return split_key.derive("lineage", *labels).material[:16].hex()
 
 
-def exposed_mark(config: Config) -> str:
+def non_private_id(config: Config) -> str:
     return digest("without privacy", config.private.name)
 
 
@@ -88,14 +88,16 @@ def _stored_lineage(stored: StoredModel) -> Lineage:
     """A model with none of mixmin's files passes for public."""
     folder = stored.folder
     if not stored.has(LINEAGE):
-        if any((folder / name).exists() for name in (DESCRIPTION, STAMP, STATEMENT)):
+        if any((folder / name).exists() for name in (DESCRIPTION, PRETRAINING, STATEMENT)):
             raise InputError(
                 f"model.name: {folder / LINEAGE} is missing, so nothing says what data it has seen"
             )
         return ()
     lineage = _read_origins(folder / LINEAGE)
-    with explained(f"model.name: {STAMP} or {STATEMENT} in {folder} is damaged"):
-        is_public = (folder / STAMP).exists() and "the lineage" not in read_json(folder / STAMP)["inputs"]
+    with explained(f"model.name: {PRETRAINING} or {STATEMENT} in {folder} is damaged"):
+        is_public = (folder / PRETRAINING).exists() and "the lineage" not in read_json(folder / PRETRAINING)[
+            "inputs"
+        ]
         stated = _stated_epsilon(read_json(folder / STATEMENT)) if (folder / STATEMENT).exists() else 0
     if not (lineage or is_public) or not stated <= _total_epsilon(lineage) * (1 + 1e-9):
         raise InputError(f"{folder / LINEAGE} is damaged: the model has seen more private data than it lists")
@@ -112,7 +114,7 @@ def _stated_epsilon(statement: dict[str, Any]) -> float:
     return sum(part["epsilon"] if part["private"] else math.inf for part in (statement, *others))
 
 
-def inherited_guarantees(lineage: Iterable[Origin], own_marks: set[str]) -> tuple[Inherited, ...]:
+def inherited_guarantees(lineage: Iterable[Origin], own_ids: set[str]) -> tuple[Inherited, ...]:
     """One for each data set, with the sums of its runs' ε and δ."""
     by_data_set: dict[str, list[Origin]] = {}
     for origin in dict.fromkeys(lineage):
@@ -123,7 +125,7 @@ def inherited_guarantees(lineage: Iterable[Origin], own_marks: set[str]) -> tupl
             epsilon=runs[0].epsilon and sum(run.epsilon or 0 for run in runs),
             delta=sum(run.delta for run in runs),
             unit=runs[0].unit,
-            same_data=data_set in own_marks,
+            same_data=data_set in own_ids,
         )
         for data_set, runs in by_data_set.items()
     )

@@ -5,21 +5,33 @@ from __future__ import annotations
 import logging
 import os
 import time
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 from mixmin.config import Config, load_config
 from mixmin.data.private import PrivateData
+from mixmin.data.records import Records
+from mixmin.privacy.keys import SecretKey
+from mixmin.privacy.plan import Plan
+from mixmin.privacy.split import Partition
 from mixmin.progress import log
-from mixmin.runs.folder import RunFolder, public_cache
-from mixmin.runs.lineage import Lineage, Start, read_start
+from mixmin.runs.account import Account
+from mixmin.runs.folder import BACKBONE, MODEL, RunFolder, public_cache
+from mixmin.runs.lineage import Start, read_start
+from mixmin.runs.planning import plan_name, plan_of
+from mixmin.runs.stage import Stage, open_stage
+from mixmin.runs.weights import pinned_start
 from mixmin.storage import read_json, write_json
 from mixmin.tasks import Context, Task, make_task
 from mixmin.training.ranks import Ranks
+
+if TYPE_CHECKING:
+    from mixmin.runs.stages import StageSpec
 
 ConfigLike = Config | str | os.PathLike[str]
 
@@ -31,26 +43,64 @@ class Run:
     config: Config
     folder: RunFolder
     ranks: Ranks
-    lender: str | None = None
-    """The id of the run whose weights this one was given, as a sweep's candidates are."""
+
+    def stage(self, spec: StageSpec, *, rerun: bool = False) -> AbstractContextManager[Stage]:
+        return open_stage(self, spec, rerun=rerun)
 
     @cached_property
     def task(self) -> Task:
-        return make_task(
-            Context(self.config, self.ranks, public_cache(self.config), self.folder.private / "cache")
-        )
+        return self.new_task(self.folder.private / "cache")
+
+    def new_task(self, private_cache: Path) -> Task:
+        config = pinned_start(self.config, self.folder.release)
+        return make_task(Context(config, self.ranks, public_cache(config), private_cache))
 
     @cached_property
     def start(self) -> Start:
         return read_start(self.config, self.task.stored)
 
-    @property
-    def start_lineage(self) -> Lineage:
-        return self.start.lineage
-
     @cached_property
     def private_data(self) -> PrivateData[Any]:
         return self.task.read_private()
+
+    @cached_property
+    def account(self) -> Account:
+        """For the leading rank alone."""
+        return Account(self.config, self.folder)
+
+    @cached_property
+    def plan(self) -> Plan:
+        return plan_of(self.config)
+
+    @cached_property
+    def plan_name(self) -> str:
+        return plan_name(self.config)
+
+    @property
+    def backbone(self) -> Path:
+        return self.folder.release / BACKBONE
+
+    @property
+    def model(self) -> Path:
+        return self.folder.release / MODEL
+
+    @cached_property
+    def split_key(self) -> SecretKey:
+        if (seed := self.config.privacy.insecure_seed) is not None:
+            return SecretKey.insecure(seed).derive("split")
+        return self.ranks.from_leader(lambda: self.account.split_key)
+
+    def partition(self, records: Records[Any], name: Partition) -> Records[Any]:
+        return records.select(self.plan.split[name].holds(records.split_ids, self.split_key))
+
+    def read_by(self, query: str, records: Records[Any]) -> Records[Any]:
+        """Those of `records` that the plan gives to a mechanism."""
+        return self.partition(records, self.plan.query(query).partition)
+
+    def test_records(self, keep: Sequence[str] = ()) -> Records[Any]:
+        """The fixed test set, or else the test partition."""
+        data = self.task.read_private(keep) if keep else self.private_data
+        return self.partition(data.records, "test") if data.fixed_test is None else data.fixed_test
 
     @contextmanager
     def timed(self, stage: str) -> Iterator[None]:
@@ -76,6 +126,7 @@ def open_run(config: ConfigLike, make: Callable[[Config, RunFolder, Ranks], Run]
 
         def lock() -> None:
             cleanup.callback(run.folder.lock().release)
+            run.account = Account(run.config, run.folder)  # It sees the folder as the job found it.
 
         run.ranks.from_leader(lock)
         if not run.ranks.leads:

@@ -1,224 +1,199 @@
-"""A private stage's life: charged before it computes, resumed for nothing, and reused once it has ended."""
+"""A stage's life: checked, charged before it computes, resumed for nothing, published, and then reused."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
-from pathlib import Path
+from dataclasses import dataclass, replace
+from functools import cached_property
+from tempfile import TemporaryFile
+from typing import TYPE_CHECKING, Any
 
-import mixmin
+from mixmin.data.records import Records
 from mixmin.errors import Outdated, PrivacyRefusal
+from mixmin.privacy.budget import Budget
 from mixmin.privacy.keys import SecretKey
-from mixmin.privacy.ledger import Charge, Request
-from mixmin.privacy.mechanism import noisy_count
-from mixmin.privacy.plan import COUNT, SELECT, Query, run_epsilon
-from mixmin.privacy.statement import round_up
+from mixmin.privacy.ledger import Charge, Request, Total
+from mixmin.privacy.plan import run_epsilon
+from mixmin.privacy.statement import Statement, round_up
 from mixmin.progress import log
-from mixmin.runs.account import Account
-from mixmin.runs.inputs import VERSION, Inputs, changes, listed
-from mixmin.storage import flush, remove
+from mixmin.runs import release
+from mixmin.runs.lineage import Lineage
+from mixmin.runs.stages import StageSpec
+from mixmin.runs.status import Status, status
+from mixmin.storage import digest, remove, replacing
+from mixmin.training.checkpoint import Checkpoint
+
+if TYPE_CHECKING:
+    from mixmin.runs.run import Run
 
 
-@dataclass(frozen=True)
-class Paid:
-    """What a stage may use now that it has been charged."""
+@contextmanager
+def open_stage(run: Run, spec: StageSpec, *, rerun: bool) -> Iterator[Stage]:
+    """All ranks enter. If the stage is `pending`, the block computes its result and saves it.
 
-    charge: Charge
-    secret: SecretKey
-    num_units: int | None
-    output: Path
-    """Where the stage writes its result."""
-    checkpoints: Path
-
-    def query(self, name: str) -> Query:
-        """As the ledger has it, so that a resumed stage runs exactly what was charged."""
-        return next(query for query in self.charge.queries if query.name == name)
-
-    def key(self, name: str) -> SecretKey:
-        return self.secret.derive(name)
-
-    def expected_units(self, exact: int) -> float:
-        """The partition's size: from the declared count, or else from a noisy one that was part of the
-        charge."""
-        stage = self.charge.stage
-        if self.num_units is not None:
-            return self.num_units * self.query(stage).interval.share
-        return noisy_count(exact, self.query(COUNT[stage]).mechanism, self.key(COUNT[stage]))
-
-
-class PrivateStage:
-    """Decides, before any work, whether a stage is done, resumes, is charged, or is refused.
-
-    Guarantee: a key is used for one set of `inputs` only, and each key has its own charge in the ledger.
-    `upstream` are the queries behind the rest of the release; with this stage's they must fit the run's ε.
+    Afterwards the result is in the release, under a statement that covers it.
     """
+    if spec.records and run.config.not_private_because is None:
+        run.ranks.from_leader(lambda: run.account.ledger.set_cap(run.account.data_set))
+    stage = Stage(run, spec, status(run, spec), rerun)
+    stage.status = run.ranks.from_leader(stage.admit)
+    if stage.pending:
+        spec.trial(run)
+        with run.timed(spec.name):
+            yield stage
+    else:
+        log.info(spec.already)
+        yield stage
+    run.ranks.from_leader(stage.publish)
 
-    def __init__(
-        self, account: Account, name: str, inputs: Inputs, *, rerun: bool, upstream: Sequence[Query] = ()
-    ) -> None:
-        self._account, self._name, self._upstream = account, name, upstream
-        self._inputs = inputs | {VERSION: mixmin.__version__}
-        self._product, self._folder, self._ranks = (
-            account.products[name],
-            account.run.folder,
-            account.run.ranks,
-        )
-        # All ranks take part in planning, so the leader must not be the first to ask when it works alone.
-        self._plan = account.plan
-        if name != SELECT:
-            self._folder.require_no_winner()
-        if differing := [
-            key for other in self._ranks.gather(self._inputs) for key in changes(other, self._inputs)
-        ]:
-            raise PrivacyRefusal(
-                f"the ranks must read the same, and they differ in {listed(sorted(set(differing)))}"
-            )
-        if account.is_private:
-            self._ranks.from_leader(lambda: account.ledger.set_cap(account.terms))
-        self._published = account.paid_for(name, self._changes)
-        own = [charge for charge in account.charges(name) if charge.run == account.run_id]
-        self._unfinished = [charge for charge in own if charge.key is not None]
-        kept = self._ranks.from_leader(
-            lambda: [charge for charge in own if not self._changes(charge) and self._is_kept(charge)]
-        )
-        if self._published and not self._changes(self._published):
-            kept.append(self._published)
-        self._charge: Charge | None = None
-        if resumable := [charge for charge in self._unfinished if not self._changes(charge)]:
-            self._charge = resumable[-1]
-        elif kept and not rerun:
-            self._charge = max(kept, key=lambda charge: charge.id)
-        elif not rerun:
-            self._refuse_to_spend_again(own[-1] if own else self._published)
-        if self._charge is None:
-            self._require_room()
+
+def was_interrupted(run: Run, found: Status) -> bool:
+    """A stage's checkpoints go last, so with them there, its command has not ended."""
+    return found.charge is not None and run.folder.checkpoints_of(found.charge).exists()
+
+
+@dataclass
+class Stage:
+    """Guarantee: a key serves one fingerprint, has its own charge, and is erased with its one result."""
+
+    run: Run
+    spec: StageSpec
+    status: Status
+    rerun: bool
 
     @property
-    def is_done(self) -> bool:
-        return self._charge is not None and self._charge.output is not None
+    def pending(self) -> bool:
+        return self.status.result is None
 
-    @property
-    def is_charged(self) -> bool:
-        return self._charge is not None
+    @cached_property
+    def records(self) -> Records[Any]:
+        """The private records that the stage may read."""
+        assert self.spec.records is not None
+        return self.spec.records(self.run)
 
     @contextmanager
-    def charged(self) -> Iterator[Paid]:
-        """Charge, or take up the open charge.
-
-        When the block ends, the result is recorded and the key erased.
-        """
-        account, config = self._account, self._account.run.config
-        if self._charge is None:
-            self._charge = self._ranks.from_leader(self._open_charge)
-        else:
-            log.info("Resuming %s, at no further cost.", self._name)
-        charge, seed = self._charge, config.privacy.insecure_seed
-        secret = charge.key if seed is None else SecretKey.insecure(seed).derive(self._name)
+    def charge(self) -> Iterator[Budget]:
+        """Charge the ledger, or take up the open charge. The block must end with `save`."""
+        config = self.run.config
+        if self.status.is_paid:
+            log.info("Resuming %s, at no further cost.", self.spec.name)
+        charge = self.run.ranks.from_leader(self._open_charge)
+        self.status = replace(self.status, charge=charge)
+        seed = config.privacy.insecure_seed
+        secret = charge.key if seed is None else SecretKey.insecure(seed).derive(self.spec.name)
         assert secret is not None
-        output, checkpoints = self._folder.output_of(charge), self._folder.checkpoints_of(charge)
-
-        def begin() -> None:
-            account.remember(charge)
-            # A copy of this folder shares its id, and may still need the keys of what was begun there.
-            for other in self._unfinished:
-                if other != charge and self._folder.checkpoints_of(other).exists():
-                    account.ledger.abandon(other)
-            remove(output)
-            output.mkdir(parents=True)
-            checkpoints.mkdir(parents=True, exist_ok=True)
-
-        self._ranks.from_leader(begin)
-        yield Paid(charge, secret, config.private.num_units, output / self._product.name, checkpoints)
-        self._ranks.from_leader(lambda: self._finish(charge))
-        self._charge = next(ended for ended in account.charges(self._name) if ended.id == charge.id)
+        yield Budget(charge.queries, secret, config.private.num_units)
+        self.run.ranks.from_leader(lambda: self._close_charge(charge))
 
     @property
-    def charge(self) -> Charge:
-        assert self._charge is not None
-        return self._charge
+    def checkpoint(self) -> Checkpoint:
+        folder, charge = self.run.folder, self.status.charge
+        place = folder.checkpoints_of(charge) if charge else folder.checkpoints / self.spec.name
+        return Checkpoint(place / f"{digest(self.status.fingerprint)}.safetensors", self.run.ranks.leads)
 
-    @property
-    def is_published(self) -> bool:
-        return self._published is not None and self._published.output == self.charge.output
+    def save(self, result: object) -> None:
+        """Write the result under private/, from where it is published."""
+        folder, charge = self.run.folder, self.status.charge
+        assert charge or not self.spec.records, "a private stage saves under its charge"
+        path = (
+            folder.output_of(charge) if charge else folder.checkpoints / self.spec.name
+        ) / self.spec.result
+
+        def write() -> None:
+            remove(path)
+            with replacing(path) as partial:
+                self.spec.write(self, result, partial)
+
+        self.run.ranks.from_leader(write)
+        self.status = replace(self.status, result=path)
+
+    # The rest is for the leading rank alone.
+
+    def admit(self) -> Status:
+        """What is left to do, given `rerun`. It refuses now what the ledger would refuse later."""
+        found = self.status
+        if found.state == "outdated" and not self.rerun:
+            raise Outdated(f"{found.reason}, or add --rerun to run {self.spec.name} again. {self._price()}")
+        if self.rerun and found.state == "done" and not was_interrupted(self.run, found):
+            is_new_backbone = not self.spec.records and not found.is_published
+            found = found if is_new_backbone else replace(found, charge=None, result=None, is_published=False)
+        if self.spec.records and not found.is_paid:
+            self._require_room()
+        return found
+
+    def lineage(self) -> Lineage:
+        assert self.status.charge is not None
+        return self.run.account.origin(
+            self.status.charge, self.run.config.privacy.epsilon
+        ), *self.run.start.lineage
+
+    def statement(self) -> Statement:
+        """Of the result that is being saved."""
+        assert self.status.charge is not None
+        return release.statement_of(
+            self.run, [*self.status.upstream.values(), self.status.charge], self.lineage()[1:]
+        )
 
     def publish(self) -> None:
-        """Put the result in the release. The caller has written a statement that covers it."""
-        if not self.is_published:
-            source = self._folder.output_of(self.charge) / self._product.name
-            self._ranks.from_leader(lambda: self._folder.publish(self._product.name, source))
+        (self.spec.publish or release.publish)(self)
+        remove(self.run.folder.checkpoints / self.spec.name)
 
     def _open_charge(self) -> Charge:
-        account = self._account
-        queries = self._plan.stages[self._name]
-        request = Request(
-            account.run_id, self._name, account.plan_name, account.is_private, self._inputs, queries
-        )
-        return account.ledger.charge(account.terms, request, self._plan.after(self._name))
+        run, name, account = self.run, self.spec.name, self.run.account
+        if (charge := self.status.charge) is None:
+            if run.folder.release.exists():
+                TemporaryFile(dir=run.folder.release).close()  # What cannot be published is not paid for.
+            account.remember()
+            queries, fingerprint = run.plan.stages[name], self.status.fingerprint
+            request = Request(account.run_id, name, run.plan_name, account.is_private, fingerprint, queries)
+            charge = account.ledger.charge(account.data_set, request, run.plan.after(name))
+        account.remember(charge)
+        # A copy of this folder shares its id, and may still need the keys of what was begun there.
+        for other in account.charges(name):
+            if other.key and other != charge and run.folder.checkpoints_of(other).exists():
+                account.ledger.abandon(other)
+        run.folder.checkpoints_of(charge).mkdir(parents=True, exist_ok=True)
+        return charge
 
-    def _finish(self, charge: Charge) -> None:
-        output = self._folder.output_of(charge)
-        flush(output)
-        self._account.ledger.finish(charge, self._product.digest(output / self._product.name))
-        remove(self._folder.checkpoints / self._name)
+    def _close_charge(self, charge: Charge) -> None:
+        output = self.status.result and self.spec.digest(self.status.result)
+        assert output, "the block saved no result"
+        self.run.account.ledger.finish(charge, output)
 
-    def _changes(self, charge: Charge) -> list[str]:
-        """Another version may draw the same noise for other gradients, which matters only while a key
-        lives."""
-        changed = [key for key in changes(charge.inputs, self._inputs) if key != VERSION or not charge.output]
-        charged, planned = (
-            {query.interval for query in own} for own in (charge.queries, self._plan.stages[self._name])
-        )
-        return changed or ([] if charged == planned else ["the partition"])
+    def _require_room(self) -> None:
+        name, privacy = self.spec.name, self.run.config.privacy
+        earlier = [query for charge in self.status.upstream.values() for query in charge.queries]
+        if (
+            not (spent := run_epsilon([*earlier, *self.run.plan.stages[name]], privacy.delta))
+            <= privacy.epsilon
+        ):
+            raise PrivacyRefusal(
+                f"with what is already in the release, {name} would make it ε = {round_up(spent):g}, past "
+                f"privacy.epsilon = {privacy.epsilon:g}; run the earlier stages again with --rerun, or put "
+                "the settings back"
+            )
+        if self.run.account.is_private:
+            self._quote()
 
-    def _is_kept(self, charge: Charge) -> bool:
-        return (
-            charge.output is not None
-            and self._product.digest_in(self._folder.output_of(charge)) == charge.output
-        )
-
-    def _refuse_to_spend_again(self, earlier: Charge | None) -> None:
-        path = self._folder.release / self._product.name
-        if earlier is not None and (changed := self._changes(earlier)):
-            when = "ran" if earlier.output else "began"
-            cause = f"since {self._name} {when}, this has changed: {listed(changed)}. Put it back"
-        elif earlier is not None:
-            cause = f"{self._name} has been charged, and its result {path} is missing or altered. Restore it"
-        elif self._ranks.from_leader(lambda: self._product.is_in(self._folder.release)):
-            cause = f"the ledger {self._account.ledger.path} has no charge for {path}. Restore the ledger"
-        else:
-            return
-        raise Outdated(f"{cause}, or add --rerun to run {self._name} again with new noise. {self._price()}")
+    def _quote(self) -> Total:
+        run, name = self.run, self.spec.name
+        queries = [*run.plan.stages[name], *run.plan.after(name)]
+        return run.account.ledger.quote(run.account.data_set, run.plan_name, queries)
 
     def _price(self) -> str:
-        account = self._account
-        if not account.is_private:
+        run, name = self.run, self.spec.name
+        if not run.account.is_private:
             return "This run is not private, so that is outside the total."
-        plan, delta = self._plan, account.terms.delta
-        queries = [*plan.stages[self._name], *plan.after(self._name)]
+        if not self.spec.records:
+            return release.price_of_another_backbone(run)
         try:
-            total = self._ranks.from_leader(
-                lambda: account.ledger.quote(account.terms, account.plan_name, queries)
-            )
+            total = self._quote()
         except PrivacyRefusal as refusal:
             return f"The ledger would refuse that too: {refusal}"
-        cost = round_up(run_epsilon(plan.stages[self._name], delta))
-        later = ", and the stages after it must then run again too" if plan.after(self._name) else ""
+        cost = round_up(run_epsilon(run.plan.stages[name], run.config.privacy.delta))
+        later = ", and the stages after it must then run again too" if run.plan.after(name) else ""
         return (
             f"That is a new charge of ε = {cost:g}{later}; the data set's total would be "
             f"ε = {round_up(total.epsilon):g}."
         )
-
-    def _require_room(self) -> None:
-        """Refuse now what the ledger would refuse after the proxies have been fitted."""
-        account, epsilon = self._account, self._account.run.config.privacy.epsilon
-        own = self._plan.stages[self._name]
-        if not (spent := run_epsilon([*self._upstream, *own], account.terms.delta)) <= epsilon:
-            raise PrivacyRefusal(
-                f"with what is already in the release, {self._name} would make it ε = "
-                f"{round_up(spent):g}, past privacy.epsilon = {epsilon:g}; run the earlier stages again "
-                "with --rerun, or put the settings back"
-            )
-        if account.is_private:
-            queries = [*own, *self._plan.after(self._name)]
-            self._ranks.from_leader(lambda: account.ledger.quote(account.terms, account.plan_name, queries))

@@ -1,19 +1,42 @@
-"""Meeting the later stages' refusals now, on public data, while nothing has been spent."""
+"""Meeting the later stages' failures now, on public data, while nothing has been spent."""
 
 from __future__ import annotations
 
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import TYPE_CHECKING
+
+from mixmin.data.sources import Weights
+from mixmin.errors import explained
 from mixmin.mixture.priors import starting_weights
-from mixmin.privacy.clipping import ModelCheck, check_model
-from mixmin.runs.run import Run
+from mixmin.privacy.clipping import ModelCheck
+from mixmin.progress import quietly
+from mixmin.runs.training import check_finetuning, pretrain_model
 from mixmin.runs.weights import capped
+from mixmin.storage import replacing
+
+if TYPE_CHECKING:
+    from mixmin.runs.run import Run
 
 
 def try_later_stages(run: Run) -> ModelCheck:
-    """Raise if the proxies cannot be built, if no mixture meets the cap on repeats, or if the model cannot be
-    finetuned as the config asks."""
-    config, task = run.config, run.task
-    if config.mixture.method == "learned":
+    """Raise if the start is refused, the proxies cannot be built, no mixture meets the cap on repeats, or
+    the model cannot be pretrained, saved or finetuned as the config asks."""
+    task, _ = run.task, run.start
+    if run.config.mixture.method == "learned":
         task.try_proxies()
-    weights = capped(config, task.sources, starting_weights(config.mixture, task.sources))
-    job = task.finetuning(task.start(), weights)
-    return check_model(job.module.eval(), job.loss, job.public)
+    try_pretraining(run)
+    with TemporaryDirectory(dir=run.folder.private) as scratch, replacing(Path(scratch, "model")) as partial:
+        task.save(task.start(), partial)
+    return check_finetuning(run, task.start, _prior(run))
+
+
+def try_pretraining(run: Run) -> None:
+    """One step. That of a head would first encode all the public data, and is left out."""
+    if run.config.pretrain.steps and run.config.pretrain.method != "head":
+        with quietly(), explained("pretrain: a step fails with this model and pretrain.batch_size"):
+            pretrain_model(run, run.task.start(), _prior(run), steps=1)
+
+
+def _prior(run: Run) -> Weights:
+    return capped(run.config, run.task.sources, starting_weights(run.config.mixture, run.task.sources))

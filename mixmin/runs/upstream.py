@@ -1,93 +1,133 @@
-"""Before finetuning: are the weights and the backbone in the release those that this config would make?"""
+"""May a stage build on what is in the release?"""
 
 from __future__ import annotations
 
+from typing import TYPE_CHECKING
+
+from mixmin.data.apart import require_public_apart
 from mixmin.errors import InputError, PrivacyRefusal
 from mixmin.privacy.ledger import Charge
-from mixmin.privacy.plan import LEARN_WEIGHTS
-from mixmin.runs.account import PRODUCTS, Account
+from mixmin.privacy.plan import FINETUNE, LEARN_WEIGHTS
 from mixmin.runs.backbone import changes_since_pretraining
-from mixmin.runs.folder import BACKBONE, WEIGHTS
-from mixmin.runs.inputs import PRIVATE_DATA, PUBLIC_DATA, SCORES, VERSION, changes, listed, settings
-from mixmin.runs.roster import may_be_renamed
-from mixmin.runs.weights import backbone_lineage, uncapped_table
+from mixmin.runs.fingerprint import PRIVATE_DATA, PUBLIC_DATA, SCORES, changes, listed, settings, settings_in
+from mixmin.runs.folder import SELECTION, WEIGHTS
+from mixmin.runs.unit_ids import require_stable_ids
+from mixmin.runs.weights import backbone_lineage, uncapped_table, were_learned
+
+if TYPE_CHECKING:
+    from mixmin.runs.run import Run
+
+Charges = dict[str, Charge]
+"""Those behind the earlier results in the release, by stage."""
 
 
-def charges_upstream(account: Account) -> list[Charge]:
-    """The charges that the backbone rests on.
+def check_for_weights(run: Run, _: Charges) -> None:
+    require_public_apart(run.config)
 
-    Guarantee: the backbone owes nothing to the private data but the output of these charges, and they were
-    either calibrated together with this finetuning or read none of its units.
-    """
-    run = account.run
+
+def check_for_backbone(run: Run, _: Charges) -> None:
+    require_public_apart(run.config)
     uncapped_table(run)
     backbone_lineage(run)
-    charges = [_charge_of_weights(account)] if run.config.mixture.method == "learned" else []
-    if not charges and PRODUCTS[LEARN_WEIGHTS].is_in(run.folder.release):
+
+
+def check_for_model(run: Run, charges: Charges) -> None:
+    """Guarantee: the backbone owes nothing to the private data but its start's lineage and the output of
+    `charges`, which were either calibrated together with this finetuning or read none of its units."""
+    check_for_backbone(run, charges)
+    method, weights = run.config.mixture.method, run.folder.release / WEIGHTS
+    if method == "learned":
+        _check_weights(run, charges.get(LEARN_WEIGHTS))
+    elif were_learned(weights):
         raise PrivacyRefusal(
-            f"{run.folder.release / WEIGHTS} was learned from private data, and mixture.method is now "
-            f"{run.config.mixture.method}; run pretrain again first, which is free"
+            f"{weights} was learned from private data, and mixture.method is now {method}; run pretrain "
+            "again first, which is free"
         )
     changed = changes_since_pretraining(run)
     if changed is None:
-        raise InputError(f"there is no backbone at {run.folder.release / BACKBONE}; run pretrain first")
+        raise InputError(f"there is no backbone at {run.backbone}; run pretrain first")
     if changed:
         raise PrivacyRefusal(
             f"since pretrain ran, this has changed: {listed(changed)}. Put it back, or run pretrain again "
             "first, which is free"
         )
-    return charges
 
 
-def changes_since_learning(account: Account, charge: Charge) -> list[str]:
-    run = account.run
-    now = settings(run.config, LEARN_WEIGHTS)
-    if SCORES not in charge.inputs:
-        now |= {PUBLIC_DATA: run.task.public.digest, PRIVATE_DATA: run.private_data.records.digest()}
-    return [key for key in changes(charge.inputs, now) if key not in (SCORES, VERSION)]
-
-
-def require_current_weights(account: Account, upstream: list[Charge]) -> None:
-    """Weights from other settings are safe to build on, but a new charge for that must be asked for."""
-    for charge in upstream:
-        if changed := changes_since_learning(account, charge):
+def check_for_metrics(run: Run, charges: Charges) -> None:
+    """Guarantee: no test unit was read by `charges`, and they are all that the model cost."""
+    require_trained(run, charges.get(FINETUNE))
+    if FINETUNE not in charges:
+        raise PrivacyRefusal(f"the ledger {run.account.ledger.path} has no charge for {run.model}")
+    check_for_model(run, charges)
+    # A fixed test set was checked against the records that were trained on, and under another id a unit
+    # hashes anew. `check_for_model` has looked for such ids in the weights' own partition.
+    for charge in charges.values():
+        if not run.config.private.test and charge.queries[0].partition == "weights":
+            continue
+        if PRIVATE_DATA not in charge.fingerprint:
             raise PrivacyRefusal(
-                f"{_outdated(account, changed)} To keep the weights as they are, run finetune with --rerun."
+                "the weights came from --scores, so nothing shows that they read no test unit. With "
+                "--scores, metrics can be released under parallel composition and split.test only"
+            )
+        if charge.fingerprint[PRIVATE_DATA] != run.private_data.records.digest():
+            raise PrivacyRefusal(
+                f"{charge.stage} read other records than the private data now holds, so nothing shows that "
+                "the test set shares no unit with them. Put the data back, or run all stages again"
             )
 
 
-def _charge_of_weights(account: Account) -> Charge:
-    run = account.run
-    charge = account.paid_for(LEARN_WEIGHTS, lambda charge: changes_since_learning(account, charge))
+def require_trained(run: Run, charge: Charge | None) -> None:
+    """With other settings or another split key, the test partition could hold units that were trained on."""
+    account = run.account
+    if not run.model.exists():
+        raise InputError(f"there is no model at {run.model}; `mixmin run` makes one")
+    if (run.folder.release / SELECTION).exists():
+        # A sweep's winner was charged in a folder of its own. The ledger's pins still hold the test units.
+        if account.is_private:
+            account.ledger.quote(account.data_set, run.plan_name, ())
+    elif charge is None:
+        if run.config.privacy.insecure_seed is None:
+            raise PrivacyRefusal(
+                f"the ledger {account.ledger.path} has no charge for {run.model}, so nothing says which "
+                "units it has seen. If it was edited, finetune puts it back; otherwise restore the ledger"
+            )
+    elif changed := changes(settings_in(charge.fingerprint), settings(run.config, FINETUNE)):
+        raise InputError(
+            f"since finetune ran, this has changed: {listed(changed)}. Put it back to evaluate {run.model}"
+        )
+
+
+def changes_since_learning(run: Run, charge: Charge) -> list[str]:
+    changed = changes(settings_in(charge.fingerprint), settings(run.config, LEARN_WEIGHTS))
+    if SCORES in charge.fingerprint:
+        return changed
+    data = {PUBLIC_DATA: run.task.public.digest, PRIVATE_DATA: run.private_data.records.digest()}
+    return changed + [name for name, now in data.items() if charge.fingerprint[name] != now]
+
+
+def changes_to_weights(run: Run, charges: Charges) -> list[str]:
+    """Weights from other settings are safe to build on, but a new charge for that must be asked for."""
+    return changes_since_learning(run, charges[LEARN_WEIGHTS]) if LEARN_WEIGHTS in charges else []
+
+
+def _check_weights(run: Run, charge: Charge | None) -> None:
     if charge is None:
         raise PrivacyRefusal(
-            f"the ledger {account.ledger.path} has no charge for the weights in "
+            f"the ledger {run.account.ledger.path} has no charge for the weights in "
             f"{run.folder.release / WEIGHTS}. If they were edited, learn_weights puts them back. If the "
             "ledger is lost, so is the split key, and finetune cannot keep clear of the units that they "
             "were learned from"
         )
-    changed = changes_since_learning(account, charge)
-    planned = account.plan.query(LEARN_WEIGHTS)
+    changed, planned = changes_since_learning(run, charge), run.plan.query(LEARN_WEIGHTS)
     same_units = all(
         (query.partition, query.interval) == (planned.partition, planned.interval) for query in charge.queries
     )
-    if not same_units or (charge.plan != account.plan_name and planned.partition != "weights"):
-        raise PrivacyRefusal(_outdated(account, changed or ["the partition"]))
-    if planned.partition == "weights" and (SCORES in charge.inputs or PRIVATE_DATA in changed):
-        renamed = may_be_renamed(run.folder.output_of(charge), run.private_data.records.split_ids)
-        if renamed or (renamed is None and PRIVATE_DATA in changed):
-            raise PrivacyRefusal(
-                "the private data lacks units that the weights were learned from, and has new ones. If "
-                "those are the same under other ids (007 and 7, or without private.unit, an input that "
-                "was saved again), they would be in both partitions. Give them their earlier ids, or run "
-                "learn_weights again with --rerun"
-            )
-    return charge
-
-
-def _outdated(account: Account, changed: list[str]) -> str:
-    return (
-        f"since learn_weights ran, this has changed: {listed(changed)}. Put it back, or run all stages "
-        "again with `mixmin run --rerun`, for a new charge of up to ε = "
-        f"{account.run.config.privacy.epsilon:g}."
-    )
+    if not same_units or (charge.plan != run.plan_name and planned.partition != "weights"):
+        raise PrivacyRefusal(
+            f"since learn_weights ran, this has changed: {listed(changed or ['the partition'])}. Put it "
+            "back, or run all stages again with `mixmin run --rerun`, for a new charge of up to ε = "
+            f"{run.config.privacy.epsilon:g}."
+        )
+    if planned.partition == "weights" and (SCORES in charge.fingerprint or PRIVATE_DATA in changed):
+        has_changed = PRIVATE_DATA in changed
+        require_stable_ids(run.folder.output_of(charge), run.private_data.records, has_changed=has_changed)

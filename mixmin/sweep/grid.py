@@ -15,7 +15,7 @@ from mixmin.config.document import as_typed, parse_yaml, read_document
 from mixmin.errors import InputError
 from mixmin.privacy.plan import FINETUNE, LEARN_WEIGHTS
 from mixmin.progress import log
-from mixmin.runs.inputs import Inputs, flattened, settings
+from mixmin.runs.fingerprint import Fingerprint, flattened, settings
 from mixmin.storage import digest
 
 Grid = dict[str, list[Any]]
@@ -40,7 +40,7 @@ class Candidate:
         return digest(settings(self.config, LEARN_WEIGHTS), self.public_files)
 
     @property
-    def inputs(self) -> Inputs:
+    def fingerprint(self) -> Fingerprint:
         """The settings that its model depends on."""
         stages = (settings(self.config, stage) for stage in (LEARN_WEIGHTS, "pretrain", FINETUNE))
         cap = {"mixture.max_repeats": str(self.config.mixture.max_repeats)}
@@ -90,7 +90,7 @@ def candidates_of(path: Path, overrides: Mapping[str, Any], grid: Grid) -> list[
     distinct: dict[str, Candidate] = {}
     for candidate in everyone:
         unused = () if candidate.learns_weights else _ONLY_IF_LEARNED
-        used = {key: value for key, value in candidate.inputs.items() if not key.startswith(unused)}
+        used = {key: value for key, value in candidate.fingerprint.items() if not key.startswith(unused)}
         distinct.setdefault(digest(used, candidate.public_files), candidate)
     candidates = list(distinct.values())
     if len(candidates) < 2:

@@ -11,10 +11,10 @@ from mixmin.privacy.plan import FINETUNE, LEARN_WEIGHTS, SELECT, Plan, Query, ru
 from mixmin.privacy.selection import plan_selection
 from mixmin.privacy.split import Interval
 from mixmin.privacy.statement import round_up
-from mixmin.runs.account import plan_of
+from mixmin.runs.planning import plan_of
 from mixmin.sweep.grid import Candidate, require_the_same
 
-_TERMS = ("epsilon", "delta", "ledger", "lifetime_epsilon", "lifetime_delta", "insecure_seed")
+_GUARANTEE = ("epsilon", "delta", "ledger", "lifetime_epsilon", "lifetime_delta", "insecure_seed")
 
 
 @dataclass(frozen=True)
@@ -70,8 +70,8 @@ def _require_one_guarantee(candidates: Sequence[Candidate]) -> None:
     )
     require_the_same(
         candidates,
-        [f"privacy.{name}" for name in _TERMS],
-        "on private data all candidates have the same terms. A rehearsal can compare budgets",
+        [f"privacy.{name}" for name in _GUARANTEE],
+        "on private data all candidates have the same guarantee. A rehearsal can compare budgets",
     )
     if not candidates[0].config.split.validation:
         raise InputError(

@@ -17,11 +17,11 @@ from mixmin.errors import InputError
 from mixmin.privacy.keys import SecretKey, tag_units
 from mixmin.privacy.selection import unit_losses
 from mixmin.progress import log
-from mixmin.runs.inputs import PRIVATE_DATA
+from mixmin.runs.fingerprint import PRIVATE_DATA
 from mixmin.runs.run import Run, open_run
 from mixmin.storage import write_json
 from mixmin.sweep.grid import Candidate
-from mixmin.sweep.workshop import CandidateRun, Workshop
+from mixmin.sweep.training import CandidateRun, CandidateTrainer
 from mixmin.tasks import Task
 
 RESULTS = "sweep.json"
@@ -48,7 +48,7 @@ class _RehearsalRun(CandidateRun):
 
     @cached_property
     def _parts(self) -> tuple[Task, Records[Any], Records[Any]]:
-        task = self.new_task()
+        task = self.new_task(self.cache)
         held = task.public.hold_out(self._choose)
         judged = _first_units(held, math.ceil(_SHARE_FOR_JUDGING * len(set(held.split_ids))), "judged")
         return task, held.select(~judged), held.select(judged)
@@ -76,8 +76,8 @@ def rehearse(candidates: Sequence[Candidate]) -> dict[str, Any]:
     with open_run(
         candidates[0].config, lambda *parts: _RehearsalRun(*parts, cache=parts[1].private / "cache")
     ) as run:
-        workshop, judged = Workshop(run, _RehearsalRun), _judged(run)
-        entries = [workshop.enter(candidate) for candidate in candidates]
+        trainer, judged = CandidateTrainer(run, _RehearsalRun), _judged(run)
+        entries = [trainer.enter(candidate) for candidate in candidates]
         if len({entry.data[PRIVATE_DATA] for entry in entries}) > 1:
             raise InputError(
                 "the grid changes the public set from which the rehearsal takes its stand-ins, so its "
@@ -86,8 +86,8 @@ def rehearse(candidates: Sequence[Candidate]) -> dict[str, Any]:
         losses = []
         for number, entry in enumerate(entries, start=1):
             log.info("Candidate %d of %d: %s", number, len(entries), ", ".join(entry.candidate.cells))
-            workshop.train(entry, may_repeat=lambda _: True)
-            losses.append(workshop.losses(entry, _judged)[:, 0])
+            trainer.train(entry, may_rerun=[one.output for one in (entry.weights, entry.model) if one])
+            losses.append(trainer.losses(entry, _judged)[:, 0])
         by_unit = unit_losses(np.stack(losses, axis=1), judged.units()[1])
         winner = int(by_unit.mean(axis=0).argmin())
         errors = (by_unit - by_unit[:, [winner]]).std(axis=0, ddof=1) / math.sqrt(len(by_unit))
@@ -111,11 +111,11 @@ def _for_rehearsing(candidate: Candidate) -> Candidate:
     """With a ledger of its own, and the same split and noise for all, which steadies the ranking."""
     config = candidate.config
     output = config.output / "rehearsal"
-    terms = {"ledger": output / "private" / "ledger.sqlite", "insecure_seed": config.seed}
+    rehearsing = {"ledger": output / "private" / "ledger.sqlite", "insecure_seed": config.seed}
     changed = {
         "output": output,
         "private": config.private.model_copy(update={"name": "stand-ins from public data"}),
-        "privacy": config.privacy.model_copy(update=terms),
+        "privacy": config.privacy.model_copy(update=rehearsing),
     }
     return replace(candidate, config=config.model_copy(update=changed))
 
@@ -127,8 +127,8 @@ def _judged(run: Run) -> Records[Any]:
 
 def _first_units(records: Records[Any], count: int, purpose: str) -> NDArray[np.bool_]:
     """The same for every candidate, whatever its seed."""
-    places = _KEY.uniform_per_unit(tag_units(records.split_ids), purpose)
-    return np.asarray(places <= np.unique(places)[count - 1])
+    draws = _KEY.uniform_per_unit(tag_units(records.split_ids), purpose)
+    return np.asarray(draws <= np.unique(draws)[count - 1])
 
 
 def _repeated(records: Records[Any], num_units: int) -> Records[Any]:

@@ -5,37 +5,39 @@ import pytest
 import torch
 
 from audit import finetune
-from audit.arena import Arena
 from audit.gradient_canaries import GradientCanaries
 from audit.input_canaries import input_canaries
 from audit.learner_runs import Cast, run_learner
 from audit.options import Options
 from audit.session import run_audit
+from audit.setting import Setting
 from audit.weights import LARGEST, NATURAL, WORST_CASE, Scored, choose_canaries
 from mixmin.data.labels import POSITIVE
-from mixmin.finetune import Finetuner
 from mixmin.privacy.plan import FINETUNE, LEARN_WEIGHTS
 from mixmin.privacy.trade_off import trade_off
-from mixmin.runs.account import plan_of
+from mixmin.runs.planning import plan_of
 from mixmin.runs.run import open_run
+from mixmin.runs.training import Finetuner
 
 
 @pytest.fixture(params=["image_file", "text_file"])
-def arena(request, configure):
+def setting(request, configure):
     with open_run(configure(request.getfixturevalue(request.param))) as run:
-        yield Arena.of(run)
+        yield Setting.of(run)
 
 
-def cast_of(arena):
-    scored = Scored.of(arena, 10)
-    canaries = choose_canaries(arena, scored)
+def cast_of(setting):
+    scored = Scored.of(setting, 10)
+    canaries = choose_canaries(setting, scored)
     units = [*scored.background, *(canaries[name] for name in (NATURAL, LARGEST, WORST_CASE))]
-    return Cast(arena.ids_in(LEARN_WEIGHTS, len(units)), units, 3, scored.prior, arena.run.task.likelihood)
+    return Cast(
+        setting.ids_in(LEARN_WEIGHTS, len(units)), units, 3, scored.prior, setting.run.task.likelihood
+    )
 
 
-def test_the_crafted_canary_uses_the_whole_clip_norm_and_no_canary_more(arena):
-    cast = cast_of(arena)
-    run = run_learner(arena, cast, np.ones(3, dtype=bool), "test", noisy=True)
+def test_the_crafted_canary_uses_the_whole_clip_norm_and_no_canary_more(setting):
+    cast = cast_of(setting)
+    run = run_learner(setting, cast, np.ones(3, dtype=bool), "test", noisy=True)
     natural, largest, crafted = np.mean(
         [np.square(step).sum(axis=(0, 2)) for step in run.contributions(cast)], axis=0
     )[-3:]
@@ -43,31 +45,31 @@ def test_the_crafted_canary_uses_the_whole_clip_norm_and_no_canary_more(arena):
     assert 0.9 < crafted <= 1 + 1e-9
 
 
-def test_the_attacker_follows_the_learner_exactly(arena):
-    cast, included = cast_of(arena), np.array([True, False, True])
-    run = run_learner(arena, cast, included, "test", noisy=False)
+def test_the_attacker_follows_the_learner_exactly(setting):
+    cast, included = cast_of(setting), np.array([True, False, True])
+    run = run_learner(setting, cast, included, "test", noisy=False)
     for released, added in zip(run.noisy_sums, run.contributions(cast), strict=True):
         assert released == pytest.approx(added[:, cast.presence(included)].sum(axis=1), abs=1e-12)
 
 
-def test_a_canarys_own_coin_does_not_reach_its_features(arena):
-    cast = cast_of(arena)
-    run = run_learner(arena, cast, np.zeros(3, dtype=bool), "test", noisy=True)
+def test_a_canarys_own_coin_does_not_reach_its_features(setting):
+    cast = cast_of(setting)
+    run = run_learner(setting, cast, np.zeros(3, dtype=bool), "test", noisy=True)
     told_absent = run.step_features(cast, cast.presence(np.zeros(3, dtype=bool)))
     for canary, included in enumerate(np.eye(3, dtype=bool)):
         told_present = run.step_features(cast, cast.presence(included))
         assert told_present[canary] == pytest.approx(told_absent[canary], rel=1e-6, abs=0)
 
 
-def test_gradient_canaries_are_clipped_and_leave_the_models_gradient_as_it_was(arena):
-    run, sums = arena.run, {}
-    background, *_ = arena.divide(FINETUNE, 5)
-    canaries = GradientCanaries(arena, arena.ids_in(FINETUNE, 4), num_records=3)
+def test_gradient_canaries_are_clipped_and_leave_the_models_gradient_as_it_was(setting):
+    run, sums = setting.run, {}
+    background, *_ = setting.divide(FINETUNE, 5)
+    canaries = GradientCanaries(setting, setting.ids_in(FINETUNE, 4), num_records=3)
     canaries.start(np.array([True, False, False, True]))
     for name, wrap in {"plain": lambda job: job, "canaries": canaries.added_to}.items():
         job = wrap(run.task.finetuning(*finetune._start(run)))
         Finetuner.prepare(run, lambda _, job=job: job, background).train(
-            arena.paid(FINETUNE, noisy=False),
+            setting.budget(FINETUNE, noisy=False),
             observer=lambda step, total, name=name: sums.update({(name, step): total}),
         )
     assert sums["canaries", 0][-4:].tolist() == pytest.approx([1, 0, 0, 1], abs=1e-3)
@@ -88,11 +90,11 @@ def test_an_image_canary_has_only_wrong_labels(image_file, configure, task):
     with open_run(configure(image_file)) as run:
         spare = run.private_data.records
         spare = spare.select(spare.labels.sum(axis=1) == 1)
-        arena = Arena.of(replace(run, config=run.config.model_copy(update={"task": task})))
-        canaries = input_canaries(arena, arena.ids_in(FINETUNE, 20), spare)
+        setting = Setting.of(replace(run, config=run.config.model_copy(update={"task": task})))
+        canaries = input_canaries(setting, setting.ids_in(FINETUNE, 20), spare)
     true = spare.labels[np.isin(spare.rows, canaries.records.rows)]
     assert ((canaries.records.labels == POSITIVE) != (true == POSITIVE)).all()
-    assert arena.reads(FINETUNE, canaries.records.ids).all()
+    assert setting.reads(FINETUNE, canaries.records.ids).all()
     assert (canaries.losses(0.1 + 0.8 * true) > canaries.losses(0.9 - 0.8 * true)).all()
 
 

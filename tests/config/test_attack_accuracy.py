@@ -5,7 +5,7 @@ from mixmin.config.schema import Finetune
 from mixmin.errors import InputError
 from mixmin.privacy.plan import run_epsilon
 from mixmin.privacy.trade_off import trade_off
-from mixmin.runs.account import plan_of
+from mixmin.runs.planning import plan_of
 
 FILE = """\
 task: binary

@@ -9,17 +9,16 @@ import pytest
 
 import mixmin
 from mixmin import InputError, PrivacyRefusal
+from mixmin.assessment import score
 from mixmin.cli import main
 from mixmin.evaluate import evaluate
 from mixmin.evaluation import release
-from mixmin.evaluation.assessment import score
 from mixmin.evaluation.published import from_histograms, from_moments, public_edges, read_published
 from mixmin.finetune import finetune
 from mixmin.privacy.keys import SecretKey
 from mixmin.privacy.ledger import Ledger
 from mixmin.privacy.mechanism import GaussianMechanism
 from mixmin.privacy.metrics import noisy_histograms, noisy_loss_moments
-from mixmin.runs.account import Account
 from tests.evaluation.cohorts import cohort, write_patients
 from tests.second_accountant import epsilon_of_statement
 from tests.tiny import configure
@@ -179,7 +178,7 @@ def test_the_mechanism_is_charged_first_and_reads_only_test_units(trained, monke
         raise KeyboardInterrupt
 
     def scoring(run, model, records):
-        account = Account(run)
+        account = run.account
         assert set(records.ids) == set(account.partition(run.private_data.records, "test").ids)
         return score(run, model, records)
 

@@ -20,12 +20,11 @@ from mixmin import InputError, PrivacyRefusal
 from mixmin.cli import main
 from mixmin.config.evaluation import Evaluation
 from mixmin.evaluate import evaluate
-from mixmin.evaluation.page.drawing import axis
 from mixmin.finetune import finetune
+from mixmin.page.drawing import axis
 from mixmin.privacy.accounting import budget_mu, full_batch
 from mixmin.privacy.statement import Inherited
 from mixmin.report import report
-from mixmin.runs.account import Account
 from mixmin.runs.run import open_run
 from mixmin.storage import digest_files, write_json
 from tests.evaluation.cohorts import write_patients
@@ -55,7 +54,7 @@ def test_evaluate_scores_the_test_units_and_leaves_the_release_alone(trained):
     released = digest_files(folder / "release")
     found = evaluate(configure(trained, evaluation__subgroups=["sex"], evaluation__bands={"age": 50}))
     with open_run(trained) as run:
-        records = Account(run).test_records(["sex"])
+        records = run.test_records(["sex"])
         chances = run.task.apply(run.task.load(folder / "release/model"), records)
     women = records.attributes["sex"] == "F"
 

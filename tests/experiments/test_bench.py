@@ -12,7 +12,6 @@ from experiments.harness.mixtures.gradient_subspace import subspace_distance
 from experiments.harness.mixtures.methods import Mixtures
 from experiments.harness.paired import difference
 from mixmin.privacy.accounting import gaussian_epsilon
-from mixmin.runs.account import Account
 from mixmin.runs.run import open_run
 from tests.tiny import configure, write_private, write_run
 
@@ -29,7 +28,7 @@ def frozen(tmp_path, bench):
 
 
 def outputs(run):
-    return {"outputs": run.task.apply(model_of(run), Account(run).test_records()).tolist()}
+    return {"outputs": run.task.apply(model_of(run), run.test_records()).tolist()}
 
 
 @pytest.mark.parametrize(("pretraining", "task"), [("head", FrozenTask), ("full", ReadOnceTask)])
@@ -48,7 +47,7 @@ def test_a_run_that_failed_goes_on_and_one_on_other_data_starts_again(bench, fro
     calls = []
 
     def measure(run):
-        calls.append(len(Account(run).charges("finetune")))
+        calls.append(len(run.account.charges("finetune")))
         if len(calls) == 1:
             raise KeyboardInterrupt
         return judge(run)
@@ -67,7 +66,7 @@ def test_a_baseline_finetunes_with_all_of_epsilon_on_the_units_that_it_has_not_s
 ):
     config = Mixtures(bench, num_candidates=2).configured(frozen, method)
     with bench.open(config) as run:
-        (query,) = Account(run).plan.queries
+        (query,) = run.plan.queries
     mu = math.sqrt(query.mechanism.steps) / query.mechanism.noise_multiplier
     assert (query.interval.share, gaussian_epsilon(mu, 1e-5)) == pytest.approx((share, 1), abs=2e-3)
 

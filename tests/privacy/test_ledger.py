@@ -11,12 +11,12 @@ from hypothesis import strategies as st
 
 from mixmin import PrivacyRefusal
 from mixmin.privacy.accounting import budget_mu, full_batch
-from mixmin.privacy.ledger import Ledger, Request, Terms
+from mixmin.privacy.ledger import DataSet, Ledger, Request
 from mixmin.privacy.plan import Query
 from mixmin.privacy.split import Interval
 from tests.second_accountant import tight_epsilon
 
-TERMS = Terms("scans", "patient", 0.2, 1e-5)
+TERMS = DataSet("scans", "patient", 0.2, 1e-5)
 
 
 def request(run, epsilon=1.0, low=0.0, high=0.8, *, released=True, name="finetune", plan=None):

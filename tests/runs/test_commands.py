@@ -77,7 +77,7 @@ def test_check_prints_the_plan_and_spends_nothing(fresh, capsys):
         == 0
     )
     printed = capsys.readouterr()
-    for words in ("weights    20%", "Noise", "73.2%", "Rough time", "fast clipping rule"):
+    for words in ("weights    20%", "Noise", "55.4%", "Rough time", "fast clipping rule"):
         assert words in printed.out
     assert "also appear in public.corners" in printed.err
     assert not (fresh.parent / "ledger.sqlite").exists()

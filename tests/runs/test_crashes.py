@@ -96,13 +96,15 @@ def test_a_killed_process_leaves_no_lock_and_keeps_its_charge(fresh, charges):
     assert len(charges()) == 2
 
 
-@pytest.mark.parametrize("change", ["settings", "version"])
+@pytest.mark.parametrize("change", ["settings", "version", "source"])
 def test_an_open_key_is_never_used_for_other_gradients(fresh, charges, monkeypatch, change):
     die(configure(fresh), Ledger, "finish", 2)
     first_key = charges()[-1].key
     config = configure(fresh, finetune__clip_norm=2 if change == "settings" else 1)
     if change == "version":
         monkeypatch.setattr(mixmin, "__version__", "99")
+    if change == "source":
+        monkeypatch.setattr("mixmin.runs.status.source_digest", lambda: "edited")
     with pytest.raises(PrivacyRefusal, match=r"clip_norm|version"):
         mixmin.run(config)
     with monkeypatch.context() as patch:

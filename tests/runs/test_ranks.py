@@ -65,6 +65,27 @@ def test_two_processes_give_the_result_of_one(fresh, charges):
         )
 
 
+_SWEEP_AND_EVALUATE = """
+import sys
+from mixmin.cli import main
+
+config = ["--config", sys.argv[1], "--proxies.steps=4"]
+sweep = ["--output", sys.argv[2], "--split.validation=0.2", "--on-private", "--yes", "--grid", "seed=1,2"]
+for command in (["run"], ["evaluate", "--release", "--resamples=100"], ["sweep", *sweep]) * 2:
+    assert main([*command, *config]) == 0
+"""
+
+
+def test_two_processes_pay_once_for_metrics_and_for_a_sweep(fresh, charges):
+    (job := fresh.parent / "job.py").write_text(_SWEEP_AND_EVALUATE)
+    torchrun(job, fresh, fresh.parent / "sweep")
+    trained = ["learn_weights", "finetune"]
+    assert [charge.stage for charge in charges()] == [*trained, "test_metrics", *trained * 2, "select"]
+    assert all(charge.output for charge in charges())
+    assert (fresh.parent / "run/release/metrics.json").exists()
+    assert json.loads((fresh.parent / "sweep/release/privacy.json").read_text())["num_candidates"] == 2
+
+
 _WATCHED_JOB = """
 import atexit, weakref, torch
 from torch import distributed

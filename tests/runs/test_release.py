@@ -12,7 +12,6 @@ import mixmin
 from mixmin.learn_weights import learn_weights
 from mixmin.privacy.dp_sgd import PrivateGradient
 from mixmin.privacy.ledger import Ledger
-from mixmin.runs.account import Account
 from mixmin.runs.run import open_run
 from mixmin.storage import digest_files
 from tests.second_accountant import epsilon_of_statement
@@ -70,7 +69,7 @@ def test_what_runs_is_what_is_stated_and_stages_share_no_unit(fresh, monkeypatch
             run.task, "score", lambda records: learned_from.extend(records.ids) or score(records)
         )
         listed = stated(mixmin.run(config))["mechanisms"][-1]
-        tested = set(Account(run).test_records().ids)
+        tested = set(run.test_records().ids)
     assert vars(steps[0].mechanism).items() <= listed.items()
     assert len(steps) == listed["steps"]
     assert steps[0].expected_units == pytest.approx(300 * 0.6)
@@ -154,7 +153,7 @@ def test_the_card_states_the_guarantee_and_its_limits(finished):
         "All released runs",
         "PRV",
         "| finetune | finetune |",
-        "73.2%",
+        "55.4%",
         "Floating-point",
         "also in a public source",
     ):

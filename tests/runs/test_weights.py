@@ -10,7 +10,6 @@ import pytest
 import mixmin
 from mixmin.learn_weights import learn_weights
 from mixmin.pretrain import pretrain
-from mixmin.runs.account import Account
 from mixmin.runs.run import open_run
 from tests.tiny import CORNERS, MEANING, configure, pictures
 
@@ -27,7 +26,7 @@ def write_scores(path, best_for):
 
 def test_scores_are_split_and_charged_as_usual(fresh, charges):
     with open_run(fresh) as run:
-        own = set(Account(run).partition(run.private_data.records, "weights").ids)
+        own = set(run.partition(run.private_data.records, "weights").ids)
     units = [f"patient-{number}" for number in range(300)]
     scores = write_scores(
         fresh.parent / "scores.csv", {unit: "east" if unit in own else "west" for unit in units}

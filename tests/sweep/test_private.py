@@ -10,7 +10,6 @@ from mixmin.privacy.keys import tag_units
 from mixmin.privacy.ledger import Ledger
 from mixmin.privacy.selection import choose_best
 from mixmin.privacy.statement import round_up
-from mixmin.runs.account import Account, inherited_by
 from mixmin.runs.run import open_run
 from mixmin.storage import digest_files
 from mixmin.tasks.supervised.task import SupervisedTask
@@ -116,8 +115,8 @@ def test_the_winner_is_chosen_on_units_that_nothing_else_reads(config, sweep, mo
     )
     assert sweep("--grid", "privacy.composition=parallel,sequential", *PAY) == 0
     with open_run(config) as run:
-        validation = set(Account(run).partition(run.private_data.records, "validation").ids)
-        test = set(Account(run).test_records().ids)
+        validation = set(run.partition(run.private_data.records, "validation").ids)
+        test = set(run.test_records().ids)
     assert seen["losses"] == validation
     assert seen["score"]
     assert not validation & (test | seen["score"])
@@ -195,7 +194,7 @@ def test_a_run_that_starts_from_the_winner_inherits_the_whole_price(config, swee
         model = {"name": str(config.parent / "run" / "release" / part)}
         start = tiny.configure(config, model=model, output=config.parent / "next")
         with open_run(start) as run:
-            (earlier,) = inherited_by(run, run.start.lineage)
+            (earlier,) = run.account.inherited(run.start.lineage)
         assert earlier.same_data
         assert earlier.epsilon == released(config, "privacy.json")["epsilon"] > 1.4
 

@@ -5,7 +5,7 @@ import pytest
 from mixmin.cli import main
 from mixmin.errors import InputError
 from mixmin.sweep.grid import read_grid
-from mixmin.sweep.workshop import Workshop
+from mixmin.sweep.training import CandidateTrainer
 
 
 def results(config):
@@ -28,7 +28,7 @@ def test_a_rehearsal_needs_no_private_data_and_leaves_the_ledger_alone(config, s
 
 @pytest.mark.parametrize("num_units", [20, 300])
 def test_stand_ins_have_the_declared_size_and_are_held_apart(config, sweep, monkeypatch, num_units):
-    seen, losses = [], Workshop.losses
+    seen, losses = [], CandidateTrainer.losses
 
     def spy(self, entry, records):
         with self.open(entry.model) as run:
@@ -37,7 +37,7 @@ def test_stand_ins_have_the_declared_size_and_are_held_apart(config, sweep, monk
             assert len(run.private_data.records.units()[0]) == num_units
         return losses(self, entry, records)
 
-    monkeypatch.setattr(Workshop, "losses", spy)
+    monkeypatch.setattr(CandidateTrainer, "losses", spy)
     twice = (
         "--public.again.path",
         str(config.parent / "public.parquet"),

@@ -14,7 +14,6 @@ from experiments.harness.bench import Bench, Changes, Figures, fixed_at, varied
 from mixmin.config.schema import Config
 from mixmin.data.images.records import Images
 from mixmin.mixture.priors import as_table
-from mixmin.runs.account import Account
 from mixmin.runs.run import Run
 from mixmin.tasks.supervised.task import SupervisedTask
 
@@ -52,7 +51,7 @@ def _choose(run: Run) -> Figures:
         errors = probabilities - generator.integers(2, size=probabilities.shape)
         return np.asarray(errors[:, :, None] * task.embed(model, sample)[:, None]).reshape(len(sample), -1)
 
-    private = gradients(Account(run).partition(run.private_data.records, "train"))
+    private = gradients(run.partition(run.private_data.records, "train"))
     distances = np.array([subspace_distance(private, gradients(pool)) for pool in task.public.pools])
     by_source = np.where(sources.offered, distances[sources.pools], np.inf)
     closest = by_source == by_source.min(axis=1, keepdims=True)

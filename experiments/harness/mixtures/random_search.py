@@ -17,7 +17,6 @@ from mixmin.privacy.accounting import budget_mu
 from mixmin.privacy.keys import SecretKey
 from mixmin.privacy.plan import Query, run_epsilon
 from mixmin.privacy.selection import choose_best, plan_selection
-from mixmin.runs.account import Account
 from mixmin.runs.folder import BACKBONE
 from mixmin.runs.run import Run
 from mixmin.tasks.objectives.classes import brier_scores
@@ -39,7 +38,7 @@ def searched(bench: Bench, config: Config, num_candidates: int = NUM_CANDIDATES)
 
 
 def _search(bench: Bench, num_candidates: int, run: Run) -> Figures:
-    config, sources, account = run.config, run.task.sources, Account(run)
+    config, sources, account = run.config, run.task.sources, run.account
     records = account.partition(run.private_data.records, "validation")
     candidates = _draw(sources, num_candidates, config.seed)
     losses = []

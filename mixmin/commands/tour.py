@@ -9,6 +9,7 @@ from mixmin.config import load_config
 from mixmin.demo.digits import TARGETS, write_digits
 from mixmin.errors import InputError
 from mixmin.evaluate import evaluate
+from mixmin.page.attacks import stated_trade_off
 from mixmin.pipeline import run
 from mixmin.privacy.statement import membership_risk
 from mixmin.progress import log
@@ -35,7 +36,7 @@ def tour(folder: Path) -> None:
     print_weights(read_json(release / WEIGHTS)["weights"])
     stated = read_json(release / STATEMENT)
     print(f"\nThe guarantee: ε = {stated['epsilon']:g}, δ = {stated['delta']:g}, for {stated['neighbours']}.")
-    print(membership_risk(stated["epsilon"], stated["delta"]))
+    print(membership_risk(stated_trade_off(stated)))
     print("\nOn held-out records, at the same ε")
     print_table(("Mixture", "Macro AUROC"), [(name, f"{found['macro_auroc']:.3f}") for name, found in scores])
     print(

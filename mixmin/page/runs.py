@@ -10,9 +10,9 @@ from pathlib import Path
 from mixmin.errors import InputError
 from mixmin.evaluation.bootstrap import Estimate
 from mixmin.evaluation.measure import Entries
-from mixmin.evaluation.page.attacks import stated_trade_off
 from mixmin.evaluation.published import read_published
 from mixmin.evaluation.stored import read_evaluation
+from mixmin.page.attacks import stated_trade_off
 from mixmin.privacy.trade_off import TradeOff
 from mixmin.runs.folder import METRICS, MODEL, STATEMENT, WEIGHTS
 from mixmin.storage import digest_files, read_json

@@ -2,12 +2,8 @@
 
 from __future__ import annotations
 
-import secrets
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Any
 
 import numpy as np
@@ -16,34 +12,26 @@ from numpy.typing import NDArray
 from audit.claim import Claim
 from mixmin.data.records import Records, string_array
 from mixmin.errors import InputError
+from mixmin.privacy.budget import Budget
 from mixmin.privacy.keys import SecretKey
-from mixmin.privacy.ledger import Charge
 from mixmin.privacy.plan import LEARN_WEIGHTS
-from mixmin.progress import log
-from mixmin.runs.account import Account
-from mixmin.runs.folder import RunFolder
 from mixmin.runs.run import Run
-from mixmin.runs.stage import Paid
 
 _RECORDS_OF_A_USER = 3
 _MOST_IDS_TRIED = 2**22
 
 
 @dataclass(frozen=True)
-class Arena:
+class Setting:
     run: Run
-    account: Account
-    """It has a split key of its own, and never opens the ledger."""
     key: SecretKey
 
     @classmethod
-    def of(cls, run: Run) -> Arena:
-        privacy = run.config.privacy
-        seed = secrets.randbits(256) if privacy.insecure_seed is None else privacy.insecure_seed
-        config = run.config.model_copy(update={"privacy": privacy.model_copy(update={"insecure_seed": seed})})
-        with TemporaryDirectory() as scratch:
-            account = Account(replace(run, config=config, folder=RunFolder(Path(scratch), Path(scratch))))
-        return cls(run, account, SecretKey.insecure(seed).derive("audit"))
+    def of(cls, run: Run) -> Setting:
+        seed = run.config.privacy.insecure_seed
+        key = SecretKey.generate() if seed is None else SecretKey.insecure(seed)
+        run.split_key = key.derive("split")  # The ledger's key is for releases, and an audit never reads it.
+        return cls(run, key.derive("audit"))
 
     @property
     def records_per_canary(self) -> int:
@@ -53,11 +41,11 @@ class Arena:
     def claim(self, stages: Sequence[str]) -> Claim:
         """It follows the config's word on composition, and not the plan's intervals, which are on trial."""
         privacy = self.run.config.privacy
-        each = [[query.mechanism for query in self.account.plan.stages[stage]] for stage in stages]
+        each = [[query.mechanism for query in self.run.plan.stages[stage]] for stage in stages]
         together = [[mechanism for mechanisms in each for mechanism in mechanisms]]
         return Claim(privacy.epsilon, privacy.delta, each if privacy.composition == "parallel" else together)
 
-    def paid(self, stage: str, *labels: str | int, noisy: bool) -> Paid:
+    def budget(self, stage: str, *labels: str | int, noisy: bool) -> Budget:
         """What a stage is handed once it has been charged, with the key that `labels` name.
 
         The learner plans its steps from its query's noise, so `run_learner` removes that noise afterwards.
@@ -66,12 +54,9 @@ class Arena:
             query
             if noisy or query.name == LEARN_WEIGHTS
             else replace(query, mechanism=replace(query.mechanism, noise_multiplier=0.0))
-            for query in self.account.plan.stages[stage]
+            for query in self.run.plan.stages[stage]
         )
-        charge = Charge("audit", stage, "", False, {}, queries, id=0, charged_at="", key=None, output=None)
-        return Paid(
-            charge, self.key.derive(stage, *labels), self.run.config.private.num_units, Path(), Path()
-        )
+        return Budget(queries, self.key.derive(stage, *labels), self.run.config.private.num_units)
 
     def coins(self, count: int, *labels: str | int) -> NDArray[np.bool_]:
         return self.key.generator("coins", *labels).random(count) < 0.5
@@ -79,7 +64,7 @@ class Arena:
     def reads(self, stage: str, ids: Sequence[str]) -> NDArray[np.bool_]:
         """Whether the stage would be given the units with these ids."""
         read = np.zeros(len(ids), dtype=np.bool_)
-        read[self.account.read_by(stage, made_up_records(None, ids)).rows] = True
+        read[self.run.read_by(stage, made_up_records(None, ids)).rows] = True
         return read
 
     def ids_in(self, stage: str, count: int) -> list[str]:
@@ -99,7 +84,7 @@ class Arena:
     def divide(self, stage: str, most: int) -> tuple[Records[Any], Records[Any], int]:
         """At most `most` of the stage's units, all other records, and how many of its units were left out."""
         records = self.run.private_data.records
-        own = self.account.read_by(stage, records)
+        own = self.run.read_by(stage, records)
         if not len(own):
             raise InputError(
                 f"the split gives {stage} none of the data's units, so there is nothing to audit"
@@ -117,13 +102,3 @@ def made_up_records(store: Any, ids: Sequence[str]) -> Records[Any]:
     """The rows of `store`, which belong to the units `ids`."""
     names = string_array(list(ids))
     return Records(store, np.arange(len(ids)), names, names, np.empty((len(ids), 0), dtype=np.int8))
-
-
-@contextmanager
-def quietly() -> Iterator[None]:
-    """For one of many runs, which should not each report their progress."""
-    disabled, log.disabled = log.disabled, True
-    try:
-        yield
-    finally:
-        log.disabled = disabled

@@ -9,10 +9,10 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 
 import mixmin
 from mixmin.evaluation import wording
-from mixmin.evaluation.page import attacks, comparison, drawing
-from mixmin.evaluation.page.runs import EvaluatedRun
 from mixmin.evaluation.subgroups import FEWEST_CASES, FEWEST_UNITS
 from mixmin.evaluation.thresholds import FOLDS
+from mixmin.page import attacks, comparison, drawing
+from mixmin.page.runs import EvaluatedRun
 from mixmin.privacy.statement import membership_risk, round_up
 from mixmin.progress import duration
 

@@ -10,8 +10,8 @@ from scipy.stats import spearmanr
 
 from mixmin.evaluation.bootstrap import Estimate, number
 from mixmin.evaluation.measure import Entries
-from mixmin.evaluation.page.runs import EvaluatedRun
 from mixmin.evaluation.significance import hanley_mcneil_p
+from mixmin.page.runs import EvaluatedRun
 
 _FEWEST_RUNS = 3
 _GEOMETRY = {

@@ -11,56 +11,39 @@ from torch import nn
 from mixmin.config.data import Data, Private
 from mixmin.config.names import public_name
 from mixmin.data.records import Records
-from mixmin.errors import InputError, PrivacyRefusal
+from mixmin.errors import InputError
 from mixmin.evaluation.bootstrap import CONFIDENCE, Array
 from mixmin.evaluation.geometry import feature_change, suggestion, utilisation
 from mixmin.evaluation.measure import Entries, HeldOut, Scored
 from mixmin.evaluation.stored import EVALUATION, write_evaluation
 from mixmin.evaluation.subgroups import compare_groups, groups_of
-from mixmin.privacy.plan import FINETUNE
+from mixmin.privacy.ledger import Charge
 from mixmin.progress import log
-from mixmin.runs.account import Account
-from mixmin.runs.folder import BACKBONE, MODEL, SELECTION
-from mixmin.runs.inputs import PRIVATE_DATA, changes, listed, settings
+from mixmin.runs import stages
+from mixmin.runs.fingerprint import PRIVATE_DATA
 from mixmin.runs.run import Run
+from mixmin.runs.status import charge_behind
+from mixmin.runs.upstream import require_trained
 from mixmin.storage import digest_files, read_json
 
 _GEOMETRY_RECORDS, _GEOMETRY_RESAMPLES, _PROBE_RECORDS = 2_000, 1_000, 10_000
 _LAYOUT = ("input", "labels", "unit", "aliases", "uncertain", "blank", "skip_unreadable", "dicom_tag")
 
 
-def require_trained(account: Account) -> None:
-    """With other settings or another split key, the test partition could hold units that were trained on."""
-    config, path = account.run.config, account.run.folder.release / MODEL
-    if not path.exists():
-        raise InputError(f"there is no model at {path}; `mixmin run` makes one")
-    if (path.parent / SELECTION).exists():
-        # A sweep's winner was charged in a folder of its own. The ledger's pins still hold the test units.
-        if account.is_private:
-            account.run.ranks.from_leader(lambda: account.ledger.quote(account.terms, account.plan_name, ()))
-        return
-    charge = account.paid_for(FINETUNE)
-    if charge is None:
-        if config.privacy.insecure_seed is None:
-            raise PrivacyRefusal(
-                f"the ledger {account.ledger.path} has no charge for {path}, so nothing says which units "
-                "it has seen. If it was edited, finetune puts it back; if the ledger is lost, restore it"
-            )
-        return
-    # The inputs that are not settings have spaces in their names.
-    if changed := [key for key in changes(charge.inputs, settings(config, FINETUNE)) if " " not in key]:
-        raise InputError(
-            f"since finetune ran, this has changed: {listed(changed)}. Put it back to evaluate {path}"
-        )
+def _charge_of_model(run: Run) -> Charge | None:
+    def checked() -> Charge | None:
+        require_trained(run, charge := charge_behind(run, stages.MODEL))
+        return charge
+
+    return run.ranks.from_leader(checked)
 
 
-def assess(account: Account) -> Entries:
+def assess(run: Run) -> Entries:
     """Write private/evaluation.json, and return what it holds."""
-    run = account.run
     measure, options = run.task.measure, run.config.evaluation
-    require_trained(account)
+    charge = _charge_of_model(run)
     with run.timed("evaluate"):
-        records = account.test_records(options.columns)
+        records = run.test_records(options.columns)
         if not len(records):
             raise InputError("there are no test records; they come from split.test or private.test")
         groups = {
@@ -68,19 +51,22 @@ def assess(account: Account) -> Entries:
             for column in options.columns
         }
         others = {name: _read_external(run, name, spec) for name, spec in options.external.items()}
-        _warn_of_other_data(account)
-        model = run.task.load(run.folder.release / MODEL)
+        if charge and charge.fingerprint[PRIVATE_DATA] != run.private_data.records.digest():
+            log.warning(
+                "the private data has changed since finetune; if ids did, test units may have been seen"
+            )
+        model = run.task.load(run.model)
         scored = _finite(score(run, model, records))
 
         @cache
         def validation() -> Scored | None:
-            own = account.partition(run.private_data.records, "validation")
+            own = run.partition(run.private_data.records, "validation")
             return _finite(score(run, model, own)) if len(own) else None
 
         entries, parts = measure.assess(scored, validation, options.resamples)
         evaluation = {
             "format": 1,
-            "private": account.is_private,
+            "private": run.config.not_private_because is None,
             "headline": measure.headline,
             "higher_is_better": measure.higher_is_better,
             **scored.sizes(),
@@ -93,7 +79,7 @@ def assess(account: Account) -> Entries:
                 name: _assess_external(run, name, model, own, lambda: validation() or scored)
                 for name, own in others.items()
             },
-            "geometry": _geometry(account, model, records, scored) if options.geometry else None,
+            "geometry": _geometry(run, model, records, scored) if options.geometry else None,
             "confidence": CONFIDENCE,
             "resamples": options.resamples,
             "run": _description(run),
@@ -103,11 +89,10 @@ def assess(account: Account) -> Entries:
     return evaluation
 
 
-def is_current(account: Account) -> bool:
+def is_current(run: Run) -> bool:
     """An evaluation may hold more than the config asks for, since flags may have added to it."""
-    require_trained(account)
-    run, now = account.run, _inputs(account.run, account.test_records())
-    path = run.folder.private / EVALUATION
+    _charge_of_model(run)
+    now, path = _inputs(run, run.test_records()), run.folder.private / EVALUATION
     stored: Entries = run.ranks.from_leader(
         lambda: read_json(path).get("inputs", {}) if path.exists() else {}
     )
@@ -119,7 +104,7 @@ def is_current(account: Account) -> bool:
 def _inputs(run: Run, records: Records[Any]) -> Entries:
     return {
         "folder": run.folder.release.name,
-        "model": digest_files(run.folder.release / MODEL),
+        "model": digest_files(run.model),
         "test_records": records.digest(),
         "settings": run.config.evaluation.model_dump(mode="json", exclude_defaults=True, exclude={"release"}),
     }
@@ -128,12 +113,6 @@ def _inputs(run: Run, records: Records[Any]) -> Entries:
 def score(run: Run, model: nn.Module, records: Records[Any]) -> Scored:
     units, owners = records.units()
     return Scored(run.task.apply(model, records), records.labels, owners, len(units))
-
-
-def _warn_of_other_data(account: Account) -> None:
-    charge = account.paid_for(FINETUNE)
-    if charge and charge.inputs.get(PRIVATE_DATA) != account.run.private_data.records.digest():
-        log.warning("the private data has changed since finetune; if ids did, test units may have been seen")
 
 
 def _finite(scored: Scored) -> Scored:
@@ -178,17 +157,17 @@ def _assess_external(
     return scored.sizes() | {"overlaps": overlaps} | entries
 
 
-def _geometry(account: Account, model: nn.Module, records: Records[Any], scored: Scored) -> Entries:
+def _geometry(run: Run, model: nn.Module, records: Records[Any], scored: Scored) -> Entries:
     """The probe reads training records without privacy. Only its AUROC is kept, and only in private/."""
-    run, task = account.run, account.run.task
+    task = run.task
     resamples = min(run.config.evaluation.resamples, _GEOMETRY_RESAMPLES)
     rows = _sample(len(records), _GEOMETRY_RECORDS)
-    backbone = task.load(run.folder.release / BACKBONE)
+    backbone = task.load(run.backbone)
     before, after = (task.embed(one, records.select(rows)) for one in (backbone, model))
     geometry = feature_change(before, after, scored.owners[rows], resamples)
 
     def training() -> tuple[Array, Array]:
-        own = account.partition(run.private_data.records, "train")
+        own = run.partition(run.private_data.records, "train")
         own = own.select(_sample(len(own), _PROBE_RECORDS))
         return task.embed(model, own), own.labels
 

@@ -1,0 +1,86 @@
+"""What a stage's result depends on, in a form that shows by name what has changed."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Iterator, Mapping
+from fnmatch import fnmatchcase
+from functools import cache
+from pathlib import Path
+
+import mixmin
+import proxies
+from mixmin.config.schema import Config
+from mixmin.config.names import identity
+from mixmin.privacy.plan import FINETUNE, LEARN_WEIGHTS
+from mixmin.storage import digest, digest_files
+
+Fingerprint = dict[str, str]
+"""Config keys with their values, and the names below with digests. Ledgers hold both, so none may change."""
+
+PRIVATE_DATA, PUBLIC_DATA, SCORES = "the private data", "the public data", "the scores file"
+THE_BACKBONE, THE_MODEL, TEST_RECORDS = "the backbone", "the model", "the test records"
+CODE, COMMIT = "the version of mixmin", "the Hub's commit of model.name"
+WHILE_UNFINISHED = (CODE, COMMIT)
+"""These could put the same noise on other gradients, which matters only while the key exists."""
+
+PRETRAIN = "pretrain"
+
+# Any key that is not left out here counts, so a new one cannot be forgotten. Files count by their contents.
+_FILES = ("private.path", "private.test.path", "private.image_root", "public.*.path", "public.*.image_root")
+_ALWAYS_LEFT_OUT = (*_FILES, "output", "compute.*", "evaluation.*", "privacy.ledger", "privacy.lifetime_*")
+# What a stage leaves out either comes after it, or reaches it through the digest of an earlier result.
+_LEFT_OUT = {
+    LEARN_WEIGHTS: ("mixture.max_repeats", "pretrain.*", "finetune.*"),
+    PRETRAIN: ("private.*", "privacy.*", "split.*", "public.*", "mixture.*", "proxies.*", "finetune.*"),
+    FINETUNE: ("public.*", "mixture.*", "model.*", "proxies.*", "pretrain.*"),
+}
+_EXCEPT = {PRETRAIN: ("private.classes",), FINETUNE: ("mixture.method",)}
+_CALIBRATED_WITH_THE_WEIGHTS = ("finetune.steps", "finetune.sample_rate", "finetune.refit_*")
+
+
+def settings(config: Config, stage: str) -> Fingerprint:
+    """Keys at their defaults are omitted, so that a key which a later version adds changes nothing.
+
+    A default itself must therefore never change: a stored run could not tell.
+    """
+    left_out, kept = (*_ALWAYS_LEFT_OUT, *_LEFT_OUT[stage]), _EXCEPT.get(stage, ())
+    if stage == LEARN_WEIGHTS and config.privacy.composition == "sequential":
+        kept = _CALIBRATED_WITH_THE_WEIGHTS
+    return {
+        key: json.dumps(identity(str(value)) if key in ("model.name", "proxies.kind") else value, default=str)
+        for key, value in flattened(config.model_dump(exclude_defaults=True))
+        if _matches(key, kept) or not _matches(key, left_out)
+    }
+
+
+def settings_in(fingerprint: Fingerprint) -> Fingerprint:
+    """Without the digests of data and code."""
+    return {key: value for key, value in fingerprint.items() if key.partition(".")[0] in Config.model_fields}
+
+
+@cache
+def source_digest() -> str:
+    """Code can change while the version stays."""
+    packages = (Path(package.__path__[0]) for package in (mixmin, proxies))
+    return digest([digest_files(file) for package in packages for file in sorted(package.rglob("*.py"))])
+
+
+def changes(before: Fingerprint, now: Fingerprint) -> list[str]:
+    return sorted(key for key in before.keys() | now.keys() if before.get(key) != now.get(key))
+
+
+def listed(names: list[str]) -> str:
+    return ", ".join(names[:6]) + (", ..." if len(names) > 6 else "")
+
+
+def flattened(section: Mapping[str, object], prefix: str = "") -> Iterator[tuple[str, object]]:
+    for name, value in section.items():
+        if isinstance(value, Mapping):
+            yield from flattened(value, f"{prefix}{name}.")
+        else:
+            yield prefix + name, value
+
+
+def _matches(key: str, patterns: tuple[str, ...]) -> bool:
+    return any(fnmatchcase(key, pattern) for pattern in patterns)

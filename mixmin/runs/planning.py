@@ -1,0 +1,23 @@
+"""From a config to the plan of its mechanisms."""
+
+from __future__ import annotations
+
+from mixmin.config.schema import Config
+from mixmin.errors import InputError
+from mixmin.privacy.plan import Plan, plan_run, with_test_metrics
+from mixmin.storage import digest
+
+
+def plan_of(config: Config) -> Plan:
+    try:
+        plan = plan_run(**config.plan_arguments)
+    except ValueError as error:
+        raise InputError(f"privacy: {error}") from error
+    # The metrics change no other query, so they are no part of the plan's name, and may be asked for later.
+    releases, privacy = config.evaluation.release, config.privacy
+    return with_test_metrics(plan, privacy.full_batch_epsilon, privacy.delta) if releases else plan
+
+
+def plan_name(config: Config) -> str:
+    """Equal for configs that have the same plan. Ledgers hold it, so it must not change."""
+    return digest(config.plan_arguments)

@@ -1,0 +1,144 @@
+"""Changing a release so that, wherever that stops, its statement covers all that is in it.
+
+For the leading rank alone.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import TYPE_CHECKING
+
+from mixmin.errors import Outdated
+from mixmin.privacy.ledger import Charge
+from mixmin.privacy.statement import Statement
+from mixmin.progress import log
+from mixmin.runs import stages
+from mixmin.runs.card import card
+from mixmin.runs.fingerprint import SCORES, THE_BACKBONE
+from mixmin.runs.folder import BACKBONE, CARD, MODEL, STATEMENT, WEIGHTS
+from mixmin.runs.lineage import LINEAGE, Origin, read_lineage
+from mixmin.runs.stages import StageSpec
+from mixmin.runs.status import charge_behind
+from mixmin.runs.weights import Table, release_weights, uncapped_table, were_learned
+from mixmin.storage import digest_files, write_json
+
+if TYPE_CHECKING:
+    from mixmin.runs.run import Run
+    from mixmin.runs.stage import Stage
+
+
+def statement_of(run: Run, charges: Iterable[Charge], starts: Iterable[Origin]) -> Statement:
+    """The config's ε, δ and unit are in the last charge's fingerprint, so they are what was paid for."""
+    account, config = run.account, run.config
+    return Statement(
+        config.privacy.epsilon,
+        config.privacy.delta,
+        config.private.unit,
+        tuple(query for charge in charges for query in charge.queries),
+        all_runs=account.ledger.total(config.private.name) if account.is_private else None,
+        not_private_because=config.not_private_because,
+        inherited=account.inherited(starts),
+    )
+
+
+def planned_statement(run: Run) -> Statement:
+    """What the release will state once all stages have run."""
+    return replace(statement_of(run, (), run.start.lineage), queries=tuple(run.plan.queries), all_runs=None)
+
+
+@contextmanager
+def restating(run: Run, statement: Statement, *, replacing: StageSpec | None) -> Iterator[None]:
+    """What is replaced goes first, then comes the statement, then what the block adds, and last the card."""
+    if replacing is not None:
+        _withdraw_from(run, replacing)
+    with run.folder.writing(STATEMENT) as partial:
+        write_json(partial, statement.as_json())
+    yield
+    with run.folder.writing(CARD) as partial:
+        partial.write_text(card(run, statement), encoding="utf-8")
+
+
+def publish(stage: Stage) -> None:
+    """The statement follows from the results in the release: their charges, and the lineage in them."""
+    run, spec, status = stage.run, stage.spec, stage.status
+    assert status.result is not None
+    if status.charge is None:
+        return _publish_backbone(stage)
+    if spec.result == WEIGHTS and status.is_published and run.model.exists():
+        return None  # The model's statement covers them.
+    charges = [*status.upstream.values(), status.charge]
+    if status.is_published and spec.result == MODEL:
+        if metrics := charge_behind(run, stages.METRICS):
+            charges.append(metrics)
+        else:
+            _withdraw_from(run, stages.METRICS)
+    last = status.result if spec.result in (WEIGHTS, MODEL) else run.model
+    statement = statement_of(run, charges, read_lineage(last / LINEAGE if last.is_dir() else last)[1:])
+    with restating(run, statement, replacing=None if status.is_published else spec):
+        if not status.is_published:
+            run.folder.publish(spec.result, status.result)
+        if spec.result == WEIGHTS and SCORES not in status.charge.fingerprint:
+            release_weights(run)
+    if spec.result == MODEL:
+        log.info("%s is %s", run.folder.release, statement.headline())
+    return None
+
+
+def fixed_weights(run: Run) -> Table:
+    """A mixture that is not learned. A backbone keeps its own weights, until pretrain replaces both."""
+
+    def publish_once() -> Table:
+        run.folder.require_no_winner()
+        return uncapped_table(run) if run.backbone.exists() or run.model.exists() else _replace_weights(run)
+
+    log.info("The mixture is %s, so no private data is read.", run.config.mixture.method)
+    return run.ranks.from_leader(publish_once)
+
+
+def price_of_another_backbone(run: Run) -> str:
+    epsilon = run.config.privacy.epsilon
+    return f"That is free, but finetune must then run again, for a new charge of up to ε = {epsilon:g}."
+
+
+def _publish_backbone(stage: Stage) -> None:
+    run, source = stage.run, stage.status.result
+    assert source is not None
+    if stage.status.is_published:
+        if not (run.folder.release / WEIGHTS).exists():
+            release_weights(run)
+        return
+    if run.model.exists() and not run.backbone.exists():
+        finetuned = charge_behind(run, stages.MODEL)
+        if finetuned and finetuned.fingerprint[THE_BACKBONE] == digest_files(source):
+            run.folder.publish(BACKBONE, source)
+            return
+        if not stage.rerun:
+            raise Outdated(
+                f"{run.backbone} is missing, and pretraining again did not give the very one on which "
+                f"{run.model} was finetuned. The model works as it is. Restore the backbone, or add --rerun "
+                f"to take the new one. {price_of_another_backbone(run)}"
+            )
+    _withdraw_from(run, stages.BACKBONE)
+    _replace_weights(run)
+    run.folder.publish(BACKBONE, source)
+
+
+def _replace_weights(run: Run) -> Table:
+    if run.config.mixture.method != "learned":
+        if were_learned(run.folder.release / WEIGHTS):
+            _withdraw_from(run, stages.WEIGHTS)
+        # What they covered has gone, and the next backbone may have another start.
+        for name in (CARD, STATEMENT):
+            run.folder.withdraw(name)
+    return release_weights(run)
+
+
+def _withdraw_from(run: Run, spec: StageSpec) -> None:
+    """The card, then all that was built on the stage's result, last first, and then that result."""
+    names = [
+        one.result for one in (spec, *stages.around(spec)[1]) if (run.folder.release / one.result).exists()
+    ]
+    for name in [CARD, *reversed(names)] if names else []:
+        run.folder.withdraw(name)

@@ -1,0 +1,41 @@
+"""A user's own scores, held against the private data."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from mixmin.data.records import Records
+from mixmin.data.scores import read_scores
+from mixmin.data.sources import Sources
+from mixmin.errors import InputError
+from mixmin.runs.unit_ids import require_same_ids
+
+if TYPE_CHECKING:
+    from mixmin.runs.run import Run
+
+
+def scores_of(run: Run, path: Path) -> tuple[Records[Any], Sources]:
+    """Without the units of a fixed test set."""
+    private = run.config.private
+    if run.config.mixture.method != "learned":
+        raise InputError("--scores needs mixture.method: learned")
+    if private.unit is None:
+        raise InputError("--scores needs private.unit, the column by which both files name a record's unit")
+    records, sources = read_scores(path, private.unit, run.folder.private / "cache")
+    if private.test and (test := run.private_data.fixed_test) is not None:
+        held_out = set(test.split_ids)
+        records = records.select(np.array([unit not in held_out for unit in records.split_ids]))
+    if (data := private_records_if_any(run)) is not None:
+        require_same_ids(records.split_ids, data.split_ids)
+    return records, sources
+
+
+def private_records_if_any(run: Run) -> Records[Any] | None:
+    """Those who want only the weights need no private data that mixmin can read."""
+    try:
+        return run.private_data.records
+    except InputError:
+        return None

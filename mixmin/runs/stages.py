@@ -1,0 +1,138 @@
+"""The table of stages. Each result in a release is built on those before it here."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from mixmin.data.records import Records
+from mixmin.privacy.plan import FINETUNE, LEARN_WEIGHTS, SELECT, TEST_METRICS
+from mixmin.runs import backbone, fingerprint, folder, trial, upstream, weights
+from mixmin.runs.fingerprint import PRETRAIN, PRIVATE_DATA, PUBLIC_DATA, Fingerprint, settings
+from mixmin.runs.lineage import write_lineage
+from mixmin.storage import digest_files, write_json
+
+if TYPE_CHECKING:
+    from mixmin.runs.run import Run
+    from mixmin.runs.stage import Stage
+
+
+@dataclass(frozen=True)
+class StageSpec:
+    name: str
+    """As the ledger and the plan know it."""
+    result: str
+    """Its file or folder in the release."""
+    already: str
+    """What to say if there is nothing to do."""
+    fingerprint: Callable[[Run], Fingerprint] = lambda run: {}
+    check: Callable[[Run, upstream.Charges], None] = lambda run, charges: None
+    """Refuses, even under `--rerun`, to build on what is in the release."""
+    trial: Callable[[Run], object] = lambda run: None
+    """Tries what could fail after the charge."""
+    records: Callable[[Run], Records[Any]] | None = None
+    """The private records that it reads, if it is charged."""
+    write: Callable[[Stage, Any, Path], None] = lambda stage, content, path: write_json(path, content)
+    digest: Callable[[Path], str | None] = digest_files
+    """How the ledger knows the result."""
+    publish: Callable[[Stage], None] | None = None
+    """In place of `release.publish`."""
+
+
+def _write_model(stage: Stage, model: Any, path: Path) -> None:
+    stage.run.task.save(model, path)
+    write_json(path / folder.STATEMENT, stage.statement().as_json())
+    write_lineage(path, stage.lineage())
+
+
+def _private_data(run: Run) -> Fingerprint:
+    return {PRIVATE_DATA: run.private_data.records.digest()}
+
+
+def _public_data(run: Run) -> Fingerprint:
+    return {PUBLIC_DATA: run.task.public.digest}
+
+
+SELECTION = StageSpec(
+    SELECT,
+    folder.SELECTION,
+    "The winner has been chosen already.",
+    records=lambda run: run.partition(run.private_data.records, "validation"),
+)
+WEIGHTS = StageSpec(
+    LEARN_WEIGHTS,
+    folder.WEIGHTS,
+    "The weights have been learned already.",
+    fingerprint=lambda run: (
+        settings(run.config, LEARN_WEIGHTS)
+        | _public_data(run)
+        | _private_data(run)
+        | ({fingerprint.COMMIT: run.start.commit} if run.start.commit else {})
+    ),
+    check=upstream.check_for_weights,
+    trial=trial.try_later_stages,
+    records=lambda run: run.read_by(LEARN_WEIGHTS, run.private_data.records),
+    write=lambda stage, table, path: weights.write_learned(
+        stage, table, path, stage.run.private_data.records
+    ),
+    digest=weights.learned_digest,
+)
+BACKBONE = StageSpec(
+    PRETRAIN,
+    folder.BACKBONE,
+    "The backbone has been pretrained already.",
+    fingerprint=backbone.pretraining_fingerprint,
+    check=upstream.check_for_backbone,
+    trial=trial.try_pretraining,
+    write=backbone.write_backbone,
+)
+MODEL = StageSpec(
+    FINETUNE,
+    folder.MODEL,
+    "The model has been finetuned already.",
+    fingerprint=lambda run: (
+        settings(run.config, FINETUNE)
+        | _private_data(run)
+        | {fingerprint.THE_BACKBONE: digest_files(run.backbone)}
+    ),
+    check=upstream.check_for_model,
+    trial=backbone.keep_backbone,
+    records=lambda run: run.read_by(FINETUNE, run.private_data.records),
+    write=_write_model,
+)
+METRICS = StageSpec(
+    TEST_METRICS,
+    folder.METRICS,
+    "The metrics have been released already.",
+    fingerprint=lambda run: (
+        settings(run.config, FINETUNE)
+        | _public_data(run)
+        | {
+            fingerprint.THE_MODEL: digest_files(run.model),
+            fingerprint.TEST_RECORDS: run.test_records().digest(),
+        }
+    ),
+    check=upstream.check_for_metrics,
+    records=lambda run: run.test_records(),
+)
+STAGES = (SELECTION, WEIGHTS, BACKBONE, MODEL, METRICS)
+
+
+def around(spec: StageSpec) -> tuple[tuple[StageSpec, ...], tuple[StageSpec, ...]]:
+    """The stages before `spec`, and those after it."""
+    index = [stage.name for stage in STAGES].index(spec.name)
+    return STAGES[:index], STAGES[index + 1 :]
+
+
+def weights_from(scores: Records[Any]) -> StageSpec:
+    """The first stage on a user's own scores. It needs neither the public data nor the private."""
+    return replace(
+        WEIGHTS,
+        fingerprint=lambda run: settings(run.config, LEARN_WEIGHTS) | {fingerprint.SCORES: scores.digest()},
+        check=lambda run, charges: None,
+        trial=lambda run: run.start,
+        records=lambda run: run.read_by(LEARN_WEIGHTS, scores),
+        write=lambda stage, table, path: weights.write_learned(stage, table, path, scores),
+    )

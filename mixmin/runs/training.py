@@ -1,0 +1,96 @@
+"""Training a task's model as a run's config asks. The stages, their trials and the audits all come here."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Any, Self
+
+from mixmin.config.schema import Finetune
+from mixmin.data.records import Records
+from mixmin.data.sources import Weights
+from mixmin.privacy.budget import Budget
+from mixmin.privacy.clipping import ModelCheck, check_model
+from mixmin.privacy.dp_sgd import UnitExamples
+from mixmin.privacy.mechanism import Observer
+from mixmin.privacy.plan import FINETUNE, REFIT
+from mixmin.training.checkpoint import Checkpoint
+from mixmin.training.jobs import Finetuning
+from mixmin.training.plain import train_on_mixture
+from mixmin.training.private import PrivateTrainer, spending
+
+if TYPE_CHECKING:
+    from mixmin.runs.run import Run
+
+
+def pretrain_model(
+    run: Run, model: Any, weights: Weights, *, steps: int, checkpoint: Checkpoint | None = None
+) -> None:
+    if steps:
+        job, settings = (
+            run.task.pretraining(model, weights),
+            run.config.pretrain.model_copy(update={"steps": steps}),
+        )
+        train_on_mixture(
+            job,
+            run.task.sources,
+            weights,
+            settings,
+            seed=run.config.seed,
+            ranks=run.ranks,
+            checkpoint=checkpoint,
+        )
+
+
+def check_finetuning(run: Run, new_model: Callable[[], Any], weights: Weights) -> ModelCheck:
+    """Refuse, on public records, a model that finetuning or the refit of its head would refuse."""
+    phases = [run, _for_refitting(run)] if run.config.finetune.refit_share else [run]
+    jobs = (phase.task.finetuning(new_model(), weights) for phase in phases)
+    first, *_ = (check_model(job.module.eval(), job.loss, job.public) for job in jobs)
+    return first
+
+
+@dataclass(frozen=True)
+class Finetuner:
+    """All that finetuning does to the model, without the ledger and the files."""
+
+    run: Run
+    job_of: Callable[[Run], Finetuning]
+    records: Records[Any]
+    trainer: PrivateTrainer
+    examples: UnitExamples
+
+    @classmethod
+    def prepare(cls, run: Run, job_of: Callable[[Run], Finetuning], records: Records[Any]) -> Self:
+        trainer = PrivateTrainer.prepare(job_of(run), run.config, run.ranks)
+        return cls(run, job_of, records, trainer, trainer.job.examples(records))
+
+    def train(
+        self, budget: Budget, *, checkpoint: Checkpoint | None = None, observer: Observer | None = None
+    ) -> None:
+        config = self.run.config
+        mechanism, num_units = (
+            budget.mechanism(FINETUNE),
+            budget.expected_units(FINETUNE, len(self.examples.tags)),
+        )
+        self.trainer.train(
+            self.examples,
+            mechanism,
+            budget.key(FINETUNE),
+            num_units,
+            status=spending(mechanism, config.privacy.delta),
+            checkpoint=checkpoint,
+            observer=observer,
+        )
+        self.trainer.job.finish()
+        if config.finetune.refit_share:
+            head = self.prepare(_for_refitting(self.run), self.job_of, self.records)
+            head.trainer.train(
+                head.examples, budget.mechanism(REFIT), budget.key(REFIT), num_units, observer=observer
+            )
+            head.trainer.job.finish()
+
+
+def _for_refitting(run: Run) -> Run:
+    kept = run.config.finetune.model_dump(include={"clip_norm", "class_weights", "max_records_per_unit"})
+    return replace(run, config=run.config.model_copy(update={"finetune": Finetune(method="head", **kept)}))
