@@ -15,11 +15,15 @@ import numpy as np
 from audit.bounds import Array
 from audit.setting import Setting
 from mixmin.config.data import Private
-from mixmin.data.labels import NEGATIVE, POSITIVE
+from mixmin.data.labels import NEGATIVE, POSITIVE, Labels
 from mixmin.data.records import Records, string_array
 from mixmin.errors import InputError
 
 _SECRET_LETTERS = 16
+_RECORD_NAMES = {"image": "image", "text": "text", "table": "row"}
+
+Losses = Callable[[Array], Array]
+"""From what the task's `apply` gives for the records, to a loss for each."""
 
 
 @dataclass(frozen=True)
@@ -27,24 +31,35 @@ class InputCanaries:
     name: str
     records: Records[Any]
     """Each canary is a unit of these."""
-    losses: Callable[[Array], Array]
-    """From what the task's `apply` gives for the records, to a loss for each."""
+    losses: Losses
 
 
 def input_canaries(setting: Setting, ids: list[str], spare: Records[Any]) -> InputCanaries:
     """A canary for each id at most. `spare` are records that the game does not otherwise train on."""
     if setting.run.task.likelihood == "sequence":
         return _repeated_secrets(setting, ids)
-    return _mislabelled(setting, ids, spare)
-
-
-def _mislabelled(setting: Setting, ids: list[str], spare: Records[Any]) -> InputCanaries:
     if not len(spare):
-        raise InputError("no image is left to be a canary; lower --background")
-    random = setting.key.generator("mislabelled")
+        raise InputError("no record is left to be a canary; lower --background")
+    config, random = setting.run.config, setting.key.generator("mislabelled")
     records = spare.select(np.sort(random.permutation(len(spare))[: len(ids)]))
+    if config.task == "regression":
+        labels, losses = _far_numbers(records, spare)
+    else:
+        labels, losses = _wrong_classes(records, random, exclusive=config.task == "multiclass")
+    canaries = replace(records, ids=string_array(ids[: len(records)]), labels=labels)
+    return InputCanaries(f"mislabelled {_RECORD_NAMES[config.input_kind]}", canaries, losses)
+
+
+def _far_numbers(records: Records[Any], spare: Records[Any]) -> tuple[Labels, Losses]:
+    low, middle, high = np.nanquantile(spare.labels, [0, 0.5, 1])
+    labels = np.where(records.labels > middle, low, high)
+    return labels, lambda predictions: np.abs(predictions - labels)[:, 0]
+
+
+def _wrong_classes(
+    records: Records[Any], random: np.random.Generator, *, exclusive: bool
+) -> tuple[Labels, Losses]:
     wrong = records.labels != POSITIVE
-    exclusive = setting.run.config.task == "multiclass"
     if exclusive:
         wrong = np.eye(wrong.shape[1], dtype=np.bool_)[np.argmax(wrong * random.random(wrong.shape), axis=1)]
     labels = np.where(wrong, POSITIVE, NEGATIVE).astype(np.int8)
@@ -53,9 +68,7 @@ def _mislabelled(setting: Setting, ids: list[str], spare: Records[Any]) -> Input
         chances = np.where(wrong, probabilities, 1.0 if exclusive else 1 - probabilities)
         return np.asarray(-np.log(np.maximum(chances, 1e-30)).sum(axis=1))
 
-    return InputCanaries(
-        "mislabelled image", replace(records, ids=string_array(ids[: len(records)]), labels=labels), losses
-    )
+    return labels, losses
 
 
 def _repeated_secrets(setting: Setting, ids: list[str]) -> InputCanaries:

@@ -27,7 +27,17 @@ from mixmin.runs.upstream import require_trained
 from mixmin.storage import digest_files, read_json
 
 _GEOMETRY_RECORDS, _GEOMETRY_RESAMPLES, _PROBE_RECORDS = 2_000, 1_000, 10_000
-_LAYOUT = ("input", "labels", "unit", "aliases", "uncertain", "blank", "skip_unreadable", "dicom_tag")
+_LAYOUT = (
+    "input",
+    "labels",
+    "unit",
+    "aliases",
+    "uncertain",
+    "blank",
+    "decimal",
+    "skip_unreadable",
+    "dicom_tag",
+)
 
 
 def _charge_of_model(run: Run) -> Charge | None:

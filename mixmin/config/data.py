@@ -8,7 +8,7 @@ from typing import Any, Literal, Self
 from pydantic import Field, model_validator
 
 from mixmin.config.presets import PRESET_KEYS, preset_classes
-from mixmin.config.section import Count, Filter, Names, Section, Text
+from mixmin.config.section import Count, Filter, Names, Range, Section, Text
 
 
 class Data(Section):
@@ -19,7 +19,8 @@ class Data(Section):
     input: Text | None = None
     """The column with the text, the image or its file name. Left out, `image`, or `text` or `message`."""
     labels: Text | Names | None = None
-    """A column of label names joined by `|`, or a list of 0/1 columns. Left out, `labels` or `label`."""
+    """A column of label names joined by `|`, a list of 0/1 columns, or for regression a column of numbers.
+    Left out, `labels` or `label`."""
     unit: Text | None = None
     """The column that says whose record this is, or mail's `sender` or `mailbox`. Left out, each record."""
     where: Filter = Field(default={})
@@ -31,6 +32,8 @@ class Data(Section):
     blank: Literal["unknown", "negative"] | None = None
     """What an empty label cell means. Left out, unknown; an empty list of names is all negative, unless
     multiclass."""
+    decimal: Literal[".", ","] = "."
+    """The decimal mark in a table's inputs, and in the labels of a regression."""
     image_root: Path | None = None
     """The folder that image file names start from. Left out, the table's folder."""
     dicom_tag: Text | None = None
@@ -75,6 +78,8 @@ class Private(Data):
     """How the ledger knows this data set. Keep it when the file moves or is corrected."""
     classes: Names = ()
     """The classes to predict: declared, never read off the data. A binary task names its positive class."""
+    label_range: Range | None = None
+    """The lowest and highest label of a regression; others are cut to it. Left out, the public sets'."""
     num_units: Count | None = None
     """A rough, public count of the units outside a fixed test set. Left out, a noisy count is charged."""
     test: FixedTest | None = None

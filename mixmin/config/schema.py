@@ -25,7 +25,8 @@ _CLASSES = ("binary", "multiclass", "multilabel")
 _APPLIES_TO = {
     "private.classes": _CLASSES,
     "finetune.class_weights": _CLASSES,
-    "mixture.input_shift": _CLASSES,
+    "private.label_range": ("regression",),
+    "mixture.input_shift": (*_CLASSES, "regression"),
     "model.image_size": ("image",),
     "pretrain.augmentation": ("image",),
     "finetune.augmentation": ("image",),
@@ -248,8 +249,8 @@ class Compute(Section):
 class Config(Section):
     """One run, from the data to the released model."""
 
-    task: Literal["binary", "multiclass", "multilabel", "causal_lm"]
-    """What the model predicts: a record's labels, or under `causal_lm` a text's next token."""
+    task: Literal["binary", "multiclass", "multilabel", "regression", "causal_lm"]
+    """What the model predicts: a record's labels, a number, or under `causal_lm` a text's next token."""
     modality: Literal["image", "text"] | None = None
     """What the model is given. Left out, `text` for `causal_lm` and otherwise `image`."""
     output: Path
@@ -350,6 +351,16 @@ class Config(Section):
             raise ValueError("model.vocab_size: a pretrained model needs its own tokenizer; leave this out")
         if self.mixture.chunk_size and not self.mixture.clusters:
             raise ValueError("mixture.chunk_size: it needs mixture.clusters")
+        return self
+
+    @model_validator(mode="after")
+    def _labels_suit_a_regression(self) -> Self:
+        sets = {"private": self.private} | {f"public.{name}": own for name, own in self.public.items()}
+        for name, spec in sets.items() if self.task == "regression" else ():
+            if isinstance(spec.labels, tuple):
+                raise ValueError(f"{name}.labels: a regression has one column of numbers, not a list")
+            if spec.classes or (isinstance(spec, Public) and spec.split_by in ("labels", spec.labels or "")):
+                raise ValueError(f"{name}: a regression has no classes to name or to split by")
         return self
 
     @model_validator(mode="after")

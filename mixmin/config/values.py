@@ -22,6 +22,12 @@ def require_distinct(names: tuple[str, ...]) -> tuple[str, ...]:
     return names
 
 
+def require_rising(ends: tuple[float, float]) -> tuple[float, float]:
+    if not -1e30 <= ends[0] < ends[1] <= 1e30:
+        raise ValueError(f"must be [lowest, highest], within ±1e30, not [{ends[0]:g}, {ends[1]:g}]")
+    return ends
+
+
 def positive_or_infinite(value: Any) -> float:
     try:
         number = math.inf if str(value).casefold() == ".inf" else float(value)

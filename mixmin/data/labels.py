@@ -7,6 +7,7 @@ import re
 from dataclasses import dataclass, field
 from difflib import get_close_matches
 from itertools import islice
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -19,7 +20,8 @@ from mixmin.errors import InputError, suggest
 log = logging.getLogger("mixmin")
 
 POSITIVE, NEGATIVE, UNKNOWN = 1, 0, -1
-Labels = NDArray[np.int8]
+Labels = NDArray[Any]
+"""[records, labels]: the three values above as int8, or for regression numbers with NaN for unknown."""
 
 _MEANINGS = {"positive": POSITIVE, "negative": NEGATIVE, "unknown": UNKNOWN}
 _FLAGS = dict.fromkeys(("1", "true", "yes", "y", "t", "positive"), POSITIVE) | dict.fromkeys(

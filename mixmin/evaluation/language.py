@@ -46,7 +46,9 @@ class LanguageModelling:
 
     def publisher(self, public_outputs: Array, expected_units: float | None) -> Publish:
         return lambda scored, mechanism, key: from_moments(
-            noisy_loss_moments(scored.outputs[:, 0], scored.outputs[:, 1], scored.owners, mechanism, key)
+            noisy_loss_moments(scored.outputs[:, 0], scored.outputs[:, 1], scored.owners, mechanism, key),
+            "perplexity",
+            np.exp,
         )
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -49,7 +49,7 @@ def from_histograms(noisy: Noisy, edges: Array, classes: Sequence[str]) -> dict[
     }
 
 
-def from_moments(noisy: Noisy) -> dict[str, Any]:
+def from_moments(noisy: Noisy, metric: str, of_mean_loss: Callable[[Array], Array]) -> dict[str, Any]:
     (count, first, second), deviation = noisy.values, noisy.deviation
     found = _UNDEFINED
     if count > _CLEAR_OF_NOISE * deviation[0]:
@@ -57,9 +57,9 @@ def from_moments(noisy: Noisy) -> dict[str, Any]:
         spread = np.clip((second / count + 1) / 2 - mean**2, 0, 1)
         error = Z * math.sqrt(deviation[1] ** 2 + (mean * deviation[0]) ** 2 + count * spread) / count
         found = with_interval(
-            *np.exp(MAX_LOSS * (np.clip(mean + np.array([0, -error, error]), -1, 1) + 1) / 2)
+            *of_mean_loss(MAX_LOSS * (np.clip(mean + np.array([0, -error, error]), -1, 1) + 1) / 2)
         )
-    return _overall("perplexity", "unit_perplexity", found) | {
+    return _overall(metric, f"unit_{metric}", found) | {
         "noisy_moments": noisy.values.round(2).tolist(),
         "noise": deviation.tolist(),
     }

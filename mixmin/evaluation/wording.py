@@ -38,6 +38,16 @@ METRIC_NAMES = {
         "Calibration error (ECE)",
         "How far predicted chances are from observed rates. Lower is better.",
     ),
+    "rmse": Name(
+        "RMSE", "Root mean squared error", "The typical error, in the label's own unit. Lower is better."
+    ),
+    "unit_rmse": Name(
+        "RMSE by unit",
+        "Root mean squared error, units counting equally",
+        "The same, with each unit's error cut off at 3.5 public standard deviations of the label.",
+    ),
+    "mae": Name("MAE", "Mean absolute error", "Large errors count for less in this. Lower is better."),
+    "r2": Name("R²", "R²", "The share of the labels' variance that is explained. 0 is guessing their mean."),
     "perplexity": Name(
         "Perplexity",
         "Perplexity",

@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING
 import yaml
 
 import mixmin
-from mixmin.evaluation.wording import METRIC_NAMES, with_range
 from mixmin.config.names import names_code, public_name
+from mixmin.evaluation.wording import METRIC_NAMES, with_range
 from mixmin.privacy.statement import Statement
 from mixmin.runs.folder import METRICS, WEIGHTS
 from mixmin.storage import read_json

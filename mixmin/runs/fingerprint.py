@@ -10,8 +10,8 @@ from pathlib import Path
 
 import mixmin
 import proxies
-from mixmin.config.schema import Config
 from mixmin.config.names import identity
+from mixmin.config.schema import Config
 from mixmin.privacy.plan import FINETUNE, LEARN_WEIGHTS
 from mixmin.storage import digest, digest_files
 
@@ -35,7 +35,7 @@ _LEFT_OUT = {
     PRETRAIN: ("private.*", "privacy.*", "split.*", "public.*", "mixture.*", "proxies.*", "finetune.*"),
     FINETUNE: ("public.*", "mixture.*", "model.*", "proxies.*", "pretrain.*"),
 }
-_EXCEPT = {PRETRAIN: ("private.classes",), FINETUNE: ("mixture.method",)}
+_EXCEPT = {PRETRAIN: ("private.classes", "private.label_range"), FINETUNE: ("mixture.method",)}
 _CALIBRATED_WITH_THE_WEIGHTS = ("finetune.steps", "finetune.sample_rate", "finetune.refit_*")
 
 

@@ -34,6 +34,7 @@ OBJECTIVES = {
     "binary": "mixmin.tasks.objectives.classes:Classes",
     "multiclass": "mixmin.tasks.objectives.classes:Classes",
     "multilabel": "mixmin.tasks.objectives.classes:Classes",
+    "regression": "mixmin.tasks.objectives.number:Number",
 }
 # Its targets are its inputs, so it goes with text alone and needs no labels.
 _NEXT_TOKEN = "causal_lm"

@@ -6,7 +6,6 @@ labels, a mixture's soft labels, unknown labels and class weights are all this o
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from itertools import cycle
 
@@ -26,8 +25,6 @@ from mixmin.tasks.base import Array
 from mixmin.tasks.supervised.interfaces import Description, Objective
 from mixmin.tasks.supervised.mixture import MixtureTargets, Targets
 from mixmin.tasks.supervised.sources import NO_LABEL, Labelled, LabelSources
-from proxies.base import Proxy
-from proxies.calibration import CalibratedProxy
 
 _LEAST_RATE = 1e-3
 _LARGEST_CLASS_WEIGHT = 50.0
@@ -58,9 +55,6 @@ class Classes(Objective):
     def initial_bias(self, mixture: MixtureTargets) -> Array:
         rates = base_rates(mixture)
         return np.asarray(np.log(rates) if mixture.public.shared_classes else logit(rates))
-
-    def calibrated(self, make: Callable[[], Proxy], num_models: int) -> CalibratedProxy:
-        return CalibratedProxy(make, num_models, self.config.seed)
 
     @staticmethod
     def log_likelihoods(public: LabelSources, predictions: list[Array], labels: Labels) -> Array:

@@ -24,7 +24,6 @@ from mixmin.tasks.base import Array, Context, ModelCard
 from mixmin.tasks.supervised.mixture import MixtureTargets, Targets
 from mixmin.tasks.supervised.sources import Labelled, LabelSources
 from proxies.base import Proxy
-from proxies.calibration import CalibratedProxy
 
 P = TypeVar("P", bound=Predictor)
 Description = Mapping[str, Any]
@@ -96,6 +95,8 @@ class Objective(ABC):
 
     def __init__(self, config: Config) -> None:
         self.config = config
+        self.public_labels: Callable[[], list[Labels]] = list
+        """Each public set's. The task provides them, since it takes this object's `reader` to read them."""
 
     @abstractmethod
     def reader(self, spec: Private | Public) -> LabelReader: ...
@@ -114,8 +115,9 @@ class Objective(ABC):
     def initial_bias(self, mixture: MixtureTargets) -> Array:
         """The best constant outputs on the public mixture."""
 
-    @abstractmethod
-    def calibrated(self, make: Callable[[], Proxy], num_models: int) -> CalibratedProxy: ...
+    def proxy_labels(self, labels: Labels) -> Labels:
+        """The yes-or-no labels that a pool's proxy learns."""
+        return labels
 
     @abstractmethod
     def log_likelihoods(self, public: LabelSources, predictions: list[Array], labels: Labels) -> Array:

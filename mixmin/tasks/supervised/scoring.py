@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import Generic
@@ -31,8 +30,6 @@ PROBE = "probe"
 
 _CHECKED_RECORDS = 6
 
-Calibrate = Callable[[Callable[[], Proxy], int], CalibratedProxy]
-
 
 def kind_of_proxy(modality: Modality[P]) -> str:
     kinds = modality.proxy_kinds
@@ -59,17 +56,17 @@ class Scorer(Generic[P]):
     def log_likelihoods(self, inputs: Inputs, labels: Labels) -> Array:
         """[records, outputs, sources], of the labels and, under `mixture.input_shift`, of the inputs too."""
         pools = self.public.pools
-        sets = (_TrainingSet(self._inputs(one), one.labels, one.units()[1], one.digest()) for one in pools)
-        predictions = [self._predictions(inputs, one, self.objective.calibrated) for one in sets]
+        predictions = [self._predictions(inputs, self._training_set(pool)) for pool in pools]
         scores = self.objective.log_likelihoods(self.public, predictions, labels)
         judges_inputs = self.modality.config.mixture.input_shift and len(pools) > 1
         return scores + self._input_log_likelihoods(inputs) if judges_inputs else scores
 
-    def unfitted(self, num_labels: int, calibrate: Calibrate) -> CalibratedProxy:
+    def unfitted(self, num_labels: int) -> CalibratedProxy:
         config = self.modality.config
         why = "" if config.proxies.kind else ", the default proxies.kind for this model"
         with seeded(config.seed), explained(f"proxies: cannot build {self._kind}{why}"):
-            return calibrate(partial(self._new_proxy, num_labels), NUM_FOLDS if self._kind == PROBE else 1)
+            num_models = NUM_FOLDS if self._kind == PROBE else 1
+            return CalibratedProxy(partial(self._new_proxy, num_labels), num_models, config.seed)
 
     @cached_property
     def _kind(self) -> str:
@@ -85,17 +82,22 @@ class Scorer(Generic[P]):
         sample = PoolSample.draw(pools, [self._inputs(pool) for pool in pools], seed)
         name = digest("origins", [pool.digest() for pool in pools])
         training = _TrainingSet(sample, sample.labels, sample.groups, name)
-        probabilities = self._predictions(inputs, training, partial(CalibratedProxy, seed=seed))
+        probabilities = self._predictions(inputs, training)
         return np.log(sample.balanced(probabilities)[:, None, self.public.sources.pools])
+
+    def _training_set(self, pool: Labelled) -> _TrainingSet:
+        labels = self.objective.proxy_labels(pool.labels)
+        name = digest(pool.digest(), labels.tobytes())
+        return _TrainingSet(self._inputs(pool), labels, pool.units()[1], name)
 
     def _inputs(self, pool: Labelled) -> Inputs:
         if self.encoder is None:
             return Subset(pool.store, pool.rows)
         return self.encoder.cached(pool, self.modality.context.public_cache)
 
-    def _predictions(self, inputs: Inputs, training: _TrainingSet, calibrate: Calibrate) -> Array:
+    def _predictions(self, inputs: Inputs, training: _TrainingSet) -> Array:
         context, config = self.modality.context, self.modality.config
-        proxy = self.unfitted(training.labels.shape[1], calibrate)
+        proxy = self.unfitted(training.labels.shape[1])
 
         def fit() -> None:
             log.info("Fitting a proxy on %s public records", f"{len(training.inputs):,}")

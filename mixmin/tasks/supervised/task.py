@@ -41,6 +41,7 @@ class SupervisedTask(BaseTask[P, DiskArray]):
         super().__init__(context)
         self.modality, self.objective, self.measure = modality, objective, objective.measure
         self.public = PublicSets(objective, self._read_public, modality.overlaps)
+        objective.public_labels = lambda: [records.labels for _, records in self.public.sets.values()]
         self._proxy_kind = kind_of_proxy(modality)
 
     def read(self, spec: Private, keep: Sequence[str] = ()) -> Labelled:
@@ -49,7 +50,7 @@ class SupervisedTask(BaseTask[P, DiskArray]):
 
     def try_proxies(self) -> None:
         scorer = Scorer(self.modality, self.objective, self.public.labelled)
-        scorer.unfitted(len(self.public.pools[0].label_names), self.objective.calibrated)
+        scorer.unfitted(len(self.public.pools[0].label_names))
 
     def score(self, records: Labelled) -> Array:
         encoder = None

@@ -1,0 +1,130 @@
+"""Regression. The labels' range, centre and scale are declared or public, and never read off private rows."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import asdict, dataclass
+from functools import cached_property
+
+import numpy as np
+from torch import Tensor, nn
+
+from mixmin.config.data import Private, Public
+from mixmin.config.schema import Config
+from mixmin.data.labels import UNKNOWN, Labels
+from mixmin.data.numbers import NumberReader
+from mixmin.errors import InputError
+from mixmin.evaluation.regression import Errors
+from mixmin.privacy.clipping import Batch, Loss
+from mixmin.tasks.base import Array
+from mixmin.tasks.supervised.interfaces import Description, Objective
+from mixmin.tasks.supervised.mixture import MixtureTargets, Targets
+from mixmin.tasks.supervised.sources import Labelled, LabelSources
+
+_LEVELS = np.arange(1, 8) / 8
+_LEAST_PROBABILITY = 1e-3
+
+
+@dataclass(frozen=True)
+class LabelScale:
+    """A model's output x stands for the label `centre + scale * x`, cut to the range.
+
+    The scale is half a standard deviation. With `squared_error`, gradients and curvature are then those of
+    the logistic loss on balanced classes, so one clip norm and one step size serve both.
+    """
+
+    low: float
+    high: float
+    centre: float
+    scale: float
+
+
+class Number(Objective):
+    def __init__(self, config: Config) -> None:
+        super().__init__(config)
+        self.outputs = (str(config.private.labels or "label"),)
+        self.measure = Errors(lambda: 2 * self._scale.scale)
+
+    def reader(self, spec: Private | Public) -> NumberReader:
+        return NumberReader(spec, self.outputs)
+
+    def targets(self, labels: Labels) -> Targets:
+        own, known = self._scale, ~np.isnan(labels)
+        values = np.where(known, (np.clip(labels, own.low, own.high) - own.centre) / own.scale, 0)
+        return {"known": known, "value": values, "square": values**2}
+
+    def pretraining_loss(self, mixture: MixtureTargets) -> Loss:
+        return squared_error
+
+    def finetuning_loss(self, mixture: MixtureTargets) -> Loss:
+        return squared_error
+
+    def initial_bias(self, mixture: MixtureTargets) -> Array:
+        return mixture.means["value"] / np.maximum(mixture.means["known"], 1e-12)
+
+    def proxy_labels(self, labels: Labels) -> Labels:
+        """Whether the label is above each public octile, so that any classifier can be a proxy."""
+        return np.where(np.isnan(labels), UNKNOWN, labels > self._octiles).astype(np.int8)
+
+    def log_likelihoods(self, public: LabelSources, predictions: list[Array], labels: Labels) -> Array:
+        """Of the label's place among the octiles. An unknown label is equally likely under every source."""
+        rows, places = np.arange(len(labels)), (labels > self._octiles).sum(axis=1)
+        by_pool = []
+        for above in predictions:
+            chances = np.diff(np.sort(1 - above, axis=1), axis=1, prepend=0, append=1) + _LEAST_PROBABILITY
+            by_pool.append(np.log(chances[rows, places] / chances.sum(axis=1)))
+        return np.where(np.isnan(labels), 0, np.stack(by_pool, axis=1)[:, public.sources.pools])[:, None]
+
+    def validation_losses(self, predictions: Array, labels: Labels) -> Array:
+        """Squared errors in standard deviations, and the same had the label been one of those higher."""
+        errors = (predictions - labels) / (2 * self._scale.scale) - np.array([0, 1])
+        return np.where(np.isnan(labels), 0, np.square(errors))
+
+    def stand_in_labels(self, name: str, records: Labelled, held: Labelled) -> Labels:
+        return held.labels
+
+    @property
+    def description(self) -> Description:
+        return {**super().description, "label": asdict(self._scale)}
+
+    @staticmethod
+    def activate(outputs: Tensor, description: Description) -> Array:
+        own = LabelScale(**description["label"])
+        return np.clip(own.centre + own.scale * outputs.double().numpy(), own.low, own.high)
+
+    @staticmethod
+    def activation_in_words(description: Description, file: str) -> str:
+        own = LabelScale(**description["label"])
+        return f"The prediction is {own.centre!r} + {own.scale!r} * output, from {own.low:g} to {own.high:g}."
+
+    @cached_property
+    def _public(self) -> Array:
+        return _known(self.public_labels())
+
+    @cached_property
+    def _octiles(self) -> Array:
+        return np.unique(np.quantile(self._public, _LEVELS, method="lower"))
+
+    @cached_property
+    def _scale(self) -> LabelScale:
+        declared, public = self.config.private.label_range, self._public
+        if declared is None and not (len(public) and np.ptp(public) > 0):
+            raise InputError(
+                "private.label_range: the public sets do not give the labels' range; declare it, as [0, 30]"
+            )
+        low, high = declared or (float(public.min()), float(public.max()))
+        inside = np.clip(public, low, high)
+        if len(inside) and np.ptp(inside) > 0:
+            return LabelScale(low, high, float(inside.mean()), float(inside.std()) / 2)
+        return LabelScale(low, high, (low + high) / 2, (high - low) / 10)
+
+
+def squared_error(model: nn.Module, batch: Batch) -> Tensor:
+    """(output - value)² / 8, multiplied out so that it is linear in the targets."""
+    outputs: Tensor = model(batch["inputs"])
+    return (batch["known"] * outputs.square() - 2 * batch["value"] * outputs + batch["square"]).sum(dim=1) / 8
+
+
+def _known(sets: Iterable[Labels]) -> Array:
+    labels = np.concatenate([np.empty((0, 1)), *sets])
+    return np.asarray(labels[~np.isnan(labels)])
