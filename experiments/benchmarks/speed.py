@@ -22,8 +22,8 @@ from experiments.benchmarks.speed_cases import CASES, head_only
 from experiments.benchmarks.speed_steps import METHODS
 from experiments.benchmarks.speed_tables import tables, update_docs
 from experiments.harness.results import RESULTS, study_parser, write_results
+from mixmin.commands.allocator import keep_freed_memory
 from mixmin.privacy.clipping import clipped_gradient_sum
-from mixmin.privacy.clipping.memory import keep_freed_memory
 
 Figures = dict[str, Any]
 
@@ -53,7 +53,7 @@ class _Worker:
         warnings.simplefilter("ignore")
         torch.set_num_threads(settings.threads)
         torch.manual_seed(0)
-        keep_freed_memory()  # Our clipper asks for it, so the others get it too.
+        keep_freed_memory()  # Our commands ask for it, so the others get it too.
         self._idle = _status("RssAnon")
         self._case = CASES[case](num_records, settings.quick)
         self._step = METHODS[method](self._case)

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
+from itertools import count
 from typing import Any, NamedTuple
 from unittest.mock import patch
 
@@ -13,7 +14,7 @@ import torch
 
 from mixmin.data.records import Records
 from mixmin.mixture import learner
-from mixmin.privacy.clipping import Clipper
+from mixmin.privacy.clipping import Clipper, Part
 from mixmin.privacy.clipping.total import ClippedTotal
 from mixmin.privacy.mechanism import GaussianMechanism
 from mixmin.privacy.split import Split
@@ -30,6 +31,11 @@ def _unclipped(original: Callable[..., Any], *arguments: Any) -> Any:
     # Only for this call, since the noise is scaled by the same constant.
     with patch.object(learner, "CLIP_NORM", 1e30):
         return original(*arguments)
+
+
+def _each_record_a_unit(original: Callable[..., Any], clipper: Clipper, parts: Iterable[Part]) -> Any:
+    numbers = count()
+    return original(clipper, ((np.fromiter(numbers, np.int64, len(units)), load) for units, load in parts))
 
 
 def _overlapping(original: Callable[..., Any], split: Split, partition: str) -> Any:
@@ -55,11 +61,7 @@ BUGS: dict[str, list[Patch]] = {
     ],
     "clipping per record": [
         Patch(Records, "units", lambda original, records: original(replace(records, ids=None))),
-        Patch(
-            Clipper,
-            "sum",
-            lambda original, clipper, units, load: original(clipper, np.arange(len(units)), load),
-        ),
+        Patch(Clipper, "sum_parts", _each_record_a_unit),
     ],
     "the same noise in every step": [_noise(1.0, lambda step: 0)],
     "a unit in both partitions": [Patch(Split, "__getitem__", _overlapping)],

@@ -9,6 +9,7 @@ import os
 import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
 
+from mixmin.commands.allocator import keep_freed_memory
 from mixmin.errors import InputError, PrivacyRefusal
 
 BAD_INPUT, REFUSED, INTERRUPTED = 2, 3, 130
@@ -34,6 +35,7 @@ def choose(
 def exit_status(command: Callable[[], int | None]) -> int:
     """Run `command` with progress on stderr, and turn what users can mend into a message without a
     traceback."""
+    keep_freed_memory()
     log, handler = logging.getLogger("mixmin"), logging.StreamHandler()
     handler.setFormatter(_Formatter())
     level, propagate = log.level, log.propagate

@@ -1,8 +1,8 @@
-"""One step of DP-SGD per unit: sample, clip, sum, add noise, divide by a public number."""
+"""DP-SGD per unit: sample, clip, sum, add noise, divide by a public number."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Protocol
@@ -11,7 +11,8 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from mixmin.privacy.clipping import Batch, Clipper
+from mixmin.privacy.budget import Budget
+from mixmin.privacy.clipping import Batch, Clipper, Part
 from mixmin.privacy.keys import SecretKey, UnitTags
 from mixmin.privacy.mechanism import GaussianMechanism, Observer
 
@@ -34,6 +35,10 @@ class UnitExamples:
         ends = np.cumsum(np.bincount(self.owners, minlength=len(self.tags)))
         return np.split(np.argsort(self.owners, kind="stable"), ends)[:-1]
 
+    def parts(self, rows: Rows, draws: NDArray[np.float64]) -> Iterator[Part]:
+        """A step's examples, in groups that can be computed together. A unit's come one after another."""
+        yield self.owners[rows], lambda chosen: self.load(rows[chosen], draws[chosen])
+
 
 class Peers(Protocol):
     """The processes that share a step."""
@@ -45,6 +50,30 @@ class Peers(Protocol):
     def size(self) -> int: ...
 
     def sum(self, tensor: torch.Tensor) -> torch.Tensor: ...
+
+
+def noisy_gradients(
+    budget: Budget,
+    name: str,
+    examples: UnitExamples,
+    clipper: Clipper,
+    expected_units: float,
+    peers: Peers,
+    *,
+    steps_taken: int = 0,
+    max_examples: int | None = None,
+    augmentations: int = 1,
+    observer: Observer | None = None,
+) -> Iterator[torch.Tensor]:
+    """The steps that are left of the budget's mechanism `name`, each once. All DP-SGD comes through here.
+
+    Guarantee: that of the mechanism, for all its steps together, however the model changes between them.
+    """
+    mechanism, key = budget.mechanism(name), budget.key(name)
+    gradient = PrivateGradient(
+        mechanism, key, examples, clipper, expected_units, peers, max_examples, augmentations, observer
+    )
+    return map(gradient, range(steps_taken, mechanism.steps))
 
 
 @dataclass(frozen=True)
@@ -71,9 +100,7 @@ class PrivateGradient:
         sampled = self.mechanism.sample(self.examples.tags, self.key, step)
         on_this_rank = self.examples.tags.view("<u8")[:, 0] % self.peers.size == self.peers.rank
         rows, draws = self._draw(np.flatnonzero(sampled & on_this_rank), step)
-        total = self.clipper.sum(
-            self.examples.owners[rows], lambda chosen: self.examples.load(rows[chosen], draws[chosen])
-        )
+        total = self.clipper.sum_parts(self.examples.parts(rows, draws))
         if self.peers.rank == 0:
             noisy = self.mechanism.add_noise(total.cpu().numpy(), self.clipper.clip_norm, self.key, step)
             total = torch.from_numpy(noisy).to(total.device)

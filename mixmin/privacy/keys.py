@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import hashlib
 import secrets
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping, Set
 from dataclasses import dataclass, field
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 from cryptography.hazmat.primitives.ciphers import Cipher, algorithms, modes
@@ -24,9 +24,26 @@ _TAG_BYTES = 16
 _NORMALS_AT_ONCE = 2**15
 
 
-def tag_units(unit_ids: Iterable[str]) -> UnitTags:
+def unit_ids(units: Any) -> list[str]:
+    """A caller's ids as text, so that 7 and "7" are one unit. Floats are refused, since they lose digits."""
+    if isinstance(units, str | Mapping | Set) or not isinstance(units, Iterable):
+        raise ValueError(f"units must be a list with one id a record, not {type(units).__name__}")
+    ids = [_plain(one) for one in _plain(units)]
+    for position, one in enumerate(ids):
+        if not isinstance(one, str | int) or isinstance(one, bool) or not str(one).strip():
+            kind = "blank" if isinstance(one, str) else f"a {type(one).__name__}"
+            raise ValueError(f"units must be one integer or string a record, and units[{position}] is {kind}")
+    return [str(one).strip() for one in ids]
+
+
+def _plain(value: Any) -> Any:
+    """Arrays and tensors as lists, and their elements as Python's own."""
+    return value.tolist() if hasattr(value, "tolist") else value
+
+
+def tag_units(ids: Iterable[str]) -> UnitTags:
     """Hash each id to a fixed width. A tag depends on its own id alone."""
-    tags = b"".join(hashlib.blake2b(_encode(unit), digest_size=_TAG_BYTES).digest() for unit in unit_ids)
+    tags = b"".join(hashlib.blake2b(_encode(unit), digest_size=_TAG_BYTES).digest() for unit in ids)
     return np.frombuffer(tags, dtype=np.uint8).reshape(-1, _TAG_BYTES)
 
 

@@ -17,7 +17,7 @@ from mixmin.privacy.plan import FINETUNE, REFIT
 from mixmin.training.checkpoint import Checkpoint
 from mixmin.training.jobs import Finetuning
 from mixmin.training.plain import train_on_mixture
-from mixmin.training.private import PrivateTrainer, spending
+from mixmin.training.private import CheckedJob
 
 if TYPE_CHECKING:
     from mixmin.runs.run import Run
@@ -57,37 +57,25 @@ class Finetuner:
     run: Run
     job_of: Callable[[Run], Finetuning]
     records: Records[Any]
-    trainer: PrivateTrainer
+    trainer: CheckedJob
     examples: UnitExamples
 
     @classmethod
     def prepare(cls, run: Run, job_of: Callable[[Run], Finetuning], records: Records[Any]) -> Self:
-        trainer = PrivateTrainer.prepare(job_of(run), run.config, run.ranks)
+        trainer = CheckedJob.prepare(job_of(run), run.config, run.ranks)
         return cls(run, job_of, records, trainer, trainer.job.examples(records))
 
     def train(
         self, budget: Budget, *, checkpoint: Checkpoint | None = None, observer: Observer | None = None
     ) -> None:
-        config = self.run.config
-        mechanism, num_units = (
-            budget.mechanism(FINETUNE),
-            budget.expected_units(FINETUNE, len(self.examples.tags)),
-        )
+        num_units = budget.expected_units(FINETUNE, len(self.examples.tags))
         self.trainer.train(
-            self.examples,
-            mechanism,
-            budget.key(FINETUNE),
-            num_units,
-            status=spending(mechanism, config.privacy.delta),
-            checkpoint=checkpoint,
-            observer=observer,
+            self.examples, budget, FINETUNE, num_units, checkpoint=checkpoint, observer=observer
         )
         self.trainer.job.finish()
-        if config.finetune.refit_share:
+        if self.run.config.finetune.refit_share:
             head = self.prepare(_for_refitting(self.run), self.job_of, self.records)
-            head.trainer.train(
-                head.examples, budget.mechanism(REFIT), budget.key(REFIT), num_units, observer=observer
-            )
+            head.trainer.train(head.examples, budget, REFIT, num_units, observer=observer)
             head.trainer.job.finish()
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass
 
 import torch
@@ -13,8 +13,8 @@ from mixmin.config.schema import Optimizer
 from mixmin.progress import Status, track
 from mixmin.training.checkpoint import Checkpoint, Tensors
 
-Gradient = Callable[[int], torch.Tensor]
-"""A step's gradient: one flat tensor, of the trained parameters in `named_parameters()` order."""
+Gradients = Callable[[int], Iterator[torch.Tensor]]
+"""Each step's gradient from a given step on: one flat tensor, in the order of `trained_parameters`."""
 
 MOMENTUM = 0.9
 _WARM_UP_SHARE = 0.05
@@ -43,9 +43,16 @@ def trained_parameters(module: nn.Module) -> dict[str, nn.Parameter]:
     return {name: parameter for name, parameter in module.named_parameters() if parameter.requires_grad}
 
 
+def set_gradients(parameters: Collection[nn.Parameter], flat: torch.Tensor) -> None:
+    for parameter, part in zip(parameters, flat.split([p.numel() for p in parameters]), strict=True):
+        # The fused optimizer walks a parameter and its gradient in memory order, so layouts must agree.
+        part = part.view(parameter.shape).to(parameter.dtype)
+        parameter.grad = part if parameter.is_contiguous() else torch.empty_like(parameter).copy_(part)
+
+
 def train(
     module: nn.Module,
-    gradient: Gradient,
+    gradients: Gradients,
     schedule: Schedule,
     *,
     title: str,
@@ -61,10 +68,11 @@ def train(
     if checkpoint is not None and (saved := checkpoint.load()) is not None:
         first = saved[0]
         trainer.restore(saved[1])
+    coming = gradients(first)
     for step in track(
         range(first, schedule.steps), title, status or (lambda done: f"step {done}/{schedule.steps}")
     ):
-        trainer.step(step, gradient(step))
+        trainer.step(step, next(coming))
         if checkpoint is not None and checkpoint.is_due:
             checkpoint.save(step + 1, trainer.state())
     trainer.take_average()
@@ -90,11 +98,7 @@ class _Trainer:
 
     @torch.no_grad()
     def step(self, step: int, gradient: torch.Tensor) -> None:
-        parameters = list(self._parameters.values())
-        for parameter, part in zip(parameters, gradient.split([p.numel() for p in parameters]), strict=True):
-            # The fused optimizer walks a parameter and its gradient in memory order, so layouts must agree.
-            part = part.view(parameter.shape)
-            parameter.grad = part if parameter.is_contiguous() else torch.empty_like(parameter).copy_(part)
+        set_gradients(self._parameters.values(), gradient)
         for group in self._optimizer.param_groups:
             group["lr"] = group["peak"] * self._schedule.factor(step)
         self._optimizer.step()

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from itertools import count
 
 import numpy as np
 import torch
@@ -43,6 +44,9 @@ class PlainGradient:
     """Some records of a step's batch."""
     batch_size: int
     ranks: Ranks
+
+    def starting_at(self, first: int) -> Iterator[torch.Tensor]:
+        return map(self, count(first))
 
     def __call__(self, step: int) -> torch.Tensor:
         parameters, device = list(trained_parameters(self.module).values()), self.ranks.device
@@ -91,7 +95,7 @@ def train_on_mixture(
         head_learning_rate=rate * job.head_speed_up,
     )
     gradient = PlainGradient(job.module, job.loss, load, settings.batch_size, ranks)
-    train(job.module, gradient, schedule, title="Pretraining", checkpoint=checkpoint)
+    train(job.module, gradient.starting_at, schedule, title="Pretraining", checkpoint=checkpoint)
     job.finish()
 
 
@@ -116,4 +120,4 @@ def train_proxy(
         batch_size,
         ranks,
     )
-    train(module, gradient, Schedule(steps, learning_rate, decay=True), title="Training a proxy")
+    train(module, gradient.starting_at, Schedule(steps, learning_rate, decay=True), title="Training a proxy")

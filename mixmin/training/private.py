@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass
+
+import torch
 
 from mixmin.config.schema import Config
 from mixmin.privacy.accounting import epsilon_spent
+from mixmin.privacy.budget import Budget
 from mixmin.privacy.clipping import Clipper, ModelCheck, check_model
-from mixmin.privacy.dp_sgd import PrivateGradient, UnitExamples
-from mixmin.privacy.keys import SecretKey
+from mixmin.privacy.dp_sgd import UnitExamples, noisy_gradients
 from mixmin.privacy.mechanism import GaussianMechanism, Observer
 from mixmin.progress import Status
 from mixmin.training.checkpoint import Checkpoint
@@ -28,7 +31,7 @@ def spending(mechanism: GaussianMechanism, delta: float) -> Status:
 
 
 @dataclass(frozen=True)
-class PrivateTrainer:
+class CheckedJob:
     """A job that has been tried on public records, so that what can fail has failed before any charge."""
 
     job: Finetuning
@@ -38,7 +41,7 @@ class PrivateTrainer:
     tolerance: float
 
     @classmethod
-    def prepare(cls, job: Finetuning, config: Config, ranks: Ranks) -> PrivateTrainer:
+    def prepare(cls, job: Finetuning, config: Config, ranks: Ranks) -> CheckedJob:
         # Dropout would draw from torch's generator, which is no secret, and BatchNorm would mix records.
         job.module.eval()
         check = check_model(job.module, job.loss, job.public)
@@ -60,20 +63,19 @@ class PrivateTrainer:
     def train(
         self,
         examples: UnitExamples,
-        mechanism: GaussianMechanism,
-        key: SecretKey,
+        budget: Budget,
+        name: str,
         expected_units: float,
         *,
-        status: Status | None = None,
         checkpoint: Checkpoint | None = None,
         observer: Observer | None = None,
     ) -> None:
         """Train the job's module in place. The caller then calls the job's `finish`.
 
-        Guarantee: that of `mechanism`, for the trained module, the checkpoints and all that `observer` sees,
-        provided that `expected_units` is public and `key` is secret and used for nothing else.
+        Guarantee: that of the budget's mechanism `name`, for the trained module, the checkpoints and all that
+        `observer` sees, provided that `expected_units` is public.
         """
-        job, settings = self.job, self.config.finetune
+        job, settings, mechanism = self.job, self.config.finetune, budget.mechanism(name)
         clipper = Clipper(
             job.module,
             job.loss,
@@ -83,17 +85,21 @@ class PrivateTrainer:
             head_share=settings.head_clip_share,
             autocast=self.ranks.autocast,
         )
-        gradient = PrivateGradient(
-            mechanism,
-            key,
-            examples,
-            clipper,
-            expected_units,
-            self.ranks,
-            max_examples=settings.max_records_per_unit or job.max_examples,
-            augmentations=settings.augmentations,
-            observer=observer,
-        )
+
+        def gradients(steps_taken: int) -> Iterator[torch.Tensor]:
+            return noisy_gradients(
+                budget,
+                name,
+                examples,
+                clipper,
+                expected_units,
+                self.ranks,
+                steps_taken=steps_taken,
+                max_examples=settings.max_records_per_unit or job.max_examples,
+                augmentations=settings.augmentations,
+                observer=observer,
+            )
+
         schedule = Schedule(
             mechanism.steps,
             self.learning_rate(mechanism, expected_units),
@@ -102,4 +108,5 @@ class PrivateTrainer:
             head=job.head,
             head_learning_rate=settings.head_learning_rate,
         )
-        train(job.module, gradient, schedule, title="Finetuning", status=status, checkpoint=checkpoint)
+        status = spending(mechanism, self.config.privacy.delta)
+        train(job.module, gradients, schedule, title="Finetuning", status=status, checkpoint=checkpoint)

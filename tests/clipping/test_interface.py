@@ -11,6 +11,7 @@ import torch
 from torch import nn
 
 from mixmin.privacy.clipping import Clipper, check_model, clipped_gradient_sum
+from mixmin.privacy.errors import PrivacyRefusal
 from tests.clipping import reference
 from tests.clipping.families import UNITS, image_loss, images
 
@@ -21,8 +22,14 @@ def case():
     return images(nn.Sequential(nn.Linear(5, 40), nn.Tanh(), nn.Linear(40, 3)), (5,))
 
 
-@pytest.mark.parametrize("as_units", [list, np.array, torch.tensor, lambda ids: np.array(ids, np.int8)])
-def test_unit_ids_are_any_integers_in_any_order(case, as_units):
+def as_names(ids):
+    return [f"patient {one}" for one in ids]
+
+
+@pytest.mark.parametrize(
+    "as_units", [list, np.array, torch.tensor, lambda ids: np.array(ids, np.int8), as_names]
+)
+def test_unit_ids_are_any_integers_or_strings_in_any_order(case, as_units):
     model, loss, batch = case
     clip_norm, expected = reference.median_clipped_sum(*case, UNITS)
     for seed in range(3):
@@ -150,8 +157,9 @@ def test_other_precisions(case, dtype):
     [
         *[({"clip_norm": value}, "clip_norm") for value in (0, -1, np.nan, np.inf, "1", None)],
         ({"units": UNITS[1:]}, "it has 7, the batch 8"),
-        ({"units": np.array(UNITS, float)}, "one integer a record"),
-        ({"units": [UNITS]}, "one integer a record"),
+        ({"units": np.array(UNITS, float)}, "one integer or string a record"),
+        ({"units": [UNITS]}, "one integer or string a record"),
+        ({"units": [*"abcdefg", None]}, r"units\[7\] is a NoneType"),
         ({"batch": {}}, "at least one tensor"),
         ({"batch": {"x": [1.0] * 8}}, r"batch\['x'\] must be a tensor"),
         ({"batch": {"x": torch.ones(8, 5), "y": torch.ones(7)}}, "same number of records"),
@@ -184,3 +192,16 @@ def test_an_error_of_the_model_reaches_the_caller(case):
     model, loss, batch = case
     with pytest.raises(RuntimeError, match="shapes cannot be multiplied"):
         clipped_gradient_sum(model, loss, batch | {"x": torch.ones(8, 4)}, units=UNITS, clip_norm=1)
+
+
+def test_batchnorm_that_is_shown_one_record_gets_our_message():
+    model, loss, batch = images(nn.Sequential(nn.Linear(5, 3), nn.BatchNorm1d(3)), (5,))
+    with pytest.raises(PrivacyRefusal, match=r"1 \(BatchNorm1d\).*model\.eval\(\)"):
+        clipped_gradient_sum(model, loss, batch, units=range(8), clip_norm=1)
+
+
+def test_a_unit_may_not_come_in_two_parts(case):
+    model, loss, batch = case
+    parts = [(np.array(units), reference.loader(batch)) for units in ([0, 1], [1, 2])]
+    with pytest.raises(ValueError, match="clipped twice"):
+        Clipper(model, loss, clip_norm=1, physical_batch_size=4).sum_parts(parts)

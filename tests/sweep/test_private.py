@@ -13,7 +13,7 @@ from mixmin.privacy.statement import round_up
 from mixmin.runs.run import open_run
 from mixmin.storage import digest_files
 from mixmin.tasks.supervised.task import SupervisedTask
-from mixmin.training.private import PrivateTrainer
+from mixmin.training.private import CheckedJob
 from tests import tiny
 from tests.second_accountant import epsilon_of_statement, tight_epsilon
 
@@ -104,9 +104,9 @@ def test_the_winner_is_chosen_on_units_that_nothing_else_reads(config, sweep, mo
             return original(*arguments)
 
         monkeypatch.setattr(SupervisedTask, name, spy)
-    trained, train = set(), PrivateTrainer.train
+    trained, train = set(), CheckedJob.train
     monkeypatch.setattr(
-        PrivateTrainer,
+        CheckedJob,
         "train",
         lambda self, examples, *others, **named: (
             trained.update(tag.tobytes() for tag in examples.tags),
@@ -148,7 +148,7 @@ def test_an_interrupted_sweep_resumes_at_no_further_cost(config, sweep, monkeypa
     """Both sets of weights stay at the prior, and their charges must not be confused."""
     arguments = ("--grid", "proxies.steps=1,2", "finetune.clip_norm=1,2", *PAY)
     monkeypatch.setattr("mixmin.learn_weights.descend", lambda *_, prior, **__: prior)
-    calls, train = Counter(), PrivateTrainer.train
+    calls, train = Counter(), CheckedJob.train
 
     def failing(original, at):
         def call(*positional, **named):
@@ -159,7 +159,7 @@ def test_an_interrupted_sweep_resumes_at_no_further_cost(config, sweep, monkeypa
 
         return call
 
-    monkeypatch.setattr(PrivateTrainer, "train", failing(train, at=4))
+    monkeypatch.setattr(CheckedJob, "train", failing(train, at=4))
     monkeypatch.setattr("mixmin.sweep.private.choose_best", failing(choose_best, at=1))
     for status in (130, 130):
         assert sweep(*arguments) == status

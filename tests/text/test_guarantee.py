@@ -8,9 +8,12 @@ from mixmin import InputError
 from mixmin.mixture import descend
 from mixmin.mixture.learner import CLIP_NORM
 from mixmin.privacy.accounting import full_batch
+from mixmin.privacy.budget import Budget
 from mixmin.privacy.keys import SecretKey
+from mixmin.privacy.plan import FINETUNE, Query
+from mixmin.privacy.split import Interval
 from mixmin.runs.run import open_run
-from mixmin.training.private import PrivateTrainer
+from mixmin.training.private import CheckedJob
 from tests.text.tiny import SECRET, TINY_GPT2, TOPICS, mail, write_lines, write_run
 from tests.tiny import configure
 
@@ -57,12 +60,12 @@ def test_a_user_with_10000_emails_moves_the_models_update_by_the_clip_norm_at_mo
     with open_run(configure(prolific, finetune=settings)) as run:
         for records in with_and_without(run):
             job = run.task.finetuning(run.task.start(), np.full((1, len(TOPICS)), 1 / len(TOPICS)))
-            trainer = PrivateTrainer.prepare(job, run.config, run.ranks)
+            trainer = CheckedJob.prepare(job, run.config, run.ranks)
             assert not trainer.check.slow_parameters
             trainer.train(
                 job.examples(records),
-                MECHANISM,
-                KEY,
+                Budget((Query(FINETUNE, "all", Interval(0, 1), MECHANISM),), KEY, None),
+                FINETUNE,
                 20,
                 observer=lambda step, noisy: noisy_sums.append(noisy),
             )

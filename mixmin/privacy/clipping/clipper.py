@@ -6,7 +6,7 @@ import math
 from collections.abc import Collection, Iterable, Sequence
 from itertools import islice
 from numbers import Integral, Real
-from typing import Final
+from typing import Any, Final
 
 import numpy as np
 import torch
@@ -14,12 +14,15 @@ from numpy.typing import ArrayLike, NDArray
 from torch import Tensor, nn
 
 from mixmin.privacy.clipping.batches import Load, pack_units, prefetch
-from mixmin.privacy.clipping.memory import keep_freed_memory
 from mixmin.privacy.clipping.model_loss import Batch, Loss, ModelLoss, count_records, select
 from mixmin.privacy.clipping.one_pass import add_in_one_pass
 from mixmin.privacy.clipping.probe import probes_for
 from mixmin.privacy.clipping.state import parameters_unchanged, state_restored
 from mixmin.privacy.clipping.total import ClippedTotal
+from mixmin.privacy.keys import unit_ids
+
+Part = tuple[NDArray[Any], Load]
+"""Some whole units of a logical batch: the unit of each record, and what loads the records."""
 
 
 class Clipper:
@@ -55,27 +58,28 @@ class Clipper:
         self.clip_norm: Final = float(clip_norm)
         """The most that one unit can move the sum: what the noise must be scaled to."""
         self._model_loss = ModelLoss(model, loss, autocast=autocast)
-        if self._model_loss.device.type == "cpu":
-            keep_freed_memory()
         self._physical_batch_size = physical_batch_size
         self._groups, shares = _clipping_groups(self._model_loss.names, head, head_share)
         self._clip_norms = [math.sqrt(share) * clip_norm for share in shares]
 
-    def sum(self, units: NDArray[np.int64], load: Load) -> Tensor:
+    def sum(self, units: NDArray[Any], load: Load) -> Tensor:
         """One flat tensor on the model's device: the trained parameters, in `named_parameters()` order.
 
         `units[i]` is the unit of record i, and `load(indices)` gives those records. Two physical batches
         are held at a time, however many there are.
         """
-        packs = pack_units(_as_unit_ids(units), self._physical_batch_size)
-        batches = prefetch(packs, load, self._model_loss.device)
+        return self.sum_parts([(units, load)])
+
+    def sum_parts(self, parts: Iterable[Part]) -> Tensor:
+        """The same for a logical batch that comes in parts, whose tensors may differ in shape."""
+        seen: set[object] = set()
         with torch.inference_mode(False), torch.enable_grad(), parameters_unchanged(self._model_loss.model):
             total = ClippedTotal(self._model_loss, self._groups, self._clip_norms)
-            for pack in packs:
-                if len(pack.sizes) == 1:
-                    self._add_unit(islice(batches, len(pack.batches)), int(pack.sizes[0]), total)
-                else:
-                    self._add_units(next(batches), pack.sizes, total)
+            for units, load in parts:
+                if not seen.isdisjoint(own := units.tolist()):
+                    raise ValueError("a unit is in two parts of the batch, and would be clipped twice")
+                seen.update(own)
+                self._add_part(units, load, total)
             return total.finish()
 
     def unflatten(self, flat: Tensor) -> dict[str, Tensor]:
@@ -83,6 +87,15 @@ class Clipper:
         names, parameters = self._model_loss.names, self._model_loss.parameters
         parts = flat.split([parameter.numel() for parameter in parameters])
         return {name: part.view(p.shape) for name, part, p in zip(names, parts, parameters, strict=True)}
+
+    def _add_part(self, units: NDArray[Any], load: Load, total: ClippedTotal) -> None:
+        packs = pack_units(units, self._physical_batch_size)
+        batches = prefetch(packs, load, self._model_loss.device)
+        for pack in packs:
+            if len(pack.sizes) == 1:
+                self._add_unit(islice(batches, len(pack.batches)), int(pack.sizes[0]), total)
+            else:
+                self._add_units(next(batches), pack.sizes, total)
 
     def _add_units(self, batch: Batch, sizes: NDArray[np.intp], total: ClippedTotal) -> None:
         remaining: Sequence[int] = range(len(sizes))
@@ -113,28 +126,22 @@ def clipped_gradient_sum(
     """The sum over units of the clipped gradient of the unit's mean loss, by parameter name.
 
     `batch` is a dict of tensors with the records first, `loss(model, batch)` gives one loss a record, and
-    `units` holds an integer a record, in any order. No noise is added, and no gradient is left on the model.
+    `units` holds an integer or a string a record, in any order. No noise is added, and no gradient is left on
+    the model.
 
     Guarantee: that of `Clipper`. Adding or removing one unit moves the sum by at most `clip_norm`.
     """
     if not _is_positive(clip_norm, Real) or clip_norm == math.inf:
         raise ValueError(f"clip_norm must be a finite number above 0, not {clip_norm!r}")
-    ids, num_records = _as_unit_ids(units), count_records(batch)
+    ids, num_records = np.array(unit_ids(units), dtype=object), count_records(batch)
     if len(ids) != num_records:
-        raise ValueError(f"units must hold one integer a record: it has {len(ids)}, the batch {num_records}")
+        raise ValueError(f"units must hold one id a record: it has {len(ids)}, the batch {num_records}")
     clipper = Clipper(model, loss, clip_norm=clip_norm, physical_batch_size=max(1, num_records))
     return clipper.unflatten(clipper.sum(ids, lambda indices: select(batch, torch.from_numpy(indices))))
 
 
 def _is_positive(value: float, kind: type) -> bool:
     return issubclass(type(value), kind) and bool(value > 0)
-
-
-def _as_unit_ids(units: ArrayLike | Tensor) -> NDArray[np.int64]:
-    ids = np.asarray(units.detach().cpu() if isinstance(units, Tensor) else units)
-    if ids.ndim != 1 or (ids.size and ids.dtype.kind not in "iu"):
-        raise ValueError(f"units must be one integer a record, not {ids.dtype} of shape {ids.shape}")
-    return ids
 
 
 def _clipping_groups(

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from mixmin.privacy.clipping.state import state_restored
+from mixmin.privacy.clipping.state import refuse_batch_statistics, state_restored
 
 Batch = dict[str, Tensor]
 """Tensors whose first dimension is the records."""
@@ -89,7 +89,12 @@ class ModelLoss:
             # A compiler would run again for every tap and unit size. Unless it is loaded, there is none.
             if "torch._dynamo" in sys.modules:
                 settings.enter_context(torch.compiler.set_stance("force_eager"))
-            losses = self.loss(self.model, batch)
+            try:
+                losses = self.loss(self.model, batch)
+            except ValueError as error:
+                if "more than 1 value per channel" in str(error):  # BatchNorm was shown one record.
+                    refuse_batch_statistics(self.model)
+                raise
         if not isinstance(losses, Tensor) or losses.shape != (num_records,):
             found = f"shape {tuple(losses.shape)}" if isinstance(losses, Tensor) else type(losses).__name__
             raise ValueError(f"loss must return one value a record (use reduction='none'), not {found}")

@@ -13,6 +13,7 @@ from typing import TypeVar
 
 import torch
 from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _BatchNorm
 
 from mixmin.privacy.errors import PrivacyRefusal
 
@@ -73,6 +74,16 @@ def _restore_tensor(tensor: Tensor, saved: Tensor) -> None:
         tensor.data.copy_(saved)
     else:
         tensor.data = saved
+
+
+def refuse_batch_statistics(model: nn.Module) -> None:
+    for name, layer in model.named_modules():
+        if isinstance(layer, _BatchNorm) and (layer.training or layer.running_mean is None):
+            raise PrivacyRefusal(
+                f"{name or 'the model'} ({type(layer).__name__}) normalises each record by the others in its "
+                "batch, as BatchNorm does in training mode. With pretrained statistics, call model.eval() to "
+                "keep them fixed; its scale and shift still train. Otherwise use GroupNorm or LayerNorm."
+            ) from None
 
 
 @contextmanager
