@@ -36,9 +36,12 @@ _HOMES = {
     "load_config": "config",
     "run": "pipeline",
 }
+_STAGES = ("learn_weights", "pretrain", "finetune", "evaluate", "report")
 
 
 def __getattr__(name: str) -> Any:
+    if name in _STAGES:
+        return import_module(f"mixmin.{name}")
     if name not in _HOMES:
         raise AttributeError(f"module 'mixmin' has no attribute {name!r}")
     return getattr(import_module(f"mixmin.{_HOMES[name]}"), name)

@@ -25,7 +25,7 @@ def evaluate(config: ConfigLike, *, rerun: bool = False) -> dict[str, Any]:
     With `evaluation.release`, also write the release's metrics.json, which is noisy and inside it.
 
     Args:
-        config: a `Config`, or the path of its file.
+        config: a `Config`, a dict of its keys, or the path of its file.
         rerun: release the metrics again, with new noise and a new charge.
     """
     with open_run(config) as run:

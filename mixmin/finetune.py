@@ -19,7 +19,7 @@ def finetune(config: ConfigLike, *, rerun: bool = False) -> Path:
     """Write the release's model/ and its statement, and return the model's path.
 
     Args:
-        config: a `Config`, or the path of its file.
+        config: a `Config`, a dict of its keys, or the path of its file.
         rerun: run again, with new noise and a new charge.
     """
     with open_run(config) as run, run.stage(stages.MODEL, rerun=rerun) as stage:

@@ -31,7 +31,7 @@ def learn_weights(
     """Write the release's weights.json, and return its weights by output and source.
 
     Args:
-        config: a `Config`, or the path of its file.
+        config: a `Config`, a dict of its keys, or the path of its file.
         scores: a table of log-likelihoods by unit, to use in place of the proxies and the private data.
         rerun: run again, with new noise and a new charge.
     """

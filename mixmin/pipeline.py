@@ -24,7 +24,7 @@ def run(config: ConfigLike, *, rerun: bool = False) -> Path:
     """Run the stages that are not done, and return the path of the release.
 
     Args:
-        config: a `Config`, or the path of its file.
+        config: a `Config`, a dict of its keys, or the path of its file.
         rerun: run again, with new noise and a new charge, the stages whose inputs have changed. If the run
             was finished and nothing has changed, that is all of them.
     """

@@ -19,7 +19,7 @@ def pretrain(config: ConfigLike, *, rerun: bool = False) -> Path:
     """Write the release's backbone/, and return its path. It trains again only if its inputs have changed.
 
     Args:
-        config: a `Config`, or the path of its file.
+        config: a `Config`, a dict of its keys, or the path of its file.
         rerun: train again in any case, even if a model that was paid for rests on the present backbone.
     """
     with open_run(config) as run, run.stage(stages.BACKBONE, rerun=rerun) as stage:

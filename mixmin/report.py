@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 from mixmin.config import Config
 from mixmin.errors import InputError
@@ -15,18 +16,18 @@ from mixmin.storage import replacing
 
 __all__ = ["report"]
 
-RunLike = Config | str | os.PathLike[str]
+RunLike = Config | Mapping[str, Any] | str | os.PathLike[str]
 
 
 def report(runs: RunLike | Sequence[RunLike], *, out: str | os.PathLike[str] | None = None) -> Path:
     """Write the page, and return its path. It spends no budget, and it is not safe to publish.
 
     Args:
-        runs: each a `Config`, the path of its file, or the folder of a run that has been evaluated. The first
+        runs: each a config, in any form that `mixmin.run` takes, or the folder of an evaluated run. The first
             is compared with each of the others. A config's run is evaluated, unless that has been done.
         out: where to write. Left out, the first run's private/report.html.
     """
-    listed = [runs] if isinstance(runs, Config | str | os.PathLike) else list(runs)
+    listed = [runs] if isinstance(runs, Config | Mapping | str | os.PathLike) else list(runs)
     if not listed:
         raise InputError("name a run, by its config or its folder")
     found = read_runs([_evaluated(run) for run in listed])
@@ -45,7 +46,7 @@ def report(runs: RunLike | Sequence[RunLike], *, out: str | os.PathLike[str] | N
 
 def _evaluated(run: RunLike) -> Path:
     """The run's folder."""
-    if not isinstance(run, Config) and (folder := Path(run).expanduser().absolute()).is_dir():
+    if not isinstance(run, Config | Mapping) and (folder := Path(run).expanduser().absolute()).is_dir():
         if not (folder / "private" / EVALUATION).exists():
             raise InputError(f"{folder} holds no evaluation; run `mixmin evaluate`, or name the run's config")
         return folder

@@ -7,13 +7,14 @@ from typing import Any, Literal, Self
 
 from pydantic import Field, model_validator
 
+from mixmin.config.in_memory import PathOrTable
 from mixmin.config.presets import PRESET_KEYS, preset_classes
 from mixmin.config.section import Count, Filter, Names, Range, Section, Text
 
 
 class Data(Section):
-    path: Text
-    """A file, a glob, a folder or a Hub id."""
+    path: PathOrTable
+    """A file, a glob, a folder or a Hub id. From Python, also a DataFrame or a `datasets.Dataset`."""
     preset: Literal["nih", "chexpert", "mimic_cxr", "medmnist", "mail"] | None = None
     """A known layout, which fills in other keys: `nih`, `chexpert`, `mimic_cxr`, `medmnist` or `mail`."""
     input: Text | None = None
@@ -61,7 +62,7 @@ class Data(Section):
 
 
 class FixedTest(Section):
-    path: Text | None = None
+    path: PathOrTable | None = None
     """A test set of your own, with the columns of the private data. It replaces `split.test`."""
     where: Filter = Field(default={})
     """The rows of the private data that are the test set: `{split: test}`. It replaces `split.test`."""

@@ -14,6 +14,7 @@ from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
 from mixmin.config.document import read_document
+from mixmin.config.in_memory import InMemory, is_table
 from mixmin.config.names import DESCRIPTION
 from mixmin.config.reference import ANY_NAME, keys
 from mixmin.config.schema import Config
@@ -25,13 +26,21 @@ _DATA_FILE = re.compile(
 )
 
 
-def load_config(path: str | os.PathLike[str], overrides: Mapping[str, Any] | None = None) -> Config:
-    """Read a YAML config. `overrides` has dotted keys, such as `{"privacy.epsilon": 2}`, and beats the file.
+def load_config(
+    path: str | os.PathLike[str] | Mapping[str, Any], overrides: Mapping[str, Any] | None = None
+) -> Config:
+    """Read a YAML config, or a dict of the same keys. `overrides` has dotted keys, such as
+    `{"privacy.epsilon": 2}`, and beats it.
 
-    Paths in the file start from its folder, and paths in overrides from the working directory.
+    Paths in a file start from its folder, and all others from the working directory.
     """
-    file = Path(path).expanduser().absolute()
-    settings = _anchored(read_document(file), (), file.parent)
+    if isinstance(path, Mapping):
+        settings = _anchored(path, (), Path.cwd())
+    elif isinstance(path, str | os.PathLike):
+        file = Path(path).expanduser().absolute()
+        settings = _anchored(read_document(file), (), file.parent)
+    else:
+        raise InputError(f"a config is a dict or the path of a YAML file, not a {type(path).__name__}")
     overrides = dict(overrides or {})
     for given, other in permutations(("privacy.epsilon", "privacy.attack_accuracy")):
         if overrides.get(given) is not None:
@@ -53,9 +62,10 @@ def load_config(path: str | os.PathLike[str], overrides: Mapping[str, Any] | Non
 
 def _anchored(value: Any, place: tuple[str, ...], base: Path) -> Any:
     if isinstance(value, Mapping):
-        return {key: _anchored(item, (*place, key), base) for key, item in value.items()}
+        return {key: _anchored(item, (*place, str(key)), base) for key, item in value.items()}
     if (
         isinstance(value, str | os.PathLike)
+        and not isinstance(value, InMemory)
         and str(value).strip()
         and (anchor := _ANCHORS.get(_pattern(place)))
     ):
@@ -134,5 +144,7 @@ def _complaint(error: ErrorDetails) -> str:
     if error["type"] == "value_error":
         return error["msg"].removeprefix("Value error, ")
     if error["type"] in ("model_type", "dict_type"):
+        if is_table(error["input"]):
+            return 'must hold keys and values; give the data as {"path": data}'
         return f"must hold keys and values, not {error['input']!r:.80}"
     return f"{error['msg'].replace('Input should', 'must')}, not {error['input']!r:.80}"

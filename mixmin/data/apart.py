@@ -5,6 +5,7 @@ from __future__ import annotations
 from pathlib import Path
 
 from mixmin.config.data import Data, Private
+from mixmin.config.in_memory import InMemory
 from mixmin.config.schema import Config
 from mixmin.data.cells import folded
 from mixmin.data.files import files_at, is_hub_id
@@ -28,7 +29,10 @@ def file_in_common(private: Private, other: Data) -> str | None:
         if theirs and not set(map(folded, values)) & set(map(folded, theirs[0])):
             return None
     for path in [private.path, *([private.test.path] if private.test and private.test.path else [])]:
-        if is_hub_id(path) or is_hub_id(other.path):
+        if isinstance(path, InMemory) or isinstance(other.path, InMemory):
+            if path == other.path:
+                return path
+        elif is_hub_id(path) or is_hub_id(other.path):
             if path.casefold() == other.path.casefold() and _share_a_split(private, other):
                 return path
         elif path == other.path and (Path(path) / "dataset_dict.json").is_file():

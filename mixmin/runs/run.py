@@ -5,7 +5,7 @@ from __future__ import annotations
 import logging
 import os
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
@@ -33,7 +33,7 @@ from mixmin.training.ranks import Ranks
 if TYPE_CHECKING:
     from mixmin.runs.stages import StageSpec
 
-ConfigLike = Config | str | os.PathLike[str]
+ConfigLike = Config | Mapping[str, Any] | str | os.PathLike[str]
 
 _current: ContextVar[Run | None] = ContextVar("run", default=None)
 

@@ -13,10 +13,12 @@ import numpy as np
 from tokenizers import Tokenizer
 
 from mixmin.config.data import Data, Public
+from mixmin.config.in_memory import InMemory
 from mixmin.data.disk_array import Indices, damaged_cache
 from mixmin.data.documents import Document, read_documents
 from mixmin.data.files import is_hub_id, named_files
 from mixmin.data.records import Records, string_array
+from mixmin.data.tables.in_memory import contents_digest
 from mixmin.errors import InputError
 from mixmin.storage import cached, digest, read_json, write_json
 from proxies.text import PAD, Windows
@@ -174,7 +176,10 @@ def read_public_tokens(
 
 
 def public_version(spec: Public) -> str:
-    """A cache key for the set that takes no reading or downloading."""
+    """A cache key for the set that takes no reading of files, and no downloading."""
+    if isinstance(spec.path, InMemory):
+        spec = spec.model_copy(update={"path": contents_digest(spec.path)})
+        return digest(_CACHE_FORMAT, spec.model_dump(mode="json", exclude_defaults=True))
     path, files = Path(spec.path), []
     if not is_hub_id(spec.path):
         for file in named_files(path):

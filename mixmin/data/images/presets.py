@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 from mixmin.config.data import Data
+from mixmin.config.in_memory import InMemory
 from mixmin.config.presets import CHEXPERT_FINDINGS
 from mixmin.data import cells
 from mixmin.data.lines import read_lines
@@ -24,6 +25,10 @@ def preset_rows(spec: Data, read: Read) -> Iterator[Row] | None:
     """None where there is no layout to follow, which includes new images to predict on."""
     if spec.preset not in _LAYOUTS:
         return None
+    if isinstance(spec.path, InMemory):
+        raise InputError(
+            f"`preset: {spec.preset}` reads that set's own files; of {spec.path}, name the columns"
+        )
     patterns, rows = _LAYOUTS[spec.preset]
     path = Path(spec.path)
     if not path.is_dir():

@@ -70,9 +70,8 @@ class ImageRows:
 
     def _table(self) -> Iterator[Row]:
         def read(path: Path | str, columns: Sequence[Column]) -> Iterator[Row]:
-            return read_rows(
-                self._spec.model_copy(update={"path": str(path)}), columns, self._cache, IMAGE_FORMATS
-            )
+            spec = self._spec.model_copy(update={"path": str(path) if isinstance(path, Path) else path})
+            return read_rows(spec, columns, self._cache, IMAGE_FORMATS)
 
         required = [column for column in self._columns if not _may_come_from_the_image(column)]
         return preset_rows(self._spec, read) or read(self._spec.path, [self._input, *required])

@@ -22,7 +22,7 @@ def read_parquet(path: Path, spec: Data, columns: Sequence[Column]) -> Iterator[
         # Without a buffer size a whole row group is read at once, and one group may be the whole file.
         with pyarrow.parquet.ParquetFile(path, buffer_size=2**20, pre_buffer=False) as file:
             batches = file.iter_batches(_ROWS_AT_ONCE, use_threads=False)
-            yield from _rows(batches, file.schema_arrow, str(path), path.parent)
+            yield from rows_of_batches(batches, file.schema_arrow, str(path), path.parent)
     except (OSError, pyarrow.ArrowException) as error:
         raise InputError(f"cannot read {path} as Parquet: {error}") from error
 
@@ -57,7 +57,7 @@ def read_dataset(spec: Data, cache: Path, *, stream: bool) -> Iterator[Row]:
         if not stream and isinstance(dataset, datasets.IterableDataset):
             # The images of a streamed folder are only addresses.
             batches = map(datasets.table.embed_table_storage, batches)
-        yield from _rows(batches, schema, spec.path, Path(spec.path))
+        yield from rows_of_batches(batches, schema, spec.path, Path(spec.path))
     except InputError:
         raise
     except Exception as error:  # The Hub's client has no one base class for its failures.
@@ -67,7 +67,7 @@ def read_dataset(spec: Data, cache: Path, *, stream: bool) -> Iterator[Row]:
         ) from error
 
 
-def _rows(batches: Iterable[Any], schema: Any, origin: str, folder: Path) -> Iterator[Row]:
+def rows_of_batches(batches: Iterable[Any], schema: Any, origin: str, folder: Path) -> Iterator[Row]:
     require_distinct_columns(schema.names, origin)
     class_names = _class_names(schema)
     records = (cells for batch in batches for cells in batch.to_pylist())

@@ -10,12 +10,14 @@ from functools import lru_cache
 from pathlib import Path
 
 from mixmin.config.data import Data, Private
+from mixmin.config.in_memory import InMemory
 from mixmin.data.cells import folded
 from mixmin.data.files import is_hub_id, named_files, root_of, walk
 from mixmin.data.lines import format_suffix
 from mixmin.data.tables.arrow import read_dataset, read_parquet
 from mixmin.data.tables.delimited import read_delimited
 from mixmin.data.tables.excel import read_excel
+from mixmin.data.tables.in_memory import rows_in_memory
 from mixmin.data.tables.json_lines import read_json_lines
 from mixmin.data.tables.row import Column, Row, spellings
 from mixmin.errors import InputError
@@ -56,6 +58,9 @@ class Formats:
 
 def read_rows(spec: Data, columns: Sequence[Column], cache: Path, formats: Formats) -> Iterator[Row]:
     """All rows, in a fixed order. `columns` are those that a table must have, with the input first."""
+    if isinstance(spec.path, InMemory):
+        yield from rows_in_memory(spec.path)
+        return
     path = Path(spec.path)
     saved = [path / name for name in _SAVED_DATASET if (path / name).is_file()]
     if isinstance(spec, Private) and path.is_dir():
