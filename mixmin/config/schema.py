@@ -17,6 +17,7 @@ from mixmin.config.names import names_code
 from mixmin.config.section import Arguments, Count, Epsilon, Fraction, Positive, Section, Share, Text, Weight
 
 Optimizer = Literal["adam", "sgd"]
+Readout = Literal["last", "stages"]
 Augmentation = Literal["none", "jitter", "jitter_flip"]
 WeightTable = dict[str, Weight] | dict[str, dict[str, Weight]]
 
@@ -28,6 +29,7 @@ _APPLIES_TO = {
     "private.label_range": ("regression",),
     "mixture.input_shift": (*_CLASSES, "regression"),
     "model.image_size": ("image",),
+    "model.readout": ("image",),
     "pretrain.augmentation": ("image",),
     "finetune.augmentation": ("image",),
     "model.max_length": ("text",),
@@ -136,6 +138,8 @@ class Model(Section):
     tag."""
     image_size: Annotated[int, Field(ge=1, le=4096)] | None = None
     """Images are resized to this many pixels a side. Left out, the model's own size, or 64 if it has none."""
+    readout: Readout = "last"
+    """What an image model's head reads: the `last` layer, or also two earlier `stages` or blocks, pooled."""
     max_length: Annotated[int, Field(ge=2, le=1_048_576)] = 128
     """Text is cut into windows of this many tokens."""
     vocab_size: Annotated[int, Field(ge=257, le=1_048_576)] | None = None

@@ -11,7 +11,7 @@ import torch
 from mixmin.config.names import DESCRIPTION, local_folder
 from mixmin.config.schema import Model
 from mixmin.errors import InputError, explained
-from mixmin.models import source_models
+from mixmin.models import readout, source_models
 from mixmin.models.classifier import Classifier, InputForm
 from mixmin.models.stored import StoredModel
 from mixmin.storage import read_json
@@ -33,19 +33,26 @@ def start_classifier(spec: Model, stored: StoredModel | None, classes: tuple[str
     with explained(f"model: cannot build {spec.name}"):
         file = stored.folder / DESCRIPTION if stored else None
         released = read_json(file) if file and file.exists() else {}
+        is_from_source = released.get("family") == "source" or source_models.knows(spec.name)
+        if is_from_source and spec.readout == "stages":
+            raise InputError("model.readout: stages needs a timm or transformers model; leave it out")
         if stored and released.get("family") == "source":
             model = source_models.restart(spec, stored, released, len(classes))
-        elif source_models.knows(spec.name):
+        elif is_from_source:
             model = source_models.build(spec, len(classes))
         else:
             in_timm = not stored or "/" not in spec.name or _is_timms(stored.folder)
             model = _family("timm" if in_timm else "transformers").build(spec, stored, len(classes))
     if model.num_outputs != len(classes):
         raise InputError(f"model: it gives {model.num_outputs} logits, and there are {len(classes)} classes")
-    if spec.pretrained and tuple(released.get("classes", ())) != classes:
+    has_this_head = tuple(released.get("classes", ())) == classes
+    if spec.pretrained and not (has_this_head and released.get("readout", "last") == spec.readout):
         with torch.no_grad():
             for parameter in model.head.parameters():
                 parameter.zero_()
+    elif spec.pretrained and stored and isinstance(model.network, readout.StagesReadout):
+        with explained(f"model: cannot build {spec.name}"), stored.reading(readout.WEIGHTS) as folder:
+            model.network = readout.load_readout(model.network.body, folder)
     return model
 
 
@@ -55,7 +62,8 @@ def load_classifier(folder: Path, named: str | None = None) -> Classifier:
     form = InputForm.of(description["shape"], description["mean"], description["std"])
     with explained(f"cannot load the model in {folder}"):
         if description["family"] != "source":
-            loaded: Classifier = _family(description["family"]).load(folder, form)
+            family = _family(description["family"])
+            loaded: Classifier = family.load(folder, form, description.get("readout", "last"))
             return loaded
         model = source_models.rebuild(description, form, len(description["classes"]), named)
         source_models.load_weights(model, folder)

@@ -10,9 +10,10 @@ from typing import Any
 import timm
 from timm.models import build_model_with_cfg, save_for_hf
 
-from mixmin.config.schema import Model
+from mixmin.config.schema import Model, Readout
 from mixmin.errors import InputError, explained, suggest
 from mixmin.models.classifier import Classifier, InputForm
+from mixmin.models.stages import add_readout, export_readout, read_readout
 from mixmin.models.stored import StoredModel
 
 # Whatever these two functions do not take goes on to the architecture's constructor, which loads nothing.
@@ -40,8 +41,10 @@ def build(spec: Model, stored: StoredModel | None, num_outputs: int) -> Classifi
             "weights come only from model.name"
         )
 
+    reads_stages = spec.readout == "stages"
+
     def create(pretrained: bool | None, args: dict[str, Any]) -> Any:
-        options = {"pretrained": bool(pretrained), "num_classes": num_outputs, **args}
+        options = {"pretrained": bool(pretrained), "num_classes": 0 if reads_stages else num_outputs, **args}
         if stored is None:
             return timm.create_model(spec.name, **options)
         with stored.reading(*_WEIGHTS if pretrained else ()) as folder:
@@ -63,13 +66,14 @@ def build(spec: Model, stored: StoredModel | None, num_outputs: int) -> Classifi
     else:
         network = create(spec.pretrained, args)
     form = InputForm.of((channels, size, size), published["mean"], published["std"])
+    if reads_stages:
+        network = add_readout(network, form, num_outputs, trained=bool(spec.pretrained))
     return Classifier(network, form, export, channels_last=True)
 
 
-def load(folder: Path, form: InputForm) -> Classifier:
-    return Classifier(
-        timm.create_model(f"local-dir:{folder}", pretrained=True), form, export, channels_last=True
-    )
+def load(folder: Path, form: InputForm, readout: Readout) -> Classifier:
+    network = timm.create_model(f"local-dir:{folder}", pretrained=True)
+    return Classifier(read_readout(network, folder, readout), form, export, channels_last=True)
 
 
 def export(model: Classifier, classes: tuple[str, ...], folder: Path) -> dict[str, Any]:
@@ -80,11 +84,12 @@ def export(model: Classifier, classes: tuple[str, ...], folder: Path) -> dict[st
         "crop_mode": "squash",
         "interpolation": "bicubic",
     }
+    network, readout = export_readout(model.network, folder)
     save_for_hf(
-        model.network,
+        network,
         folder,
-        model_config={"label_names": list(classes)},
+        model_config={} if readout else {"label_names": list(classes)},
         safe_serialization=True,
         data_config=resizing | form,
     )
-    return {"family": "timm"}
+    return {"family": "timm", **readout}

@@ -6,10 +6,12 @@ from pathlib import Path
 from typing import Any
 
 from PIL import Image
+from torch import nn
 from transformers import AutoImageProcessor, AutoModelForImageClassification, ViTImageProcessor
 
-from mixmin.config.schema import Model
+from mixmin.config.schema import Model, Readout
 from mixmin.models.classifier import Classifier, InputForm
+from mixmin.models.stages import add_readout, export_readout, read_readout
 from mixmin.models.stored import SAFETENSORS, StoredModel
 from mixmin.models.transformers_loader import read_config, read_network
 
@@ -17,8 +19,10 @@ _USUAL_SIZE = 224
 
 
 def build(spec: Model, stored: StoredModel, num_outputs: int) -> Classifier:
+    num_labels = 0 if spec.readout == "stages" else num_outputs
+    network: nn.Module
     with stored.reading(*[SAFETENSORS] if spec.pretrained else []) as folder:
-        settings = read_config(folder, {"num_labels": num_outputs, **stored.settings(spec.args)})
+        settings = read_config(folder, {"num_labels": num_labels, **stored.settings(spec.args)})
         if spec.pretrained:
             network = read_network(
                 AutoModelForImageClassification, folder, settings, ignore_mismatched_sizes=True
@@ -29,18 +33,23 @@ def build(spec: Model, stored: StoredModel, num_outputs: int) -> Classifier:
     published = getattr(processor, "crop_size", None) or processor.size
     size = spec.image_size or published.get("height") or published.get("shortest_edge") or _USUAL_SIZE
     shape = (getattr(settings, "num_channels", 3), size, size)
-    return Classifier(network, InputForm.of(shape, processor.image_mean, processor.image_std), export)
-
-
-def load(folder: Path, form: InputForm) -> Classifier:
-    network = read_network(AutoModelForImageClassification, folder, read_config(folder, {}))
+    form = InputForm.of(shape, processor.image_mean, processor.image_std)
+    if spec.readout == "stages":
+        network = add_readout(network, form, num_outputs, trained=bool(spec.pretrained))
     return Classifier(network, form, export)
 
 
+def load(folder: Path, form: InputForm, readout: Readout) -> Classifier:
+    network = read_network(AutoModelForImageClassification, folder, read_config(folder, {}))
+    return Classifier(read_readout(network, folder, readout), form, export)
+
+
 def export(model: Classifier, classes: tuple[str, ...], folder: Path) -> dict[str, Any]:
-    network: Any = model.network
-    network.config.id2label = dict(enumerate(classes))
-    network.config.label2id = {name: index for index, name in enumerate(classes)}
+    network: Any
+    network, readout = export_readout(model.network, folder)
+    if not readout:
+        network.config.id2label = dict(enumerate(classes))
+        network.config.label2id = {name: index for index, name in enumerate(classes)}
     network.save_pretrained(folder)
     # ViT's processor squashes the whole picture, as training did. The base model's may crop it.
     ViTImageProcessor(
@@ -49,4 +58,4 @@ def export(model: Classifier, classes: tuple[str, ...], folder: Path) -> dict[st
         image_mean=list(model.form.mean),
         image_std=list(model.form.std),
     ).save_pretrained(folder)
-    return {"family": "transformers"}
+    return {"family": "transformers", **readout}

@@ -11,7 +11,6 @@ import pyarrow.parquet as pq
 import pytest
 import torch
 from PIL import Image
-from safetensors.torch import load_file
 
 import mixmin
 from mixmin.cli import main
@@ -63,6 +62,8 @@ def our_logits(release):
         ({"name": "test_resnet", "image_size": 16}, "full"),
         ({"name": "test_resnet", "image_size": 16, "args": {"norm_layer": "groupnorm1"}}, "head"),
         ({"name": "test_vit", "image_size": 32}, "lora"),
+        ({"name": "test_resnet", "image_size": 16, "readout": "stages"}, "head"),
+        ({"name": "test_vit", "image_size": 32, "readout": "stages"}, "lora"),
     ],
 )
 def test_a_timm_model_loads_in_timm_alone_and_keeps_its_buffers(few, monkeypatch, model, method):
@@ -71,33 +72,35 @@ def test_a_timm_model_loads_in_timm_alone_and_keeps_its_buffers(few, monkeypatch
     torch.testing.assert_close(
         alone["model"](alone["transform"](picture())[None]), our_logits(release), atol=1e-4, rtol=1e-4
     )
-    before, after = (load_file(release / name / "model.safetensors") for name in ("backbone", "model"))
+    before, after = (load_classifier(release / name).network.state_dict() for name in ("backbone", "model"))
     changed = {name for name in before if not torch.equal(before[name], after[name])}
     assert not changed & dict(alone["model"].named_buffers()).keys()
     assert len(changed) == 2 if method == "head" else len(changed) > 10
 
 
-def test_a_transformers_model_loads_with_from_pretrained(few, monkeypatch):
+@pytest.mark.parametrize("readout", ["last", "stages"])
+def test_a_transformers_model_loads_with_from_pretrained(few, monkeypatch, readout):
     from transformers import BitImageProcessor, Dinov2Config, Dinov2Model
 
     base = few.parent / "PATHMARKER"
     Dinov2Model(
-        Dinov2Config(hidden_size=16, num_hidden_layers=1, num_attention_heads=2, patch_size=4, image_size=8)
+        Dinov2Config(hidden_size=16, num_hidden_layers=2, num_attention_heads=2, patch_size=4, image_size=8)
     ).save_pretrained(base)
     BitImageProcessor().save_pretrained(base)
     release = mixmin.run(
         configure(
             few,
-            model={"name": str(base), "image_size": 16},
+            model={"name": str(base), "image_size": 16, "readout": readout},
             finetune__method="full",
             finetune__head_clip_share=0.5,
             **QUICK,
         )
     )
     alone = follow_the_card(release, monkeypatch)
-    logits = alone["model"](**alone["processor"](picture(), return_tensors="pt")).logits
+    output = alone["model"](**alone["processor"](picture(), return_tensors="pt"))
+    logits = output.logits if readout == "last" else output
     torch.testing.assert_close(logits, our_logits(release), atol=1e-3, rtol=1e-3)
-    assert alone["model"].config.id2label == {0: "alpha", 1: "beta"}
+    assert readout == "stages" or alone["model"].config.id2label == {0: "alpha", 1: "beta"}
     assert not any(b"PATHMARKER" in file.read_bytes() for file in release.rglob("*") if file.is_file())
 
 

@@ -48,9 +48,11 @@ def check_model(model: nn.Module, loss: Loss, batch: Batch) -> ModelCheck:
         few = select(batch, [index % num_records for index in range(_UNIT_SIZES.sum())])
         _require_fixed_state(model_loss, few)
         probe = run_probe(model_loss, few)
-        # A layer may reorder its rows only in a model that will see one unit at a time.
-        reorders = probe.reorders and bool(probe.uncovered)
-        if (layer := find_mixing(model_loss, batch, reorders=reorders)) is not None:
+        layer = find_mixing(model_loss, batch)
+        if layer is not None and probe.reorders:
+            # A layer may reorder its rows, as experts do, in a model that will see one unit at a time.
+            probe, layer = probe.without_taps(model_loss), find_mixing(model_loss, batch, reorders=True)
+        if layer is not None:
             raise PrivacyRefusal(
                 f"{layer} makes one record's output depend on another's, so clipping cannot bound what a "
                 "unit contributes. Compute each record by itself, as GroupNorm and LayerNorm do."

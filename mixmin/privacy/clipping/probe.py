@@ -42,6 +42,10 @@ class Probe:
     fresh: bool = True
     """Whether the batch at hand is the one that was probed."""
 
+    def without_taps(self, model_loss: ModelLoss) -> Probe:
+        """For a model whose units must be clipped one at a time, though rules may cover its parameters."""
+        return replace(self, uncovered=self.uncovered or frozenset(range(len(model_loss.parameters))))
+
     def admits(self, trace: Trace) -> bool:
         """Whether this pass made the calls that were probed. If not, it must be thrown away."""
         if self.fresh and trace.layout == self.layout:
@@ -117,7 +121,9 @@ def probes_for(model_loss: ModelLoss, batch: Batch) -> Iterator[Probe]:
 
     probe = run_probe(model_loss, batch)
     if not probe.uncovered and find_mixing(model_loss, batch) is not None:
-        return
+        if not probe.reorders:
+            return
+        probe = probe.without_taps(model_loss)
     if cached is not None and cached.layout == probe.layout:
         probe.paths.update(cached.paths)
     if probe.conclusive and _is_informative(batch):

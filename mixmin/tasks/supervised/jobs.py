@@ -76,8 +76,10 @@ class SupervisedJobs(Generic[P]):
             model.train_only_the_head()
             if model.has_linear_head and not num_draws:
                 return self._finetuning_on_features(loss, features)
-        elif method == "lora":
-            finish = add_adapters(model, rank=settings.lora_rank, head=model.head, seed=self.config.seed)
+        public = self._sample(self._inputs, _PUBLIC_RECORDS)
+        if method == "lora":
+            seed = self.config.seed
+            finish = add_adapters(model, loss, public, rank=settings.lora_rank, head=model.head, seed=seed)
             model.head.requires_grad_(True)
         return Finetuning(
             module=model,
@@ -86,7 +88,7 @@ class SupervisedJobs(Generic[P]):
             head=model.head_parameters,
             finish=finish,
             examples=lambda records: self._examples(records, Subset(records.store, records.rows), num_draws),
-            public=self._sample(self._inputs, _PUBLIC_RECORDS),
+            public=public,
         )
 
     def _pretraining_on_features(self, loss: Loss) -> Pretraining:

@@ -36,5 +36,19 @@ def model_card(folder: Path) -> ModelCard:
             f'load_model(model, "{name}/model.safetensors")',
             f"# Inputs are [records, {', '.join(map(str, description['shape']))}], scaled from -1 to 1.",
         ]
+    if "readout" in description:
+        lines = _with_readout(lines, name)
     library = "pytorch" if family == "source" else family
     return {"library_name": library, "pipeline_tag": "image-classification"}, "\n".join(lines)
+
+
+def _with_readout(lines: list[str], name: str) -> list[str]:
+    """The library reads only the body of such a model, and the code beside it adds the head."""
+    imports, _, _, preprocessing = lines
+    return [
+        "import runpy",
+        imports.replace(", AutoModelForImageClassification", ""),
+        "",
+        f'model = runpy.run_path("{name}/readout.py")["load"]("{name}")',
+        preprocessing.replace("(model)", "(model.body)"),
+    ]

@@ -47,15 +47,16 @@ class NextTokenJobs:
     def finetuning(self) -> Finetuning:
         settings, network, seed = self.config.finetune, self.model.network, self.config.seed
         head = network.get_output_embeddings()
+        sampler = MixtureSampler(self.weights[0], self.public.sources.pool_sizes, _PUBLIC_WINDOWS, seed + 1)
+        public = self._load(*sampler.batch(0))
         finish: Callable[[], object] = lambda: None  # noqa: E731
         if settings.method == "head":
             self._train_only_the_head()
         elif settings.method == "lora":
-            finish = add_adapters(network, rank=settings.lora_rank, head=head, seed=seed)
+            finish = add_adapters(network, window_loss, public, rank=settings.lora_rank, head=head, seed=seed)
             if settings.head_learning_rate or settings.head_clip_share:
                 head.requires_grad_(True)
         trained = {id(parameter) for parameter in head.parameters() if parameter.requires_grad}
-        sampler = MixtureSampler(self.weights[0], self.public.sources.pool_sizes, _PUBLIC_WINDOWS, seed + 1)
         return Finetuning(
             module=network,
             loss=window_loss,
@@ -63,7 +64,7 @@ class NextTokenJobs:
             head=tuple(name for name, parameter in network.named_parameters() if id(parameter) in trained),
             finish=finish,
             examples=self._examples,
-            public=self._load(*sampler.batch(0)),
+            public=public,
             max_examples=WINDOWS_PER_UNIT,
         )
 
