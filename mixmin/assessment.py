@@ -12,7 +12,7 @@ from mixmin.config.data import Data, Private
 from mixmin.config.names import public_name
 from mixmin.data.records import Records
 from mixmin.errors import InputError
-from mixmin.evaluation.bootstrap import CONFIDENCE, Array
+from mixmin.evaluation.bootstrap import CONFIDENCE, Array, Estimate
 from mixmin.evaluation.geometry import feature_change, suggestion, utilisation
 from mixmin.evaluation.measure import Entries, HeldOut, Scored
 from mixmin.evaluation.stored import EVALUATION, write_evaluation
@@ -61,18 +61,13 @@ def assess(run: Run) -> Entries:
             for column in options.columns
         }
         others = {name: _read_external(run, name, spec) for name, spec in options.external.items()}
-        if charge and charge.fingerprint[PRIVATE_DATA] != run.private_data.records.digest():
+        trained_on = charge and charge.fingerprint.get(PRIVATE_DATA)
+        if trained_on and trained_on != run.private_data.records.digest():
             log.warning(
                 "the private data has changed since finetune; if ids did, test units may have been seen"
             )
         model = run.task.load(run.model)
-        scored = _finite(score(run, model, records))
-
-        @cache
-        def validation() -> Scored | None:
-            own = run.partition(run.private_data.records, "validation")
-            return _finite(score(run, model, own)) if len(own) else None
-
+        scored, validation = _finite(score(run, model, records)), _validation(run, model)
         entries, parts = measure.assess(scored, validation, options.resamples)
         evaluation = {
             "format": 1,
@@ -81,6 +76,9 @@ def assess(run: Run) -> Entries:
             "higher_is_better": measure.higher_is_better,
             **scored.sizes(),
             **entries,
+            "before_finetuning": _before_finetuning(run, records, parts)
+            if run.config.privacy.epsilon and run.backbone.exists()
+            else None,
             "subgroups": {
                 column: compare_groups(measure, scored, own, options.resamples)
                 for column, own in groups.items()
@@ -123,6 +121,28 @@ def _inputs(run: Run, records: Records[Any]) -> Entries:
 def score(run: Run, model: nn.Module, records: Records[Any]) -> Scored:
     units, owners = records.units()
     return Scored(run.task.apply(model, records), records.labels, owners, len(units))
+
+
+def _validation(run: Run, model: nn.Module) -> HeldOut:
+    @cache
+    def scored() -> Scored | None:
+        records = run.partition(run.private_data.records, "validation")
+        return _finite(score(run, model, records)) if len(records) else None
+
+    return scored
+
+
+def _before_finetuning(run: Run, records: Records[Any], after: Estimate) -> Entries:
+    """The backbone's metrics, and the headline's change since, paired over the same resamples of units."""
+    measure, backbone = run.task.measure, run.task.load(run.backbone)
+    scored, resamples = score(run, backbone, records), run.config.evaluation.resamples
+    entries, before = measure.assess(scored, _validation(run, backbone), resamples)
+    change = (after - before).macro()
+    low, high = change.interval()
+    rose, fell = ("better", "worse") if measure.higher_is_better else ("worse", "better")
+    verdict = rose if low > 0 else fell if high < 0 else "unclear"
+    entries.pop("classes", None)
+    return entries | {"change": change.as_json(), "verdict": verdict}
 
 
 def _finite(scored: Scored) -> Scored:

@@ -9,8 +9,7 @@ from pathlib import Path
 
 from mixmin.runs import stages
 from mixmin.runs.run import ConfigLike, open_run
-from mixmin.runs.training import Finetuner, check_finetuning
-from mixmin.runs.weights import mixture_weights
+from mixmin.runs.training import Finetuner
 
 __all__ = ["finetune"]
 
@@ -24,13 +23,10 @@ def finetune(config: ConfigLike, *, rerun: bool = False) -> Path:
     """
     with open_run(config) as run, run.stage(stages.MODEL, rerun=rerun) as stage:
         if stage.pending:
-            model, weights = run.task.load(run.backbone), mixture_weights(run)
-            if run.config.finetune.refit_share:
-                check_finetuning(run, lambda: run.task.load(run.backbone), weights)
-            finetuner = Finetuner.prepare(
-                run, lambda phase: phase.task.finetuning(model, weights), stage.records
-            )
+            model = run.task.load(run.backbone)
+            finetuner = Finetuner.of_stage(stage, model) if run.plan.queries else None
             with stage.charge() as budget:
-                finetuner.train(budget, checkpoint=stage.checkpoint)
+                if finetuner:
+                    finetuner.train(budget, checkpoint=stage.checkpoint)
                 stage.save(model)
     return run.model

@@ -61,11 +61,14 @@ def evaluation_overrides(options: argparse.Namespace) -> dict[str, Any]:
 
 
 def _print(evaluation: dict[str, Any]) -> None:
-    from mixmin.evaluation.wording import METRIC_NAMES, with_range
+    from mixmin.evaluation.wording import METRIC_NAMES, what_it_bought, with_range
 
+    if evaluation["before_finetuning"]:
+        print(what_it_bought(evaluation), end="\n\n")
     headline = METRIC_NAMES[evaluation["headline"]].overall
     print(f"Test set: {evaluation['num_records']:,} records of {evaluation['num_units']:,} units")
     _print_metrics(evaluation)
+    _print_thresholds(evaluation.get("classes", {}))
     for column, comparison in evaluation["subgroups"].items():
         rows = [
             (name, group["num_units"], with_range(group), "too small to say" if group["too_small"] else "")
@@ -84,6 +87,20 @@ def _print(evaluation: dict[str, Any]) -> None:
         print_table(("Other test set", "Units", headline, ""), rows)
     if evaluation["geometry"]:
         print(f"\n{evaluation['geometry']['suggestion']}")
+
+
+def _print_thresholds(classes: dict[str, Any]) -> None:
+    from mixmin.evaluation.wording import METRIC_NAMES, plain
+
+    keys = ("sensitivity", "specificity", "ppv", "npv")
+    rows = [
+        (name, f"{entry['threshold']:.3g}", *(plain(entry["metrics"][key]["value"]) for key in keys))
+        for name, entry in classes.items()
+        if entry["threshold"] is not None
+    ]
+    if rows:
+        print()
+        print_table(("Class", "Threshold", *(METRIC_NAMES[key].short for key in keys)), rows)
 
 
 def _print_metrics(content: dict[str, Any]) -> None:

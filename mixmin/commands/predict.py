@@ -2,7 +2,7 @@ import argparse
 import csv
 import sys
 from collections.abc import Sequence
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from pathlib import Path
 
 from mixmin.commands.options import parse_with_optional_config
@@ -24,14 +24,20 @@ def main(parser: argparse.ArgumentParser, argv: Sequence[str]) -> None:
     parser.add_argument("--out", type=Path, metavar="FILE", help="write the CSV here, not to the terminal")
     parser.add_argument(
         "--threshold",
-        choices=("balanced", "sensitive", "specific"),
-        help="the released thresholds by which to say yes or no; left out, balanced if any were released",
+        type=_threshold,
+        help="say yes from this probability on, or by the released thresholds: balanced, sensitive or "
+        "specific; left out, balanced if any were released",
     )
     config, options = parse_with_optional_config(parser, argv)
     folder = _model_folder(options.model or (RunFolder.of(config).release / MODEL if config else None))
     if (folder / STATEMENT).exists() and not read_json(folder / STATEMENT)["private"]:
         log.warning("this model is NOT PRIVATE")
-    thresholds = _released_thresholds(folder, options.threshold)
+    if isinstance(options.threshold, float):
+        if not (classes := read_json(folder / DESCRIPTION).get("classes")):
+            raise InputError("--threshold: this model has no classes")
+        thresholds = dict.fromkeys(classes, options.threshold)
+    else:
+        thresholds = _released_thresholds(folder, options.threshold)
     from mixmin.tasks import predict
     from mixmin.training.ranks import Ranks
 
@@ -53,6 +59,15 @@ def main(parser: argparse.ArgumentParser, argv: Sequence[str]) -> None:
                     for value in values
                 ]
                 csv.writer(file, lineterminator="\n").writerow(cells)
+
+
+def _threshold(text: str) -> str | float:
+    if text in ("balanced", "sensitive", "specific"):
+        return text
+    with suppress(ValueError):
+        if 0 <= float(text) <= 1:
+            return float(text)
+    raise argparse.ArgumentTypeError(f"{text!r} is not balanced, sensitive, specific or a number from 0 to 1")
 
 
 def _released_thresholds(folder: Path, point: str | None) -> dict[str, float]:

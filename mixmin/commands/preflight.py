@@ -6,7 +6,7 @@ from mixmin.advice import advice_in_words
 from mixmin.commands.terminal import print_table
 from mixmin.config.schema import Config
 from mixmin.errors import PrivacyRefusal
-from mixmin.privacy.plan import Plan, run_epsilon
+from mixmin.privacy.plan import FINETUNE, Plan, run_epsilon
 from mixmin.privacy.split import Partition
 from mixmin.privacy.statement import membership_risk, round_up
 from mixmin.progress import duration, log
@@ -26,7 +26,7 @@ def preflight(config: Config) -> None:
         slow = try_later_stages(run).slow_parameters
 
         print("The config and the data are valid.")
-        print(f"\n{len(sources.names)} public sources: {_some(sources.names)}")
+        print(f"\n{len(sources.names)} public sources: {_some(sources.names) or 'finetune gets all of ε'}")
         print("\nPartitions")
         _print_partitions(config, plan)
         print("\nMechanisms")
@@ -36,14 +36,15 @@ def preflight(config: Config) -> None:
         if config.not_private_because is None:
             print(membership_risk(statement.trade_off))
         _print_status(run, plan)
-        print("", *advice_in_words(config, sources, task.likelihood), sep="\n")
+        if config.privacy.epsilon:
+            print("", *advice_in_words(config, sources, task.likelihood), sep="\n")
         print(
             "\nThese parameters have no fast clipping rule, so each unit takes a pass of its own: "
             f"{_some(slow)}"
             if slow
             else "\nEvery trained parameter has a fast clipping rule."
         )
-        num_records = {stage: len(records) * plan.query(stage).interval.share for stage in plan.stages}
+        num_records = {FINETUNE: 0.0} | {one.name: len(records) * one.interval.share for one in plan.queries}
         seconds = {
             stage: time
             for stage, time in task.estimate_seconds(num_records).items()

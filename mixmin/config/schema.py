@@ -9,7 +9,14 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, SerializerFunctionWrapHandler, field_validator, model_serializer, model_validator
+from pydantic import (
+    Field,
+    PrivateAttr,
+    SerializerFunctionWrapHandler,
+    field_validator,
+    model_serializer,
+    model_validator,
+)
 
 from mixmin.config.data import Private, Public
 from mixmin.config.evaluation import Evaluation
@@ -41,8 +48,8 @@ _APPLIES_TO = {
 
 class Privacy(Section):
     epsilon: Epsilon
-    """The budget of this run, unless `attack_accuracy` is given. `inf` trains without privacy, as a
-    baseline."""
+    """The budget of this run, unless `attack_accuracy` is given. 0 trains on the public data alone, and
+    `inf` without privacy."""
     attack_accuracy: Annotated[float, Field(gt=0.5, lt=1)] | None = None
     """In place of `epsilon`: how often the best membership attack on this run may be right at even odds,
     such as 0.6."""
@@ -53,7 +60,7 @@ class Privacy(Section):
     shares the budget."""
     ledger: Path | None = None
     """The ledger's file, which a team shares. Left out, $MIXMIN_LEDGER or a file in your state folder."""
-    lifetime_epsilon: Epsilon | None = None
+    lifetime_epsilon: Annotated[Epsilon, Field(gt=0)] | None = None
     """Refuse a run that would take the data set's total past this. The ledger remembers it."""
     lifetime_delta: Fraction | None = None
     """The δ at which the total is stated. Left out, the ledger's, which starts as the first run's `delta`."""
@@ -263,8 +270,9 @@ class Config(Section):
     """Fixes public randomness only: initial weights, proxies and pretraining."""
     private: Private
     """The data to protect."""
-    public: Annotated[dict[Text, Public], Field(min_length=1)]
-    """The public sets, by name."""
+    public: dict[Text, Public] = Field(default={})
+    """The public sets, by name. With none, there is no mixture and no pretraining, and `finetune` has the
+    whole budget."""
     privacy: Privacy
     """The guarantee."""
     split: Split = Split()
@@ -284,6 +292,16 @@ class Config(Section):
     compute: Compute = Compute()
     """Speed and memory. These may change while a stage is unfinished."""
 
+    _is_what_if: bool = PrivateAttr(default=False)
+
+    def what_if(self, epsilon: float, output: Path) -> Self:
+        """This run at another ε, outside the guarantee and the ledger's total."""
+        privacy = self.privacy.model_copy(update={"epsilon": float(epsilon)})
+        evaluation = self.evaluation.model_copy(update={"release": False})
+        copy = self.model_copy(update={"privacy": privacy, "output": output, "evaluation": evaluation})
+        copy._is_what_if = True
+        return copy
+
     @property
     def input_kind(self) -> str:
         """`modality`, with its default filled in."""
@@ -295,6 +313,8 @@ class Config(Section):
             return "privacy.epsilon is inf, so nothing was clipped or noised"
         if self.privacy.insecure_seed is not None:
             return "privacy.insecure_seed fixed the noise, so it can be rebuilt and taken away"
+        if self._is_what_if:
+            return "it is one of the runs of `mixmin compare`, which the ledger's total leaves out"
         return None
 
     @property
@@ -319,8 +339,17 @@ class Config(Section):
 
     def model_copy(self, *, update: Mapping[str, Any] | None = None, deep: bool = False) -> Self:
         copy = super().model_copy(update=update, deep=deep)
+        copy._skip_idle_stages()
         copy._derive_epsilon()
         return copy
+
+    def _skip_idle_stages(self) -> None:
+        """Without public sets there is nothing to mix, and at ε = 0 the mixture stays at its prior."""
+        if not self.public:
+            self.__dict__.update(mixture=Mixture(method="uniform"), pretrain=Pretrain(steps=0))
+        elif self.privacy.epsilon == 0 and self.mixture.method == "learned":
+            method, prior = "uniform" if self.mixture.prior == "uniform" else "fixed", self.mixture.prior
+            self.__dict__["mixture"] = self.mixture.model_copy(update={"method": method, "prior": prior})
 
     def _derive_epsilon(self) -> None:
         if (accuracy := self.privacy.attack_accuracy) is None:
@@ -369,6 +398,9 @@ class Config(Section):
 
     @model_validator(mode="after")
     def _sections_agree(self) -> Self:
+        self._skip_idle_stages()
+        if self.evaluation.release and not self.privacy.epsilon:
+            raise ValueError("evaluation.release: metrics of the test units need a privacy.epsilon above 0")
         counts = {"binary": (1, 1), "multiclass": (2, math.inf), "multilabel": (1, math.inf)}
         fewest, most = counts.get(self.task, (0, 0))
         if not fewest <= len(self.private.classes) <= most:

@@ -4,7 +4,13 @@ from typing import Annotated, Any
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field
 
-from mixmin.config.values import as_list, plain_values, positive_or_infinite, require_distinct, require_rising
+from mixmin.config.values import (
+    as_list,
+    non_negative_or_infinite,
+    plain_values,
+    require_distinct,
+    require_rising,
+)
 
 Text = Annotated[str, Field(min_length=1)]
 Names = Annotated[tuple[Text, ...], BeforeValidator(as_list), AfterValidator(require_distinct)]
@@ -16,7 +22,7 @@ Weight = Annotated[float, Field(ge=0)]
 Fraction = Annotated[float, Field(gt=0, lt=1)]
 Share = Annotated[float, Field(ge=0, lt=1)]
 Range = Annotated[tuple[float, float], AfterValidator(require_rising)]
-Epsilon = Annotated[float, Field(allow_inf_nan=True), BeforeValidator(positive_or_infinite)]
+Epsilon = Annotated[float, Field(allow_inf_nan=True), BeforeValidator(non_negative_or_infinite)]
 
 
 class Section(BaseModel):

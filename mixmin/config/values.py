@@ -28,13 +28,13 @@ def require_rising(ends: tuple[float, float]) -> tuple[float, float]:
     return ends
 
 
-def positive_or_infinite(value: Any) -> float:
+def non_negative_or_infinite(value: Any) -> float:
     try:
         number = math.inf if str(value).casefold() == ".inf" else float(value)
     except (TypeError, ValueError):
         number = math.nan
-    if not number > 0:
-        raise ValueError(f"must be a number above 0, or inf, not {value!r}")
+    if not number >= 0:
+        raise ValueError(f"must be 0, a number above that, or inf, not {value!r}")
     return number
 
 

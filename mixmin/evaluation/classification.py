@@ -27,7 +27,17 @@ from mixmin.privacy.metrics import noisy_histograms
 from proxies.probe import LinearProbe
 
 _CALIBRATION_BINS = 10
-_PLAIN_METRICS = ("auroc", "auprc", "average_precision", "accuracy", "sensitivity", "specificity", "brier")
+_PLAIN_METRICS = (
+    "auroc",
+    "auprc",
+    "average_precision",
+    "accuracy",
+    "sensitivity",
+    "specificity",
+    "ppv",
+    "npv",
+    "brier",
+)
 
 
 @dataclass(frozen=True)
@@ -40,7 +50,7 @@ class Classification:
     higher_is_better = True
 
     def assess(self, scored: Scored, held_out: HeldOut, resamples: int) -> tuple[Entries, Estimate]:
-        decisions, origin = self._decisions(scored, held_out)
+        decisions, thresholds, origin = self._decisions(scored, held_out)
         rankings = Rankings(scored.labels, scored.outputs, scored.owners, scored.num_units, precision=True)
         averages = _averages(scored, decisions)
         found = bootstrap(lambda counts: rankings(counts) | averages(counts), scored.num_units, resamples)
@@ -50,6 +60,7 @@ class Classification:
                 "num_positives": int((labels == 1).sum()),
                 "num_negatives": int((labels == 0).sum()),
                 "fewest_units": int(evidence[column]),
+                "threshold": number(thresholds[column]),
                 "metrics": _metrics(found, np.array([column])),
                 "roc": roc_points(labels, scores),
                 "calibration": calibration_points(labels, scores),
@@ -98,15 +109,18 @@ class Classification:
             self.classes,
         )
 
-    def _decisions(self, scored: Scored, held_out: HeldOut) -> tuple[Array, str]:
-        """1, 0, or -1 where no threshold could be chosen; and where they come from."""
+    def _decisions(self, scored: Scored, held_out: HeldOut) -> tuple[Array, Array, str]:
+        """1, 0, or -1 where no threshold could be chosen; each class's threshold; and its origin."""
         if self.exclusive:
-            return np.eye(len(self.classes), dtype=np.int8)[scored.outputs.argmax(axis=1)], "likeliest_class"
-        if other := held_out():
-            thresholds, origin = youden_thresholds(other.labels, other.outputs), "held_out"
-        else:
-            thresholds, origin = cross_fitted_thresholds(scored), "other_folds"
-        return np.where(np.isnan(thresholds), -1, scored.outputs >= thresholds), origin
+            decisions = np.eye(len(self.classes), dtype=np.int8)[scored.outputs.argmax(axis=1)]
+            return decisions, np.full(len(self.classes), np.nan), "likeliest_class"
+        other = held_out()
+        thresholds = youden_thresholds((other or scored).labels, (other or scored).outputs)
+        # A threshold that was chosen on the test set would flatter itself there.
+        judged, origin = (
+            (thresholds, "held_out") if other else (cross_fitted_thresholds(scored), "other_folds")
+        )
+        return np.where(np.isnan(judged), -1, scored.outputs >= judged), thresholds, origin
 
 
 def _metrics(found: dict[str, Estimate], columns: Array) -> dict[str, dict[str, float | None]]:
@@ -148,6 +162,8 @@ def _averages(scored: Scored, decisions: Array) -> Statistic:
             "top_accuracy": ratio(caught.sum(axis=0), (caught + missed).sum(axis=0)),
             "sensitivity": ratio(caught, caught + missed),
             "specificity": ratio(cleared, cleared + alarmed),
+            "ppv": ratio(caught, caught + alarmed),
+            "npv": ratio(cleared, cleared + missed),
             "brier": ratio(squares(counts)[0], num_decided + undecided),
             "ece": np.abs(by_bin).sum(axis=0),
             "ece_error": np.abs(by_bin - observed).sum(axis=0),

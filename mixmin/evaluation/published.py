@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from mixmin.evaluation.bootstrap import Array, Z, with_interval
+from mixmin.evaluation.bootstrap import Array, Z, number, ratio, with_interval
 from mixmin.privacy.metrics import MAX_LOSS, Noisy
 from mixmin.storage import read_json
 
@@ -122,11 +122,19 @@ def _operating_points(histograms: Array, deviations: Array, edges: Array) -> dic
         "sensitive": max(0, int((1 - missed >= _AIM).sum()) - 1),
         "specific": min(len(edges) - 1, int((specificity < _AIM).sum())),
     }
+    negatives, positives = histograms.sum(axis=1)
+    caught, alarmed = positives * (1 - missed), negatives * (1 - specificity)
+    ppv, npv = (
+        ratio(caught, caught + alarmed),
+        ratio(negatives - alarmed, negatives + positives - caught - alarmed),
+    )
     return {
         name: {
             "threshold": float(edges[edge]),
             "sensitivity": _share(1 - missed[edge], len(edges) - edge, histograms[1], deviations[1]),
             "specificity": _share(specificity[edge], edge + 1, histograms[0], deviations[0]),
+            "ppv": number(ppv[edge]),
+            "npv": number(npv[edge]),
         }
         for name, edge in chosen.items()
     }

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 FEW_CASES = 10
 """With fewer units than this on either side of a class, its intervals are too narrow."""
@@ -32,6 +32,8 @@ METRIC_NAMES = {
     "accuracy": Name("Accuracy", "Accuracy", "The share of decisions that are right."),
     "sensitivity": Name("Sensitivity", "Sensitivity", "The share of positive cases that are flagged."),
     "specificity": Name("Specificity", "Specificity", "The share of negative cases that are cleared."),
+    "ppv": Name("PPV", "Positive predictive value", "The share of flagged cases that are positive."),
+    "npv": Name("NPV", "Negative predictive value", "The share of cleared cases that are negative."),
     "brier": Name("Brier score", "Brier score", "The mean squared error of the chances. Lower is better."),
     "ece": Name(
         "Calibration error",
@@ -83,3 +85,22 @@ def as_range(found: Mapping[str, float | None], *, signed: bool = False) -> str:
 
 def with_range(found: Mapping[str, float | None]) -> str:
     return f"{plain(found['value'])} ({ends})" if (ends := as_range(found)) else plain(found["value"])
+
+
+def what_it_bought(evaluation: Mapping[str, Any]) -> str:
+    """The model beside its own backbone, on the same test units."""
+    before, key = evaluation["before_finetuning"], evaluation["headline"]
+    change = before["change"]
+    if change["value"] is None:
+        return "The test set is too small to say what finetuning bought."
+    verdict = {
+        "better": "Finetuning made the model better",
+        "worse": "Finetuning made the model WORSE",
+        "unclear": "Finetuning bought nothing that this test set can tell from chance",
+    }[before["verdict"]]
+    ends = f" (95% interval {ends})" if (ends := as_range(change, signed=True)) else ""
+    start, end = (plain(one["metrics"][key]["value"]) for one in (before, evaluation))
+    return (
+        f"{verdict}: {METRIC_NAMES[key].overall} went from {start} to {end}, a change of "
+        f"{plain(change['value'], signed=True)}{ends}."
+    )

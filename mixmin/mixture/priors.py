@@ -37,6 +37,8 @@ def from_table(table: Mapping[str, Any], sources: Sources, origin: str) -> Weigh
     """Read {source: weight} or {output: {source: weight}}. An output that is left out is uniform."""
     by_output = any(isinstance(value, Mapping) for value in table.values())
     weights = sources.offered.astype(np.float64)
+    if not sources.names:
+        return weights
     for output, row in (table if by_output else dict.fromkeys(sources.outputs, table)).items():
         if output not in sources.outputs:
             raise InputError(f"{origin}: there is no output {output!r}; {suggest(output, sources.outputs)}")

@@ -42,6 +42,7 @@ def render(runs: Sequence[EvaluatedRun]) -> str:
         "fewest_cases": FEWEST_CASES,
         "folds": FOLDS,
         "membership_risk": membership_risk,
+        "what_it_bought": wording.what_it_bought,
         "drawing": drawing,
         "attacks": attacks,
     }

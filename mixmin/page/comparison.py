@@ -33,11 +33,12 @@ class Pair:
 
 @dataclass(frozen=True)
 class Series:
-    """Runs that differ in ε, and those of the same kind that have none."""
+    """Runs that differ in ε, and those of the same kind without privacy and without private data."""
 
     name: str
     private: list[EvaluatedRun]
     plain: list[EvaluatedRun]
+    public: list[EvaluatedRun]
 
     @property
     def points(self) -> list[tuple[float, float]]:
@@ -69,7 +70,8 @@ def against_epsilon(runs: Sequence[EvaluatedRun]) -> list[Series]:
         for run in _with_the_same_metric(runs)
         if run.evaluation["run"]["data_set"] == runs[0].evaluation["run"]["data_set"]
     ]
-    if len({run.statement["epsilon"] for run in alike}) < 2:
+    epsilons = set(map(_epsilon, alike))
+    if len(epsilons) < 2 or epsilons <= {0, math.inf}:
         return []
     settings = [run.evaluation["run"] for run in alike]
     varied = [key for key in ("mixture", "model", "finetune") if len({own[key] for own in settings}) > 1]
@@ -79,8 +81,9 @@ def against_epsilon(runs: Sequence[EvaluatedRun]) -> list[Series]:
     return [
         Series(
             name,
-            sorted((run for run in own if _epsilon(run) < math.inf), key=_epsilon),
+            sorted((run for run in own if 0 < _epsilon(run) < math.inf), key=_epsilon),
             [run for run in own if _epsilon(run) == math.inf],
+            [run for run in own if _epsilon(run) == 0],
         )
         for name, own in kinds.items()
     ]
@@ -112,7 +115,7 @@ def _with_the_same_metric(runs: Sequence[EvaluatedRun]) -> list[EvaluatedRun]:
 
 
 def _epsilon(run: EvaluatedRun) -> float:
-    return float(run.statement["epsilon"] or math.inf)
+    return math.inf if run.statement["epsilon"] is None else float(run.statement["epsilon"])
 
 
 def _tested(difference: Estimate) -> Entries:

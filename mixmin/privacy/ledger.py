@@ -268,9 +268,11 @@ def _admit(database: sqlite3.Connection, data_set: DataSet, runs: Sequence[Plann
     # A cap outlives the config that set it, so that a colleague's config without one is held to it too.
     cap = pinned["lifetime_epsilon"] if data_set.lifetime_epsilon is None else data_set.lifetime_epsilon
     delta = data_set.lifetime_delta or pinned["lifetime_delta"] or data_set.delta
-    order = pinned["renyi_order"] or choose_order(runs[0][1], cap, delta)
     spent = _released(database, data_set.name)
     new = [(plan, query) for plan, queries in runs for query in queries]
+    if not (spent or new):
+        return Total(0.0, delta, cap)
+    order = pinned["renyi_order"] or choose_order(runs[0][1], cap, delta)
     epsilon = total_epsilon([*spent, *new], order, delta)
     planned = _planned(database, data_set.name)
     if new and cap is not None and not (held := total_epsilon([*spent, *new], order, delta, planned)) <= cap:

@@ -73,6 +73,8 @@ def plan_run(
     """
     disjoint = composition == "parallel" and weights_share > 0
     split = Split(weights_share if disjoint else 0.0, validation_share, test_share)
+    if epsilon == 0:
+        return Plan(split, {FINETUNE: ()})
     mu = budget_mu(epsilon, delta)
 
     def one_step(name: str, partition: Partition, share: float) -> Query:

@@ -22,6 +22,10 @@ NOT_COVERED = (
     "Private records that are also in a public source or in the base model's training data.",
     "Floating-point effects: the proof is for real numbers, and the noise is drawn in floating point.",
 )
+_WHAT_IFS = (
+    "Any choice, such as that of ε, made from the runs on this data that are not private (`mixmin compare`, "
+    "for example). There have been such runs."
+)
 _FPR = 0.01
 _PARTITIONS = (
     "Units are placed in partitions by a keyed hash of their id, or are in a fixed test set that was "
@@ -76,6 +80,12 @@ class Statement:
     inherited: tuple[Inherited, ...] = ()
     num_candidates: int = 1
     """Among how many models a mechanism chose this one. `queries` are those of them all."""
+    after_what_ifs: bool = False
+    """Whether the ledger lists training on this data outside the total."""
+
+    @property
+    def not_covered(self) -> tuple[str, ...]:
+        return (_WHAT_IFS, *NOT_COVERED) if self.after_what_ifs else NOT_COVERED
 
     def neighbours(self, escape: Callable[[str], str] = str) -> str:
         if self.unit is None:
@@ -85,7 +95,8 @@ class Statement:
     @property
     def starts(self) -> list[tuple[float, float]]:
         """The ε and δ of the starting models that were trained on the same data."""
-        return [(start.epsilon or math.inf, start.delta) for start in self.inherited if start.same_data]
+        again = (start for start in self.inherited if start.same_data)
+        return [(math.inf if start.epsilon is None else start.epsilon, start.delta) for start in again]
 
     @property
     def whole(self) -> tuple[float, float]:
@@ -133,13 +144,15 @@ class Statement:
             "all_runs": total and {"epsilon": total[0], "delta": total[1]},
             "starts_from": [asdict(earlier) for earlier in self.inherited],
             "not_private_because": self.not_private_because,
-            "not_covered": NOT_COVERED,
+            "not_covered": self.not_covered,
         }
 
     def headline(self, escape: Callable[[str], str] = str) -> str:
         if self.not_private_because:
             return f"NOT PRIVATE: {self.not_private_because}. Do not publish this."
         epsilon, delta = self.whole
+        if epsilon == 0:
+            return "made from public data alone (ε = 0)."
         return f"(ε = {epsilon:g}, δ = {delta:g})-differentially private for {self.neighbours(escape)}."
 
     def as_markdown(self, escape: Callable[[str], str] = str) -> str:
@@ -153,7 +166,7 @@ class Statement:
                 for query in self.queries
             ),
         ]
-        mechanisms = "\n".join(table) if self.queries else "No mechanism has read private data yet."
+        mechanisms = "\n".join(table) if self.queries else "No mechanism has read private data."
         if self.not_private_because:
             return f"**{self.headline()}**\n\n{mechanisms}"
         paragraphs = [f"Everything in this folder, taken together, is **{self.headline(escape)}**"]
@@ -177,7 +190,7 @@ class Statement:
                 mechanisms,
                 f"{_PARTITIONS} Accountant: {ACCOUNTANT}. `privacy.json` has the exact values.",
                 "The guarantee does not cover:",
-                "\n".join(f"- {limit}" for limit in NOT_COVERED),
+                "\n".join(f"- {limit}" for limit in self.not_covered),
             ]
         )
 

@@ -10,6 +10,7 @@ from mixmin.config.schema import Config
 from mixmin.errors import PrivacyRefusal
 from mixmin.privacy.keys import SecretKey
 from mixmin.privacy.ledger import RECORD, Charge, DataSet, Ledger
+from mixmin.privacy.plan import FINETUNE
 from mixmin.privacy.statement import Inherited
 from mixmin.runs.folder import BACKBONE, RunFolder, ledger_path
 from mixmin.runs.lineage import Origin, inherited_guarantees, keyed_id, non_private_id
@@ -66,6 +67,11 @@ class Account:
         """This data set's charges for a stage, from all runs that are as private as this. Oldest first."""
         charges = self.ledger.charges(self.data_set.name)
         return [charge for charge in charges if charge.stage == stage and charge.released == self.is_private]
+
+    def has_what_ifs(self) -> bool:
+        """Whether a model has been trained on this data outside the total."""
+        charges = self.ledger.charges(self.data_set.name)
+        return any(charge.stage == FINETUNE and not charge.released for charge in charges)
 
     def remember(self, charge: Charge | None = None) -> None:
         """Store the folder's id and, from its first charge on, what ties it to this ledger."""

@@ -36,10 +36,9 @@ def card(run: Run, statement: Statement) -> str:
         sections += [_training(run), f"## Use\n\n```python\n{code}\n```"]
     if (release / METRICS).exists():
         sections.append(f"## Test metrics\n\n{_metrics_table(release / METRICS)}")
-    sections += [
-        f"## Privacy\n\n{statement.as_markdown(_plain)}",
-        f"## Public mixture\n\n{_weights_table(release / WEIGHTS)}",
-    ]
+    sections.append(f"## Privacy\n\n{statement.as_markdown(_plain)}")
+    if config.public:
+        sections.append(f"## Public mixture\n\n{_weights_table(release / WEIGHTS)}")
     heading = f"# {title}\n\n{statement.headline(_plain)} Made with mixmin {mixmin.__version__}."
     return "\n\n".join([f"---\n{yaml.safe_dump(front)}---", heading, *sections]) + "\n"
 
@@ -56,8 +55,9 @@ def _training(run: Run) -> str:
         if run.config.pretrain.steps
         else "trained no further on public data"
     )
+    finetuning = "was finetuned on" if run.config.privacy.epsilon else "has seen no"
     return (
-        f"It starts from {_plain(public_name(name))} ({weights}), was {pretraining}, and was finetuned on "
+        f"It starts from {_plain(public_name(name))} ({weights}), was {pretraining}, and {finetuning} "
         "private data. `backbone/` is the model before finetuning."
     )
 

@@ -33,7 +33,7 @@ class Origin:
     """From the ledger's key, so that only that ledger knows it. Without privacy, a hash of the name."""
     charge: str
     """Tells apart two runs that are otherwise alike, so that each counts, and none counts twice."""
-    epsilon: Annotated[float, Field(gt=0, allow_inf_nan=False)] | None
+    epsilon: Annotated[float, Field(ge=0, allow_inf_nan=False)] | None
     """None without a guarantee, and then `charge` is empty."""
     delta: Fraction
     unit: Text
@@ -105,7 +105,7 @@ def _stored_lineage(stored: StoredModel) -> Lineage:
 
 
 def _total_epsilon(lineage: Lineage) -> float:
-    return sum(origin.epsilon or math.inf for origin in dict.fromkeys(lineage))
+    return sum(math.inf if origin.epsilon is None else origin.epsilon for origin in dict.fromkeys(lineage))
 
 
 def _stated_epsilon(statement: dict[str, Any]) -> float:
@@ -118,7 +118,8 @@ def inherited_guarantees(lineage: Iterable[Origin], own_ids: set[str]) -> tuple[
     """One for each data set, with the sums of its runs' ε and δ."""
     by_data_set: dict[str, list[Origin]] = {}
     for origin in dict.fromkeys(lineage):
-        by_data_set.setdefault(origin.data_set, []).append(origin)
+        if origin.epsilon != 0:
+            by_data_set.setdefault(origin.data_set, []).append(origin)
     return tuple(
         Inherited(
             private=runs[0].epsilon is not None,

@@ -40,6 +40,7 @@ def statement_of(run: Run, charges: Iterable[Charge], starts: Iterable[Origin]) 
         all_runs=account.ledger.total(config.private.name) if account.is_private else None,
         not_private_because=config.not_private_because,
         inherited=account.inherited(starts),
+        after_what_ifs=account.is_private and account.has_what_ifs(),
     )
 
 
@@ -93,7 +94,8 @@ def fixed_weights(run: Run) -> Table:
         run.folder.require_no_winner()
         return uncapped_table(run) if run.backbone.exists() or run.model.exists() else _replace_weights(run)
 
-    log.info("The mixture is %s, so no private data is read.", run.config.mixture.method)
+    why = f"The mixture is {run.config.mixture.method}" if run.config.public else "There are no public sets"
+    log.info("%s, so no private data is read.", why)
     return run.ranks.from_leader(publish_once)
 
 

@@ -8,10 +8,10 @@ import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from contextvars import ContextVar
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar, overload
 
 from mixmin.config import Config, load_config
 from mixmin.data.private import PrivateData
@@ -21,12 +21,13 @@ from mixmin.privacy.plan import Plan
 from mixmin.privacy.split import Partition
 from mixmin.progress import log
 from mixmin.runs.account import Account
+from mixmin.runs.backbone import pretraining_fingerprint
 from mixmin.runs.folder import BACKBONE, MODEL, RunFolder, public_cache
 from mixmin.runs.lineage import Start, read_start
 from mixmin.runs.planning import plan_name, plan_of
 from mixmin.runs.stage import Stage, open_stage
 from mixmin.runs.weights import pinned_start
-from mixmin.storage import read_json, write_json
+from mixmin.storage import digest, read_json, write_json
 from mixmin.tasks import Context, Task, make_task
 from mixmin.training.ranks import Ranks
 
@@ -34,6 +35,7 @@ if TYPE_CHECKING:
     from mixmin.runs.stages import StageSpec
 
 ConfigLike = Config | Mapping[str, Any] | str | os.PathLike[str]
+SomeRun = TypeVar("SomeRun", bound="Run")
 
 _current: ContextVar[Run | None] = ContextVar("run", default=None)
 
@@ -43,6 +45,8 @@ class Run:
     config: Config
     folder: RunFolder
     ranks: Ranks
+    has_stated_total: bool = False
+    """Whether the user has been told what this job does to the data set's total."""
 
     def stage(self, spec: StageSpec, *, rerun: bool = False) -> AbstractContextManager[Stage]:
         return open_stage(self, spec, rerun=rerun)
@@ -113,8 +117,39 @@ class Run:
             write_json(file, (read_json(file) if file.exists() else {"format": 1}) | {stage: used})
 
 
+@dataclass
+class NestedRun(Run):
+    """One of the runs of a sweep or a comparison. All share one cache of the private records."""
+
+    has_stated_total: bool = True
+    cache: Path = field(kw_only=True)
+
+    @cached_property
+    def task(self) -> Task:
+        return self.new_task(self.cache)
+
+    def copy_if_missing(self, source: Path) -> None:
+        """Take a sibling's result into this run's release."""
+
+        def copy() -> None:
+            if source.exists() and not (self.folder.release / source.name).exists():
+                self.folder.publish(source.name, source)
+
+        self.ranks.from_leader(copy)
+
+    def share_backbone(self, known: dict[str, Path]) -> None:
+        """`known` holds the siblings' backbones, by all that they were pretrained from."""
+        self.copy_if_missing(known.setdefault(digest(pretraining_fingerprint(self)), self.backbone))
+
+
+@overload
+def open_run(config: ConfigLike) -> AbstractContextManager[Run]: ...
+@overload
+def open_run(
+    config: ConfigLike, make: Callable[[Config, RunFolder, Ranks], SomeRun]
+) -> AbstractContextManager[SomeRun]: ...
 @contextmanager
-def open_run(config: ConfigLike, make: Callable[[Config, RunFolder, Ranks], Run] = Run) -> Iterator[Run]:
+def open_run(config: ConfigLike, make: Callable[[Config, RunFolder, Ranks], Run] = Run) -> Iterator[Any]:
     """Lock the run's folder. Opened again from inside, it is the same run, with the data that it has read."""
     if not isinstance(config, Config):
         config = load_config(config)

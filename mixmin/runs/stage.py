@@ -174,7 +174,22 @@ class Stage:
                 "the settings back"
             )
         if self.run.account.is_private:
-            self._quote()
+            self._announce(self._quote())
+
+    def _announce(self, total: Total) -> None:
+        """People try settings one after another, and each try is a release as far as the ledger knows."""
+        ledger, name = self.run.account.ledger, self.run.config.private.name
+        others = [one for one in ledger.charges(name) if one not in self.status.upstream.values()]
+        before = ledger.total(name) if any(one.released and one.queries for one in others) else None
+        if before and total.epsilon > before.epsilon and not self.run.has_stated_total:
+            log.warning(
+                "this run takes the total of %r from ε = %g to %g. To try budgets or settings without adding "
+                "to it, use `mixmin compare`",
+                name,
+                round_up(before.epsilon),
+                round_up(total.epsilon),
+            )
+            self.run.has_stated_total = True
 
     def _quote(self) -> Total:
         run, name = self.run, self.spec.name

@@ -48,7 +48,7 @@ def _write_model(stage: Stage, model: Any, path: Path) -> None:
 
 
 def _private_data(run: Run) -> Fingerprint:
-    return {PRIVATE_DATA: run.private_data.records.digest()}
+    return {PRIVATE_DATA: run.private_data.records.digest()} if run.config.privacy.epsilon else {}
 
 
 def _public_data(run: Run) -> Fingerprint:

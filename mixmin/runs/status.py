@@ -142,7 +142,10 @@ def _of_private_stage(
             if _digest_in(run.folder.output_of(charge), spec) == charge.output:
                 return Status("done", charge, run.folder.output_of(charge) / spec.result)
 
-    if (last := ours[-1] if ours else published) and (keys := changed(last)):
+    last = ours[-1] if ours else published
+    if last and not last.queries:
+        return Status("pending")  # At ε = 0 nothing was spent, so nothing is lost.
+    if last and (keys := changed(last)):
         if THE_BACKBONE in keys and (added := added_files(run, last.fingerprint[THE_BACKBONE])):
             keys[keys.index(THE_BACKBONE)] += f" (it did not hold {listed(added)})"
         when = "ran" if last.output else "began"

@@ -14,6 +14,7 @@ from mixmin.privacy.clipping import ModelCheck, check_model
 from mixmin.privacy.dp_sgd import UnitExamples
 from mixmin.privacy.mechanism import Observer
 from mixmin.privacy.plan import FINETUNE, REFIT
+from mixmin.runs.weights import mixture_weights
 from mixmin.training.checkpoint import Checkpoint
 from mixmin.training.jobs import Finetuning
 from mixmin.training.plain import train_on_mixture
@@ -21,6 +22,7 @@ from mixmin.training.private import CheckedJob
 
 if TYPE_CHECKING:
     from mixmin.runs.run import Run
+    from mixmin.runs.stage import Stage
 
 
 def pretrain_model(
@@ -64,6 +66,14 @@ class Finetuner:
     def prepare(cls, run: Run, job_of: Callable[[Run], Finetuning], records: Records[Any]) -> Self:
         trainer = CheckedJob.prepare(job_of(run), run.config, run.ranks)
         return cls(run, job_of, records, trainer, trainer.job.examples(records))
+
+    @classmethod
+    def of_stage(cls, stage: Stage, model: Any) -> Self:
+        """It refuses, before the charge, a model that either phase would refuse."""
+        run, weights = stage.run, mixture_weights(stage.run)
+        if run.config.finetune.refit_share:
+            check_finetuning(run, lambda: run.task.load(run.backbone), weights)
+        return cls.prepare(run, lambda phase: phase.task.finetuning(model, weights), stage.records)
 
     def train(
         self, budget: Budget, *, checkpoint: Checkpoint | None = None, observer: Observer | None = None

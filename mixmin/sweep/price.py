@@ -73,6 +73,8 @@ def _require_one_guarantee(candidates: Sequence[Candidate]) -> None:
         [f"privacy.{name}" for name in _GUARANTEE],
         "on private data all candidates have the same guarantee. A rehearsal can compare budgets",
     )
+    if not candidates[0].config.privacy.epsilon:
+        raise InputError("privacy.epsilon: choosing on private data needs a budget above 0")
     if not candidates[0].config.split.validation:
         raise InputError(
             "split.validation: a sweep on private data picks its winner on these units, and there are none; "

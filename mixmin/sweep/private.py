@@ -44,6 +44,7 @@ def sweep_privately(
     privacy = first.privacy.model_copy(update={"epsilon": price.epsilon})
     with open_run(first.model_copy(update={"privacy": privacy})) as run:
         _require_own_folder(run)
+        run.has_stated_total = True
         run.plan, trainer = price.selection, CandidateTrainer(run)
         entries = [trainer.enter(candidate) for candidate in candidates]
         grid = _grid_fingerprint(entries)

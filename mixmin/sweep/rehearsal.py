@@ -18,10 +18,10 @@ from mixmin.privacy.keys import SecretKey, tag_units
 from mixmin.privacy.selection import unit_losses
 from mixmin.progress import log
 from mixmin.runs.fingerprint import PRIVATE_DATA
-from mixmin.runs.run import Run, open_run
+from mixmin.runs.run import NestedRun, Run, open_run
 from mixmin.storage import write_json
 from mixmin.sweep.grid import Candidate
-from mixmin.sweep.training import CandidateRun, CandidateTrainer
+from mixmin.sweep.training import CandidateTrainer
 from mixmin.tasks import Task
 
 RESULTS = "sweep.json"
@@ -32,7 +32,7 @@ _FEWEST_UNITS = 12
 _KEY = SecretKey.insecure(0)
 
 
-class _RehearsalRun(CandidateRun):
+class _RehearsalRun(NestedRun):
     @cached_property
     def task(self) -> Task:
         return self._parts[0]
@@ -68,6 +68,8 @@ class _RehearsalRun(CandidateRun):
 
 def rehearse(candidates: Sequence[Candidate]) -> dict[str, Any]:
     """Train all candidates on stand-ins, in OUTPUT/rehearsal, and return what its sweep.json holds."""
+    if not all(candidate.config.public for candidate in candidates):
+        raise InputError("public: a rehearsal takes its stand-ins from the public sets, and there are none")
     if candidates[0].config.private.num_units is None:
         raise InputError(
             "private.num_units: a rehearsal cuts the public data to this size, so give a rough count"

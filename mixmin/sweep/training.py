@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Collection
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
-from functools import cached_property, partial
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -20,26 +20,13 @@ from mixmin.pipeline import finish
 from mixmin.privacy.ledger import Charge
 from mixmin.privacy.plan import LEARN_WEIGHTS
 from mixmin.runs import stages
-from mixmin.runs.backbone import pretraining_fingerprint
 from mixmin.runs.fingerprint import PRIVATE_DATA, PUBLIC_DATA, settings
 from mixmin.runs.folder import WEIGHTS, RunFolder
-from mixmin.runs.run import Run, open_run
+from mixmin.runs.run import NestedRun, Run, open_run
 from mixmin.runs.status import status
 from mixmin.runs.trial import try_later_stages
 from mixmin.storage import digest
 from mixmin.sweep.grid import Candidate
-from mixmin.tasks import Task
-
-
-@dataclass
-class CandidateRun(Run):
-    """All candidates decode and encode the private records into one cache."""
-
-    cache: Path = field(kw_only=True)
-
-    @cached_property
-    def task(self) -> Task:
-        return self.new_task(self.cache)
 
 
 @dataclass(frozen=True)
@@ -58,7 +45,7 @@ class CandidateTrainer:
     """A folder is named after all that its result depends on, so no result is reused for other inputs."""
 
     sweep: Run
-    kind: type[CandidateRun] = CandidateRun
+    kind: type[NestedRun] = NestedRun
     charges: dict[Path, list[Charge]] = field(default_factory=dict)
     """Those behind each model that has been trained, by its folder."""
     _backbones: dict[str, Path] = field(default_factory=dict)
@@ -79,7 +66,7 @@ class CandidateTrainer:
         weights = within("weights", settings(config, LEARN_WEIGHTS)) if candidate.learns_weights else None
         return Entry(candidate, data, within("model", candidate.fingerprint), weights)
 
-    def open(self, config: Config) -> AbstractContextManager[Run]:
+    def open(self, config: Config) -> AbstractContextManager[NestedRun]:
         return open_run(config, partial(self.kind, cache=self._cache))
 
     def train(self, entry: Entry, may_rerun: Collection[Path]) -> None:
@@ -89,10 +76,8 @@ class CandidateTrainer:
                 finish(entry.weights, stages.WEIGHTS, may_rerun=entry.weights.output in may_rerun)
         with self.open(entry.model) as run:
             if entry.weights is not None:
-                _copy_if_missing(RunFolder.of(entry.weights).release / WEIGHTS, run)
-            _copy_if_missing(
-                self._backbones.setdefault(digest(pretraining_fingerprint(run)), run.backbone), run
-            )
+                run.copy_if_missing(RunFolder.of(entry.weights).release / WEIGHTS)
+            run.share_backbone(self._backbones)
             for spec in (stages.BACKBONE, stages.MODEL):
                 finish(run.config, spec, may_rerun=run.config.output in may_rerun)
             found = status(run, stages.MODEL)
@@ -107,11 +92,3 @@ class CandidateTrainer:
     @property
     def _cache(self) -> Path:
         return self.sweep.folder.private / "cache"
-
-
-def _copy_if_missing(source: Path, run: Run) -> None:
-    def copy() -> None:
-        if source.exists() and not (run.folder.release / source.name).exists():
-            run.folder.publish(source.name, source)
-
-    run.ranks.from_leader(copy)

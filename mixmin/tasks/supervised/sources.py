@@ -57,14 +57,14 @@ def label_sources(
             if len(names) > MAX_SOURCES:
                 raise InputError(f"public.{set_name}: there are more than {MAX_SOURCES:,} sources")
 
-    label_indices = np.array(by_source).T
+    label_indices = np.array(by_source, dtype=np.int64).reshape(-1, len(classes)).T
     offered = label_indices != NO_LABEL
     namesakes = offered.copy()
     for target, source in np.argwhere(offered):
         label = pools[pool_of[source]].label_names[label_indices[target, source]]
         namesakes[target, source] = label == classes[target]
     outputs = classes
-    if exclusive and all(_has_only(classes, spec, records) for spec, records in sets.values()):
+    if not sets or (exclusive and all(_has_only(classes, *one) for one in sets.values())):
         outputs, offered = (SINGLE_OUTPUT,), np.ones((1, len(names)), dtype=np.bool_)
         namesakes = offered
     elif uncovered := [name for name, row in zip(classes, offered, strict=True) if not row.any()]:
@@ -72,10 +72,9 @@ def label_sources(
             f"public: no source has the class {uncovered[0]!r}; give a set `split_by: labels`, so that its "
             "other labels can stand in, or an alias"
         )
-    sizes = np.array([len(pool) for pool in pools])
-    return LabelSources(
-        Sources(outputs, tuple(names), offered, namesakes, np.array(pool_of), sizes), pools, label_indices
-    )
+    sizes = np.array([len(pool) for pool in pools], dtype=np.int64)
+    sources = Sources(outputs, tuple(names), offered, namesakes, np.array(pool_of, dtype=np.int64), sizes)
+    return LabelSources(sources, pools, label_indices)
 
 
 def _pools(name: str, spec: Public, records: Labelled) -> Iterator[tuple[str, Labelled]]:

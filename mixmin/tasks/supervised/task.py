@@ -107,6 +107,9 @@ class SupervisedTask(BaseTask[P, DiskArray]):
 
     def apply_to_public(self, model: P, weights: Weights) -> Array:
         generator = np.random.default_rng(0)
+        if not self.public.pools:  # A spread of logits that covers rare classes and common ones.
+            logits = generator.normal(-1, 2.5, (_PUBLIC_SAMPLE, len(self.objective.outputs)))
+            return self.objective.activate(torch.from_numpy(logits), self.objective.description)
         sizes = generator.multinomial(_PUBLIC_SAMPLE, self.sources.pool_shares(weights))
         pools = zip(self.public.pools, sizes, strict=True)
         samples = [pool.select(generator.integers(len(pool), size=size)) for pool, size in pools]

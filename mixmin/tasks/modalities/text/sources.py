@@ -40,6 +40,8 @@ class TextSources:
         return replace(Sources.unsized([SINGLE_OUTPUT], list(self.pools), offered), pool_sizes=sizes)
 
     def describe(self, weights: Weights) -> dict[str, object]:
+        if not self.pools:
+            return {}
         tokens = np.array([pool.tokens_by_set for pool in self.pools.values()])
         shares = tokens / tokens.sum(axis=1, keepdims=True)
         by_set = {"by_set": dict(zip(self.sets, (weights[0] @ shares).tolist(), strict=True))}
