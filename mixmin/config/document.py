@@ -15,6 +15,7 @@ MAX_BYTES = 4_000_000
 MAX_VALUES = 200_000
 MAX_DEPTH = 20
 _NULLS = ("", "~", "null", "Null", "NULL")
+_LOADER = yaml.CBaseLoader if yaml.__with_libyaml__ else yaml.BaseLoader
 
 
 def read_document(path: Path) -> dict[str, Any]:
@@ -82,14 +83,18 @@ def parse_yaml(text: str, origin: str) -> Any:
         return merged | own
 
     try:
-        # Composing deep nesting takes seconds, and these events come as they are read.
-        depth = 0
-        for event in yaml.parse(text, Loader=yaml.BaseLoader):
+        # Composing a deep or long document takes seconds, and these events come as they are read.
+        depth = num_nodes = 0
+        for event in yaml.parse(text, Loader=_LOADER):
             depth += isinstance(event, yaml.CollectionStartEvent) - isinstance(event, yaml.CollectionEndEvent)
-            if depth > MAX_DEPTH:
+            num_nodes += isinstance(event, yaml.NodeEvent)
+            # Keys are nodes too.
+            if depth > MAX_DEPTH or num_nodes > 2 * MAX_VALUES:
                 raise too_large
-        root = yaml.compose(text, Loader=yaml.BaseLoader)
+        root = yaml.compose(text, Loader=_LOADER)
     except yaml.MarkedYAMLError as error:
+        if "nesting depth" in str(error.problem):  # libyaml looks ahead, and may meet its own limit first.
+            raise too_large from error
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
         raise InputError(f"{origin}{line}: not valid YAML: {error.problem}") from error
     except yaml.YAMLError as error:

@@ -22,7 +22,7 @@ from mixmin.errors import InputError, suggest
 
 _HUB_ID = re.compile(r"[\w-]+/[\w.-]+")
 _DATA_FILE = re.compile(
-    r"\.(parquet|csv|tsv|txt|jsonl?|ndjson|xls[xm]?|gz|bz2|xz|zst|mbox|eml|npz)$", re.IGNORECASE
+    r"\.(parquet|csv|tsv|txt|jsonl?|ndjson|xls[xm]?|gz|bz2|xz|zst|zip|mbox|eml|npz)$", re.IGNORECASE
 )
 
 

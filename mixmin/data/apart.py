@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+from contextlib import suppress
+from functools import cache
 from pathlib import Path
 
 from mixmin.config.data import Data, Private
@@ -11,19 +14,34 @@ from mixmin.data.cells import folded
 from mixmin.data.files import files_at, is_hub_id
 from mixmin.errors import InputError, PrivacyRefusal
 
+Files = dict[tuple[int, int], Path]
+
 
 def require_public_apart(config: Config) -> None:
     """Public data is released without protection, so too wide a glob would publish private records."""
+    private_files = cache(_files_by_identity)
     for name, public in config.public.items():
-        if shared := file_in_common(config.private, public):
+        if shared := file_in_common(config.private, public, private_files):
             raise PrivacyRefusal(
                 f"public.{name} reads {shared}, which is private data, and nothing protects a public set. "
                 "Narrow its path, or give both `where` filters that exclude each other"
             )
 
 
-def file_in_common(private: Private, other: Data) -> str | None:
-    """A file, or a Hub set, from which both may take the same rows."""
+def _files_by_identity(path: Path) -> Files:
+    """By device and inode, which see through every kind of link."""
+    files: Files = {}
+    for file in files_at(path):
+        with suppress(FileNotFoundError):  # A link to nothing.
+            status = file.stat()
+            files.setdefault((status.st_dev, status.st_ino), file)
+    return files
+
+
+def file_in_common(
+    private: Private, other: Data, private_files: Callable[[Path], Files] = _files_by_identity
+) -> str | None:
+    """A file, or a Hub set, from which both may take the same rows. What cannot be listed is refused."""
     for column, values in private.where.items():
         theirs = [wanted for name, wanted in other.where.items() if folded(name) == folded(column)]
         if theirs and not set(map(folded, values)) & set(map(folded, theirs[0])):
@@ -38,8 +56,15 @@ def file_in_common(private: Private, other: Data) -> str | None:
         elif path == other.path and (Path(path) / "dataset_dict.json").is_file():
             if _share_a_split(private, other):
                 return path
-        elif shared := _shared_file(Path(path), Path(other.path)):
-            return shared
+        else:
+            try:
+                theirs, ours = _files_by_identity(Path(other.path)), private_files(Path(path))
+            except (InputError, OSError) as error:
+                raise PrivacyRefusal(
+                    f"cannot check that {other.path} holds no private file: {error}"
+                ) from error
+            if shared := ours.keys() & theirs.keys():
+                return str(min(ours[identity] for identity in shared))
     return None
 
 
@@ -50,20 +75,3 @@ def _share_a_split(first: Data, second: Data) -> bool:
         {part.partition("[")[0].strip() for part in spec.hub_split.split("+")} for spec in (first, second)
     )
     return len(configs) < 2 and bool(ours & theirs or "all" in ours | theirs)
-
-
-def _shared_file(private: Path, other: Path) -> str | None:
-    """By device and inode, which see through every kind of link. What cannot be listed is refused."""
-    try:
-        theirs = {_identity(file) for file in files_at(other)} - {None}
-        return next((str(file) for file in files_at(private) if _identity(file) in theirs), None)
-    except (InputError, OSError) as error:
-        raise PrivacyRefusal(f"cannot check that {other} holds no private file: {error}") from error
-
-
-def _identity(file: Path) -> tuple[int, int] | None:
-    try:
-        status = file.stat()
-    except FileNotFoundError:  # A link to nothing.
-        return None
-    return status.st_dev, status.st_ino

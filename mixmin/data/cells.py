@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import re
 import unicodedata
+from collections.abc import Iterable, Mapping
 from datetime import date
 from decimal import Decimal
 from functools import lru_cache
@@ -49,6 +50,11 @@ def _fold(cell: object) -> str:
 
 # The same few labels and column names come up in every row.
 _folded_name = lru_cache(maxsize=4096)(_fold)
+
+
+def folded_filter(where: Mapping[str, Iterable[str]]) -> dict[str, frozenset[str]]:
+    """A `where` of the config, ready to be held against many rows."""
+    return {column: frozenset(map(folded, values)) for column, values in where.items()}
 
 
 def unit_id(cell: object) -> str:

@@ -7,13 +7,14 @@ import re
 from dataclasses import dataclass, field
 from difflib import get_close_matches
 from itertools import islice
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import NDArray
 
-from mixmin.config.data import Data, Private
+from mixmin.config.data import Data, Private, Public
 from mixmin.data.cells import folded, number, text
+from mixmin.data.sources import MAX_SOURCES
 from mixmin.data.tables.row import Column, Row
 from mixmin.errors import InputError, suggest
 
@@ -27,11 +28,22 @@ _MEANINGS = {"positive": POSITIVE, "negative": NEGATIVE, "unknown": UNKNOWN}
 _FLAGS = dict.fromkeys(("1", "true", "yes", "y", "t", "positive"), POSITIVE) | dict.fromkeys(
     ("0", "false", "no", "n", "f", "negative"), NEGATIVE
 )
-_BLANKS = frozenset({"", "na", "n/a", "#n/a", "nan", "null"})
-_UNKNOWNS = frozenset({"unknown", "?"})
+# What pandas, R, SQL, Python, JavaScript, SAS, Stata and spreadsheets write for a missing value.
+_BLANKS = frozenset(
+    {"", "na", "n/a", "#n/a", "#na", "#nv", "n.a", "<na>", "nan", "-nan", "nat", "null", "(null)", "<null>"}
+    | {"[null]", "\\n", "undefined", "(blank)", "missing", "#missing", "np.nan", "1.#qnan", "-1.#ind"}
+)
+# Python writes the first for a missing value, and people write any of them for "no finding".
+_BLANK_OR_NOTHING = frozenset({"none", "nil", "-", "--", "\N{EN DASH}", "\N{EM DASH}"})
+_UNKNOWN = re.compile(
+    r"\?+|unk|[<\[(]?unknown[>\])]?|un(certain|clear|sure|labell?ed|specified|determined|available|read)"
+    r"|indeterminate|pending|tbd|todo|no (data|label|report)|\.[a-z]"
+    r"|not (known|available|applicable|assessed|evaluated|labell?ed|read|recorded|reported|specified|stated)"
+)
 _NUMBER = re.compile(r"[+-]?\d+([.,]\d+)?(e[+-]?\d+)?")
 _SPREADSHEET_ERROR = re.compile(r"#(ref!|value!|div/0!|name\?|num!|null!)")
 _MAX_WARNINGS = 20
+_MAX_COMPARED = 1000
 _WRITTEN_LIST = re.compile(r"\[(.*)\]")
 
 
@@ -59,6 +71,10 @@ class LabelReader:
         self._flag_columns = (labels,) if isinstance(labels, str) and lone_flag else labels
         self._names_column: Column = labels if isinstance(labels, str) else ("labels", "label")
         self._empty_cells = 0
+        self._ambiguous: set[str] = set()
+        coded = any(name in _FLAGS or _is_code(name) for name in (*self._declared, *self._aliases))
+        # Without declared classes, a public set's numbers are the names of its labels.
+        self._refuses_codes = isinstance(self.spec, Private | Public) and self.spec.classes and not coded
         self._patterns: dict[object, tuple[int, dict[str, int]]] = {}
         # With one class, whose name is no number, a column of 0 and 1 can only be about that class.
         self._takes_flags = (
@@ -67,6 +83,8 @@ class LabelReader:
             and not self.spec.aliases
             and not _NUMBER.fullmatch(self.classes[0])
         )
+        # Beside the class `negative` or `no`, the cell `positive` or `yes` is another class.
+        self._flag_words = () if NEGATIVE in map(_FLAGS.get, self._declared) else _FLAGS
 
     @property
     def columns(self) -> list[Column]:
@@ -83,7 +101,13 @@ class LabelReader:
         self._rows.append(self._patterns.setdefault((rest, *stated.items()), (rest, stated)))
 
     def names_seen(self) -> tuple[str, ...]:
-        return tuple(sorted({name for _, stated in self._patterns.values() for name in stated}))
+        names = self._names()
+        if len(names) > MAX_SOURCES and isinstance(self.spec, Public) and self.spec.split_by:
+            raise InputError(
+                f"{self.spec.path} has {len(names):,} different labels, and there may be no more than "
+                f"{MAX_SOURCES:,} sources; check `labels`, or choose some with `classes`"
+            )
+        return tuple(names)
 
     def matrix(self, names: tuple[str, ...]) -> Labels:
         """[rows, names]."""
@@ -97,23 +121,27 @@ class LabelReader:
 
     def warn_of_misspellings(self, names: tuple[str, ...]) -> None:
         """Tell the operator of a declared class that never occurs, and of a label that nearly is one."""
-        for name, occurs in zip(names, (self.matrix(names) == POSITIVE).any(axis=0), strict=True):
-            if not occurs:
-                log.warning(
-                    "%s: no row has the class %r; check its spelling, or add an alias", self.spec.path, name
-                )
-        doubts = (
-            (seen, near) for seen in self.names_seen() if seen not in names and (near := _near(seen, names))
-        )
+        path, patterns = self.spec.path, self._patterns.values()
+        occurring = {name for _, stated in patterns for name, value in stated.items() if value == POSITIVE}
+        for name in islice((name for name in names if name not in occurring), _MAX_WARNINGS):
+            log.warning("%s: no row has the class %r; check its spelling, or add an alias", path, name)
+        spellings = {folded(name): name for name in names}
+        others = islice((seen for seen in self._names() if folded(seen) not in spellings), _MAX_COMPARED)
+        doubts = ((seen, near) for seen in others if (near := _near(seen, spellings)))
         for seen, near in islice(doubts, _MAX_WARNINGS):
-            log.warning(
-                "%s: the label %r is not read as %r; add an alias if it is", self.spec.path, seen, near
-            )
+            log.warning("%s: the label %r is not read as %r; add an alias if it is", path, seen, near)
         if self._empty_cells:
             log.warning(
-                "%s: an empty label cell is read as negative; set `blank` to negative or unknown",
-                self.spec.path,
+                "%s: an empty label cell is read as negative; set `blank` to negative or unknown", path
             )
+        for cell in sorted(self._ambiguous)[:_MAX_WARNINGS]:
+            log.warning(
+                "%s: the label %r is read as unknown; if it means no finding, add `aliases: {%r: Normal}`",
+                *(path, cell, cell),
+            )
+
+    def _names(self) -> list[str]:
+        return sorted({name for _, stated in self._patterns.values() for name in stated})
 
     def _is_declared(self, written: str) -> bool:
         return folded(self._aliases.get(folded(written), written)) in self._declared
@@ -134,9 +162,9 @@ class LabelReader:
         written = folded(cell)
         if written not in _FLAGS and _NUMBER.fullmatch(written):
             written = text(number(written))
-        if written in _BLANKS:
+        if written in _BLANKS or written == "none":
             return _MEANINGS[self.spec.blank or "unknown"]
-        if written in _UNKNOWNS:
+        if _UNKNOWN.fullmatch(written):
             return UNKNOWN
         if written == "-1":
             return _MEANINGS[self.spec.uncertain]
@@ -146,31 +174,68 @@ class LabelReader:
 
     def _read_names(self, cell: object) -> tuple[int, dict[str, int]]:
         written = "" if isinstance(cell, list) else folded(cell)
-        if written in _UNKNOWNS and not self._is_declared(written):
-            return UNKNOWN, {}
-        if self._takes_flags and (written in _FLAGS or _NUMBER.fullmatch(written)):
+        if self._takes_flags and (written in self._flag_words or _NUMBER.fullmatch(written)):
             return UNKNOWN, {
                 self.classes[0]: POSITIVE if self._is_declared(written) else self._read_flag(cell)
             }
         if isinstance(cell, dict) or _SPREADSHEET_ERROR.fullmatch(written):
             raise InputError(f"expected label names, not {cell!r:.60}")
         parts = [text(item) for item in cell] if isinstance(cell, list) else self._split(text(cell))
-        names = [self._name(part) for part in parts if folded(part) not in _BLANKS or self._is_declared(part)]
-        if names:
-            return NEGATIVE, dict.fromkeys(names, POSITIVE)
-        empty_list = isinstance(cell, str | list) and not any(parts) and not self.exclusive
-        self._empty_cells += empty_list and cell != [] and not written and not self.spec.blank
-        return _MEANINGS[self.spec.blank or ("negative" if empty_list else "unknown")], {}
+        meanings = [self._meaning(part) for part in parts]
+        stated = {
+            self._name(part): POSITIVE for part, kind in zip(parts, meanings, strict=True) if kind == "name"
+        }
+        doubted = [part[:-1] for part in parts if part.endswith("?") and self._is_declared(part[:-1])]
+        stated = dict.fromkeys(map(self._name, doubted), UNKNOWN) | stated
+        if "unknown" in meanings:
+            return UNKNOWN, stated
+        if stated:
+            return NEGATIVE, stated
+        is_empty = cell == [] or (isinstance(cell, str) and not any(parts))
+        is_empty &= not self.exclusive
+        self._empty_cells += is_empty and cell != [] and not written and not self.spec.blank
+        return _MEANINGS[self.spec.blank or ("negative" if is_empty else "unknown")], {}
+
+    def _meaning(self, part: str) -> Literal["name", "blank", "unknown"]:
+        """Any other name makes the classes negative, so what only looks like a name must not pass for one."""
+        written = folded(part)
+        if self._is_declared(part) or written in self._aliases:
+            return "name"
+        if written in _BLANKS:
+            return "blank"
+        if _UNKNOWN.fullmatch(written):
+            return "unknown"
+        if written in _BLANK_OR_NOTHING and self.spec.blank:
+            return "blank"
+        if written in _BLANK_OR_NOTHING or (written.startswith("-") and _is_code(written)):
+            self._ambiguous.add(part)
+            return "unknown"
+        if self._refuses_codes and _is_code(written) and not self.exclusive:
+            raise InputError(
+                f"{part!r:.60} is a code, and the classes are names; say what it means with `aliases`, as in "
+                f"{{{part}: {self.classes[0]}}}"
+            )
+        return "name"
 
     def _split(self, written: str) -> list[str]:
-        if self._is_declared(written):
+        if self._is_declared(written) or folded(written) in _BLANKS or _UNKNOWN.fullmatch(folded(written)):
             return [written]
         if listed := _WRITTEN_LIST.fullmatch(written):
             return [text(part.strip(" '\"")) for part in re.split(r",|(?<=['\"])\s+(?=['\"])", listed[1])]
-        # A comma may be part of a name, so it separates only where that brings out a declared class.
+        # A comma or a slash may be part of a name, so it separates only where that brings out a class.
         loose = [text(part) for part in re.split(r"[|;,\n]", written)]
         strict = [text(part) for part in written.split("|")]
-        return loose if sum(map(self._is_declared, loose)) > sum(map(self._is_declared, strict)) else strict
+        parts = loose if self._count_known(loose) > self._count_known(strict) else strict
+        return [piece for part in parts for piece in self._split_at_slashes(part)]
+
+    def _split_at_slashes(self, part: str) -> list[str]:
+        pieces = [text(piece) for piece in re.split(r"[/+&]", part)]
+        is_whole = self._is_declared(part) or folded(part) in self._aliases or not all(pieces)
+        return [part] if is_whole or not any(map(self._is_declared, pieces)) else pieces
+
+    def _count_known(self, parts: list[str]) -> int:
+        pieces = (piece for part in parts for piece in self._split_at_slashes(part))
+        return sum(map(self._is_declared, pieces))
 
     def _require_one_class(self, row: Row, positives: list[str]) -> None:
         if len(positives) > 1:
@@ -180,9 +245,15 @@ class LabelReader:
             raise InputError(f"{row.location}: {positives[0]!r} is not in private.classes; {hint}")
 
 
-def _near(seen: str, names: tuple[str, ...]) -> str | None:
+def _is_code(written: str) -> bool:
+    return written in ("true", "false", "yes", "positive") or _NUMBER.fullmatch(written) is not None
+
+
+def _near(seen: str, spellings: dict[str, str]) -> str | None:
     """A class that the label nearly is, or holds beside an unknown separator or stray marks."""
-    spellings = {folded(name): name for name in names}
-    close = get_close_matches(folded(seen), spellings, n=1, cutoff=0.85)
-    inside = (name for name in spellings if re.search(rf"(?<!\w){re.escape(name)}(?!\w)", folded(seen)))
+    label = folded(seen)
+    close = get_close_matches(label, spellings, n=1, cutoff=0.85)
+    inside = (
+        name for name in spellings if name in label and re.search(rf"(?<!\w){re.escape(name)}(?!\w)", label)
+    )
     return spellings.get(next(iter(close or inside), ""))

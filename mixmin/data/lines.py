@@ -7,22 +7,36 @@ import codecs
 import gzip
 import io
 import lzma
+import zipfile
 import zlib
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import pyarrow
 
 from mixmin.errors import InputError
 
 MAX_LINE_CHARACTERS = 256 * 2**20
-READ_ERRORS = (OSError, EOFError, UnicodeError, lzma.LZMAError, zlib.error)
+READ_ERRORS = (OSError, EOFError, UnicodeError, lzma.LZMAError, zipfile.BadZipFile, zlib.error)
+
+
+def _only_member(path: Path) -> IO[bytes]:
+    with zipfile.ZipFile(path) as archive:
+        names = [name for name in archive.namelist() if not name.endswith("/") and "__MACOSX" not in name]
+        if len(names) != 1:
+            raise InputError(f"{path} holds {len(names)} files; unpack it, and name the one to read")
+        try:
+            return archive.open(names[0])
+        except RuntimeError as error:  # A password, or a method that Python lacks.
+            raise InputError(f"cannot read {path}; unpack it ({error})") from error
+
 
 _OPENERS: dict[str, Callable[[Path], Any]] = {
     ".gz": gzip.open,
     ".bz2": bz2.open,
     ".xz": lzma.open,
+    ".zip": _only_member,
     ".zst": lambda path: io.BufferedReader(pyarrow.input_stream(str(path), compression="zstd")),
 }
 

@@ -9,7 +9,7 @@ from typing import Generic
 import numpy as np
 
 from mixmin.config.data import Private
-from mixmin.data.cells import folded
+from mixmin.data.cells import folded, folded_filter
 from mixmin.data.records import Records, Store, warn_of_similar_ids
 from mixmin.errors import InputError
 
@@ -37,8 +37,7 @@ def read_private(
 
     if test is None:
         in_test = np.ones(len(records), dtype=np.bool_)
-        for column, wanted in test_rows.items():
-            values = set(map(folded, wanted))
+        for column, values in folded_filter(test_rows).items():
             in_test &= [folded(value) in values for value in records.attributes[column]]
         if not in_test.any() or in_test.all():
             raise InputError(f"private.test.where: {'every' if in_test.any() else 'no'} row has {test_rows}")

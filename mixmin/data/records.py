@@ -36,6 +36,8 @@ class Records(Generic[Store]):
     label_names: tuple[str, ...] = ()
     attributes: dict[str, Strings] = field(default_factory=dict)
     """Other columns that were asked for, as text."""
+    unjoined: tuple[Records[Store], Indices] | None = None
+    """Where rows were joined: the rows as the table has them, and for each the row that now stands for it."""
 
     def __len__(self) -> int:
         return len(self.rows)
@@ -68,11 +70,16 @@ class Records(Generic[Store]):
             attributes={name: values[chosen] for name, values in self.attributes.items()},
         )
 
-    def digest(self) -> str:
-        """Changes with any input, label or id, and not with where the files lie."""
-        return digest(
-            self.contents.tolist(), self.split_ids.tolist(), self.label_names, self.labels.tobytes()
-        )
+    def digest(self, *, ordered: bool = True) -> str:
+        """Changes with any input, label or id of the table, and not with where the files lie."""
+        if self.unjoined:
+            table, joined_into = self.unjoined
+            return table.select(np.isin(joined_into, self.rows)).digest(ordered=ordered)
+        contents, ids = self.contents.tolist(), self.split_ids.tolist()
+        if ordered:
+            return digest(contents, ids, self.label_names, self.labels.tobytes())
+        labels = (row.tobytes().hex() for row in self.labels)
+        return digest(sorted(zip(contents, ids, labels, strict=True)), self.label_names)
 
 
 def string_array(values: list[str]) -> Strings:

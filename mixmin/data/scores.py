@@ -42,13 +42,14 @@ def read_scores(path: Path, unit: str, cache: Path) -> tuple[Records[NDArray[np.
     pairs = [[cells.text(part) for part in column.rpartition("|")[::2]] for column in columns]
     if not pairs or len({bool(output) for output, _ in pairs}) != 1:
         raise InputError(f"{path}: beside {unit!r}, name every column SOURCE, or every column OUTPUT|SOURCE")
-    outputs = list(dict.fromkeys(output for output, _ in pairs))
-    sources = list(dict.fromkeys(source for _, source in pairs))
+    outputs, sources = (
+        {name: index for index, name in enumerate(dict.fromkeys(names))} for names in zip(*pairs, strict=True)
+    )
     offered = np.zeros((len(outputs), len(sources)), dtype=np.bool_)
     scores = np.full((len(ids), *offered.shape), -np.inf)
     for (output, source), column in zip(pairs, np.transpose(values), strict=True):
-        offered[outputs.index(output), sources.index(source)] = True
-        scores[:, outputs.index(output), sources.index(source)] = column
+        offered[outputs[output], sources[source]] = True
+        scores[:, outputs[output], sources[source]] = column
     blank = np.isnan(scores)
     unknown = (blank == offered).all(axis=2)
     if partly := np.flatnonzero((blank.any(axis=2) & ~unknown).any(axis=1)).tolist():
@@ -65,7 +66,7 @@ def read_scores(path: Path, unit: str, cache: Path) -> tuple[Records[NDArray[np.
         labels=np.empty((len(ids), 0), dtype=np.int8),
         label_names=tuple(columns),
     )
-    return records, Sources.unsized([output or SINGLE_OUTPUT for output in outputs], sources, offered)
+    return records, Sources.unsized([output or SINGLE_OUTPUT for output in outputs], list(sources), offered)
 
 
 def _score_columns(row: Row, unit: str) -> list[str]:

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 
 from mixmin.config.data import Data
@@ -15,6 +17,19 @@ _MAX_NAMED = 20
 
 class Unreadable(InputError):
     """A fault of one record, which `skip_unreadable` may skip, unlike a faulty table or a missing package."""
+
+
+@contextmanager
+def unreadable(what: str) -> Iterator[None]:
+    """On damaged bytes, decoders raise errors of every kind. A missing package is no fault of the record."""
+    try:
+        yield
+    except (InputError, MemoryError):
+        raise
+    except ImportError as error:
+        raise InputError(str(error)) from error
+    except Exception as error:
+        raise Unreadable(f"{what} cannot be read ({' '.join(str(error).split())})") from error
 
 
 @dataclass

@@ -35,7 +35,7 @@ class Sources:
     def unsized(cls, outputs: Sequence[str], names: Sequence[str], offered: NDArray[np.bool_]) -> Sources:
         """Sources that are known by name alone."""
         last_parts = [folded(name.rpartition("/")[2]) for name in names]
-        namesakes = np.array([[part == folded(output) for part in last_parts] for output in outputs])
+        namesakes = np.array(list(map(folded, outputs)))[:, None] == np.array(last_parts)
         namesakes &= tuple(outputs) != (SINGLE_OUTPUT,)
         pools = np.arange(len(names))
         return cls(tuple(outputs), tuple(names), offered, namesakes & offered, pools, np.ones_like(pools))

@@ -15,7 +15,7 @@ from mixmin.tasks.base import Array, Context
 from mixmin.training.plain import seeded
 from proxies.base import Block, State
 
-_CACHE_FORMAT = 3
+_CACHE_FORMAT = 4
 _FILE = "proxy.safetensors"
 
 

@@ -1,5 +1,7 @@
+import io
 import sys
 
+import imagecodecs
 import numpy as np
 import pydicom
 import pytest
@@ -25,8 +27,8 @@ WIDE = PICTURE.astype(np.uint16)
 TWELVE_BITS = np.rint(PICTURE * (4095 / 255)).astype(np.uint16)
 
 
-def encapsulated(syntax, frame):
-    dataset = dicom(PICTURE)
+def encapsulated(syntax, frame, stored=PICTURE, bits=None):
+    dataset = dicom(stored, bits=bits)
     dataset.PixelData = encapsulate([frame])
     dataset.file_meta.TransferSyntaxUID = syntax
     return dataset
@@ -69,12 +71,75 @@ FORMS = {
     "rle": run_lengths(),
     "deflated": deflated(),
     "jpeg 2000": encapsulated(uid.JPEG2000Lossless, encoded(PICTURE, "JPEG2000", no_jp2=True)),
+    "lossless jpeg": encapsulated(
+        uid.JPEGLosslessSV1,
+        imagecodecs.jpeg8_encode(TWELVE_BITS, lossless=True, predictor=1, bitspersample=12),
+        TWELVE_BITS,
+        12,
+    ),
+    "jpeg-ls": encapsulated(uid.JPEGLSLossless, imagecodecs.jpegls_encode(PICTURE)),
+    "inverse shape": dicom(255 - PICTURE, PresentationLUTShape="INVERSE"),
+    "inverse said twice": dicom(255 - PICTURE, photometric="MONOCHROME1", PresentationLUTShape="INVERSE"),
 }
 
 
 @pytest.mark.parametrize("form", FORMS)
 def test_each_form_shows_the_same_picture(form):
     assert decode(saved(FORMS[form]), GREY).tolist() == [PICTURE.tolist()]
+
+
+def bare(**encoding):
+    file = io.BytesIO()
+    pydicom.dcmwrite(file, pydicom.Dataset(dicom(PICTURE, PatientID="007")), **encoding)
+    return file.getvalue()
+
+
+OLD_FILES = {
+    "no preamble": saved(dicom(PICTURE, PatientID="007"))[132:],
+    "implicit": bare(implicit_vr=True, little_endian=True),
+    "explicit": bare(implicit_vr=False, little_endian=True),
+    "big-endian": bare(implicit_vr=False, little_endian=False),
+    "no transfer syntax": bytes(128) + b"DICM" + bare(implicit_vr=True, little_endian=True),
+}
+
+
+@pytest.mark.parametrize("form", OLD_FILES)
+def test_a_file_without_its_preamble_or_its_transfer_syntax(form, tmp_path, cache):
+    write(tmp_path / "IM0001", OLD_FILES[form])
+    records = unlabelled(tmp_path, cache, unit="PatientID")
+    assert (seeds_of(records), records.ids.tolist()) == ([0], ["007"])
+
+
+def groups(intercept):
+    rescale, window, group = (pydicom.Dataset() for _ in range(3))
+    rescale.update({"RescaleSlope": 1, "RescaleIntercept": intercept})
+    window.update({"WindowCenter": 128, "WindowWidth": 256})
+    group.update({"PixelValueTransformationSequence": [rescale], "FrameVOILUTSequence": [window]})
+    return group
+
+
+def test_an_enhanced_file_has_its_rescale_and_window_in_functional_groups():
+    voxels = picture(1, (2, 6, 7))
+    shared = dicom(voxels + np.uint16(1024), SharedFunctionalGroupsSequence=[groups(-1024)])
+    by_frame = dicom(
+        voxels + np.array([1024, 2000], dtype=np.uint16)[:, None, None],
+        PerFrameFunctionalGroupsSequence=[groups(-1024), groups(-2000)],
+    )
+    for dataset in (shared, by_frame):
+        assert decode(saved(dataset), (1, 2, 6, 7)).tolist() == [voxels.tolist()]
+
+
+def test_a_colour_clip_is_a_volume():
+    clip = picture(1, (5, 6, 7, 3))
+    data = saved(dicom(clip, photometric="RGB"))
+    assert decode(data, (3, 5, 6, 7)).tolist() == np.moveaxis(clip, -1, 0).tolist()
+    np.testing.assert_allclose(decode(data, (1, 5, 6, 7))[0], clip @ [0.299, 0.587, 0.114], atol=0.51)
+
+
+def test_lossy_jpeg_of_12_bits():
+    jpeg = imagecodecs.jpeg8_encode(TWELVE_BITS, level=100, bitspersample=12)
+    data = saved(encapsulated(uid.JPEGExtended12Bit, jpeg, TWELVE_BITS, 12))
+    np.testing.assert_allclose(decode(data, GREY)[0].astype(int), PICTURE, atol=1)
 
 
 def test_jpeg_inside_dicom():
@@ -145,9 +210,8 @@ def test_a_missing_package_is_never_skipped(archive, cache, monkeypatch):
         unlabelled(archive.parent / "scans", cache, skip_unreadable=True)
 
 
-def test_a_missing_decoder_is_never_skipped(tmp_path, cache):
-    if pydicom.pixels.get_decoder(uid.JPEGLosslessSV1).is_available:
-        pytest.skip("a decoder for lossless JPEG is installed")
-    file = write(tmp_path / "a.dcm", saved(encapsulated(uid.JPEGLosslessSV1, b"\xff\xd8")))
-    with pytest.raises(InputError, match="needs a decoder"):
+def test_a_missing_decoder_is_never_skipped(tmp_path, cache, monkeypatch):
+    monkeypatch.setattr(pydicom.pixels.get_decoder(uid.HTJ2KLossless), "_available", {})
+    file = write(tmp_path / "a.dcm", saved(encapsulated(uid.HTJ2KLossless, b"\xff\x4f")))
+    with pytest.raises(InputError, match=r"needs a decoder.*pylibjpeg"):
         unlabelled(file, cache, skip_unreadable=True)

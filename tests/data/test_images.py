@@ -96,6 +96,13 @@ def test_each_form_of_volume(form):
     assert decode(VOLUMES[form], VOLUME).tolist() == [VOXELS.tolist()]
 
 
+@pytest.mark.parametrize("outside", [np.nan, -np.inf])
+def test_what_lies_outside_a_mask_is_black(outside):
+    values, expected = VOXELS.astype(np.float32), VOXELS.copy()
+    values[0], expected[0] = outside, 0
+    assert decode(nifti(values.T, np.eye(4)), VOLUME).tolist() == [expected.tolist()]
+
+
 def png_that_claims(side):
     header = b"IHDR" + struct.pack(">II", side, side) + FORMS["8 bits"][24:29]
     return FORMS["8 bits"][:12] + header + struct.pack(">I", zlib.crc32(header)) + FORMS["8 bits"][33:]
@@ -147,6 +154,45 @@ def test_a_folder_for_each_class(tmp_path, cache, caplog):
     assert records.labels.tolist() == [[1, 0], [1, 0], [0, 1]]
     assert (seeds_of(records), records.ids.tolist()) == ([0, 1, 2], ["ann", "bob", "ann"])
     assert caplog.text.count("3.heic") == 1
+
+
+def test_a_folder_for_each_split_and_then_for_each_class(tmp_path, cache):
+    write_pictures(tmp_path, ["test/cat/ann/1.png", "train/cat/bob/1.png", "train/dog/cy/1.png"])
+    records = private_images(tmp_path, cache, classes=["cat", "dog"], unit="folder", keep=["split"])
+    assert (records.labels.tolist(), records.ids.tolist()) == ([[1, 0], [1, 0], [0, 1]], ["ann", "bob", "cy"])
+    assert records.attributes["split"].tolist() == ["test", "train", "train"]
+
+
+def test_a_train_may_be_a_class(tmp_path, cache):
+    write_pictures(tmp_path, ["bus/ann/1.png", "train/bob/1.png"])
+    assert private_images(tmp_path, cache, classes=["bus", "train"]).labels.tolist() == [[1, 0], [0, 1]]
+
+
+@pytest.fixture
+def findings(tmp_path):
+    write_pictures(tmp_path, ["a.png", "b.png"])
+    rows = "a.png,1,Mass\nb.png,1,Clear\na.png,1,Edema\na.png,2,Mass\nb.png,1,unknown\n"
+    return write(tmp_path / "a.csv", f"image,id,labels\n{rows}")
+
+
+def test_a_row_for_each_finding_is_joined_within_a_unit(findings, cache):
+    records = private_images(findings, cache, unit="id", classes=["Mass", "Edema"])
+    assert (seeds_of(records), records.ids.tolist()) == ([0, 1, 0], ["1", "1", "2"])
+    assert records.labels.tolist() == [[1, 1], [-1, -1], [1, 0]]
+
+
+def test_without_a_unit_each_private_row_is_one_and_none_is_joined(findings, cache, caplog):
+    records = private_images(findings, cache, classes=["Mass", "Edema"])
+    assert records.labels.tolist() == [[1, 0], [0, 0], [0, 1], [1, 0], [-1, -1]]
+    assert "set `unit`" in caplog.text
+
+
+def test_joining_leaves_the_digest_that_ledgers_hold(findings, cache, monkeypatch):
+    joined = private_images(findings, cache, unit="id", classes=["Mass", "Edema"])
+    monkeypatch.setattr(image_records, "join_repeats", lambda records, *_, **__: records)
+    rows = private_images(findings, cache, unit="id", classes=["Mass", "Edema"])
+    assert joined.digest() == rows.digest()
+    assert joined.select(joined.ids == "1").digest() == rows.select(rows.ids == "1").digest()
 
 
 @pytest.mark.parametrize(("path", "seeds"), [("b.png", [1]), ("*.png", [0, 1]), (".", [0, 1])])

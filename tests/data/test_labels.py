@@ -3,12 +3,12 @@ from pathlib import Path
 import pytest
 
 from mixmin.config.data import Private, Public
-from mixmin.data import label_sources as sources_module
 from mixmin.data.images.records import read_images
 from mixmin.data.labels import LabelReader
 from mixmin.data.scores import read_scores
 from mixmin.data.tables.row import Row
 from mixmin.errors import InputError
+from mixmin.tasks.supervised import sources as sources_module
 from mixmin.tasks.supervised.sources import label_sources
 from tests.data.samples import GREY, write, write_pictures
 
@@ -16,7 +16,7 @@ CLASSES = ("Mass", "Pleural_Thickening")
 
 
 def reader(cells, classes=CLASSES, exclusive=False, **keys):
-    labels = LabelReader(Private(name="test", path="table", **keys), classes, exclusive)
+    labels = LabelReader(Private(name="test", path="table", classes=classes, **keys), classes, exclusive)
     for number, cell in enumerate(cells, start=1):
         labels.add(Row(cell if isinstance(cell, dict) else {"labels": cell}, f"row {number}", Path()))
     return labels
@@ -37,10 +37,69 @@ def reader(cells, classes=CLASSES, exclusive=False, **keys):
         (None, [-1, -1]),
         ("N/A", [-1, -1]),
         ("unknown", [-1, -1]),
+        ("Tumour/Solid/Mass", [1, 0]),
+        ("Mass + Pleural_Thickening", [1, 1]),
+        ("Hernia|Mass/Pleural_Thickening", [1, 1]),
+        ("Mass|unknown", [1, -1]),
+        ("Mass?", [-1, 0]),
     ],
 )
 def test_names_in_a_cell(cell, meant):
     assert reader([cell]).matrix(CLASSES).tolist() == [meant]
+
+
+def test_a_slash_inside_a_declared_name_stays():
+    classes = ("Nodule/Mass", "Mass")
+    assert reader(["Nodule/Mass"], classes).matrix(classes).tolist() == [[1, 0]]
+
+
+UNKNOWNS = [
+    "<NA>",
+    "\\N",
+    "NULL",
+    "#N/A",
+    "NaT",
+    ".",
+    ".a",
+    "None",
+    "-",
+    "??",
+    "UNK",
+    "Not Reported",
+    "pending",
+]
+
+
+@pytest.mark.parametrize("cell", [*UNKNOWNS, "-1", -1.0, "-999", [None], "['unknown']"])
+def test_no_spelling_of_unknown_is_a_negative(cell):
+    assert reader([cell]).matrix(CLASSES).tolist() == [[-1, -1]]
+
+
+@pytest.mark.parametrize("cell", ["<NA>", "\\N", "None", "Unknown", "not assessed"])
+def test_nor_is_it_in_a_column_of_flags(cell):
+    assert reader([{"Mass": cell}], labels=["Mass"]).matrix(("Mass",)).tolist() == [[-1]]
+    assert reader([cell], ("Mass",)).matrix(("Mass",)).tolist() == [[-1]]
+
+
+def test_none_may_be_declared_to_mean_no_finding(caplog):
+    reader(["None"]).warn_of_misspellings(CLASSES)
+    assert "the label 'None' is read as unknown" in caplog.text
+    assert reader(["None"], aliases={"None": "No Finding"}).matrix(CLASSES).tolist() == [[0, 0]]
+
+
+@pytest.mark.parametrize("cell", [1, "2.0", "3|7", [0, 1], "TRUE", "yes"])
+def test_a_code_among_names_is_refused(cell):
+    with pytest.raises(InputError, match=r"row 1.*is a code.*aliases"):
+        reader([cell])
+
+
+def test_aliases_give_codes_their_meaning():
+    assert reader([1, 0], aliases={"1": "Mass"}).matrix(CLASSES).tolist() == [[1, 0], [0, 0]]
+
+
+@pytest.mark.parametrize(("ours", "other"), [("negative", "positive"), ("no", "yes"), ("false", "true")])
+def test_the_class_to_predict_may_be_the_negative_word(ours, other):
+    assert reader([ours, other], (ours,)).matrix((ours,)).tolist() == [[1], [0]]
 
 
 @pytest.mark.parametrize(
@@ -78,8 +137,8 @@ def test_an_empty_cell_is_not_silently_negative(caplog):
 
 
 def test_a_class_beside_an_unknown_separator_is_warned_of(caplog):
-    reader(["Hernia/Mass", "Massive"]).warn_of_misspellings(CLASSES)
-    assert "'Hernia/Mass' is not read as 'Mass'" in caplog.text
+    reader(["Hernia:Mass", "Massive"]).warn_of_misspellings(CLASSES)
+    assert "'Hernia:Mass' is not read as 'Mass'" in caplog.text
     assert "Massive" not in caplog.text
 
 

@@ -3,6 +3,7 @@
 import bz2
 import datetime
 import gzip
+import io
 import json
 import lzma
 import re
@@ -95,7 +96,16 @@ def test_each_form_of_csv(read, form):
     assert_clean(read(CSV_FORMS[form]))
 
 
+def zipped(*names):
+    file = io.BytesIO()
+    with zipfile.ZipFile(file, "w", zipfile.ZIP_DEFLATED) as archive:
+        for name in names:
+            archive.writestr(name, CLEAN)
+    return file.getvalue()
+
+
 OTHER_FILES = {
+    "a.csv.zip": zipped("a.csv", "__MACOSX/._a.csv"),
     "a.csv.gz": gzip.compress(CLEAN.encode()),
     "a.csv.bz2": bz2.compress(CLEAN.encode()),
     "a.CSV.xz": lzma.compress(CLEAN.encode()),
@@ -115,6 +125,15 @@ def test_parquet_with_embedded_images(read, tmp_path):
     rows = [row | {"image": {"bytes": encoded(picture(at)), "path": None}} for at, row in enumerate(OBJECTS)]
     pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows), tmp_path / "a.parquet")
     assert_clean(read(None, "a.parquet"))
+
+
+def test_a_parquet_column_can_fail_only_if_it_is_used(read, tmp_path):
+    far_future = pyarrow.array([2**62] * 3, pyarrow.timestamp("us"))
+    table = pyarrow.Table.from_pylist(OBJECTS).append_column("valid to", far_future)
+    pyarrow.parquet.write_table(table, tmp_path / "a.parquet")
+    assert_clean(read(None, "a.parquet"))
+    with pytest.raises(InputError, match="row 1, column 'valid to': it cannot be read"):
+        read(None, "a.parquet", keep=["valid to"])
 
 
 @pytest.mark.parametrize("path", ["part-*.csv", "."])
@@ -195,6 +214,9 @@ def test_a_fault_is_named_with_its_file_and_row(read, cause):
         ("a.jsonl", '{"image": 1, "image": 2}', "line 1.*given twice"),
         ("a.json", "[" * 100_000, "one JSON object a line"),
         ("a.csv.gz", gzip.compress(CLEAN.encode())[:-12], "ended before"),
+        ("a.csv.zip", zipped("a.csv", "b.csv"), "holds 2 files"),
+        ("a.csv.zip", zipped("a.csv")[:-30], "not a zip file"),
+        ("a.zip", zipped("a.csv"), "unpack it"),
         ("a.parquet", "PAR1", "as Parquet"),
         ("a.xlsx", CLEAN, "as an Excel workbook"),
         ("a.xls", CLEAN, "a table is one of .*xlsx"),

@@ -36,7 +36,8 @@ class Document:
 def read_documents(spec: Data, cache: Path, *, keep: Sequence[str] = ()) -> Iterator[Document]:
     """The documents that pass `spec.where`, in a fixed order. No more is read or downloaded than is taken."""
     found = empty = 0
-    for row in filter(lambda row: row.matches(spec.where), _text_rows(spec, cache, keep)):
+    where = cells.folded_filter(spec.where)
+    for row in filter(lambda row: row.matches(where), _text_rows(spec, cache, keep)):
         unit = row.read(spec.unit, cells.unit_id) if spec.unit else None
         if text := row.read("text", _document_text):
             found += 1

@@ -13,7 +13,7 @@ from mixmin.config.data import Data
 from mixmin.data import cells
 from mixmin.data.files import walk
 from mixmin.data.images.decode import IMAGE_SUFFIXES
-from mixmin.data.images.dicom import has_tags, read_tags, required_keyword
+from mixmin.data.images.tags import has_tags, read_tags, required_keyword
 from mixmin.data.skipped import Skipped, Unreadable
 from mixmin.errors import InputError
 

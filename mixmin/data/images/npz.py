@@ -15,7 +15,8 @@ from numpy.typing import NDArray
 
 from mixmin.config.data import Data
 from mixmin.config.presets import preset_classes
-from mixmin.data.images.pixels import npy_header, require_size
+from mixmin.data.images.preprocessing.arrays import npy_header
+from mixmin.data.images.preprocessing.pixels import require_size
 from mixmin.data.tables.row import Column, Row
 from mixmin.errors import InputError
 

@@ -16,7 +16,8 @@ from mixmin.data import cells
 from mixmin.data.disk_array import DiskArray
 from mixmin.data.images.decode import decode
 from mixmin.data.images.files import ImageSource
-from mixmin.data.images.pixels import Pixels, Shape
+from mixmin.data.images.preprocessing.pixels import Pixels, Shape
+from mixmin.data.images.repeats import join_repeats
 from mixmin.data.images.rows import ImageRows, described
 from mixmin.data.labels import LabelReader
 from mixmin.data.records import Records, string_array
@@ -31,7 +32,7 @@ Images = Records[DiskArray]
 MAX_FILE_BYTES = 2**31
 _DECODED_AT_ONCE = 64
 _BYTES_AT_ONCE = 2**27
-_CACHE_FORMAT = 2
+_CACHE_FORMAT = 3
 
 
 def read_images(
@@ -50,10 +51,11 @@ def read_images(
     skipped = Skipped(spec)
     columns = [*([spec.unit] if spec.unit else []), *(labels.columns if labels else []), *keep]
     rows = ImageRows(spec, columns, cache, skipped)
-    ids, versions = [], []
+    ids, versions, embedded = [], [], False
     attributes: dict[str, list[str]] = {column: [] for column in keep}
     for row, source in rows:
         versions.append(_version(source))
+        embedded |= isinstance(source, bytes)
         if spec.unit:
             ids.append(row.read(spec.unit, cells.unit_id))
         if labels:
@@ -62,6 +64,7 @@ def read_images(
             values.append(row.read(column, cells.text))
     if not versions:
         raise InputError(f"{spec.path} has no images" + (f" where {spec.where}" if spec.where else ""))
+    names = label_names or (labels.names_seen() if labels else ())
 
     folder = cache / "images" / digest(_CACHE_FORMAT, shape, versions)
     cached(folder, lambda partial: _decode_all(partial, spec, rows, versions, shape))
@@ -75,7 +78,6 @@ def read_images(
         raise InputError(f"{spec.path}: no image can be read")
     if labels and label_names:
         labels.warn_of_misspellings(label_names)
-    names = label_names or (labels.names_seen() if labels else ())
     records = Records(
         store=DiskArray(folder),
         rows=np.arange(len(versions)),
@@ -85,6 +87,8 @@ def read_images(
         label_names=names,
         attributes={column: string_array(values) for column, values in attributes.items()},
     )
+    if labels:
+        records = join_repeats(records, versions, spec, embedded=embedded, exclusive=labels.exclusive)
     return records.select(records.contents != "")
 
 

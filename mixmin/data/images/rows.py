@@ -2,36 +2,52 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from importlib.util import find_spec
 from pathlib import Path
 
-from mixmin.config.data import Data
+from mixmin.config.data import Data, Private, Public
+from mixmin.data.cells import folded, folded_filter
 from mixmin.data.images.decode import IMAGE_SUFFIXES
-from mixmin.data.images.dicom import has_tags, is_dicom, keyword, read_tags
 from mixmin.data.images.files import ImageFolder, ImageSource
 from mixmin.data.images.npz import read_npz
 from mixmin.data.images.presets import preset_rows
+from mixmin.data.images.tags import has_tags, is_dicom_file, keyword, read_tags
 from mixmin.data.skipped import Skipped, Unreadable
-from mixmin.data.tables.readers import TABLE_READERS, Formats, folder_cells, read_rows
+from mixmin.data.tables.readers import TABLE_READERS, Formats, folder_cells, read_rows, warn_once
 from mixmin.data.tables.row import Column, Row
 
 _IMAGE_COLUMNS = ("image", "img", "file_name", "filename", "file", "path")
+_SPLIT = re.compile(r"(seg )?(train(ing)?|test(ing)?|val(id|idation)?|dev|eval)([ -]?(set|data))?")
 
 
 def _is_image(file: Path) -> bool:
     """Scanners name their DICOM files by number, or by a UID with dots in it."""
     unnamed = (not file.suffix[1:].isalpha() or file.suffix.lower() == ".ima") and file.name != "DICOMDIR"
-    return file.name.lower().endswith(IMAGE_SUFFIXES) or (unnamed and is_dicom(file))
+    return file.name.lower().endswith(IMAGE_SUFFIXES) or (unnamed and is_dicom_file(file))
 
 
 def _file_rows(file: Path, root: Path, spec: Data) -> list[Row]:
-    """In ROOT/CLASS/OWNER/.../NAME.png, CLASS is the label."""
+    """In ROOT/CLASS/OWNER/.../NAME.png, CLASS is the label. ROOT may hold a folder for each split first."""
     folders = file.relative_to(root).parts[:-1]
-    labels = dict.fromkeys(("label", "labels"), folders[0] if folders else None)
-    return [
-        Row({"image": file.absolute(), **labels, **folder_cells(file, folders[1:], spec)}, str(file), root)
-    ]
+    cells: dict[str, object] = {"image": file.absolute()}
+    if folders and _is_split(folders[0], spec):
+        if len(folders) > 1:
+            cells["split"], folders = folders[0], folders[1:]
+        else:
+            warn_once(f"{root}: the folder {folders[0]!r} is read as a label; leave it out if it is a split")
+    cells |= dict.fromkeys(("label", "labels"), folders[0] if folders else None)
+    return [Row(cells | folder_cells(file, folders[1:], spec), str(file), root)]
+
+
+def _is_split(folder: str, spec: Data) -> bool:
+    """A train can be a class too, if the config says so."""
+    if not _SPLIT.fullmatch(folded(folder)):
+        return False
+    classes = spec.classes if isinstance(spec, Private | Public) else ()
+    return folded(folder) not in map(folded, (*classes, *spec.aliases))
 
 
 IMAGE_FORMATS = Formats(
@@ -44,6 +60,13 @@ IMAGE_FORMATS = Formats(
 )
 
 
+def _formats(spec: Data) -> Formats:
+    folder = Path(spec.path)
+    if folder.is_dir() and any(_is_split(inner.name, spec) for inner in folder.glob("*/")):
+        return replace(IMAGE_FORMATS, record_columns=(*IMAGE_FORMATS.record_columns, "split"))
+    return IMAGE_FORMATS
+
+
 class ImageRows:
     """An iterable that searches folders only on its first pass."""
 
@@ -54,7 +77,7 @@ class ImageRows:
         self._folders: dict[Path, ImageFolder] = {}
 
     def __iter__(self) -> Iterator[tuple[Row, ImageSource]]:
-        where = self._spec.where
+        where = folded_filter(self._spec.where)
         for row in self._table():
             # A row that is not wanted need not have its image. A column that it lacks may be a DICOM tag.
             if not row.matches({column: values for column, values in where.items() if row.has(column)}):
@@ -71,7 +94,7 @@ class ImageRows:
     def _table(self) -> Iterator[Row]:
         def read(path: Path | str, columns: Sequence[Column]) -> Iterator[Row]:
             spec = self._spec.model_copy(update={"path": str(path) if isinstance(path, Path) else path})
-            return read_rows(spec, columns, self._cache, IMAGE_FORMATS)
+            return read_rows(spec, columns, self._cache, _formats(spec))
 
         required = [column for column in self._columns if not _may_come_from_the_image(column)]
         return preset_rows(self._spec, read) or read(self._spec.path, [self._input, *required])

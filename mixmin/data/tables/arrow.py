@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Iterable, Iterator, Sequence
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from functools import partial
+from itertools import count
 from pathlib import Path
-from typing import Any
 
 import pyarrow
 import pyarrow.parquet
 
 from mixmin.config.data import Data, Private
-from mixmin.data.tables.row import Column, Row, require_distinct_columns
+from mixmin.data.tables.row import Column, Row, Unread
 from mixmin.errors import InputError
 
 _ROWS_AT_ONCE = 64
@@ -20,11 +22,31 @@ _ROWS_AT_ONCE = 64
 def read_parquet(path: Path, spec: Data, columns: Sequence[Column]) -> Iterator[Row]:
     try:
         # Without a buffer size a whole row group is read at once, and one group may be the whole file.
-        with pyarrow.parquet.ParquetFile(path, buffer_size=2**20, pre_buffer=False) as file:
-            batches = file.iter_batches(_ROWS_AT_ONCE, use_threads=False)
-            yield from rows_of_batches(batches, file.schema_arrow, str(path), path.parent)
+        file = pyarrow.parquet.ParquetFile(path, buffer_size=2**20, pre_buffer=False)
+        schema = file.schema_arrow
     except (OSError, pyarrow.ArrowException) as error:
         raise InputError(f"cannot read {path} as Parquet: {error}") from error
+    fetchers = _fetchers(schema, schema.names, lambda name: _ParquetColumn(file, name).__getitem__)
+    for index in range(file.metadata.num_rows):
+        yield _row(fetchers, index, f"{path}, row {index + 1}", path.parent)
+
+
+class _ParquetColumn:
+    """Reads one column of the file, as far as it is asked for."""
+
+    def __init__(self, file: pyarrow.parquet.ParquetFile, name: str) -> None:
+        self._file, self._name = file, name
+        self._start, self._values = 0, pyarrow.array([])
+        self._batches: Iterator[pyarrow.RecordBatch] | None = None
+
+    def __getitem__(self, index: int) -> pyarrow.Scalar:
+        if self._batches is None or index < self._start:
+            self._start, self._values = 0, pyarrow.array([])
+            self._batches = self._file.iter_batches(_ROWS_AT_ONCE, columns=[self._name], use_threads=False)
+        while index >= self._start + len(self._values):
+            self._start += len(self._values)
+            self._values = next(self._batches).column(self._name)
+        return self._values[index - self._start]
 
 
 def read_dataset(spec: Data, cache: Path, *, stream: bool) -> Iterator[Row]:
@@ -67,22 +89,49 @@ def read_dataset(spec: Data, cache: Path, *, stream: bool) -> Iterator[Row]:
         ) from error
 
 
-def rows_of_batches(batches: Iterable[Any], schema: Any, origin: str, folder: Path) -> Iterator[Row]:
-    require_distinct_columns(schema.names, origin)
-    class_names = _class_names(schema)
-    records = (cells for batch in batches for cells in batch.to_pylist())
-    for number, cells in enumerate(records, start=1):
-        named = {column: _named(cells[column], names) for column, names in class_names.items()}
-        yield Row(cells | named, f"{origin}, row {number}", folder)
+def rows_of_batches(
+    batches: Iterable[pyarrow.Table], schema: pyarrow.Schema, origin: str, folder: Path
+) -> Iterator[Row]:
+    numbers = count(1)
+    for batch in batches:
+        fetchers = _fetchers(schema, batch.schema.names, partial(_column_of, batch))
+        for index in range(len(batch)):
+            yield _row(fetchers, index, f"{origin}, row {next(numbers)}", folder)
 
 
-def _class_names(schema: Any) -> dict[str, list[str]]:
+def _column_of(batch: pyarrow.Table, name: str) -> Callable[[int], pyarrow.Scalar]:
+    return lambda index: batch.column(name)[index]
+
+
+def _row(fetchers: Mapping[str, Callable[[int], object]], index: int, location: str, folder: Path) -> Row:
+    return Row({name: Unread(fetch, index) for name, fetch in fetchers.items()}, location, folder)
+
+
+def _fetchers(
+    schema: pyarrow.Schema, header: list[str], column: Callable[[str], Callable[[int], pyarrow.Scalar]]
+) -> dict[str, Callable[[int], object]]:
+    """For each column, a function from a row's index to its cell."""
+    class_names, counts = _class_names(schema), Counter(header)
+
+    def fetch(name: str, scalar_at: Callable[[int], pyarrow.Scalar], index: int) -> object:
+        if counts[name] > 1:
+            raise InputError(f"{counts[name]} columns have this name")
+        try:
+            cell = scalar_at(index).as_py()
+        except Exception as error:  # Each of Arrow's types has its own ways to fail.
+            raise InputError(f"it cannot be read ({error})") from error
+        return _named(cell, class_names[name]) if name in class_names else cell
+
+    return {name: partial(fetch, name, column(name)) for name in counts}
+
+
+def _class_names(schema: pyarrow.Schema) -> dict[str, list[str]]:
     """The names of each `ClassLabel` column, or list of them, from the metadata that `datasets` writes."""
     features = json.loads((schema.metadata or {}).get(b"huggingface", "{}")).get("info", {}).get("features")
     found = {}
     for column, feature in (features or {}).items():
         inner = feature[0] if isinstance(feature, list) else feature.get("feature", feature)
-        if column in schema.names and isinstance(inner, dict) and inner.get("_type") == "ClassLabel":
+        if isinstance(inner, dict) and inner.get("_type") == "ClassLabel":
             found[column] = inner["names"]
     return found
 

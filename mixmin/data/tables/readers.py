@@ -52,8 +52,9 @@ class Formats:
     stream: bool = False
 
     def is_table(self, file: Path) -> bool:
-        """A plain .json file in a folder is more often about the data than part of it."""
-        return format_suffix(file) in self.tables and file.suffix.lower() != ".json"
+        """A plain .json file in a folder is more often about the data than part of it, and a .zip lies
+        beside what was unpacked from it. Both are read if `path` names them."""
+        return format_suffix(file) in self.tables and file.suffix.lower() not in (".json", ".zip")
 
 
 def read_rows(spec: Data, columns: Sequence[Column], cache: Path, formats: Formats) -> Iterator[Row]:
@@ -76,6 +77,8 @@ def read_rows(spec: Data, columns: Sequence[Column], cache: Path, formats: Forma
             yield from formats.read_record(file, root, spec)
         elif format_suffix(file) == ".txt":
             yield from read_delimited(file, spec, columns)
+        elif file.suffix.lower() == ".zip":
+            raise InputError(f"cannot tell what {file} holds; unpack it, or name it as in labels.csv.zip")
         else:
             tables = ", ".join(formats.tables)
             raise InputError(f"cannot read {file}: give {formats.description}; a table is one of {tables}")
@@ -117,7 +120,7 @@ def _folder_files(folder: Path, formats: Formats) -> Iterator[Path]:
             others, example = others + 1, file
     if others:
         wanted = "tables" if tables else formats.description
-        _warn_once(f"{folder}: left out {others} files that are not {wanted}, such as {example}")
+        warn_once(f"{folder}: left out {others} files that are not {wanted}, such as {example}")
 
 
 def _other_files(folder: Path, formats: Formats) -> Iterator[Path]:
@@ -127,4 +130,4 @@ def _other_files(folder: Path, formats: Formats) -> Iterator[Path]:
 
 
 # A folder is read more than once.
-_warn_once = lru_cache(log.warning)
+warn_once = lru_cache(log.warning)

@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from pathlib import Path
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 from mixmin.data.cells import folded
 from mixmin.errors import InputError, suggest
@@ -17,9 +17,17 @@ Column = str | tuple[str, ...]
 """A column's name, or several names of which the first that is there counts."""
 
 
+class Unread(NamedTuple):
+    """A cell that is fetched only if it is asked for, so that a column which nobody uses cannot fail."""
+
+    fetch: Callable[[int], object]
+    position: int
+
+
 @dataclass(frozen=True)
 class Row:
     cells: Mapping[str, object]
+    """Take values through `read`, since a cell may be `Unread`."""
     location: str
     """The file and the row, for messages."""
     folder: Path
@@ -27,32 +35,44 @@ class Row:
 
     def read(self, column: Column, parse: Callable[[object], Value]) -> Value:
         """Parse one cell. A complaint about it gains the file, the row and the column."""
-        name = _find(tuple(self.cells), column)
+        name = self._find(column)
         if name is None:
             wanted = spellings(column)[0]
             raise InputError(f"{self.location}: there is no column {wanted!r}; {suggest(wanted, self.cells)}")
         try:
-            return parse(self.cells[name])
+            cell = self.cells[name]
+            return parse(cell.fetch(cell.position) if isinstance(cell, Unread) else cell)
         except InputError as error:
             raise type(error)(f"{self.location}, column {name!r}: {error}") from error
 
     def has(self, column: Column) -> bool:
-        return _find(tuple(self.cells), column) is not None
+        return self._find(column) is not None
 
     def with_defaults(self, cells: Mapping[str, object]) -> Row:
         """Add the columns that the row does not have already."""
-        header = tuple(self.cells)
-        added = {name: cell for name, cell in cells.items() if _find(header, name) is None}
+        added = {name: cell for name, cell in cells.items() if not self.has(name)}
         return Row({**self.cells, **added}, self.location, self.folder)
 
     def with_cells(self, cells: Mapping[str, object]) -> Row:
         """Replace columns, however the row spells them, or add them."""
-        header = tuple(self.cells)
-        changed = {_find(header, name) or name: cell for name, cell in cells.items()}
+        changed = {self._find(name) or name: cell for name, cell in cells.items()}
         return Row({**self.cells, **changed}, self.location, self.folder)
 
-    def matches(self, wanted: Mapping[str, Iterable[str]]) -> bool:
-        return all(self.read(column, folded) in map(folded, values) for column, values in wanted.items())
+    def matches(self, wanted: Mapping[str, frozenset[str]]) -> bool:
+        """`wanted` comes from `folded_filter`."""
+        return all(self.read(column, folded) in values for column, values in wanted.items())
+
+    def _find(self, column: Column) -> str | None:
+        for spelling in spellings(column):
+            if spelling in self.cells:
+                return spelling
+            if (name := self._names.get(folded(spelling))) is not None:
+                return name
+        return None
+
+    @cached_property
+    def _names(self) -> Mapping[str, str]:
+        return _by_folded_name(tuple(self.cells))
 
 
 def spellings(column: Column) -> tuple[str, ...]:
@@ -65,12 +85,6 @@ def require_distinct_columns(header: Iterable[str], location: str) -> None:
             raise InputError(f"{location}: {count} columns are named {name!r}")
 
 
-@lru_cache(maxsize=4096)
-def _find(header: tuple[str, ...], column: Column) -> str | None:
-    for spelling in spellings(column):
-        if spelling in header:
-            return spelling
-        for name in header:
-            if folded(name) == folded(spelling):
-                return name
-    return None
+@lru_cache(maxsize=64)
+def _by_folded_name(header: tuple[str, ...]) -> Mapping[str, str]:
+    return {folded(name): name for name in reversed(header)}

@@ -82,11 +82,11 @@ def _pools(name: str, spec: Public, records: Labelled) -> Iterator[tuple[str, La
         yield name, records
         return
     written = records.attributes[spec.split_by]
-    values, first, groups = np.unique(
-        [folded(value) for value in written], return_index=True, return_inverse=True
-    )
-    for group in range(len(values)):
-        yield f"{name}/{written[first[group]] or '(empty)'}", records.select(groups == group)
+    groups: dict[str, list[int]] = {}
+    for row, value in enumerate(written):
+        groups.setdefault(folded(value), []).append(row)
+    for _, rows in sorted(groups.items()):
+        yield f"{name}/{written[rows[0]] or '(empty)'}", records.select(np.array(rows))
 
 
 def _sources(

@@ -1,0 +1,73 @@
+"""What all formats share. Each reader gives 8 bits, with a last axis of one grey or three RGB values."""
+
+from __future__ import annotations
+
+import math
+from importlib import import_module
+from types import ModuleType
+
+import numpy as np
+from numpy.typing import NDArray
+from PIL import Image
+
+MAX_PIXELS = 150_000_000
+MAX_VOXELS = 600_000_000
+
+Pixels = NDArray[np.uint8]
+Values = NDArray[np.number]
+Shape = tuple[int, ...]
+"""(channels, height, width), or (channels, depth, height, width) for a volume."""
+
+_BIT_DEPTHS = (8, 10, 12, 14, 16)
+_MEDICAL = ("pydicom", "nibabel")
+
+
+def package(name: str, needed_for: str) -> ModuleType:
+    try:
+        return import_module(name)
+    except ImportError as error:
+        top = name.partition(".")[0]
+        advice = "install it, or mixmin's extra `medical`" if top in _MEDICAL else "install it"
+        raise ImportError(f"reading {needed_for} needs {top}; {advice}") from error
+
+
+def require_size(shape: tuple[int, ...]) -> None:
+    """Called with what a header claims, before any memory is taken for it."""
+    limit, name = (MAX_PIXELS, "pixels") if len(shape) <= 2 else (MAX_VOXELS, "values")
+    if math.prod(shape) > limit:
+        raise ValueError(f"it has more than {limit:,} {name}")
+
+
+def eight_bits(values: Values) -> Pixels:
+    """Whole numbers fill the least usual bit depth that holds them; other values fill their own range."""
+    if values.dtype == np.uint8:
+        return np.asarray(values, dtype=np.uint8)
+    if values.dtype.kind not in "biuf":
+        raise ValueError(f"it holds {values.dtype} values and not real numbers")
+    if not (finite := np.isfinite(values)).all():
+        if not finite.any():
+            raise ValueError("it holds only NaN or infinity")
+        # Imaging tools write NaN outside a mask, and viewers show it as black.
+        black, white = min(0.0, float(values[finite].min())), float(values[finite].max())
+        values = np.nan_to_num(values, nan=black, neginf=black, posinf=white)
+    low, high = float(values.min()), float(values.max())
+    if low >= 0 and high <= 1 and values.dtype.kind in "bf":
+        low, high = 0, 1
+    elif low >= 0 and high < 2**16 and (values.dtype.kind in "iu" or (values == np.rint(values)).all()):
+        low, high = 0, next(2**bits - 1 for bits in _BIT_DEPTHS if high < 2**bits)
+    return stretched(values, low, high)
+
+
+def stretched(values: Values, black: float, white: float) -> Pixels:
+    scaled = (values.astype(np.float32) - black) * (255 / (white - black or 1))
+    return np.asarray(np.rint(scaled.clip(0, 255, out=scaled), out=scaled), dtype=np.uint8)
+
+
+def squeezed(pixels: Pixels, num_axes: int) -> Pixels:
+    """Without the axes of length 1, if it has more than `num_axes` before its channels."""
+    *size, channels = pixels.shape
+    return pixels.reshape(*(n for n in size if n > 1), channels) if len(size) > num_axes else pixels
+
+
+def as_image(pixels: Pixels) -> Image.Image:
+    return Image.fromarray(pixels[..., 0] if pixels.shape[-1] == 1 else pixels)
