@@ -22,6 +22,7 @@ STUDIES = {
     "learner": "how close the private weights come to the optimum, on Fashion-MNIST, X-rays and mail",
 }
 BENCHMARKS = {
+    "quotes": "how much quoted mail is left in replies, and how much of their own text is lost",
     "scale": "time and peak memory of a whole run, on ten times the images and the emails",
     "speed": "the time and memory of a private step, beside a plain one and Opacus's",
 }

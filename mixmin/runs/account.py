@@ -6,6 +6,7 @@ import secrets
 from collections.abc import Iterable
 from functools import cached_property
 
+import mixmin
 from mixmin.config.schema import Config
 from mixmin.errors import PrivacyRefusal
 from mixmin.privacy.keys import SecretKey
@@ -21,7 +22,7 @@ class Account:
     """Only the leading rank has one. It writes nothing before the first charge or split."""
 
     def __init__(self, config: Config, folder: RunFolder) -> None:
-        self._config, self._folder, self._file = config, folder, folder.private / "run.json"
+        self._config, self._folder, self._file = config, folder, folder.state
         privacy, private = config.privacy, config.private
         self.is_private = config.not_private_because is None
         self.data_set = DataSet(
@@ -33,7 +34,8 @@ class Account:
             privacy.lifetime_delta,
         )
         is_new = not self._file.exists()
-        self._state = {"format": 1, "id": secrets.token_hex(8)} if is_new else read_json(self._file)
+        new = {"format": 1, "id": secrets.token_hex(8), "version": mixmin.__version__}
+        self._state = new if is_new else read_json(self._file)
         self.may_have_lost_its_id = is_new and (folder.release / BACKBONE).exists()
 
     @property

@@ -7,7 +7,8 @@ from email.message import EmailMessage
 import pytest
 
 from mixmin.data.mail.boxes import mailbox_and_folder
-from mixmin.data.mail.message import address, read_message
+from mixmin.data.mail.markup import html_text
+from mixmin.data.mail.message import LEGACY, address, read_message
 from mixmin.data.mail.quotes import strip_quotes
 from mixmin.errors import InputError
 from tests.data.samples import documents, message, texts_and_units, write
@@ -178,6 +179,8 @@ BODIES = {
     "unknown charset": typed("Café", "text/plain; charset=x-unknown"),
     "no text codec": typed("Café".encode("cp1252"), "text/plain; charset=zlib"),
     "html": typed(HTML, "text/html"),
+    "enriched": typed("<color><param>red</param>Café</color><excerpt>Tea</excerpt>", "text/enriched"),
+    "boundary in brackets": typed("--<<7>>\n\nCafé\n--<<7>>--", 'multipart/mixed; boundary="<<7>>"'),
     "undeclared html": message(HTML),
     "gmail": typed('<div>Café</div><div class="gmail_quote"><div>Bob:</div>Tea</div>', "text/html"),
     "outlook": typed(
@@ -246,6 +249,24 @@ QUOTES = [
     "On Mon, 5 Jan 2026 at 10:00, Bob Ray\n<bob@example.com> wrote:\nTheirs",
     "--- Bob <bob@example.com> wrote:\nTheirs",
     ">>> Bob <bob@example.com> 01/05/01 10:00AM >>>\nTheirs",
+    "   Bob.Ray@exa\n   mple.com    To:  Ann\n               cc:\n   01/05/01    Subject: Tea\n\nTheirs",
+    "|-----+-------|\n| Bob |       |\n|     | To: Ann |\n| 1/5 | Subject: Tea |\n|-----+-------|\n\nTheirs",
+    "Bob <bob@example.com> on 01/05/2001 10:00:00 AM\ncc:\nSubject: Tea\n\nTheirs",
+    "Od: Bob\nWysłano: poniedziałek\nDo: Ann\nTemat: Herbata\n\nTheirs",
+    "发件人： Bob\n发送时间： 星期一\n收件人： Ann\n\nTheirs",
+    "Saatja: Bob <bob@example.com>\nSaadetud: 5.1.2026 10:00\nAdressaat: Ann\nTeema: Tee\n\nTheirs",
+    "----- Message transmis ----- De : Bob\nTheirs",
+    "On Mon, 5 Jan 2026 at 10:00, Bob Ray <\nbob@example.com>\nwrote:\nTheirs",
+    "---- On Mon, 05 Jan 2026 10:00:00 Bob <bob@example.com> wrote ----\nTheirs",
+    "---- Bob Ray wrote ----\nTheirs",
+    "--- Bob Ray\n<bob@example.com> wrote:\nTheirs",
+    "On Monday, Bob wrote:\nTheirs",
+    "Bob Ray wrote:\n\nTheirs",
+    "2026-01-05 10:00 GMT+01:00 Bob <bob@example.com>:\nTheirs",
+    '"Bob" <bob@example.com> wrote in message\nnews:1@example.com...\nTheirs',
+    "Bob wrote:\n| Theirs\n| too",
+    "Bob> Theirs",
+    "> " + "Theirs " * 10 + "and\nso\n> on.",
 ]
 
 
@@ -265,6 +286,9 @@ def test_answers_between_quotes_stay():
         "From: Houston\nTo: Paris\nis far.",
         "Date: Monday\nSubject: tea",
         "Here is what I wrote:\nA poem.",
+        "On 5/1/2026 I wrote:\nA poem.",
+        "The -- original message was lost.\nSorry.",
+        "Name: Ann\nEmail: ann@example.com\nPhone: 1\nHours: 9:00",
         "3 > 2\n-----\nAnn",
     ],
 )
@@ -272,6 +296,40 @@ def test_the_senders_own_words_stay(body):
     assert strip_quotes(body) == body
 
 
+@pytest.mark.parametrize(
+    "body",
+    [
+        "Mine.\nOn Monday, Bob wrote:\n[snip]\n> Theirs\nMine too.",
+        "Mine.\n-----Original Message-----\n> Theirs\n\nMine too.",
+        "Mine.\nFrom: Bob\nSent: Monday\n> Theirs\nMine too.",
+        html_text('Mine.<div class="gmail_quote">Bob wrote:<blockquote>Theirs</blockquote>Mine too.</div>'),
+    ],
+)
+def test_an_answer_below_a_marked_quote_stays(body):
+    assert strip_quotes(body).replace("[snip]", "").split() == ["Mine.", "Mine", "too."]
+
+
+@pytest.mark.parametrize("quote", ["Bob wrote:\n> Theirs", "To: Ann\nSubject: Tea\n\nTheirs"])
+def test_a_sentence_with_a_time_is_not_taken_for_an_introduction(quote):
+    mine = "Hello.\nOn 01/05/2001 10:00 we meet."
+    assert strip_quotes(f"{mine}\n{quote}") == mine
+
+
 def test_nested_folders_of_a_lower_case_maildir_stay_one_mailbox():
     for folder in (["INBOX"], ["Work", "2020"]):
         assert mailbox_and_folder(["alice", "maildir", *folder, "cur"], "root")[0] == "alice"
+
+
+@pytest.mark.parametrize(
+    ("raw", "before"),
+    [
+        (
+            message("Mine.\nOd: Bob\nDo: Ann\nTemat: Herbata\nTheirs"),
+            "Mine.\nOd: Bob\nDo: Ann\nTemat: Herbata\nTheirs",
+        ),
+        (typed("Mine.", "text/enriched"), ""),
+    ],
+)
+def test_the_legacy_reader_gives_the_text_of_the_first_release(raw, before):
+    assert read_message(raw, LEGACY)["text"] == before
+    assert read_message(raw)["text"] == "Mine."

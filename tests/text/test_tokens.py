@@ -1,8 +1,9 @@
 import numpy as np
 import pytest
+from tokenizers import normalizers
 
 from mixmin.config.data import Data, Public
-from mixmin.data.documents import tokens
+from mixmin.data.documents import Document, tokens
 from mixmin.data.documents.tokens import RecordWindows, Vocabulary, read_public_tokens, read_texts
 from mixmin.errors import InputError
 from mixmin.tasks.modalities.text.tokenizer import train_vocabulary
@@ -91,3 +92,17 @@ def test_a_damaged_cache_is_reported(tmp_path, vocabulary):
     next((tmp_path / "cache").rglob("tokens.bin")).write_bytes(b"12")
     with pytest.raises(InputError, match="is damaged; delete it"):
         read(tmp_path, mail(6), vocabulary)
+
+
+@pytest.mark.parametrize("marks_its_start", [False, True])
+def test_a_long_document_gives_the_same_tokens_in_pieces(vocabulary, marks_its_start, monkeypatch):
+    vocabulary = Vocabulary.of(vocabulary.tokenizer.to_str(), 0, 0)
+    if marks_its_start:
+        vocabulary.tokenizer.normalizer = normalizers.Prepend("^")
+    text = " ".join(row["text"] for row in mail(20))
+    monkeypatch.setattr(tokens, "_CHARACTERS_AT_ONCE", 100)
+    [(_, found)] = vocabulary.encode([Document(text)])
+    assert found == [0, *vocabulary.tokenizer.encode(text).ids, 0]
+    [(_, start)] = vocabulary.encode([Document(text)], 50)
+    assert start[:50] == found[:50]
+    assert len(start) < 150 < len(found)

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from mixmin.config.data import Data
+from mixmin.config.data import Data, Private
 from mixmin.data import cells
 from mixmin.data.lines import cp1252_if_not_utf8, format_suffix, read_text
 from mixmin.data.mail.boxes import is_mail
@@ -68,6 +68,12 @@ def _text_rows(spec: Data, cache: Path, keep: Sequence[str]) -> Iterator[Row]:
             found = True
             yield Row({**row.cells, "text": cell}, row.location, row.folder)
         elif message := message_row(row, column, spec, skipped):
+            if not found and spec.mail_reader == "legacy" and isinstance(spec, Private):
+                log.warning(
+                    "%s is read as mixmin 0.1.0 read it, which leaves more quoted text in; before a new "
+                    "charge, set private.mail_reader to current",
+                    spec.path,
+                )
             found = True
             yield message
     skipped.report()

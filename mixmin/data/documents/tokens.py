@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import hashlib
+import re
 import sys
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -24,8 +25,9 @@ from mixmin.storage import cached, digest, read_json, write_json
 from proxies.text import PAD, Windows
 
 # Raise it when a file would give other documents or tokens than before.
-_CACHE_FORMAT = 1
-_CHARACTERS_AT_ONCE = 2**18
+_CACHE_FORMAT = 2
+_CHARACTERS_AT_ONCE = _TOKENS_AT_ONCE = 2**18
+_UP_TO_THE_LAST_SPACE = re.compile(r".*\S(?= \S)", re.DOTALL)
 
 
 @dataclass(frozen=True)
@@ -53,11 +55,24 @@ class Vocabulary:
     def digest(self) -> str:
         return digest(self.tokenizer.to_str(), self.first, self.last)
 
-    def encode(self, documents: Iterable[Document]) -> Iterator[tuple[Document, list[int]]]:
+    def encode(
+        self, documents: Iterable[Document], max_tokens: int = sys.maxsize
+    ) -> Iterator[tuple[Document, list[int]]]:
+        """A long document may end early, once it has `max_tokens`."""
         for batch in _in_batches(documents):
-            encoded = self.tokenizer.encode_batch_fast([one.text for one in batch], add_special_tokens=False)
-            for document, encoding in zip(batch, encoded, strict=True):
-                yield document, [self.first, *encoding.ids, self.last]
+            pieces = [_pieces(document.text) for document in batch]
+            starts = self._ids([next(piece) for piece in pieces])
+            for document, start, rest in zip(batch, starts, pieces, strict=True):
+                tokens = [self.first, *start]
+                while len(tokens) < max_tokens and (piece := next(rest, None)):
+                    # Some tokenizers mark the start of a text, which only the first piece has.
+                    lead, led = self._ids(["a", f"a{piece}"]) if piece[0] == " " else self._ids(["", piece])
+                    tokens += led[len(lead) :]
+                tokens.append(self.last)
+                yield document, tokens
+
+    def _ids(self, texts: list[str]) -> list[list[int]]:
+        return [one.ids for one in self.tokenizer.encode_batch_fast(texts, add_special_tokens=False)]
 
 
 class TokenStore:
@@ -83,7 +98,9 @@ class TokenStore:
 
     def documents(self, rows: Iterable[int], vocabulary: Vocabulary) -> Iterator[str]:
         for start, stop in (self.bounds[row] for row in rows):
-            yield vocabulary.tokenizer.decode(self.tokens[start:stop].tolist())
+            firsts = range(start, stop, _TOKENS_AT_ONCE)
+            parts = (self.tokens[first : min(first + _TOKENS_AT_ONCE, stop)].tolist() for first in firsts)
+            yield "".join(map(vocabulary.tokenizer.decode, parts))
 
 
 Texts = Records[TokenStore]
@@ -185,7 +202,9 @@ def public_version(spec: Public) -> str:
         for file in named_files(path):
             status = file.stat()
             files.append([str(file), status.st_size, status.st_mtime_ns, status.st_ctime_ns])
-    return digest(_CACHE_FORMAT, spec.model_dump(mode="json", exclude_defaults=True), files)
+    # An old run keeps its cache, since a Hub set that was downloaded again might have changed.
+    keys = spec.model_dump(mode="json", exclude_defaults=True, exclude={"mail_reader"})
+    return digest(1 if spec.mail_reader == "legacy" else _CACHE_FORMAT, keys, files)
 
 
 def _write(
@@ -199,7 +218,7 @@ def _write(
     hasher, length, bounds = hashlib.sha256(), 0, []
     groups: dict[str, list[int]] = {}
     with (folder / "tokens.bin").open("wb") as file:
-        for row, (document, tokens) in enumerate(vocabulary.encode(documents)):
+        for row, (document, tokens) in enumerate(vocabulary.encode(documents, max_tokens)):
             shared = int(length > 0 and vocabulary.first == vocabulary.last)
             new = np.array(tokens[shared:][: max_tokens - length], dtype)
             file.write(new.tobytes())
@@ -223,6 +242,15 @@ def _in_batches(documents: Iterable[Document]) -> Iterator[list[Document]]:
             yield batch
             batch, characters = [], 0
     yield batch
+
+
+def _pieces(text: str) -> Iterator[str]:
+    """A tokenizer takes over 100 bytes for each character. It cuts before a space, so this does too."""
+    start = 0
+    while len(text) - start > _CHARACTERS_AT_ONCE:
+        words = _UP_TO_THE_LAST_SPACE.match(text, start, start + _CHARACTERS_AT_ONCE)
+        yield text[start : (start := words.end() if words else start + _CHARACTERS_AT_ONCE)]
+    yield text[start:]
 
 
 def content_of(document: Document) -> str:
