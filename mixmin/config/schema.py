@@ -6,6 +6,7 @@ import json
 import math
 import re
 from collections.abc import Mapping
+from functools import partial
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
@@ -357,10 +358,10 @@ class Config(Section):
         from mixmin.privacy.attack_accuracy import epsilon_for_accuracy
         from mixmin.privacy.plan import plan_run
 
-        arguments, privacy = self.plan_arguments, self.privacy.model_copy()
+        planned, privacy = partial(plan_run, **self.plan_arguments), self.privacy.model_copy()
         try:
             privacy.__dict__["epsilon"] = epsilon_for_accuracy(
-                accuracy, privacy.delta, lambda own: plan_run(**arguments | {"epsilon": own}).queries
+                accuracy, privacy.delta, lambda own: planned(epsilon=own).queries
             )
         except ValueError as error:
             raise ValueError(f"privacy.attack_accuracy: {error}") from error

@@ -7,6 +7,7 @@ import re
 import unicodedata
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -40,7 +41,7 @@ class Overlap:
         )
 
 
-def record_overlaps(private: Records[object], public: Mapping[str, Records[object]]) -> list[Overlap]:
+def record_overlaps(private: Records[Any], public: Mapping[str, Records[Any]]) -> list[Overlap]:
     """Records match if their files do or, for images read to one shape, if their pixels do."""
     private_pixels = list(_pixel_hashes(private))
     found = []

@@ -179,8 +179,8 @@ def _renyi_divergence(mechanism: GaussianMechanism, orders: tuple[float, ...]) -
     if noise == 0:
         return np.full(len(orders), math.inf)
     if rate == 1:
-        return np.asarray(orders, dtype=np.float64) * steps / (2 * noise**2)
-    return np.array([_step_divergence(noise, rate, order) for order in orders]) * steps
+        return np.asarray(np.multiply(orders, steps) / (2 * noise**2), dtype=np.float64)
+    return np.array([_step_divergence(noise, rate, order) * steps for order in orders])
 
 
 @lru_cache(maxsize=1024)

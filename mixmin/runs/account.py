@@ -54,7 +54,7 @@ class Account:
                 f"{ledger.path} does not hold for {name!r}. With another key the partitions would overlap, "
                 "and earlier spending would be forgotten; restore the ledger, privacy.ledger or private.name"
             )
-        if state["last_charge"] not in map(_name, ledger.charges(name)):
+        if state["last_charge"] not in [_name(charge) for charge in ledger.charges(name)]:
             raise PrivacyRefusal(
                 f"the ledger {ledger.path} lacks a charge that {self._folder.root} was given, so it is an "
                 "older copy and its total is too low; restore the newest one"

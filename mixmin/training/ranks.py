@@ -130,7 +130,9 @@ def _group() -> distributed.ProcessGroup:
     frees a collective's tensors while Python shuts down, the process aborts after a successful run.
     """
     if (world := distributed.group.WORLD) not in _groups:
-        _groups[world] = distributed.new_group(timeout=_PATIENCE)
+        joined = distributed.new_group(timeout=_PATIENCE)
+        assert isinstance(joined, distributed.ProcessGroup)
+        _groups[world] = joined
         atexit.register(_leave_groups)
     group: distributed.ProcessGroup = _groups[world]
     return group

@@ -38,8 +38,8 @@ def searched(bench: Bench, config: Config, num_candidates: int = NUM_CANDIDATES)
 
 
 def _search(bench: Bench, num_candidates: int, run: Run) -> Figures:
-    config, sources, account = run.config, run.task.sources, run.account
-    records = account.partition(run.private_data.records, "validation")
+    config, sources = run.config, run.task.sources
+    records = run.partition(run.private_data.records, "validation")
     candidates = _draw(sources, num_candidates, config.seed)
     losses = []
     for candidate in candidates:
@@ -49,8 +49,8 @@ def _search(bench: Bench, num_candidates: int, run: Run) -> Figures:
 
     epsilon, delta = config.privacy.epsilon, config.privacy.delta
     mechanism = plan_selection(budget_mu(epsilon, delta) / np.sqrt(len(sources.outputs)))
-    choice = Query("choose", "validation", account.plan.split["validation"], mechanism)
-    assert run_epsilon([*[choice] * len(sources.outputs), *account.plan.queries], delta) <= epsilon
+    choice = Query("choose", "validation", run.plan.split["validation"], mechanism)
+    assert run_epsilon([*[choice] * len(sources.outputs), *run.plan.queries], delta) <= epsilon
     key, unit_indices = SecretKey.insecure(config.seed), records.units()[1]
     best = [
         choose_best(
