@@ -26,15 +26,17 @@ BENCHMARKS = {
     "scale": "time and peak memory of a whole run, on ten times the images and the emails",
     "speed": "the time and memory of a private step, beside a plain one and Opacus's",
 }
-COMMANDS = STUDIES | BENCHMARKS | {"tables": "fill the docs' tables from the results files"}
+LEAGUE = {"league": "mixmin beside public data alone, tuned Opacus and no privacy, on every task"}
+COMMANDS = LEAGUE | STUDIES | BENCHMARKS | {"tables": "fill the docs' tables from the results files"}
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m experiments", epilog="docs/results.md says how they run")
     _, name, arguments = choose(parser, "name", COMMANDS, None)
     package = "studies." if name in STUDIES else "benchmarks." if name in BENCHMARKS else ""
+    module = "league.command" if name in LEAGUE else package + name
     try:
-        importlib.import_module(f"experiments.{package}{name}").main(arguments)
+        importlib.import_module(f"experiments.{module}").main(arguments)
     except InputError as error:
         parser.exit(2, f"error: {error}\n")
 

@@ -37,10 +37,13 @@ def results_path(name: str, options: argparse.Namespace) -> Path:
 def write_results(name: str, options: argparse.Namespace, figures: Results) -> Path:
     path = results_path(name, options)
     path.parent.mkdir(parents=True, exist_ok=True)
-    machine = {"cpu": _cpu_name(), "cores": os.cpu_count(), "torch": version("torch")}
-    header = {"command": f"python -m experiments {name}", "quick": options.quick, "machine": machine}
+    header = {"command": f"python -m experiments {name}", "quick": options.quick, "machine": machine()}
     path.write_text(as_json(header | figures) + "\n", encoding="utf-8")
     return path
+
+
+def machine() -> Row:
+    return {"cpu": _cpu_name(), "cores": os.cpu_count(), "torch": version("torch")}
 
 
 def as_json(value: object, indent: str = "") -> str:

@@ -1,0 +1,143 @@
+"""The league's arms for a task whose records are the features of a frozen body."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import cache, cached_property, partial
+from importlib.resources import files
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+import yaml
+from sklearn.linear_model import Ridge
+
+import mixmin
+from experiments.harness.bench import Changes, model_of, varied
+from experiments.league.frozen import Sets, frozen_run, stored_array
+from experiments.league.opacus_head import Examples, tuned_opacus
+from experiments.league.row import DELTA, EPSILON, Arms
+from mixmin.config.schema import Config
+from mixmin.data.disk_array import DiskArray
+from mixmin.evaluation import macro_auroc
+from mixmin.pretrain import pretrain
+from mixmin.runs.folder import BACKBONE, MODEL
+from mixmin.tasks.supervised.sources import Labelled
+
+NOT_LEARNED, BACKBONE_ALONE = "mixmin, with the mixture left at its prior", "mixmin, before finetuning"
+OPACUS_ON_STAGES = "Opacus at its best, on the same stages as mixmin"
+
+_PRIOR: Changes = {"mixture.method": "fixed", "mixture.prior": "by_name"}
+_RIDGES = (1e-2, 1e-1, 1, 10, 100)
+
+
+@dataclass(frozen=True)
+class Problem:
+    """All records share one store of features, of which the last `last_width` are the body's own output."""
+
+    task: str
+    train: Labelled
+    test: Labelled
+    public: Labelled | None
+    split_by: str | None
+    last_width: int
+    work: Path
+    seed: int
+
+    def arms(self) -> Arms:
+        ours = cache(self._mixmin)
+        arms: dict[str, Callable[[], float]] = {
+            "opacus": partial(self._opacus, "last", pretrained=False),
+            "mixmin": lambda: ours()[MODEL],
+            "not_private": lambda: max(self._mixmin({"privacy.epsilon": np.inf})[MODEL], self._ridge()),
+            OPACUS_ON_STAGES: partial(self._opacus, "stages", pretrained=self.public is not None),
+        }
+        if self.public is None:
+            return arms
+        return arms | {
+            "public": lambda: self.score(self._predictions(self._pretrained("stages", _PRIOR))),
+            "uniform_opacus": partial(self._opacus, "last", pretrained=True),
+            BACKBONE_ALONE: lambda: ours()[BACKBONE],
+            NOT_LEARNED: lambda: self._mixmin(_PRIOR)[MODEL],
+        }
+
+    def score(self, predictions: np.ndarray) -> float:
+        if self.task == "multiclass":
+            return float((predictions.argmax(axis=1) == self.test.labels.argmax(axis=1)).mean())
+        return macro_auroc(self.test.labels, predictions)
+
+    @cached_property
+    def config(self) -> Config:
+        """What `mixmin init` writes, with this data and its size, and with the body left as it is."""
+        written = yaml.safe_load((files("mixmin.config") / "images.yaml").read_bytes())
+        private = {
+            "name": "league",
+            "path": "train",
+            "classes": self.train.label_names,
+            "unit": None if self.train.ids is None else "unit",
+            "num_units": len(self.train.units()[0]),
+            "test": {"path": "test"},
+        }
+        public = {} if self.public is None else {"other": {"path": "public", "split_by": self.split_by}}
+        written |= {"task": self.task, "private": private, "public": public}
+        written["privacy"] |= {"epsilon": EPSILON, "delta": DELTA, "insecure_seed": self.seed}
+        return varied(Config.model_validate(written), {"pretrain.method": "head"})
+
+    def _mixmin(self, *changes: Changes) -> dict[str, float]:
+        with frozen_run(varied(self.config, *changes), self._sets("stages"), self.work) as run:
+            mixmin.run(run.config)
+            stages = [MODEL] if self.public is None else [MODEL, BACKBONE]
+            return {stage: self.score(self._predictions(model_of(run, stage))) for stage in stages}
+
+    def _pretrained(self, readout: str, changes: Changes) -> Any:
+        with frozen_run(varied(self.config, changes), self._sets(readout), self.work) as run:
+            pretrain(run.config)
+            return model_of(run, BACKBONE)
+
+    @torch.no_grad()
+    def _predictions(self, head: torch.nn.Module) -> np.ndarray:
+        return np.asarray(head(_features(self.test)))
+
+    def _opacus(self, readout: str, *, pretrained: bool) -> float:
+        sets, start = self._sets(readout), None
+        if pretrained:
+            head = self._pretrained(readout, {"mixture.method": "uniform"}).head
+            start = torch.cat([head.weight, head.bias[:, None]], dim=1).detach()
+        targets, owners = torch.from_numpy(self.train.labels).float(), torch.from_numpy(self.train.units()[1])
+        activation = partial(torch.softmax, dim=-1) if self.task == "multiclass" else torch.sigmoid
+        train, test = Examples(_features(sets["train"]), targets, owners), _features(sets["test"])
+        return tuned_opacus(train, test, self.score, activation, start=start, seed=self.seed)
+
+    def _ridge(self) -> float:
+        """The best of a few, on the private records alone or with the public ones that have their labels."""
+        choices = [[self.train]]
+        if self.public is not None and self.public.label_names == self.train.label_names:
+            choices.append([self.train, self.public])
+        scores, test, width = [], _features(self.test).numpy(), self.train.labels.shape[1]
+        for parts in choices:
+            features = torch.cat([_features(part) for part in parts]).numpy()
+            labels = np.tile(np.concatenate([part.labels for part in parts]), len(_RIDGES))
+            penalties = np.repeat(_RIDGES, width) * features.var(axis=0).sum()
+            fitted = Ridge(penalties, solver="svd").fit(features, labels).predict(test)
+            scores += map(self.score, np.split(fitted, len(_RIDGES), axis=1))
+        return max(scores)
+
+    def _sets(self, readout: str) -> Sets:
+        store = (
+            self.train.store
+            if readout == "stages"
+            else _last_layer(self.train.store, self.last_width, self.work)
+        )
+        sets = {"train": self.train, "test": self.test, "public": self.public}
+        return {name: replace(records, store=store) for name, records in sets.items() if records is not None}
+
+
+@cache
+def _last_layer(store: DiskArray, width: int, work: Path) -> DiskArray:
+    return stored_array(work, np.ascontiguousarray(store[np.arange(len(store))][:, -width:]))
+
+
+def _features(records: Labelled) -> torch.Tensor:
+    return torch.from_numpy(records.store[records.rows])

@@ -1,0 +1,52 @@
+"""What a row of the league is. To add some, write a module with `ROWS`, and name it in `command.MODULES`."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+from mixmin.errors import InputError
+
+EPSILON, DELTA = 1.0, 1e-5
+
+COLUMNS = {
+    "public": "Public data alone",
+    "opacus": "Tuned Opacus",
+    "uniform_opacus": "Uniform pretraining, tuned Opacus",
+    "dp_ebm": "DP-EBM",
+    "mixmin": "mixmin",
+    "not_private": "No privacy",
+}
+RIVALS = ("public", "opacus", "uniform_opacus", "dp_ebm")
+
+Arms = Mapping[str, Callable[[], float]]
+"""How to get each score at one seed. Those of one seed share their test units, which pairs them.
+
+A row leaves out the columns that do not apply to it. An arm under any other name is reported apart.
+"""
+
+
+@dataclass(frozen=True)
+class Folders:
+    data: Path | None
+    fashion: Path
+    work: Path
+    """For caches and runs. Nothing in it has a guarantee."""
+
+    def file(self, name: str) -> Path:
+        """One of the files under `--data`."""
+        if self.data is None or not (self.data / name).exists():
+            raise InputError(f"--data must name a folder with {name}; see experiments/README.md")
+        return self.data / name
+
+
+@dataclass(frozen=True)
+class Row:
+    name: str
+    """For `--rows`, and the name of its results file."""
+    title: str
+    metric: str
+    arms: Callable[[Folders, int], Arms]
+    lower_is_better: bool = False
+    seeds: int = 5
