@@ -10,9 +10,11 @@ from typing import TYPE_CHECKING, Any
 
 __version__ = "0.2.0"
 __all__ = [
+    "DPSGD",
     "Config",
     "InputError",
     "PrivacyRefusal",
+    "PrivateTrainer",
     "clipped_gradient_sum",
     "learn_mixture",
     "load_config",
@@ -23,14 +25,18 @@ if TYPE_CHECKING:
     from mixmin.config import Config, load_config
     from mixmin.errors import InputError, PrivacyRefusal
     from mixmin.mixture import learn_mixture
+    from mixmin.own_loop.dp_sgd import DPSGD
+    from mixmin.own_loop.trainer import PrivateTrainer
     from mixmin.pipeline import run
     from mixmin.privacy.clipping import clipped_gradient_sum
 
 # Imported on first use, since torch takes seconds and `--help` needs none of it.
 _HOMES = {
     "Config": "config",
+    "DPSGD": "own_loop.dp_sgd",
     "InputError": "errors",
     "PrivacyRefusal": "errors",
+    "PrivateTrainer": "own_loop.trainer",
     "clipped_gradient_sum": "privacy.clipping",
     "learn_mixture": "mixture",
     "load_config": "config",

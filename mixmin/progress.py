@@ -1,4 +1,4 @@
-"""Progress of long work: a bar with the time left on a terminal, and plain lines elsewhere."""
+"""Progress of long work: a bar with the time left on a terminal or in Jupyter, and plain lines elsewhere."""
 
 from __future__ import annotations
 
@@ -8,8 +8,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
-from rich.console import Console
-from rich.progress import BarColumn, Progress, TextColumn, TimeRemainingColumn
+from tqdm import tqdm
 
 log = logging.getLogger("mixmin")
 
@@ -21,11 +20,11 @@ Status = Callable[[int], str]
 def track(work: range, title: str, status: Status | None = None) -> Iterator[int]:
     """Iterate over `work`. `status` describes how far it has come; without it, no count is shown.
 
-    Progress shows when the `mixmin` logger passes INFO, as it does under the commands.
+    A level above INFO on the `mixmin` logger hides it. The lines go to that logger, which the commands show.
     """
-    if not work or not log.isEnabledFor(logging.INFO):
+    if not work or log.disabled or log.level > logging.INFO:
         yield from work
-    elif sys.stderr.isatty():
+    elif sys.stderr.isatty() or "ipykernel" in sys.modules:
         yield from _with_bar(work, title, status or _percent(work))
     else:
         yield from _with_lines(work, title, status)
@@ -52,18 +51,15 @@ def _percent(work: range) -> Status:
 
 
 def _with_bar(work: range, title: str, status: Status) -> Iterator[int]:
-    columns = (
-        TextColumn("{task.description}", markup=False),
-        BarColumn(),
-        TextColumn("{task.fields[status]}", markup=False),
-        TimeRemainingColumn(elapsed_when_finished=True),
-    )
-    with Progress(*columns, console=Console(stderr=True), speed_estimate_period=300) as bar:
-        task = bar.add_task(title, total=work.stop, completed=work.start, status=status(work.start))
+    layout = "{desc}: |{bar}| {remaining} left{postfix}"
+    with tqdm(
+        desc=title, total=work.stop, initial=work.start, postfix=status(work.start), bar_format=layout
+    ) as bar:
         for position in work:
             yield position
             done = min(position + work.step, work.stop)
-            bar.update(task, completed=done, status=status(done))
+            bar.set_postfix_str(status(done), refresh=False)
+            bar.update(done - position)
 
 
 def _with_lines(work: range, title: str, status: Status | None) -> Iterator[int]:

@@ -49,7 +49,7 @@ def main(parser: argparse.ArgumentParser, argv: Sequence[str]) -> None:
                 f"{round_up(run_epsilon(charge.queries, total.delta)):g}"
                 if total and charge.released
                 else "unreleased, outside the total",
-                "finished" if charge.output else "unfinished" if charge.key else "abandoned",
+                charge.state,
             )
             for charge in ledger.charges(name)
         ]

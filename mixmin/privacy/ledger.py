@@ -6,7 +6,7 @@ import errno
 import json
 import os
 import sqlite3
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing, contextmanager, suppress
 from dataclasses import astuple, dataclass, replace
 from datetime import UTC, datetime
@@ -25,6 +25,10 @@ Planned = tuple[str, Sequence[Query]]
 
 RECORD = "record"
 """How files name the unit where there is no column for it."""
+UNNAMED_UNIT = "unit id"
+"""The unit of ids that came without a column's name. They are taken to be those of the pinned column."""
+STEPS_TAKEN = "steps taken"
+"""In the fingerprint of a charge that keeps no key."""
 
 _FORMAT = 1
 _LOCK_WAIT_SECONDS = 120
@@ -45,6 +49,8 @@ _SCHEMA = f"""
     CREATE INDEX queries_by_charge ON queries (charge);
     PRAGMA user_version = {_FORMAT};
 """
+# Made on first use. Earlier versions pass over it, so the format stays.
+_MODELS = "CREATE TABLE IF NOT EXISTS models (digests TEXT NOT NULL, lineage TEXT NOT NULL)"
 
 
 @dataclass(frozen=True)
@@ -54,7 +60,8 @@ class DataSet:
     name: str
     unit: str | None
     """A column's name, or None where each record is a unit."""
-    test_share: float
+    test_share: float | None
+    """None for a run that reads all units, and so depends on no split."""
     delta: float
     lifetime_epsilon: float | None = None
     lifetime_delta: float | None = None
@@ -82,6 +89,12 @@ class Charge(Request):
     charged_at: str
     key: SecretKey | None
     output: str | None
+
+    @property
+    def state(self) -> str:
+        if STEPS_TAKEN in self.fingerprint:
+            return f"{self.fingerprint[STEPS_TAKEN]} steps taken"
+        return "finished" if self.output else "unfinished" if self.key else "abandoned"
 
 
 @dataclass(frozen=True)
@@ -136,8 +149,10 @@ class Ledger:
             database.rollback()
             return total
 
-    def charge(self, data_set: DataSet, request: Request, later: Sequence[Query] = ()) -> Charge:
-        """Record `request` before it runs, and draw its key.
+    def charge(
+        self, data_set: DataSet, request: Request, later: Sequence[Query] = (), *, keeps_key: bool = True
+    ) -> Charge:
+        """Record `request` before it runs, and draw its key, unless the caller has one that is never stored.
 
         It is refused unless the run's `later` queries fit under the cap too, since half a run wastes budget.
         An unreleased request is listed, pins nothing and stays outside the total.
@@ -147,10 +162,11 @@ class Ledger:
             if request.released:
                 _admit(database, data_set, [(request.plan, [*request.queries, *later])])
             place = (data_set.name, request.run, request.stage)
-            now, key = datetime.now(UTC).isoformat(timespec="seconds"), SecretKey.generate()
+            now = datetime.now(UTC).isoformat(timespec="seconds")
+            key = SecretKey.generate().material if keeps_key else None
             charge = database.execute(
                 "INSERT INTO charges VALUES (NULL, ?, ?, ?, ?, ?, ?, ?, ?, NULL)",
-                (*place, request.plan, request.released, json.dumps(request.fingerprint), now, key.material),
+                (*place, request.plan, request.released, json.dumps(request.fingerprint), now, key),
             ).lastrowid
             for query in (*request.queries, *(replace(one, name=_PLANNED + one.name) for one in later)):
                 database.execute(
@@ -175,6 +191,31 @@ class Ledger:
                     "WHERE name = ?",
                     (data_set.lifetime_epsilon, data_set.lifetime_delta, data_set.name),
                 )
+
+    def swap(self, old: Charge, fingerprint: dict[str, str]) -> bool:
+        """Replace the fingerprint of `old`, if the ledger still has it. Of several callers with the same
+        `old` only one succeeds, so a count that is kept this way never gives a step out twice."""
+        with self._transaction() as database:
+            swapped = database.execute(
+                "UPDATE charges SET inputs = ? WHERE id = ? AND run = ? AND inputs = ?",
+                (json.dumps(fingerprint), old.id, old.run, json.dumps(old.fingerprint)),
+            )
+            return swapped.rowcount == 1
+
+    def note_model(self, digests: Iterable[str], lineage: str) -> None:
+        """Keep the digests of trained tensors, with what they owe to private data."""
+        with self._transaction() as database:
+            database.execute(_MODELS)
+            database.execute("INSERT INTO models VALUES (?, ?)", (" ".join(sorted(digests)), lineage))
+
+    def lineages_of(self, digests: Iterable[str]) -> list[str]:
+        """Of the noted models that have one of these tensors, newest first."""
+        wanted = set(digests)
+        with self._transaction() as database:
+            database.execute(_MODELS)
+            models = database.execute("SELECT * FROM models ORDER BY rowid DESC").fetchall()
+            database.rollback()
+        return [row["lineage"] for row in models if not wanted.isdisjoint(row["digests"].split())]
 
     def abandon(self, charge: Charge) -> None:
         """Erase the key of a charge that will not be finished. It stays in the total."""
@@ -254,11 +295,19 @@ def _register(database: sqlite3.Connection, name: str) -> sqlite3.Row:
 def _admit(database: sqlite3.Connection, data_set: DataSet, runs: Sequence[Planned]) -> Total:
     """Hold `runs` against the pins and the cap, and store both."""
     pinned = _register(database, data_set.name)
-    for unit in _pinned_units(database, pinned):
+    units = _pinned_units(database, pinned)
+    if data_set.unit == UNNAMED_UNIT:
+        data_set = replace(data_set, unit=next(filter(None, units), UNNAMED_UNIT))
+    if data_set.test_share is None:
+        data_set = replace(data_set, test_share=pinned["test_share"])
+    for unit in units:
+        if unit == UNNAMED_UNIT and data_set.unit is not None:
+            continue
         if (unit or "").casefold() != (data_set.unit or "").casefold():
             raise PrivacyRefusal(
                 f"the ledger protects {data_set.name!r} by {_in_words(unit)}, and this run's private.unit "
-                f"means {_in_words(data_set.unit)}; guarantees for different units cannot be added up"
+                f"(or `units`) means {_in_words(data_set.unit)}; guarantees for different units cannot be "
+                "added up"
             )
     if pinned["test_share"] not in (None, data_set.test_share):
         raise PrivacyRefusal(
@@ -297,7 +346,7 @@ def _pinned_units(database: sqlite3.Connection, pinned: sqlite3.Row) -> set[str 
 
 
 def _in_words(unit: str | None) -> str:
-    return "the single record" if unit is None else f"the column {unit!r}"
+    return {None: "the single record", UNNAMED_UNIT: "an id a record"}.get(unit, f"the column {unit!r}")
 
 
 def _released(database: sqlite3.Connection, name: str) -> list[tuple[str, Query]]:

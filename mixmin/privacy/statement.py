@@ -26,6 +26,10 @@ _WHAT_IFS = (
     "Any choice, such as that of ε, made from the runs on this data that are not private (`mixmin compare`, "
     "for example). There have been such runs."
 )
+_IN_MEMORY = (
+    "What the starting model had learned, beyond the starts that are stated. It was a module in memory, "
+    "which has no lineage file, and was taken as public."
+)
 _FPR = 0.01
 _PARTITIONS = (
     "Units are placed in partitions by a keyed hash of their id, or are in a fixed test set that was "
@@ -82,10 +86,11 @@ class Statement:
     """Among how many models a mechanism chose this one. `queries` are those of them all."""
     after_what_ifs: bool = False
     """Whether the ledger lists training on this data outside the total."""
+    starts_in_memory: bool = False
 
     @property
     def not_covered(self) -> tuple[str, ...]:
-        return (_WHAT_IFS, *NOT_COVERED) if self.after_what_ifs else NOT_COVERED
+        return (_WHAT_IFS,) * self.after_what_ifs + NOT_COVERED + (_IN_MEMORY,) * self.starts_in_memory
 
     def neighbours(self, escape: Callable[[str], str] = str) -> str:
         if self.unit is None:
@@ -144,7 +149,7 @@ class Statement:
             "all_runs": total and {"epsilon": total[0], "delta": total[1]},
             "starts_from": [asdict(earlier) for earlier in self.inherited],
             "not_private_because": self.not_private_because,
-            "not_covered": self.not_covered,
+            "not_covered": list(self.not_covered),
         }
 
     def headline(self, escape: Callable[[str], str] = str) -> str:

@@ -17,6 +17,9 @@ from mixmin.runs.folder import BACKBONE, RunFolder, ledger_path
 from mixmin.runs.lineage import Origin, inherited_guarantees, keyed_id, non_private_id
 from mixmin.storage import read_json, write_json
 
+LOOP = "own_loop"
+"""The stage under which the ledger lists a caller's own loop."""
+
 
 class Account:
     """Only the leading rank has one. It writes nothing before the first charge or split."""
@@ -70,11 +73,6 @@ class Account:
         charges = self.ledger.charges(self.data_set.name)
         return [charge for charge in charges if charge.stage == stage and charge.released == self.is_private]
 
-    def has_what_ifs(self) -> bool:
-        """Whether a model has been trained on this data outside the total."""
-        charges = self.ledger.charges(self.data_set.name)
-        return any(charge.stage == FINETUNE and not charge.released for charge in charges)
-
     def remember(self, charge: Charge | None = None) -> None:
         """Store the folder's id and, from its first charge on, what ties it to this ledger."""
         if charge is not None:
@@ -86,15 +84,30 @@ class Account:
 
     def origin(self, charge: Charge, epsilon: float) -> Origin:
         """This run's entry in the lineage of what `charge` paid for."""
-        delta, unit = self.data_set.delta, self.data_set.unit or RECORD
-        if not self.is_private:
-            return Origin(non_private_id(self._config), "", None, delta, unit)
-        return Origin(keyed_id(self.split_key), keyed_id(self.split_key, _name(charge)), epsilon, delta, unit)
+        data_set = self.data_set
+        return origin_of(charge, self.ledger, data_set.name, epsilon, data_set.delta, data_set.unit or RECORD)
 
     def inherited(self, lineage: Iterable[Origin]) -> tuple[Inherited, ...]:
         """The guarantees in `lineage`, among which the ledger knows those for this data set."""
-        known = [keyed_id(self.split_key)] if self.data_set.name in self.ledger.data_sets() else []
-        return inherited_guarantees(lineage, {*known, non_private_id(self._config)})
+        return inherited_guarantees(lineage, own_ids(self.ledger, self.data_set.name))
+
+
+def has_what_ifs(ledger: Ledger, name: str) -> bool:
+    """Whether a model has been trained on this data outside the total."""
+    return any(charge.stage in (FINETUNE, LOOP) and not charge.released for charge in ledger.charges(name))
+
+
+def origin_of(charge: Charge, ledger: Ledger, name: str, epsilon: float, delta: float, unit: str) -> Origin:
+    if not charge.released:
+        return Origin(non_private_id(name), "", None, delta, unit)
+    key = ledger.split_key(name)
+    return Origin(keyed_id(key), keyed_id(key, _name(charge)), epsilon, delta, unit)
+
+
+def own_ids(ledger: Ledger, name: str) -> set[str]:
+    """How a lineage refers to the data set `name`."""
+    known = [keyed_id(ledger.split_key(name))] if name in ledger.data_sets() else []
+    return {*known, non_private_id(name)}
 
 
 def _name(charge: Charge) -> str:

@@ -60,8 +60,8 @@ def keyed_id(split_key: SecretKey, *labels: str) -> str:
     return split_key.derive("lineage", *labels).material[:16].hex()
 
 
-def non_private_id(config: Config) -> str:
-    return digest("without privacy", config.private.name)
+def non_private_id(name: str) -> str:
+    return digest("without privacy", name)
 
 
 def read_start(config: Config, stored: StoredModel | None) -> Start:
@@ -71,7 +71,7 @@ def read_start(config: Config, stored: StoredModel | None) -> Start:
     if stored is None:
         return Start((), bool(spec.pretrained) and not names_code(spec.name), None, None)
     with stored.reading():
-        lineage = _stored_lineage(stored) if spec.pretrained else ()
+        lineage = stored_lineage(stored) if spec.pretrained else ()
     if config.not_private_because is None and _total_epsilon(lineage) == math.inf:
         raise PrivacyRefusal(
             f"model.name: {spec.name}, or a model that it started from, was trained without privacy, so no "
@@ -84,7 +84,7 @@ def read_start(config: Config, stored: StoredModel | None) -> Start:
     return Start(lineage, bool(spec.pretrained), stored.commit, stored.version)
 
 
-def _stored_lineage(stored: StoredModel) -> Lineage:
+def stored_lineage(stored: StoredModel) -> Lineage:
     """A model with none of mixmin's files passes for public."""
     folder = stored.folder
     if not stored.has(LINEAGE):

@@ -15,6 +15,7 @@ from mixmin.privacy.ledger import Charge
 from mixmin.privacy.statement import Statement
 from mixmin.progress import log
 from mixmin.runs import stages
+from mixmin.runs.account import has_what_ifs
 from mixmin.runs.card import card
 from mixmin.runs.fingerprint import SCORES, THE_BACKBONE
 from mixmin.runs.folder import BACKBONE, CARD, MODEL, STATEMENT, WEIGHTS
@@ -40,7 +41,7 @@ def statement_of(run: Run, charges: Iterable[Charge], starts: Iterable[Origin]) 
         all_runs=account.ledger.total(config.private.name) if account.is_private else None,
         not_private_because=config.not_private_because,
         inherited=account.inherited(starts),
-        after_what_ifs=account.is_private and account.has_what_ifs(),
+        after_what_ifs=account.is_private and has_what_ifs(account.ledger, config.private.name),
     )
 
 

@@ -49,8 +49,14 @@ class Ranks:
             torch.cuda.set_device(device)
         has_bf16 = cuda and torch.cuda.is_bf16_supported(including_emulation=False)
         autocast = has_bf16 if compute.precision == "auto" else compute.precision == "bf16"
+        return cls.on(device, autocast=autocast)
+
+    @classmethod
+    def on(cls, device: torch.device, *, autocast: bool = False) -> Ranks:
+        """The same for a device that the caller has chosen."""
         if int(os.environ.get("WORLD_SIZE", 1)) == 1:
             return cls(device, autocast)
+        cuda, local_rank = device.type == "cuda", int(os.environ.get("LOCAL_RANK", 0))
         if not distributed.is_initialized():
             distributed.init_process_group("cpu:gloo,cuda:nccl" if cuda else "gloo", timeout=_PATIENCE)
             atexit.register(distributed.destroy_process_group)

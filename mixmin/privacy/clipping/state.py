@@ -80,7 +80,7 @@ def refuse_batch_statistics(model: nn.Module) -> None:
     for name, layer in model.named_modules():
         if isinstance(layer, _BatchNorm) and (layer.training or layer.running_mean is None):
             raise PrivacyRefusal(
-                f"{name or 'the model'} ({type(layer).__name__}) normalises each record by the others in its "
+                f"{name or 'a layer'} ({type(layer).__name__}) normalises each record by the others in its "
                 "batch, as BatchNorm does in training mode. With pretrained statistics, call model.eval() to "
                 "keep them fixed; its scale and shift still train. Otherwise use GroupNorm or LayerNorm."
             ) from None

@@ -1,0 +1,211 @@
+"""A caller's tensors or Dataset, as the examples that DP-SGD samples from."""
+
+from __future__ import annotations
+
+import random
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import cached_property, partial
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor, nn
+from torch.utils.data import DataLoader, Dataset, IterableDataset, TensorDataset, default_collate
+
+from mixmin.errors import InputError, explained, suggest
+from mixmin.privacy.clipping import Batch, Loss, Part
+from mixmin.privacy.clipping.model_loss import count_records, select
+from mixmin.privacy.dp_sgd import Rows, UnitExamples
+from mixmin.privacy.keys import tag_units, unit_ids
+
+Collate = Callable[[list[Any]], Any]
+AnyLoss = Callable[[Any, Any], Tensor]
+"""Gives one loss a record, from a batch in the form that the caller's data has."""
+
+Draws = NDArray[np.float64]
+Group = tuple[Rows, Batch]
+"""The unit of each record, and the records."""
+
+_UNITS_A_TASK = 32
+
+
+def as_examples(
+    data: Any, loss: AnyLoss, units: Any, *, collate_fn: Collate | None, num_workers: int, batch_size: int
+) -> tuple[UnitExamples, Loss]:
+    """The examples, and `loss` for their batches. `units` holds an id a record, or names a column of them."""
+    if isinstance(units, str):
+        data, units = _without_column(data, units)
+    if type(data) is TensorDataset and collate_fn is None:
+        data, loss = _as_batch(data.tensors), partial(_on_tuple, loss)
+    if isinstance(data, Mapping):
+        if collate_fn is not None:
+            raise InputError("collate_fn is for a Dataset; a dict of tensors is collated already")
+        with explained("data must be a dict of tensors with the records first, or a Dataset"):
+            tensors = {name: torch.as_tensor(value).detach() for name, value in data.items()}
+            num_records = count_records(tensors)
+        tags, owners = _units(units, num_records)
+        return UnitExamples(tags, owners, lambda rows, _: select(tensors, torch.from_numpy(rows))), loss
+
+    if isinstance(data, IterableDataset) or not (hasattr(data, "__getitem__") and hasattr(data, "__len__")):
+        raise InputError(
+            f"data is a {type(data).__name__}. Poisson sampling picks the records itself, so it needs a dict "
+            "of tensors or a Dataset with a length and an index; of a DataLoader, pass its .dataset"
+        )
+    if collate_fn is None and hasattr(data, "with_format") and data.format["type"] is None:
+        data = data.with_format("torch")
+    tags, owners = _units(units, len(data))
+    reader = _Reader(data, collate_fn or default_collate)
+    with explained("data[0] cannot be read and collated"), _generators_restored():
+        first = reader.collate([data[0]])
+    if not isinstance(first, Mapping):
+        loss = partial(_on_tensor if isinstance(first, Tensor) else _on_tuple, loss)
+    return _ReadByUnit(tags, owners, reader, 1, num_workers=num_workers, batch_size=batch_size), loss
+
+
+def _without_column(data: Any, column: str) -> tuple[Any, Any]:
+    columns = list(data) if isinstance(data, Mapping) else getattr(data, "column_names", None)
+    if columns is None:
+        raise InputError(f"units names a column, and a {type(data).__name__} has none; pass an id a record")
+    if column not in columns:
+        raise InputError(f"the data has no column {column!r} for the units; {suggest(column, columns)}")
+    if isinstance(data, Mapping):
+        return {name: value for name, value in data.items() if name != column}, data[column]
+    return data.remove_columns(column), data.with_format(None)[column][:]
+
+
+def _units(units: Any, num_records: int) -> tuple[NDArray[np.uint8], Rows]:
+    try:
+        ids = unit_ids(range(num_records) if units is None else units)
+    except ValueError as error:
+        raise InputError(str(error)) from None
+    if not num_records:
+        raise InputError("data has no records")
+    if len(ids) != num_records:
+        raise InputError(f"units must hold one id a record: it has {len(ids)}, and data has {num_records}")
+    places = {unit: place for place, unit in enumerate(dict.fromkeys(ids))}
+    return tag_units(places), np.array([places[unit] for unit in ids])
+
+
+def _as_batch(collated: Any) -> Batch:
+    """What is not a tensor, such as a column of text, is left out."""
+    values = [collated] if isinstance(collated, Tensor) else collated
+    fields = values.items() if isinstance(values, Mapping) else enumerate(values)
+    return {str(name): value for name, value in fields if isinstance(value, Tensor)}
+
+
+def _on_tuple(loss: AnyLoss, model: nn.Module, batch: Batch) -> Tensor:
+    return loss(model, tuple(batch.values()))
+
+
+def _on_tensor(loss: AnyLoss, model: nn.Module, batch: Batch) -> Tensor:
+    return loss(model, batch["0"])
+
+
+@dataclass(frozen=True)
+class _Reader:
+    """Loads the records of one unit. Random transforms draw from that unit's own secret seed."""
+
+    data: Any
+    collate: Collate
+
+    def __call__(self, rows: Rows, draws: Draws) -> Batch:
+        seed = int(draws[0, 0] * 2**53)
+        random.seed(seed)
+        np.random.seed(seed % 2**32)  # noqa: NPY002
+        torch.default_generator.manual_seed(seed)
+        return _as_batch(self.collate([self.data[row] for row in rows.tolist()]))
+
+
+@contextmanager
+def _generators_restored() -> Iterator[None]:
+    python, numpy = random.getstate(), np.random.get_state()  # noqa: NPY002
+    try:
+        with torch.random.fork_rng(devices=[]):
+            yield
+    finally:
+        random.setstate(python)
+        np.random.set_state(numpy)  # noqa: NPY002
+
+
+@dataclass(frozen=True, kw_only=True)
+class _ReadByUnit(UnitExamples):
+    """Guarantee: `load` is never shown two units at once, so whatever a Dataset's transforms or a collate_fn
+    do (pad to the longest, mix up, normalise), one unit cannot change another's tensors."""
+
+    num_workers: int
+    batch_size: int
+
+    def parts(self, rows: Rows, draws: Draws) -> Iterator[Part]:
+        starts = np.flatnonzero(np.diff(self.owners[rows], prepend=-1))[1:]
+        units = list(zip(np.split(rows, starts), np.split(draws, starts), strict=True)) if len(rows) else []
+        tasks = [units[start : start + _UNITS_A_TASK] for start in range(0, len(units), _UNITS_A_TASK)]
+        read = _Tasks(self.load, self.owners, self.batch_size)
+        done = self._workers(tasks) if self.num_workers else map(read.__getitem__, tasks)
+        for owners, batch in _joined((group for groups in done for group in groups), self.batch_size):
+            yield owners, partial(_select, batch)
+
+    @cached_property
+    def _workers(self) -> Callable[[list[Any]], Iterable[list[Group]]]:
+        waiting: list[Any] = []
+        loader = DataLoader(
+            _Tasks(self.load, self.owners, self.batch_size),
+            batch_size=None,
+            sampler=waiting,
+            collate_fn=list,
+            num_workers=self.num_workers,
+            persistent_workers=True,
+            generator=torch.Generator(),  # Or it would draw from the host's.
+        )
+
+        def run(tasks: list[Any]) -> Iterable[list[Group]]:
+            waiting[:] = tasks
+            return loader
+
+        return run
+
+
+@dataclass(frozen=True)
+class _Tasks(Dataset[list[Group]]):
+    """Indexed by the rows and draws of a few units."""
+
+    load: Callable[[Rows, Draws], Batch]
+    owners: Rows
+    batch_size: int
+
+    def __getitem__(self, units: list[tuple[Rows, Draws]]) -> list[Group]:
+        with _generators_restored():
+            batches = [(self.owners[rows[0]], self.load(rows, draws)) for rows, draws in units]
+        groups = ((np.full(count_records(batch), unit), batch) for unit, batch in batches)
+        return list(_joined(groups, self.batch_size))
+
+
+def _joined(groups: Iterable[Group], batch_size: int) -> Iterator[Group]:
+    """Join groups whose tensors have equal shapes and types, up to `batch_size` records."""
+    waiting: dict[Hashable, list[Group]] = {}
+    sizes: dict[Hashable, int] = {}
+    for owners, batch in groups:
+        form = form_of(batch)
+        if form in waiting and sizes[form] + len(owners) > batch_size:
+            yield _join(waiting.pop(form))
+        sizes[form] = len(owners) + (sizes[form] if form in waiting else 0)
+        waiting.setdefault(form, []).append((owners, batch))
+    yield from map(_join, waiting.values())
+
+
+def form_of(batch: Batch) -> Hashable:
+    return tuple((name, value.shape[1:], value.dtype) for name, value in batch.items())
+
+
+def concatenate(batches: list[Batch]) -> Batch:
+    return {name: torch.cat([batch[name] for batch in batches]) for name in batches[0]}
+
+
+def _join(groups: list[Group]) -> Group:
+    return np.concatenate([owners for owners, _ in groups]), concatenate([batch for _, batch in groups])
+
+
+def _select(batch: Batch, positions: NDArray[np.intp]) -> Batch:
+    return select(batch, torch.from_numpy(positions))

@@ -1,0 +1,208 @@
+"""DP-SGD in the caller's own training loop."""
+
+from __future__ import annotations
+
+import math
+import os
+from collections.abc import Generator, Iterator
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from pydantic import ValidationError
+from torch import nn
+
+from mixmin.errors import InputError, PrivacyRefusal
+from mixmin.own_loop.checks import dropout_off, only_noisy_updates, require_fit
+from mixmin.own_loop.data import AnyLoss, Collate, as_examples
+from mixmin.privacy.accounting import epsilon_spent
+from mixmin.privacy.clipping import Clipper
+from mixmin.privacy.dp_sgd import noisy_gradients
+from mixmin.privacy.ledger import UNNAMED_UNIT
+from mixmin.privacy.plan import FINETUNE
+from mixmin.progress import Status, log, track
+from mixmin.runs.in_memory import digests_of
+from mixmin.runs.loop_account import LoopAccount, LoopSettings
+from mixmin.storage import digest
+from mixmin.training.loop import set_gradients, trained_parameters
+from mixmin.training.private import spending
+from mixmin.training.ranks import Ranks
+
+# A schedule that warms up may leave the weights as they are for a step or two.
+_STEPS_TO_MOVE = 3
+
+
+class DPSGD:
+    """Iterate over it once. Each step leaves a noisy mean gradient in `.grad`, and yields its number.
+
+        training = mixmin.DPSGD(model, loss, data, units=patient_ids, epsilon=1, delta=1e-5,
+                                steps=200, sample_rate=0.1, num_units=2000, name="admissions")
+        for _ in training:
+            optimizer.step()
+
+    Guarantee: all the gradients together, and whatever is computed from them alone, are (ε, δ)-DP for adding
+    or removing all records of one unit. The ledger is charged before the first step, and counts each step
+    before `.grad` is set. A new `DPSGD` with the settings of an unfinished one takes the steps that are left.
+
+    Args:
+        model: it is neither wrapped nor changed. Dropout is off while a gradient is computed.
+        loss: `loss(model, batch)` gives one loss a record. It sees private data, so it must keep none.
+        data: a dict of tensors with the records first, a torch `Dataset` or a `datasets.Dataset`.
+        epsilon: `math.inf` trains without clipping or noise, as a baseline.
+        sample_rate: the chance that a unit takes part in a step.
+        name: how the ledger knows this data set, as `private.name` in a config.
+        units: an integer or a string a record, or the name of their column. Left out, a record is a unit.
+        num_units: a rough, public count of the units. Left out, a little of the budget buys a noisy one.
+        clip_norm: the limit on the gradient of a unit's mean loss.
+        ledger: its file. Left out, $MIXMIN_LEDGER or a file in your state folder.
+        lifetime_epsilon: refuse to take the data set's total past this. The ledger remembers it.
+        max_records_per_unit: a larger unit gives this many records to a step, drawn anew each time.
+        physical_batch_size: how many records are computed at once. It changes speed and memory only.
+        collate_fn: it is given one unit's records at a time. Units of equal shapes are computed together.
+        num_workers: processes that read a `Dataset`.
+        rerun: take all steps under a new charge, even if there is an unfinished loop to go on with.
+    """
+
+    def __init__(
+        self,
+        model: nn.Module,
+        loss: AnyLoss,
+        data: Any,
+        *,
+        epsilon: float,
+        delta: float,
+        steps: int,
+        sample_rate: float,
+        name: str,
+        units: Any = None,
+        num_units: int | None = None,
+        clip_norm: float = 1.0,
+        ledger: str | os.PathLike[str] | None = None,
+        lifetime_epsilon: float | None = None,
+        max_records_per_unit: int | None = None,
+        physical_batch_size: int = 256,
+        collate_fn: Collate | None = None,
+        num_workers: int = 0,
+        rerun: bool = False,
+    ) -> None:
+        try:
+            self._settings = settings = LoopSettings(
+                epsilon=epsilon,
+                delta=delta,
+                steps=steps,
+                sample_rate=sample_rate,
+                name=name,
+                unit=units if isinstance(units, str) else None if units is None else UNNAMED_UNIT,
+                num_units=num_units,
+                clip_norm=clip_norm,
+                ledger=None if ledger is None else Path(ledger),
+                lifetime_epsilon=lifetime_epsilon,
+                max_records_per_unit=max_records_per_unit,
+                physical_batch_size=physical_batch_size,
+                num_workers=num_workers,
+            )
+        except ValidationError as error:
+            faults = (f"{fault['loc'][0]}={fault['input']!r}: {fault['msg']}" for fault in error.errors())
+            raise InputError("; ".join(faults)) from None
+        batch_size = settings.physical_batch_size
+        self._examples, loss = as_examples(
+            data, loss, units, collate_fn=collate_fn, num_workers=settings.num_workers, batch_size=batch_size
+        )
+        require_fit(model, loss, self._examples)
+        self._model, self._parameters = model, trained_parameters(model)
+        limit = settings.clip_norm if settings.epsilon < math.inf else math.inf
+        self._clipper = Clipper(model, loss, clip_norm=limit, physical_batch_size=batch_size)
+        self._ranks = Ranks.on(next(iter(self._parameters.values())).device)
+        self._require_ranks_alike()
+        self._account = LoopAccount(settings, model, self._ranks, rerun=rerun)
+        self._first_step, self._has_begun = self._account.steps_taken, False
+        if self._ranks.leads:
+            _warn_of_sizes(settings, len(self._examples.tags))
+
+    def __len__(self) -> int:
+        """The number of steps that iterating gives: `steps`, less those of the loop that this one resumes."""
+        return self._settings.steps - self._first_step
+
+    def __iter__(self) -> Generator[int]:
+        if self._has_begun:
+            raise PrivacyRefusal(
+                f"this DPSGD has been iterated over already, and its budget is for {self._settings.steps} "
+                "steps in all, not for each epoch. Raise `steps` to train for longer. To go on after an "
+                "interruption, make a new DPSGD with the same settings"
+            )
+        self._has_begun = True
+        return self._steps()
+
+    @property
+    def steps_taken(self) -> int:
+        """As the ledger counts them, with those of earlier processes."""
+        return self._account.steps_taken
+
+    def epsilon_spent(self) -> float:
+        """An upper bound on the ε of the steps taken so far. It takes a moment to compute."""
+        if not self.steps_taken:
+            return 0.0
+        *count, steps = (query.mechanism for query in self._account.queries)
+        return epsilon_spent([*count, replace(steps, steps=self.steps_taken)], self._settings.delta)
+
+    def statement(self) -> dict[str, Any]:
+        """The guarantee, in the form of privacy.json. It covers all steps, also those not yet taken."""
+        return self._account.statement().as_json()
+
+    def _steps(self) -> Generator[int]:
+        settings, account = self._settings, self._account
+        # The key lives in this frame alone, which can be neither copied nor pickled.
+        budget = account.pay(len(self._examples.tags))
+        gradients = noisy_gradients(
+            budget,
+            FINETUNE,
+            self._examples,
+            self._clipper,
+            budget.expected_units(FINETUNE, len(self._examples.tags)),
+            self._ranks,
+            steps_taken=self._first_step,
+            max_examples=settings.max_records_per_unit,
+        )
+        try:
+            with only_noisy_updates(self._model):
+                yield from self._hand_out(gradients, spending(budget.mechanism(FINETUNE), settings.delta))
+        finally:
+            account.note_weights()
+
+    def _hand_out(self, gradients: Iterator[torch.Tensor], status: Status) -> Iterator[int]:
+        parameters, steps = self._parameters.values(), range(self._first_step, self._settings.steps)
+        watched = min(parameters, key=torch.numel)
+        before = watched.detach().clone()
+        for step in track(steps, "DP-SGD", status) if self._ranks.leads else steps:
+            if list(map(id, trained_parameters(self._model).values())) != list(map(id, parameters)):
+                raise InputError(
+                    "other parameters require a gradient than when the model was checked; make a new DPSGD "
+                    "with the same settings to go on with them"
+                )
+            self._account.count_step(step)
+            with dropout_off(self._model):
+                set_gradients(parameters, next(gradients))
+            yield step
+            if step - steps.start == _STEPS_TO_MOVE and watched.grad is None and watched.equal(before):
+                log.warning("Steps are being spent and the weights stay put. Is zero_grad() before step()?")
+
+    def _require_ranks_alike(self) -> None:
+        if self._ranks.size > 1:
+            own = {
+                "settings": digest(self._settings.model_dump_json(exclude={"ledger"})),
+                "units (give every rank all of the data)": digest(
+                    self._examples.tags.tobytes(), self._examples.owners.tobytes()
+                ),
+                "weights (seed every rank alike)": digest(digests_of(self._model)),
+            }
+            others = self._ranks.gather(own)
+            if differing := [name for name in own if any(other[name] != own[name] for other in others)]:
+                raise InputError(f"the ranks differ in their {' and '.join(differing)}")
+
+
+def _warn_of_sizes(settings: LoopSettings, num_units: int) -> None:
+    if settings.delta * num_units >= 1:
+        log.warning("delta is above 1 / the number of units, which allows a unit to be published whole.")
+    if settings.num_units is not None and not 0.5 <= settings.num_units / num_units <= 2:
+        log.warning("num_units is far from the number of units in the data, so gradients are wrongly scaled.")

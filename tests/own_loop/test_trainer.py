@@ -1,0 +1,162 @@
+import copy
+import json
+
+import peft
+import pytest
+import torch
+import transformers
+
+import mixmin
+from mixmin import InputError, PrivacyRefusal
+from tests.own_loop.small import ledger
+from tests.own_loop.small_text import USERS, classifier, language_model, new_trainer, texts, tokenizer
+from tests.own_loop.test_budget import counts
+from tests.second_accountant import epsilon_of_statement
+
+
+def for_language():
+    collator = transformers.DataCollatorForLanguageModeling(tokenizer(), mlm=False)
+    return {"data_collator": collator, "train_dataset": texts().remove_columns("label")}
+
+
+def with_lora(model):
+    config = peft.LoraConfig(
+        task_type="CAUSAL_LM", r=2, target_modules=["c_attn"], fan_in_fan_out=True, init_lora_weights=False
+    )
+    return peft.get_peft_model(model, config)
+
+
+def with_labels(label):
+    return {"train_dataset": texts().remove_columns("label").add_column("label", [label] * len(USERS))}
+
+
+CASES = {
+    "classes": lambda: (classifier(), {}),
+    "numbers": lambda: (classifier(num_labels=1), with_labels(0.5)),
+    "several labels": lambda: (classifier(), with_labels([1.0, 0.0])),
+    "language": lambda: (language_model(), for_language()),
+    "LoRA": lambda: (with_lora(language_model()), for_language()),
+}
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_a_step_clips_each_users_mean_of_the_models_own_loss(tmp_path, no_noise, case):
+    model, changes = CASES[case]()
+    start = copy.deepcopy(model).eval()
+    trainer = new_trainer(
+        tmp_path, model, optim="sgd", max_steps=1, learning_rate=9, max_grad_norm=0.02, **changes
+    )
+    trainer.train()
+
+    rows, total = trainer.train_dataset.remove_columns(["text", "user"]), 0
+    trained = [parameter for parameter in start.parameters() if parameter.requires_grad]
+    for user in set(USERS):
+        own = [
+            start(**trainer.data_collator([rows[row]])).loss for row, one in enumerate(USERS) if one == user
+        ]
+        gradient = torch.cat([part.flatten() for part in torch.autograd.grad(sum(own) / len(own), trained)])
+        total += gradient * min(1, 0.02 / gradient.norm())
+    pairs = zip(start.parameters(), model.parameters(), strict=True)
+    moved = torch.cat([(old - new).flatten() for old, new in pairs if old.requires_grad])
+    assert torch.dist(moved, total) < 1e-3 * total.norm()
+
+
+def test_it_logs_epsilon_and_saves_a_release(tmp_path):
+    trainer = new_trainer(
+        tmp_path / "work", sample_rate=0.3, max_steps=-1, num_train_epochs=1.5, logging_steps=2,
+        eval_strategy="epoch", eval_dataset=texts(),
+    )  # fmt: skip
+    with pytest.raises(InputError, match="nothing has been trained"):
+        trainer.save_model(tmp_path / "model")
+    result = trainer.train()
+    logs = [entry for entry in trainer.state.log_history if "eval_loss" not in entry]
+    assert {name for entry in logs for name in entry} == {
+        "epsilon",
+        "learning_rate",
+        "epoch",
+        "step",
+        "train_runtime",
+    }
+    assert 0 < logs[0]["epsilon"] < logs[1]["epsilon"] < result.metrics["epsilon"] <= 1
+    assert [entry["step"] for entry in trainer.state.log_history if "eval_loss" in entry] == [4, 5]
+
+    trainer.save_model(tmp_path / "model")
+    assert {file.name for file in (tmp_path / "model").iterdir()} == {
+        *("config.json", "model.safetensors", "tokenizer.json", "tokenizer_config.json"),
+        *("privacy.json", "lineage.json"),
+    }
+    stated = json.loads((tmp_path / "model" / "privacy.json").read_text())
+    assert (stated, stated["unit"]) == (trainer.statement(), "user")
+    assert 0.97 <= epsilon_of_statement(stated) <= 1
+    with pytest.raises(PrivacyRefusal, match="all 5 steps"):
+        trainer.train()
+
+    loaded = transformers.AutoModelForSequenceClassification.from_pretrained(tmp_path / "model")
+    further = new_trainer(tmp_path / "further", loaded, name="clinic")
+    further.train()
+    assert [start["epsilon"] for start in further.statement()["starts_from"]] == [1]
+
+
+class Crash(transformers.TrainerCallback):
+    def on_step_end(self, args, state, control, **_):
+        if state.global_step == 3:
+            raise KeyboardInterrupt
+
+
+@pytest.mark.parametrize("case", ["classes", "LoRA"])
+def test_steps_after_the_last_checkpoint_stay_spent(tmp_path, case):
+    def trainer(**more):
+        model, changes = CASES[case]()
+        return new_trainer(
+            tmp_path, model, **{"max_steps": 5, "save_steps": 2, "logging_steps": 1} | changes | more
+        )
+
+    with pytest.raises(KeyboardInterrupt):
+        trainer(callbacks=[Crash()]).train()
+    with pytest.raises(PrivacyRefusal, match="no steps left"):
+        trainer(max_steps=9).train(resume_from_checkpoint=True)
+    resumed = trainer()
+    resumed.train(resume_from_checkpoint=True)
+    rates = {entry["step"]: entry["learning_rate"] for entry in resumed.state.log_history[:-1]}
+    assert rates == pytest.approx({1: 0.01, 2: 0.008, 4: 0.004, 5: 0.002})
+    assert (counts(), resumed.statement()["epsilon"]) == ([5], 1)
+    with pytest.raises(PrivacyRefusal, match="no steps left"):
+        trainer().train(resume_from_checkpoint=True)
+    assert counts() == [5]
+
+
+class OwnLoss(mixmin.PrivateTrainer):
+    def compute_loss(self, model, inputs, **_):
+        return model(**inputs).loss
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {"load_best_model_at_end": True, "eval_strategy": "steps"},
+        {"train_sampling_strategy": "group_by_length"},
+        {"gradient_accumulation_steps": 8},
+        {"include_num_input_tokens_seen": "all"},
+        {"max_grad_norm": 0},
+        {"push_to_hub": True},
+        {"compute_loss_func": print},
+    ],
+    ids=lambda changes: next(iter(changes)),
+)
+def test_a_setting_that_would_break_the_guarantee_is_refused_by_name(tmp_path, changes):
+    with pytest.raises(PrivacyRefusal, match=next(iter(changes))):
+        new_trainer(tmp_path, **changes)
+
+
+def test_so_is_what_comes_in_by_another_door(tmp_path):
+    with pytest.raises(PrivacyRefusal, match="compute_loss"):
+        new_trainer(tmp_path, kind=OwnLoss)
+    with pytest.raises(PrivacyRefusal, match="eval_dataset is train_dataset"):
+        new_trainer(tmp_path, train_dataset=(data := texts()), eval_dataset=data)
+    trainer = new_trainer(tmp_path)
+    trainer.add_callback(transformers.EarlyStoppingCallback())
+    with pytest.raises(PrivacyRefusal, match="EarlyStoppingCallback"):
+        trainer.train()
+    with pytest.raises(InputError, match="DataCollatorForLanguageModeling"):
+        new_trainer(tmp_path, language_model(), train_dataset=texts().remove_columns("label")).train()
+    assert not ledger().path.exists()
