@@ -8,7 +8,7 @@ install: $(READY)
 
 $(READY): pyproject.toml constraints.txt
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[medical,dev]'
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[medical,onnx,dev]'
 	# The tests' second accountant pins an attrs that is too old for the rest, and works with the new one.
 	$(BIN)/pip install --quiet --constraint constraints.txt --no-deps dp-accounting
 	touch $@

@@ -1,3 +1,3 @@
-from mixmin.cli import main
+from mixmin.cli import main_of
 
-raise SystemExit(main())
+main_of()

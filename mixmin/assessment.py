@@ -20,7 +20,7 @@ from mixmin.evaluation.subgroups import compare_groups, groups_of
 from mixmin.privacy.ledger import Charge
 from mixmin.progress import log
 from mixmin.runs import stages
-from mixmin.runs.fingerprint import PRIVATE_DATA
+from mixmin.runs.fingerprint import has_same_records
 from mixmin.runs.run import Run
 from mixmin.runs.status import charge_behind
 from mixmin.runs.upstream import require_trained
@@ -61,8 +61,11 @@ def assess(run: Run) -> Entries:
             for column in options.columns
         }
         others = {name: _read_external(run, name, spec) for name, spec in options.external.items()}
-        trained_on = charge and charge.fingerprint.get(PRIVATE_DATA)
-        if trained_on and trained_on != run.private_data.records.digest():
+        if (
+            charge
+            and run.config.privacy.epsilon
+            and not has_same_records(charge.fingerprint, run.private_data.records)
+        ):
             log.warning(
                 "the private data has changed since finetune; if ids did, test units may have been seen"
             )

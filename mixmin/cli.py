@@ -9,6 +9,7 @@ import argparse
 import sys
 from collections.abc import Sequence
 from importlib import import_module
+from pathlib import Path
 from typing import NoReturn
 
 import mixmin
@@ -27,6 +28,7 @@ COMMANDS = {
     "evaluate": "measure the model on the test units",
     "report": "write one HTML page on a run, or on several side by side",
     "predict": "apply the released model to new files or prompts",
+    "export": "copy the released model to hand it over, and with --onnx add it as ONNX",
     "budget": "show what a data set has spent",
 }
 
@@ -42,6 +44,13 @@ def main(argv: Sequence[str] | None = None) -> int:
     return exit_status(lambda: import_module(f"mixmin.commands.{name}").main(command, arguments))
 
 
-def main_of(stage: str) -> NoReturn:
-    """`python -m mixmin.STAGE`."""
-    raise SystemExit(main([stage, *sys.argv[1:]]))
+def main_of(*command: str) -> NoReturn:
+    """`python -m mixmin.STAGE`, or without a command, `python -m mixmin`."""
+    search_working_folder_last()
+    raise SystemExit(main([*command, *sys.argv[1:]]))
+
+
+def search_working_folder_last() -> None:
+    """`python -m` searches it first, so a user's proxies.py or datasets.py would pass for the package."""
+    if not sys.flags.safe_path:
+        sys.path += [str(Path(mixmin.__file__).parents[1]), sys.path.pop(0)]

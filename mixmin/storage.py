@@ -7,7 +7,7 @@ import json
 import os
 import re
 import shutil
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -109,6 +109,11 @@ def read_json(path: Path, *, newest_format: int = 1) -> dict[str, Any]:
     if found not in range(1, newest_format + 1):
         raise InputError(f"{path} has format {found!r}, and this mixmin reads up to format {newest_format}")
     return dict(content)
+
+
+def free_name(name: str, taken: Container[str]) -> str:
+    """A name for a column of ours that none of the user's has."""
+    return free_name(f"{name}_", taken) if name in taken else name
 
 
 def spreadsheet_text(cell: str) -> str:

@@ -43,7 +43,7 @@ def main(parser: argparse.ArgumentParser, argv: Sequence[str]) -> None:
         rows = [
             (
                 charge.charged_at,
-                charge.run[:8],
+                charge.folder or charge.run[:8],
                 charge.stage,
                 ", ".join(dict.fromkeys(query.partition for query in charge.queries)),
                 f"{round_up(run_epsilon(charge.queries, total.delta)):g}"

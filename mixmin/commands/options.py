@@ -10,8 +10,11 @@ from typing import Any
 
 from mixmin.config import Config, load_config
 from mixmin.config.document import parse_yaml
+from mixmin.config.names import DESCRIPTION
 from mixmin.config.reference import keys
 from mixmin.errors import InputError
+from mixmin.progress import log
+from mixmin.storage import read_json
 
 
 def parse_with_config(
@@ -55,6 +58,27 @@ def add_rerun(
     parser: argparse.ArgumentParser, meaning: str = "run again, with new noise and a new charge"
 ) -> None:
     parser.add_argument("--rerun", action="store_true", help=meaning)
+
+
+def add_model(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--model", type=Path, metavar="FOLDER", help="a released model, in place of the config's"
+    )
+
+
+def model_folder(named: Path | None, config: Config | None) -> Path:
+    """`named` may be the model's folder, a release or a run's folder."""
+    from mixmin.runs.folder import MODEL, STATEMENT, RunFolder
+
+    named = named or (RunFolder.of(config).release / MODEL if config else None)
+    if named is None:
+        raise InputError("name the model, with --config FILE or --model FOLDER")
+    for folder in (named, named / MODEL, named / "release" / MODEL):
+        if (folder / DESCRIPTION).exists():
+            if (folder / STATEMENT).exists() and not read_json(folder / STATEMENT)["private"]:
+                log.warning("this model is NOT PRIVATE")
+            return folder.absolute()
+    raise InputError(f"there is no model of mixmin's at {named}; `mixmin run` makes one")
 
 
 def _help_on_keys() -> str:

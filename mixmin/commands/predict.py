@@ -5,22 +5,20 @@ from collections.abc import Sequence
 from contextlib import nullcontext, suppress
 from pathlib import Path
 
-from mixmin.commands.options import parse_with_optional_config
+from mixmin.commands.options import add_model, model_folder, parse_with_optional_config
 from mixmin.config.names import DESCRIPTION
 from mixmin.config.schema import Compute
 from mixmin.errors import InputError
 from mixmin.progress import log
-from mixmin.runs.folder import METRICS, MODEL, STATEMENT, RunFolder
-from mixmin.storage import digest_files, read_json, spreadsheet_text
+from mixmin.runs.folder import METRICS
+from mixmin.storage import digest_files, free_name, read_json, spreadsheet_text
 
 
 def main(parser: argparse.ArgumentParser, argv: Sequence[str]) -> None:
     parser.add_argument(
         "inputs", nargs="+", help="images, folders or tables of them; for a language model, prompts"
     )
-    parser.add_argument(
-        "--model", type=Path, metavar="FOLDER", help="a released model, in place of the config's"
-    )
+    add_model(parser)
     parser.add_argument("--out", type=Path, metavar="FILE", help="write the CSV here, not to the terminal")
     parser.add_argument(
         "--threshold",
@@ -29,9 +27,7 @@ def main(parser: argparse.ArgumentParser, argv: Sequence[str]) -> None:
         "specific; left out, balanced if any were released",
     )
     config, options = parse_with_optional_config(parser, argv)
-    folder = _model_folder(options.model or (RunFolder.of(config).release / MODEL if config else None))
-    if (folder / STATEMENT).exists() and not read_json(folder / STATEMENT)["private"]:
-        log.warning("this model is NOT PRIVATE")
+    folder = model_folder(options.model, config)
     if isinstance(options.threshold, float):
         if not (classes := read_json(folder / DESCRIPTION).get("classes")):
             raise InputError("--threshold: this model has no classes")
@@ -45,7 +41,8 @@ def main(parser: argparse.ArgumentParser, argv: Sequence[str]) -> None:
     rows = list(predict(folder, options.inputs, config, ranks))
     for row in rows:
         row |= {
-            f"{name} flagged": "yes" if float(row[name]) >= cut else "no" for name, cut in thresholds.items()
+            free_name(f"{name} flagged", row): "yes" if float(row[name]) >= cut else "no"
+            for name, cut in thresholds.items()
         }
     if ranks.leads:
         with (
@@ -87,12 +84,3 @@ def _released_thresholds(folder: Path, point: str | None) -> dict[str, float]:
     if drowned := [name for name in classes if name not in thresholds]:
         log.warning("too few test cases to release a threshold, so no yes or no for: %s", ", ".join(drowned))
     return thresholds
-
-
-def _model_folder(named: Path | None) -> Path:
-    if named is None:
-        raise InputError("name the model, with --config FILE or --model FOLDER")
-    for folder in (named, named / MODEL, named / "release" / MODEL):
-        if (folder / DESCRIPTION).exists():
-            return folder.absolute()
-    raise InputError(f"there is no model of mixmin's at {named}; `mixmin run` makes one")

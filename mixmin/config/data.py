@@ -88,6 +88,14 @@ class Private(Data):
     """A rough, public count of the units outside a fixed test set. Left out, a noisy count is charged."""
     test: FixedTest | None = None
     """A fixed test set, which must share no unit with the rest."""
+    exclude: Path | None = None
+    """A file with the ids of withdrawn units, one a line. They are left out before the split."""
+
+    @model_validator(mode="after")
+    def _excluding_needs_ids(self) -> Self:
+        if self.exclude and not self.unit:
+            raise ValueError("exclude lists unit ids, so it needs unit")
+        return self
 
     @model_validator(mode="before")
     @classmethod

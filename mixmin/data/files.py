@@ -18,7 +18,12 @@ _WILDCARD = re.compile(r"[*?[]")
 _CLUTTER = (".", "~$", "__MACOSX", "Thumbs.db", "desktop.ini")
 _DIGEST = re.compile(r"[0-9a-f]{32}")
 _RELEASED = ("privacy.json", "weights.json", "backbone/pretraining.json")
-_RUN_MARKERS = {"private": ("lock",), "release": _RELEASED, "not-private": _RELEASED}
+_RUN_MARKERS = {
+    "private": ("lock",),
+    "release": _RELEASED,
+    "not-private": _RELEASED,
+    "export": ("model/mixmin.json",),
+}
 # A Maildir's indexes and half-delivered mail. Each is known by its own path, and not by what lies beside it.
 _MAILDIR_CLUTTER = re.compile(
     r"tmp/\d{9,}\.\w+\..+|.*/(dovecot[-.].*|courierimap\w+|maildir(folder|size)|subscriptions)"

@@ -11,6 +11,7 @@ import numpy as np
 from mixmin.config.data import Private
 from mixmin.data.cells import folded, folded_filter
 from mixmin.data.records import Records, Store, warn_of_similar_ids
+from mixmin.data.withdrawn import warn_of_unmatched, withdrawn_ids, without
 from mixmin.errors import InputError
 
 
@@ -26,9 +27,12 @@ def read_private(
 ) -> PrivateData[Store]:
     """`read` takes a description of the data, and the further columns to keep."""
     test_rows = spec.test.where if spec.test else {}
+    withdrawn = withdrawn_ids(spec)
     records = read(spec, list(test_rows))
     test_path = spec.test.path if spec.test else None
     test = read(spec.model_copy(update={"path": test_path}), []) if test_path else None
+    warn_of_unmatched(withdrawn, [part for part in (records, test) if part is not None])
+    records, test = without(withdrawn, records), None if test is None else without(withdrawn, test)
     if spec.unit:
         ids = np.concatenate([part.split_ids for part in (records, test) if part is not None])
         warn_of_similar_ids(ids, " and ".join(filter(None, (spec.path, test_path))))

@@ -38,6 +38,8 @@ class Records(Generic[Store]):
     """Other columns that were asked for, as text."""
     unjoined: tuple[Records[Store], Indices] | None = None
     """Where rows were joined: the rows as the table has them, and for each the row that now stands for it."""
+    passed_over: frozenset[str] = frozenset()
+    """The withdrawn units whose rows the reader met, and did not read."""
 
     def __len__(self) -> int:
         return len(self.rows)
@@ -86,12 +88,17 @@ def string_array(values: list[str]) -> Strings:
     return np.array(values, dtype=object)
 
 
+def loosely(unit: str) -> str:
+    """An id without its case, its punctuation and its leading zeros."""
+    return re.sub(r"[\W_]+", "", re.sub(r"(?<!\d)0+(?=\d)", "", folded(unit)))
+
+
 def warn_of_similar_ids(ids: Strings, origin: str) -> None:
     """One person under two ids is two units, and has a weaker guarantee than the one that is stated."""
     first_spelling: dict[str, str] = {}
     pairs = []
     for written in dict.fromkeys(ids):
-        plain = re.sub(r"[\W_]+", "", re.sub(r"(?<!\d)0+(?=\d)", "", folded(written)))
+        plain = loosely(written)
         if first_spelling.setdefault(plain, written) != written:
             pairs.append(f"{first_spelling[plain]!r} and {written!r}")
     if pairs:

@@ -7,11 +7,12 @@ import json
 import os
 import sqlite3
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import closing, contextmanager, suppress
-from dataclasses import astuple, dataclass, replace
+from contextlib import closing, contextmanager
+from dataclasses import astuple, dataclass, field, replace
 from datetime import UTC, datetime
 from pathlib import Path
-from tempfile import NamedTemporaryFile
+
+from filelock import FileLock
 
 from mixmin.privacy.errors import PrivacyRefusal
 from mixmin.privacy.keys import SecretKey
@@ -79,6 +80,8 @@ class Request:
     fingerprint: dict[str, str]
     """The settings and digests that the result depends on."""
     queries: tuple[Query, ...]
+    folder: str = field(default="", kw_only=True)
+    """Where the run was then, for people to read."""
 
 
 @dataclass(frozen=True)
@@ -168,6 +171,9 @@ class Ledger:
                 "INSERT INTO charges VALUES (NULL, ?, ?, ?, ?, ?, ?, ?, ?, NULL)",
                 (*place, request.plan, request.released, json.dumps(request.fingerprint), now, key),
             ).lastrowid
+            # A table of its own, which a colleague's older mixmin passes over.
+            database.execute("CREATE TABLE IF NOT EXISTS folders (charge INTEGER PRIMARY KEY, path BLOB)")
+            database.execute("REPLACE INTO folders VALUES (?, ?)", (charge, os.fsencode(request.folder)))
             for query in (*request.queries, *(replace(one, name=_PLANNED + one.name) for one in later)):
                 database.execute(
                     "INSERT INTO queries VALUES (?, ?, ?, ?, ?, ?, ?, ?)",
@@ -251,12 +257,21 @@ class Ledger:
                 if not exists:
                     database.executescript(_SCHEMA)
                 database.execute("PRAGMA secure_delete = ON")
+                database.execute("PRAGMA journal_mode = DELETE")  # Another program may have chosen WAL.
                 database.execute("BEGIN IMMEDIATE")
+                # The lock and the journal now outlast the commit, until the connection is closed.
+                database.execute("PRAGMA locking_mode = EXCLUSIVE")
                 if (state := database.execute("PRAGMA quick_check").fetchone()[0]) != "ok":
                     raise sqlite3.DatabaseError(state)
                 self._require_format(database)
-                yield database
+                try:
+                    yield database
+                except PrivacyRefusal:
+                    database.rollback()
+                    self._wipe_journal()
+                    raise
                 database.commit()
+                self._wipe_journal()
         except (sqlite3.Error, json.JSONDecodeError) as error:
             if getattr(error, "sqlite_errorname", "") in ("SQLITE_FULL", "SQLITE_IOERR_WRITE"):
                 raise OSError(errno.ENOSPC, f"cannot write the ledger ({error})", str(self.path)) from error
@@ -269,11 +284,22 @@ class Ledger:
         """The file appears whole, so that an empty one is a damaged ledger and is never taken for a new
         one."""
         self.path.parent.mkdir(parents=True, exist_ok=True)
-        with NamedTemporaryFile(dir=self.path.parent, prefix=f".{self.path.name}.") as new:
-            with closing(sqlite3.connect(new.name)) as database:
-                database.executescript(_SCHEMA)
-            with suppress(FileExistsError):
-                os.link(new.name, self.path)
+        new = self.path.with_name(f".{self.path.name}.new")
+        with FileLock(new.with_suffix(".lock")):
+            if not self.path.exists():
+                new.unlink(missing_ok=True)
+                new.touch(mode=0o600)
+                with closing(sqlite3.connect(new)) as database:
+                    database.executescript(_SCHEMA)
+                new.rename(self.path)
+
+    def _wipe_journal(self) -> None:
+        """It holds the changed pages as they were, keys and all, and deleting it leaves those on the disk."""
+        journal = Path(f"{self.path.resolve()}-journal")
+        if journal.exists():
+            with journal.open("r+b", buffering=0) as file:
+                file.write(bytes(journal.stat().st_size))
+                os.fsync(file.fileno())
 
     def _require_format(self, database: sqlite3.Connection) -> None:
         version = database.execute("PRAGMA user_version").fetchone()[0]
@@ -364,6 +390,8 @@ def _planned(database: sqlite3.Connection, name: str) -> list[tuple[str, Query]]
 
 
 def _charges(database: sqlite3.Connection, name: str) -> list[Charge]:
+    has_folders = database.execute("SELECT 1 FROM sqlite_master WHERE name = 'folders'").fetchone()
+    folders = dict(database.execute("SELECT * FROM folders") if has_folders else ())
     return [
         Charge(
             id=row["id"],
@@ -376,6 +404,7 @@ def _charges(database: sqlite3.Connection, name: str) -> list[Charge]:
             charged_at=row["charged_at"],
             key=None if row["key"] is None else SecretKey(row["key"]),
             output=row["output"],
+            folder=os.fsdecode(folders.get(row["id"], "")),
         )
         for row in database.execute("SELECT * FROM charges WHERE data_set = ? ORDER BY id", (name,))
     ]

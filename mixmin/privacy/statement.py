@@ -92,6 +92,9 @@ class Statement:
     def not_covered(self) -> tuple[str, ...]:
         return (_WHAT_IFS,) * self.after_what_ifs + NOT_COVERED + (_IN_MEMORY,) * self.starts_in_memory
 
+    days: tuple[str, ...] = ()
+    """On which the mechanisms were charged."""
+
     def neighbours(self, escape: Callable[[str], str] = str) -> str:
         if self.unit is None:
             return "adding or removing one record"

@@ -6,7 +6,7 @@ import shutil
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from mixmin.runs.fingerprint import PRETRAIN, PUBLIC_DATA, Fingerprint, changes, settings
+from mixmin.runs.fingerprint import PRETRAIN, Fingerprint, changes, of_public, settings
 from mixmin.runs.folder import PRETRAINING
 from mixmin.runs.lineage import as_entry, write_lineage
 from mixmin.runs.weights import backbone_lineage, uncapped_table
@@ -21,7 +21,8 @@ def pretraining_fingerprint(run: Run) -> Fingerprint:
     cap, lineage = run.config.mixture.max_repeats, backbone_lineage(run)
     return (
         settings(run.config, PRETRAIN)
-        | {PUBLIC_DATA: run.task.public.digest, "the mixture": digest(uncapped_table(run))}
+        | of_public(run.task.public)
+        | {"the mixture": digest(uncapped_table(run))}
         | ({"mixture.max_repeats": str(cap)} if cap else {})
         | ({"the lineage": digest(as_entry(lineage))} if lineage else {})
     )
@@ -44,7 +45,7 @@ def changes_since_pretraining(run: Run, backbone: Path | None = None) -> list[st
     if not path.exists():
         return None
     stored, is_private = read_json(path), run.config.not_private_because is None
-    changed = changes(stored["inputs"], _hashed(pretraining_fingerprint(run)))
+    changed = changes(stored["inputs"], _hashed(pretraining_fingerprint(run)), finished=True)
     return changed + ["whether the run is private"] * (stored["private"] != is_private)
 
 

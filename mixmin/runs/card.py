@@ -18,6 +18,10 @@ from mixmin.storage import read_json
 if TYPE_CHECKING:
     from mixmin.runs.run import Run
 
+WITHDRAWAL = (
+    "Any ids on a list of withdrawals were left out of the data; that does not change earlier models, nor "
+    "a model or mixture weights that this one started from."
+)
 _LISTED_SOURCES = 5
 
 
@@ -37,6 +41,8 @@ def card(run: Run, statement: Statement) -> str:
     if (release / METRICS).exists():
         sections.append(f"## Test metrics\n\n{_metrics_table(release / METRICS)}")
     sections.append(f"## Privacy\n\n{statement.as_markdown(_plain)}")
+    if config.private.exclude:
+        sections.append(WITHDRAWAL)
     if config.public:
         sections.append(f"## Public mixture\n\n{_weights_table(release / WEIGHTS)}")
     heading = f"# {title}\n\n{statement.headline(_plain)} Made with mixmin {mixmin.__version__}."

@@ -7,6 +7,7 @@ from collections.abc import Iterator, Mapping
 from fnmatch import fnmatchcase
 from functools import cache
 from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 import mixmin
 import proxies
@@ -14,6 +15,10 @@ from mixmin.config.names import identity
 from mixmin.config.schema import Config
 from mixmin.privacy.plan import FINETUNE, LEARN_WEIGHTS
 from mixmin.storage import digest, digest_files
+
+if TYPE_CHECKING:
+    from mixmin.data.records import Records
+    from mixmin.tasks.base import PublicData
 
 Fingerprint = dict[str, str]
 """Config keys with their values, and the names below with digests. Ledgers hold both, so none may change."""
@@ -24,11 +29,14 @@ CODE, COMMIT = "the version of mixmin", "the Hub's commit of model.name"
 WHILE_UNFINISHED = (CODE, COMMIT)
 """These could put the same noise on other gradients, which matters only while the key exists."""
 
+ANY_ORDER = ", in any order"
+"""After the name of some data, it names a second digest, which sorting the rows does not change."""
+
 PRETRAIN = "pretrain"
 
 # Any key that is not left out here counts, so a new one cannot be forgotten. Files count by their contents.
 _FILES = ("private.path", "private.test.path", "private.image_root", "public.*.path", "public.*.image_root")
-_FILES += ("private.mail_reader", "public.*.mail_reader")
+_FILES += ("private.mail_reader", "public.*.mail_reader", "private.exclude")
 _ALWAYS_LEFT_OUT = (*_FILES, "output", "compute.*", "evaluation.*", "privacy.ledger", "privacy.lifetime_*")
 # What a stage leaves out either comes after it, or reaches it through the digest of an earlier result.
 _LEFT_OUT = {
@@ -67,8 +75,30 @@ def source_digest() -> str:
     return digest([digest_files(file) for package in packages for file in sorted(package.rglob("*.py"))])
 
 
-def changes(before: Fingerprint, now: Fingerprint) -> list[str]:
-    return sorted(key for key in before.keys() | now.keys() if before.get(key) != now.get(key))
+def of_records(name: str, records: Records[Any]) -> Fingerprint:
+    return {name: records.digest(), name + ANY_ORDER: records.digest(ordered=False)}
+
+
+def of_public(public: PublicData[Any]) -> Fingerprint:
+    return {PUBLIC_DATA: public.digest, PUBLIC_DATA + ANY_ORDER: public.digest_in_any_order}
+
+
+def changes(before: Fingerprint, now: Fingerprint, *, finished: bool = False) -> list[str]:
+    """A `finished` result serves its rows in any order. Noise that is still in use serves only one."""
+
+    def is_same(key: str) -> bool:
+        unordered = before.get(key + ANY_ORDER) if finished else None
+        return before.get(key) == now.get(key) or (
+            unordered is not None and unordered == now.get(key + ANY_ORDER)
+        )
+
+    return sorted(
+        key for key in before.keys() | now.keys() if not key.endswith(ANY_ORDER) and not is_same(key)
+    )
+
+
+def has_same_records(finished: Fingerprint, records: Records[Any]) -> bool:
+    return PRIVATE_DATA not in changes(finished, of_records(PRIVATE_DATA, records), finished=True)
 
 
 def listed(names: list[str]) -> str:

@@ -23,7 +23,7 @@ if TYPE_CHECKING:
     from mixmin.privacy.ledger import Charge
 
 WEIGHTS, BACKBONE, MODEL, STATEMENT = "weights.json", "backbone", "model", "privacy.json"
-CARD = "README.md"
+CARD, SUMMARY = "README.md", "privacy.html"
 PRETRAINING = "pretraining.json"
 SELECTION = "selection.json"
 METRICS = "metrics.json"
@@ -84,7 +84,11 @@ class RunFolder:
     def publish(self, name: str, source: Path) -> None:
         """Copy a file or a folder into the release, where it appears whole or not at all."""
         with self.writing(name) as partial:
-            (shutil.copytree if source.is_dir() else shutil.copyfile)(source, partial)
+            # Without the modes, since safetensors makes its files readable by their owner alone.
+            if source.is_dir():
+                shutil.copytree(source, partial, copy_function=shutil.copyfile)
+            else:
+                shutil.copyfile(source, partial)
 
     @contextmanager
     def writing(self, name: str) -> Iterator[Path]:

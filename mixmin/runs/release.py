@@ -5,7 +5,7 @@ For the leading rank alone.
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from typing import TYPE_CHECKING
@@ -18,10 +18,11 @@ from mixmin.runs import stages
 from mixmin.runs.account import has_what_ifs
 from mixmin.runs.card import card
 from mixmin.runs.fingerprint import SCORES, THE_BACKBONE
-from mixmin.runs.folder import BACKBONE, CARD, MODEL, STATEMENT, WEIGHTS
+from mixmin.runs.folder import BACKBONE, CARD, MODEL, STATEMENT, SUMMARY, WEIGHTS
 from mixmin.runs.lineage import LINEAGE, Origin, read_lineage
 from mixmin.runs.stages import StageSpec
 from mixmin.runs.status import charge_behind
+from mixmin.runs.summary import has_summary, summary
 from mixmin.runs.weights import Table, release_weights, uncapped_table, were_learned
 from mixmin.storage import digest_files, write_json
 
@@ -30,7 +31,7 @@ if TYPE_CHECKING:
     from mixmin.runs.stage import Stage
 
 
-def statement_of(run: Run, charges: Iterable[Charge], starts: Iterable[Origin]) -> Statement:
+def statement_of(run: Run, charges: Sequence[Charge], starts: Iterable[Origin]) -> Statement:
     """The config's ε, δ and unit are in the last charge's fingerprint, so they are what was paid for."""
     account, config = run.account, run.config
     return Statement(
@@ -42,6 +43,7 @@ def statement_of(run: Run, charges: Iterable[Charge], starts: Iterable[Origin]) 
         not_private_because=config.not_private_because,
         inherited=account.inherited(starts),
         after_what_ifs=account.is_private and has_what_ifs(account.ledger, config.private.name),
+        days=tuple(sorted({charge.charged_at.partition("T")[0] for charge in charges})),
     )
 
 
@@ -58,6 +60,9 @@ def restating(run: Run, statement: Statement, *, replacing: StageSpec | None) ->
     with run.folder.writing(STATEMENT) as partial:
         write_json(partial, statement.as_json())
     yield
+    if has_summary(run):
+        with run.folder.writing(SUMMARY) as partial:
+            partial.write_text(summary(run, statement), encoding="utf-8")
     with run.folder.writing(CARD) as partial:
         partial.write_text(card(run, statement), encoding="utf-8")
 
@@ -133,7 +138,7 @@ def _replace_weights(run: Run) -> Table:
         if were_learned(run.folder.release / WEIGHTS):
             _withdraw_from(run, stages.WEIGHTS)
         # What they covered has gone, and the next backbone may have another start.
-        for name in (CARD, STATEMENT):
+        for name in (CARD, SUMMARY, STATEMENT):
             run.folder.withdraw(name)
     return release_weights(run)
 
@@ -143,5 +148,5 @@ def _withdraw_from(run: Run, spec: StageSpec) -> None:
     names = [
         one.result for one in (spec, *stages.around(spec)[1]) if (run.folder.release / one.result).exists()
     ]
-    for name in [CARD, *reversed(names)] if names else []:
+    for name in [CARD, SUMMARY, *reversed(names)] if names else []:
         run.folder.withdraw(name)

@@ -146,7 +146,8 @@ class Stage:
                 TemporaryFile(dir=run.folder.release).close()  # What cannot be published is not paid for.
             account.remember()
             queries, fingerprint = run.plan.stages[name], self.status.fingerprint
-            request = Request(account.run_id, name, run.plan_name, account.is_private, fingerprint, queries)
+            terms = (account.run_id, name, run.plan_name, account.is_private, fingerprint, queries)
+            request = Request(*terms, folder=str(run.folder.root))
             charge = account.ledger.charge(account.data_set, request, run.plan.after(name))
         account.remember(charge)
         # A copy of this folder shares its id, and may still need the keys of what was begun there.

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 from mixmin.data.records import Records
 from mixmin.privacy.plan import FINETUNE, LEARN_WEIGHTS, SELECT, TEST_METRICS
 from mixmin.runs import backbone, fingerprint, folder, trial, upstream, weights
-from mixmin.runs.fingerprint import PRETRAIN, PRIVATE_DATA, PUBLIC_DATA, Fingerprint, settings
+from mixmin.runs.fingerprint import PRETRAIN, PRIVATE_DATA, Fingerprint, of_public, of_records, settings
 from mixmin.runs.lineage import write_lineage
 from mixmin.storage import digest_files, write_json
 
@@ -48,11 +48,7 @@ def _write_model(stage: Stage, model: Any, path: Path) -> None:
 
 
 def _private_data(run: Run) -> Fingerprint:
-    return {PRIVATE_DATA: run.private_data.records.digest()} if run.config.privacy.epsilon else {}
-
-
-def _public_data(run: Run) -> Fingerprint:
-    return {PUBLIC_DATA: run.task.public.digest}
+    return of_records(PRIVATE_DATA, run.private_data.records) if run.config.privacy.epsilon else {}
 
 
 SELECTION = StageSpec(
@@ -67,7 +63,7 @@ WEIGHTS = StageSpec(
     "The weights have been learned already.",
     fingerprint=lambda run: (
         settings(run.config, LEARN_WEIGHTS)
-        | _public_data(run)
+        | of_public(run.task.public)
         | _private_data(run)
         | ({fingerprint.COMMIT: run.start.commit} if run.start.commit else {})
     ),
@@ -108,11 +104,9 @@ METRICS = StageSpec(
     "The metrics have been released already.",
     fingerprint=lambda run: (
         settings(run.config, FINETUNE)
-        | _public_data(run)
-        | {
-            fingerprint.THE_MODEL: digest_files(run.model),
-            fingerprint.TEST_RECORDS: run.test_records().digest(),
-        }
+        | of_public(run.task.public)
+        | {fingerprint.THE_MODEL: digest_files(run.model)}
+        | of_records(fingerprint.TEST_RECORDS, run.test_records())
     ),
     check=upstream.check_for_metrics,
     records=lambda run: run.test_records(),
@@ -130,7 +124,7 @@ def weights_from(scores: Records[Any]) -> StageSpec:
     """The first stage on a user's own scores. It needs neither the public data nor the private."""
     return replace(
         WEIGHTS,
-        fingerprint=lambda run: settings(run.config, LEARN_WEIGHTS) | {fingerprint.SCORES: scores.digest()},
+        fingerprint=lambda run: settings(run.config, LEARN_WEIGHTS) | of_records(fingerprint.SCORES, scores),
         check=lambda run, charges: None,
         trial=lambda run: run.start,
         records=lambda run: run.read_by(LEARN_WEIGHTS, scores),

@@ -126,7 +126,8 @@ def _of_private_stage(
 
     def changed(charge: Charge) -> list[str]:
         ignored = WHILE_UNFINISHED if charge.output else ()
-        keys = [key for key in changes(charge.fingerprint, fingerprint) if key not in ignored]
+        differing = changes(charge.fingerprint, fingerprint, finished=charge.output is not None)
+        keys = [key for key in differing if key not in ignored]
         return keys or ["the partition"] * ({query.interval for query in charge.queries} != intervals)
 
     everyones = account.charges(spec.name)

@@ -9,7 +9,17 @@ from mixmin.errors import InputError, PrivacyRefusal
 from mixmin.privacy.ledger import Charge
 from mixmin.privacy.plan import FINETUNE, LEARN_WEIGHTS
 from mixmin.runs.backbone import changes_since_pretraining
-from mixmin.runs.fingerprint import PRIVATE_DATA, PUBLIC_DATA, SCORES, changes, listed, settings, settings_in
+from mixmin.runs.fingerprint import (
+    PRIVATE_DATA,
+    SCORES,
+    changes,
+    has_same_records,
+    listed,
+    of_public,
+    of_records,
+    settings,
+    settings_in,
+)
 from mixmin.runs.folder import SELECTION, WEIGHTS
 from mixmin.runs.unit_ids import require_stable_ids
 from mixmin.runs.weights import backbone_lineage, uncapped_table, were_learned
@@ -69,7 +79,7 @@ def check_for_metrics(run: Run, charges: Charges) -> None:
                 "the weights came from --scores, so nothing shows that they read no test unit. With "
                 "--scores, metrics can be released under parallel composition and split.test only"
             )
-        if charge.fingerprint[PRIVATE_DATA] != run.private_data.records.digest():
+        if not has_same_records(charge.fingerprint, run.private_data.records):
             raise PrivacyRefusal(
                 f"{charge.stage} read other records than the private data now holds, so nothing shows that "
                 "the test set shares no unit with them. Put the data back, or run all stages again"
@@ -101,8 +111,8 @@ def changes_since_learning(run: Run, charge: Charge) -> list[str]:
     changed = changes(settings_in(charge.fingerprint), settings(run.config, LEARN_WEIGHTS))
     if SCORES in charge.fingerprint:
         return changed
-    data = {PUBLIC_DATA: run.task.public.digest, PRIVATE_DATA: run.private_data.records.digest()}
-    return changed + [name for name, now in data.items() if charge.fingerprint[name] != now]
+    data = of_public(run.task.public) | of_records(PRIVATE_DATA, run.private_data.records)
+    return changed + [name for name in changes(charge.fingerprint, data, finished=True) if name in data]
 
 
 def changes_to_weights(run: Run, charges: Charges) -> list[str]:

@@ -16,7 +16,7 @@ from mixmin.privacy.plan import SELECT
 from mixmin.privacy.selection import choose_best
 from mixmin.progress import log
 from mixmin.runs import stages
-from mixmin.runs.fingerprint import PRIVATE_DATA, PUBLIC_DATA, Fingerprint, changes, listed
+from mixmin.runs.fingerprint import Fingerprint, changes, listed
 from mixmin.runs.folder import MODEL, SELECTION, WEIGHTS, RunFolder
 from mixmin.runs.run import Run, open_run
 from mixmin.runs.stage import Stage
@@ -120,10 +120,7 @@ def _is_paid(run: Run, specs: Sequence[StageSpec], rerun: bool) -> bool:
 def _grid_fingerprint(entries: Sequence[Entry]) -> Fingerprint:
     return {
         "the candidates' settings": digest([entry.candidate.fingerprint for entry in entries]),
-        **{
-            name: digest(sorted({entry.data[name] for entry in entries}))
-            for name in (PRIVATE_DATA, PUBLIC_DATA)
-        },
+        **{name: digest(sorted({entry.data[name] for entry in entries})) for name in entries[0].data},
     }
 
 
@@ -139,7 +136,7 @@ def _state(run: Run) -> Path:
 
 def _require_unchanged(run: Run, now: Fingerprint, rerun: bool) -> None:
     before = run.ranks.from_leader(lambda: read_json(_state(run))["inputs"] if _state(run).exists() else now)
-    if (changed := changes(before, now)) and not rerun:
+    if (changed := changes(before, now, finished=True)) and not rerun:
         raise Outdated(
             f"since the sweep in {run.config.output} began, this has changed: {listed(changed)}. Put it "
             "back, or add --rerun to be told the price of what is new; unchanged candidates are kept"

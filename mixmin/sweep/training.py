@@ -20,7 +20,7 @@ from mixmin.pipeline import finish
 from mixmin.privacy.ledger import Charge
 from mixmin.privacy.plan import LEARN_WEIGHTS
 from mixmin.runs import stages
-from mixmin.runs.fingerprint import PRIVATE_DATA, PUBLIC_DATA, settings
+from mixmin.runs.fingerprint import ANY_ORDER, PRIVATE_DATA, PUBLIC_DATA, of_public, of_records, settings
 from mixmin.runs.folder import WEIGHTS, RunFolder
 from mixmin.runs.run import NestedRun, Run, open_run
 from mixmin.runs.status import status
@@ -57,10 +57,15 @@ class CandidateTrainer:
         require_public_apart(config)
         _ = run.plan
         try_later_stages(run)
-        data = {PRIVATE_DATA: run.private_data.records.digest(), PUBLIC_DATA: run.task.public.digest}
+        data = of_records(PRIVATE_DATA, run.private_data.records) | of_public(run.task.public)
 
         def within(kind: str, key: object) -> Config:
-            folder = self.sweep.folder.private / "sweep" / f"{kind}-{digest(key, data)[:16]}"
+            def named(order: str) -> Path:
+                digests = {name: data[name + order] for name in (PRIVATE_DATA, PUBLIC_DATA)}
+                return self.sweep.folder.private / "sweep" / f"{kind}-{digest(key, digests)[:16]}"
+
+            # Version 0.1 named a folder after the rows in their order.
+            folder = named("" if run.ranks.from_leader(named("").exists) else ANY_ORDER)
             return config.model_copy(update={"output": folder, "evaluation": Evaluation()})
 
         weights = within("weights", settings(config, LEARN_WEIGHTS)) if candidate.learns_weights else None

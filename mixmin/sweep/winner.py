@@ -43,7 +43,7 @@ def release_winner(stage: Stage, trainer: CandidateTrainer, entries: Sequence[En
         for name in (BACKBONE, MODEL):
             if not (folder.release / name).exists():
                 with folder.writing(name) as partial:
-                    shutil.copytree(releases[winner] / name, partial)
+                    shutil.copytree(releases[winner] / name, partial, copy_function=shutil.copyfile)
                     write_lineage(partial, lineage)
                     if name == MODEL:
                         write_json(partial / STATEMENT, statement.as_json())

@@ -54,6 +54,10 @@ class PublicData(Protocol[Store]):
     def digest(self) -> str:
         """Changes with the data, and not with where it lies."""
 
+    @property
+    def digest_in_any_order(self) -> str:
+        """The same for its rows in any order, unless their order decides what is read."""
+
     def describe(self, weights: Weights) -> dict[str, object]:
         """Further entries for weights.json."""
 

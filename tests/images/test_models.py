@@ -97,9 +97,7 @@ def test_a_transformers_model_loads_with_from_pretrained(few, monkeypatch, reado
         )
     )
     alone = follow_the_card(release, monkeypatch)
-    output = alone["model"](**alone["processor"](picture(), return_tensors="pt"))
-    logits = output.logits if readout == "last" else output
-    torch.testing.assert_close(logits, our_logits(release), atol=1e-3, rtol=1e-3)
+    torch.testing.assert_close(alone["logits"](picture())[None], our_logits(release), atol=1e-3, rtol=1e-3)
     assert readout == "stages" or alone["model"].config.id2label == {0: "alpha", 1: "beta"}
     assert not any(b"PATHMARKER" in file.read_bytes() for file in release.rglob("*") if file.is_file())
 

@@ -149,3 +149,29 @@ def test_runs_far_larger_than_the_first_total_less_than_their_sum(ledger):
         [vars(charge.queries[0].mechanism) for charge in ledger.charges("scans")], 1e-5, about=8
     )
     assert tight < ledger.total("scans").epsilon < 11.5
+
+
+def test_a_share_without_hard_links_will_do(ledger, monkeypatch):
+    monkeypatch.delattr("os.link")
+    ledger.charge(TERMS, request("a"))
+    assert len(ledger.charges("scans")) == 1
+    assert ledger.path.stat().st_mode & 0o777 == 0o600
+
+
+@pytest.mark.parametrize("mode", ["DELETE", "WAL"])
+def test_an_erased_key_is_in_no_file_nor_in_the_blocks_of_a_deleted_journal(ledger, mode):
+    charge = ledger.charge(TERMS, request("a"))
+    with closing(sqlite3.connect(ledger.path)) as database:
+        database.execute(f"PRAGMA journal_mode = {mode}")
+    with ledger._transaction():
+        pass
+    # SQLite takes up this file, and the open handle shows its blocks after it has been deleted.
+    with ledger.path.with_name("ledger.sqlite-journal").open("w+b") as journal:
+        journal.write(bytes(8))
+        journal.flush()
+        ledger.finish(charge, "result")
+        left = journal.read()
+    assert len(left) > 4096
+    assert not any(left)
+    assert not any(charge.key.material in file.read_bytes() for file in ledger.path.parent.iterdir())
+    assert not list(ledger.path.parent.glob("*-journal"))

@@ -28,6 +28,7 @@ def test_a_release_has_its_parts_and_private_is_closed(finished):
         "README.md",
         "backbone",
         "model",
+        "privacy.html",
         "privacy.json",
         "weights.json",
     }
@@ -115,7 +116,9 @@ def test_nothing_private_is_in_the_release_or_the_progress(fresh, caplog):
         key.hex().encode(),
     ]
     for file in filter(lambda path: path.is_file(), release.rglob("*")):
-        assert not [secret for secret in secrets if secret in file.read_bytes()], file
+        # That page alone says which data set this is.
+        content = file.read_bytes().replace(b"NAMEMARKER" * (file.name == "privacy.html"), b"")
+        assert not [secret for secret in secrets if secret in content], file
     assert "Finetuning: step 4/4, ε" in caplog.text
     assert "loss" not in caplog.text.replace(str(fresh.parent), "")
 

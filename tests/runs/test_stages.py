@@ -106,6 +106,7 @@ def test_new_weights_take_what_was_built_on_the_old_out_of_the_release(finished)
     learn_weights(finished, rerun=True)
     assert {entry.name for entry in release_of(finished).iterdir()} == {
         "README.md",
+        "privacy.html",
         "privacy.json",
         "weights.json",
     }

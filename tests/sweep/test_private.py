@@ -71,7 +71,15 @@ def test_the_winner_is_released_under_a_statement_that_covers_all_candidates(con
     assert "the best of 4 candidates" in card
     assert f"(ε = {stated['epsilon']:g}," in card
     assert "(ε = 1," not in card
-    names = {"README.md", "backbone", "model", "privacy.json", "selection.json", "weights.json"}
+    names = {
+        "README.md",
+        "backbone",
+        "model",
+        "privacy.html",
+        "privacy.json",
+        "selection.json",
+        "weights.json",
+    }
     assert {path.name for path in release.iterdir()} == names
     assert set(choice) == {"format", "winner", "totals", "noise"}
 

@@ -86,6 +86,7 @@ def read_images(
         labels=labels.matrix(names) if labels else np.empty((len(versions), 0), dtype=np.int8),
         label_names=names,
         attributes={column: string_array(values) for column, values in attributes.items()},
+        passed_over=frozenset(rows.passed_over),
     )
     if labels:
         records = join_repeats(records, versions, spec, embedded=embedded, exclusive=labels.exclusive)

@@ -9,7 +9,7 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from mixmin.config.data import Data, Private, Public
-from mixmin.data.cells import folded, folded_filter
+from mixmin.data.cells import folded, folded_filter, text
 from mixmin.data.images.decode import IMAGE_SUFFIXES
 from mixmin.data.images.files import ImageFolder, ImageSource
 from mixmin.data.images.npz import read_npz
@@ -18,6 +18,7 @@ from mixmin.data.images.tags import has_tags, is_dicom_file, keyword, read_tags
 from mixmin.data.skipped import Skipped, Unreadable
 from mixmin.data.tables.readers import TABLE_READERS, Formats, folder_cells, read_rows, warn_once
 from mixmin.data.tables.row import Column, Row
+from mixmin.data.withdrawn import withdrawn_ids
 
 _IMAGE_COLUMNS = ("image", "img", "file_name", "filename", "file", "path")
 _SPLIT = re.compile(r"(seg )?(train(ing)?|test(ing)?|val(id|idation)?|dev|eval)([ -]?(set|data))?")
@@ -75,6 +76,9 @@ class ImageRows:
         self._input: Column = spec.input or spec.dicom_tag or _IMAGE_COLUMNS
         self._columns = [*columns, *spec.where]
         self._folders: dict[Path, ImageFolder] = {}
+        self._withdrawn = withdrawn_ids(spec)
+        self.passed_over: set[str] = set()
+        """The withdrawn units that were met. Their images are not decoded, and may have been deleted."""
 
     def __iter__(self) -> Iterator[tuple[Row, ImageSource]]:
         where = folded_filter(self._spec.where)
@@ -82,14 +86,26 @@ class ImageRows:
             # A row that is not wanted need not have its image. A column that it lacks may be a DICOM tag.
             if not row.matches({column: values for column, values in where.items() if row.has(column)}):
                 continue
-            for source in self._sources(row):
+            for source in () if self._is_withdrawn(row) else self._sources(row):
                 try:
                     full = self._with_tags(row, source)
                 except Unreadable as error:
                     self._skipped.add(f"{described(row, source)}: {error}")
                     continue
-                if full.matches(where):
+                if full.matches(where) and not self._is_withdrawn(full):
                     yield full, source
+
+    def _is_withdrawn(self, row: Row) -> bool:
+        column = self._spec.unit
+        if (
+            self._withdrawn
+            and column
+            and row.has(column)
+            and (unit := row.read(column, text)) in self._withdrawn
+        ):
+            self.passed_over.add(unit)
+            return True
+        return False
 
     def _table(self) -> Iterator[Row]:
         def read(path: Path | str, columns: Sequence[Column]) -> Iterator[Row]:

@@ -12,7 +12,7 @@ from mixmin.config.data import Data
 from mixmin.config.names import DESCRIPTION
 from mixmin.config.schema import Compute, Config
 from mixmin.models.predictor import Predictor
-from mixmin.storage import read_json
+from mixmin.storage import free_name, read_json
 from mixmin.tasks.base import Prediction
 from mixmin.tasks.supervised.interfaces import Modality, Objective, P
 from mixmin.tasks.supervised.sources import Labelled
@@ -50,4 +50,5 @@ def predict_files(
             records, names = modality.read_new(spec, model, Path(scratch), config)
             predictions = objective.activate(model_outputs(model, records, ranks, batch_size), description)
         for name, values in zip(names, predictions.tolist(), strict=True):
-            yield {"input": name, **dict(zip(description["classes"], values, strict=True))}
+            outputs = dict(zip(description["classes"], values, strict=True))
+            yield {free_name("input", outputs): name, **outputs}

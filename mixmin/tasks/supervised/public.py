@@ -49,6 +49,10 @@ class PublicSets:
     def digest(self) -> str:
         return digest(self.sources.names, [pool.digest() for pool in self.pools])
 
+    @cached_property
+    def digest_in_any_order(self) -> str:
+        return digest(self.sources.names, [pool.digest(ordered=False) for pool in self.pools])
+
     def describe(self, weights: Weights) -> dict[str, object]:
         return {}
 

@@ -1,10 +1,11 @@
-"""How the model card tells readers to load a classifier without mixmin."""
+"""How the model card tells readers to get a model's outputs from a raw file, without mixmin."""
 
 from __future__ import annotations
 
 from pathlib import Path
 
 from mixmin.config.names import DESCRIPTION
+from mixmin.data.images.shipped import PREPROCESSING
 from mixmin.storage import read_json
 from mixmin.tasks.base import ModelCard
 
@@ -12,43 +13,35 @@ from mixmin.tasks.base import ModelCard
 def model_card(folder: Path) -> ModelCard:
     description = read_json(folder / DESCRIPTION)
     family, name = description["family"], folder.name
-    if family == "timm":
-        lines = [
-            "import timm",
-            "",
-            f'model = timm.create_model("local-dir:{name}", pretrained=True).eval()',
-            "transform = timm.data.create_transform(**timm.data.resolve_model_data_config(model))",
-        ]
+    imports, logits = [], ""
+    if "readout" in description:
+        # The library reads only the body of such a model, and the code beside it adds the head.
+        loading = [f'model = runpy.run_path("{name}/readout.py")["load"]("{name}")']
+    elif family == "timm":
+        imports = ["import timm"]
+        loading = [f'model = timm.create_model("local-dir:{name}", pretrained=True).eval()']
     elif family == "transformers":
-        lines = [
-            "from transformers import AutoImageProcessor, AutoModelForImageClassification",
-            "",
-            f'model = AutoModelForImageClassification.from_pretrained("{name}")',
-            f'processor = AutoImageProcessor.from_pretrained("{name}")',
-        ]
+        imports, logits = ["from transformers import AutoModelForImageClassification"], ".logits"
+        loading = [f'model = AutoModelForImageClassification.from_pretrained("{name}")']
     else:
         arguments = {"num_classes": len(description["classes"])} | description["args"]
-        lines = [
-            "import runpy",
-            "from safetensors.torch import load_model",
-            "",
+        imports = ["from safetensors.torch import load_model"]
+        loading = [
             f'model = runpy.run_path("{name}/model.py")[{description["factory"]!r}](**{arguments!r}).eval()',
             f'load_model(model, "{name}/model.safetensors")',
-            f"# Inputs are [records, {', '.join(map(str, description['shape']))}], scaled from -1 to 1.",
         ]
-    if "readout" in description:
-        lines = _with_readout(lines, name)
+    if not (folder / PREPROCESSING).exists():
+        loading.append(f"# This model is older than its {PREPROCESSING}, which `mixmin export` adds.")
+    lines = [
+        "import runpy",
+        *imports,
+        "",
+        *loading,
+        f'transform = runpy.run_path("{name}/{PREPROCESSING}")["transform"]',
+        "",
+        "def logits(file):  # PNG, JPEG, TIFF, DICOM, NIfTI and more, read as in training",
+        f"    return model(transform(file)[None]){logits}[0].detach()",
+        "",
+    ]
     library = "pytorch" if family == "source" else family
     return {"library_name": library, "pipeline_tag": "image-classification"}, "\n".join(lines)
-
-
-def _with_readout(lines: list[str], name: str) -> list[str]:
-    """The library reads only the body of such a model, and the code beside it adds the head."""
-    imports, _, _, preprocessing = lines
-    return [
-        "import runpy",
-        imports.replace(", AutoModelForImageClassification", ""),
-        "",
-        f'model = runpy.run_path("{name}/readout.py")["load"]("{name}")',
-        preprocessing.replace("(model)", "(model.body)"),
-    ]

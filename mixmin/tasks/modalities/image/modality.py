@@ -16,6 +16,7 @@ from mixmin.config.data import Data, Private, Public
 from mixmin.config.schema import Augmentation, Config
 from mixmin.data.images.records import Images, read_images
 from mixmin.data.images.rows import IMAGE_FORMATS
+from mixmin.data.images.shipped import PREPROCESSING, preprocessing_code
 from mixmin.data.labels import LabelReader
 from mixmin.data.tables.readers import read_rows
 from mixmin.models.classifier import Classifier
@@ -60,6 +61,7 @@ class ImageModality(Modality[Classifier]):
         return records, records.attributes["file"].tolist()
 
     def export(self, model: Classifier, outputs: tuple[str, ...], folder: Path) -> Description:
+        (folder / PREPROCESSING).write_text(preprocessing_code(), encoding="utf-8")
         return model.export(model, outputs, folder) | asdict(model.form)
 
     @classmethod

@@ -60,6 +60,11 @@ class PublicText:
     def digest(self) -> str:
         return self._sources.digest
 
+    @property
+    def digest_in_any_order(self) -> str:
+        """Documents are joined end to end and cut into windows, so another order is other data."""
+        return self.digest
+
     def describe(self, weights: Weights) -> dict[str, object]:
         return self._sources.describe(weights)
 

@@ -1,0 +1,67 @@
+"""The guarantee on one page, for a reader who is no engineer, such as a data protection officer."""
+
+from __future__ import annotations
+
+import hashlib
+import math
+import re
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from jinja2 import Environment, PackageLoader, StrictUndefined
+
+import mixmin
+from mixmin.privacy.statement import Statement, round_up
+from mixmin.runs.card import WITHDRAWAL
+from mixmin.runs.fingerprint import CODE
+from mixmin.runs.folder import WEIGHTS
+
+if TYPE_CHECKING:
+    from mixmin.runs.run import Run
+
+# In a path these columns hold a person's folder, and their names say nothing of who that is.
+_FOLDERS = ("folder", "owner")
+
+
+def has_summary(run: Run) -> bool:
+    """What version 0.1 released stays as it is. Its users did not expect `private.name` to be published."""
+    account = run.account
+    if not account.is_private:
+        return False
+    ours = [one for one in account.ledger.charges(account.data_set.name) if one.run == account.run_id]
+    return not ours or not all(one.fingerprint.get(CODE, "").startswith("0.1.") for one in ours)
+
+
+def summary(run: Run, statement: Statement) -> str:
+    release, private = run.folder.release, run.config.private
+    files = sorted(run.model.glob("*.safetensors")) if run.model.exists() else release.glob(WEIGHTS)
+    environment = Environment(
+        loader=PackageLoader("mixmin.runs", "."), autoescape=True, undefined=StrictUndefined, trim_blocks=True
+    )
+    environment.filters |= {"short": "{:g}".format, "round_up": round_up}
+    return environment.get_template("summary.jinja").render(
+        statement=statement,
+        curve=statement.trade_off,
+        odds=math.exp(min(statement.whole[0], 700)),
+        as_is=str,
+        name=private.name,
+        person=unit_in_words(statement.unit),
+        product="model" if run.model.exists() else "mixture weights",
+        hashes={file.relative_to(release).as_posix(): _sha256(file) for file in files},
+        withdrawal=WITHDRAWAL if private.exclude else "",
+        version=mixmin.__version__,
+    )
+
+
+def unit_in_words(column: str | None) -> str:
+    """`patient` for the column `Patient ID`, `patient_id` or `PatientID`."""
+    if column is None:
+        return "record"
+    words = re.sub(r"(?<=[a-z])(?=[A-Z])|[\s_.-]+", " ", column).lower().strip()
+    word = re.sub(r"(^| )(id|uid|no|nr|nbr|number|key)$", "", words)
+    return "person" if word in ("", *_FOLDERS) else word
+
+
+def _sha256(file: Path) -> str:
+    with file.open("rb") as opened:
+        return hashlib.file_digest(opened, "sha256").hexdigest()
