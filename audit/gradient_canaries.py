@@ -21,7 +21,7 @@ from mixmin.data.records import Records
 from mixmin.privacy.clipping import Batch, Loss
 from mixmin.privacy.dp_sgd import Rows, UnitExamples
 from mixmin.privacy.keys import tag_units
-from mixmin.privacy.plan import COUNT, FINETUNE
+from mixmin.privacy.plan import COUNT, FINETUNE, RANGES
 from mixmin.training.jobs import Finetuning
 
 _TIMES_THE_CLIP_NORM = 100.0
@@ -38,7 +38,7 @@ class GradientCanaries:
         self._say_by_phase = [
             query.mechanism.sample_rate / query.mechanism.noise_multiplier**2
             for query in setting.run.plan.stages[FINETUNE]
-            if query.name != COUNT[FINETUNE]
+            if query.name not in (COUNT[FINETUNE], RANGES)
         ]
         self.start(np.zeros(len(ids), dtype=np.bool_))
 

@@ -102,7 +102,7 @@ def _with_stand_in(config: Config, name: str) -> Config:
             raise InputError(
                 f"--stand-in: the claim is for each {private.unit!r}, and public.{name} has no unit"
             )
-        declared = private.model_dump(include={"name", "classes", "label_range", "num_units"})
+        declared = private.model_dump(include={"name", "columns", "classes", "label_range", "num_units"})
         stand_in = Private(**layout, **declared)
         stand_in = stand_in.model_copy(update={"unit": private.unit and stand_in.unit})
     else:

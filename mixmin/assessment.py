@@ -82,6 +82,9 @@ def assess(run: Run) -> Entries:
             "before_finetuning": _before_finetuning(run, records, parts)
             if run.config.privacy.epsilon and run.backbone.exists()
             else None,
+            "curves": run.task.curves(run.task.load(run.backbone), model)
+            if run.config.private.columns and run.backbone.exists()
+            else [],
             "subgroups": {
                 column: compare_groups(measure, scored, own, options.resamples)
                 for column, own in groups.items()

@@ -5,11 +5,14 @@ from __future__ import annotations
 from pathlib import Path
 from typing import Any, Literal, Self
 
-from pydantic import Field, model_validator
+from pydantic import Field, field_validator, model_validator
 
 from mixmin.config.in_memory import PathOrTable
 from mixmin.config.presets import PRESET_KEYS, preset_classes
 from mixmin.config.section import Count, Filter, Names, Range, Section, Text
+from mixmin.config.values import as_list, require_distinct
+
+MAX_COLUMNS = 1000
 
 
 class Data(Section):
@@ -27,7 +30,8 @@ class Data(Section):
     where: Filter = Field(default={})
     """Keep only the rows that have one of these values in each of these columns: `{view: [PA, AP]}`."""
     aliases: dict[Text, Text] = Field(default={})
-    """Other names for labels, from the file's name to yours: `{PNEUMONIA: Pneumonia}`."""
+    """Other names for labels, from the file's name to yours: `{PNEUMONIA: Pneumonia}`. In a public table,
+    also for columns and categories."""
     uncertain: Literal["unknown", "negative", "positive"] = "unknown"
     """What -1 means in a 0/1 column. Unknown labels are masked."""
     blank: Literal["unknown", "negative"] | None = None
@@ -77,9 +81,27 @@ class FixedTest(Section):
         return self
 
 
+class TableColumn(Section):
+    kind: Literal["number", "category"] | None = None
+    """Left out, what the public sets hold, and a number if none has the column. Codes need `category`."""
+    range: Range | None = None
+    """A number's lowest and highest value. Left out, the public sets', or else one that is charged for."""
+    categories: Names = ()
+    """The categories; any other counts as none of them. Left out, those of the public sets."""
+
+    @model_validator(mode="after")
+    def _one_kind(self) -> Self:
+        if (self.range or self.kind == "number") and (self.categories or self.kind == "category"):
+            raise ValueError("a column is a number, with a range, or has categories, and not both")
+        return self
+
+
 class Private(Data):
     name: Text
     """How the ledger knows this data set. Keep it when the file moves or is corrected."""
+    columns: dict[Text, TableColumn | None] = Field(default={})
+    """A table's inputs: their names, or by name what is declared of each:
+    `{age: {range: [0, 100]}, ward: {categories: [MICU, SICU]}, HR: null}`."""
     classes: Names = ()
     """The classes to predict: declared, never read off the data. A binary task names its positive class."""
     label_range: Range | None = None
@@ -97,6 +119,30 @@ class Private(Data):
             raise ValueError("exclude lists unit ids, so it needs unit")
         return self
 
+    @field_validator("columns", mode="before")
+    @classmethod
+    def _columns_by_name(cls, columns: Any) -> Any:
+        columns = as_list(columns)
+        if isinstance(columns, list | tuple):
+            entries = (one.items() if isinstance(one, dict) else [(str(one), None)] for one in columns)
+            pairs = [pair for entry in entries for pair in entry]
+        elif isinstance(columns, dict):
+            pairs = list(columns.items())
+        else:
+            return columns
+        if len(pairs) > MAX_COLUMNS:
+            raise ValueError(f"there may be no more than {MAX_COLUMNS:,}")
+        require_distinct(tuple(" ".join(str(name).replace("_", " ").split()) for name, _ in pairs))
+        return dict(pairs)
+
+    @field_validator("columns")
+    @classmethod
+    def _nothing_declared_is_none(
+        cls, columns: dict[str, TableColumn | None]
+    ) -> dict[str, TableColumn | None]:
+        """A fingerprint would pass over an empty section."""
+        return {name: None if own == TableColumn() else own for name, own in columns.items()}
+
     @model_validator(mode="before")
     @classmethod
     def _declare_preset_classes(cls, keys: Any) -> Any:
@@ -112,5 +158,7 @@ class Public(Data):
     """`labels` makes each label a source, and a column each of its values. Left out, the set is one."""
     classes: Names = ()
     """The labels to use, after aliases. Left out, all that occur."""
+    columns: Names = ()
+    """Those of `private.columns` to take from this set. Left out, all that it has."""
     max_tokens: Count | None = None
     """Stop reading a text set after this many tokens. A Hub set is streamed, so no more is downloaded."""

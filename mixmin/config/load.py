@@ -113,7 +113,7 @@ _ANCHORS: dict[str, Callable[[str, Path], str]] = {
 
 
 def _pattern(place: tuple[str, ...]) -> str:
-    for section in (("public",), ("evaluation", "external")):
+    for section in (("public",), ("private", "columns"), ("evaluation", "external")):
         if place[: len(section)] == section and len(place) > len(section):
             return ".".join((*section, ANY_NAME, *place[len(section) + 1 :]))
     return ".".join(place)

@@ -23,6 +23,7 @@ from mixmin.config.data import Private, Public
 from mixmin.config.evaluation import Evaluation
 from mixmin.config.names import names_code
 from mixmin.config.section import Arguments, Count, Epsilon, Fraction, Positive, Section, Share, Text, Weight
+from mixmin.config.tables import check_table, with_table_defaults
 
 Optimizer = Literal["adam", "sgd"]
 Readout = Literal["last", "stages"]
@@ -36,6 +37,7 @@ _APPLIES_TO = {
     "finetune.class_weights": _CLASSES,
     "private.label_range": ("regression",),
     "mixture.input_shift": (*_CLASSES, "regression"),
+    "private.columns": ("table",),
     "model.image_size": ("image",),
     "model.readout": ("image",),
     "pretrain.augmentation": ("image",),
@@ -139,8 +141,8 @@ class Mixture(Section):
 
 class Model(Section):
     name: Text
-    """A timm or transformers model, its folder, `resnet9`, `resnet9_3d`, a text architecture (`gpt2`), or
-    `module:factory`."""
+    """A timm or transformers model, its folder, `resnet9`, `resnet9_3d`, a text architecture (`gpt2`), for a
+    table `additive` or `mlp`, or `module:factory`."""
     pretrained: bool | None = None
     """Start from the named model's weights. Left out, true for a folder, a Hub id or a timm name with a
     tag."""
@@ -263,7 +265,7 @@ class Config(Section):
 
     task: Literal["binary", "multiclass", "multilabel", "regression", "causal_lm"]
     """What the model predicts: a record's labels, a number, or under `causal_lm` a text's next token."""
-    modality: Literal["image", "text"] | None = None
+    modality: Literal["image", "text", "table"] | None = None
     """What the model is given. Left out, `text` for `causal_lm` and otherwise `image`."""
     output: Path
     """The run's folder."""
@@ -281,7 +283,7 @@ class Config(Section):
     mixture: Mixture = Mixture()
     """How the public sources are weighted."""
     model: Model
-    """The model to train."""
+    """The model to train. A table needs none, and then gets `additive`."""
     proxies: Proxies = Proxies()
     """The cheap models that stand for the sources while the weights are learned."""
     pretrain: Pretrain = Pretrain()
@@ -323,20 +325,30 @@ class Config(Section):
         return 0.0 if self.private.test else self.split.test
 
     @property
+    def may_lack_ranges(self) -> bool:
+        """Whether a column's range must be bought, unless a public set turns out to have the column."""
+        declared = self.private.columns.values()
+        return any(not (own and (own.range or own.categories or own.kind == "category")) for own in declared)
+
+    @property
     def plan_arguments(self) -> dict[str, Any]:
         """Those of `plan_run`."""
         finetune = self.finetune
-        return {
-            "epsilon": self.privacy.epsilon,
-            "delta": self.privacy.delta,
-            "composition": self.privacy.composition,
-            "weights_share": self.split.weights if self.mixture.method == "learned" else 0.0,
-            "validation_share": self.split.validation,
-            "test_share": self.test_share,
-            "needs_count": self.private.num_units is None,
-            "sample_rate": finetune.sample_rate,
-            "steps": finetune.steps,
-        } | ({"refit": (finetune.refit_share, finetune.refit_steps)} if finetune.refit_share else {})
+        return (
+            ({"needs_ranges": True} if self.may_lack_ranges else {})
+            | {
+                "epsilon": self.privacy.epsilon,
+                "delta": self.privacy.delta,
+                "composition": self.privacy.composition,
+                "weights_share": self.split.weights if self.mixture.method == "learned" else 0.0,
+                "validation_share": self.split.validation,
+                "test_share": self.test_share,
+                "needs_count": self.private.num_units is None,
+                "sample_rate": finetune.sample_rate,
+                "steps": finetune.steps,
+            }
+            | ({"refit": (finetune.refit_share, finetune.refit_steps)} if finetune.refit_share else {})
+        )
 
     def model_copy(self, *, update: Mapping[str, Any] | None = None, deep: bool = False) -> Self:
         copy = super().model_copy(update=update, deep=deep)
@@ -367,8 +379,17 @@ class Config(Section):
             raise ValueError(f"privacy.attack_accuracy: {error}") from error
         self.__dict__["privacy"] = privacy
 
+    @model_validator(mode="before")
+    @classmethod
+    def _tables_have_their_own_defaults(cls, keys: Any) -> Any:
+        return (
+            with_table_defaults(keys) if isinstance(keys, dict) and keys.get("modality") == "table" else keys
+        )
+
     @model_validator(mode="after")
     def _keys_suit_the_task(self) -> Self:
+        if self.input_kind == "table" and self.task != "causal_lm":
+            check_table(self)
         is_text, settings = self.task == "causal_lm", self.finetune
         if is_text and self.input_kind != "text":
             raise ValueError("modality: a causal_lm task reads text")

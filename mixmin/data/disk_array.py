@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from mixmin.errors import InputError
-from mixmin.storage import read_json, write_json
+from mixmin.storage import digest, read_json, write_json
 
 Indices = NDArray[np.int64]
 
@@ -59,3 +59,14 @@ class DiskArray:
                 if file.readinto(wanted) != len(wanted):
                     raise IndexError(f"row {rows[stop - 1]} is past the end of {self.folder}")
         return found
+
+
+class MemoryArray(DiskArray):
+    """For rows so short that seeking each would cost more than holding all. Its folder is only a name."""
+
+    def __init__(self, rows: NDArray[Any]) -> None:
+        self._rows, self.shape, self.dtype = rows, rows.shape, rows.dtype
+        self.folder = Path(digest(rows.shape, rows.tobytes()))
+
+    def __getitem__(self, rows: Indices) -> NDArray[Any]:
+        return self._rows.take(rows, axis=0)

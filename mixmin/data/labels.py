@@ -58,6 +58,8 @@ class LabelReader:
     spec: Data
     classes: tuple[str, ...]
     exclusive: bool = False
+    like_private: bool = False
+    """Whether a public set's 0 and 1 are read as the private data's are, and not as the names of labels."""
     _rows: list[tuple[int, dict[str, int]]] = field(default_factory=list)
     """Each row's value for the labels that it does not mention, and for those that it does."""
 
@@ -78,9 +80,8 @@ class LabelReader:
         self._patterns: dict[object, tuple[int, dict[str, int]]] = {}
         # With one class, whose name is no number, a column of 0 and 1 can only be about that class.
         self._takes_flags = (
-            isinstance(self.spec, Private)
+            ((isinstance(self.spec, Private) and not self.spec.aliases) or (self.like_private and not coded))
             and len(self.classes) == 1
-            and not self.spec.aliases
             and not _NUMBER.fullmatch(self.classes[0])
         )
         # Beside the class `negative` or `no`, the cell `positive` or `yes` is another class.

@@ -68,3 +68,7 @@ def largest(rows: Iterable[Mapping[str, float]]) -> list[str]:
         peaks |= {name: max(weight, peaks.get(name, 0)) for name, weight in row.items()}
     kept = set(sorted(peaks, key=lambda name: -peaks[name])[:_MOST_SOURCES])
     return [name for name in peaks if name in kept]
+
+
+def pairs(across: Sequence[float], up: Sequence[float]) -> list[tuple[float, float]]:
+    return list(zip(across, up, strict=False))

@@ -15,9 +15,11 @@ Composition = Literal["parallel", "sequential"]
 
 LEARN_WEIGHTS, FINETUNE = "learn_weights", "finetune"
 REFIT, TEST_METRICS = "refit_head", "test_metrics"
-SELECT = "select"
+SELECT, RANGES = "select", "column_ranges"
 COUNT = {LEARN_WEIGHTS: "count_weights", FINETUNE: "count_finetune"}
 """A stage counts its own units, so that under parallel composition no mechanism reads both partitions."""
+RANGES_SHARE = 0.1
+"""Of finetuning's μ²."""
 
 
 @dataclass(frozen=True)
@@ -65,11 +67,13 @@ def plan_run(
     sample_rate: float,
     steps: int,
     refit: tuple[float, int] | None = None,
+    needs_ranges: bool = False,
 ) -> Plan:
     """Calibrate all of a run's mechanisms together.
 
     `weights_share` is 0 when the mixture is not learned. `refit` is the share of finetuning's μ² and the
-    number of full-batch steps with which the head is refitted at the end.
+    number of full-batch steps with which the head is refitted at the end. `needs_ranges` adds the histogram
+    of a table's columns.
     """
     disjoint = composition == "parallel" and weights_share > 0
     split = Split(weights_share if disjoint else 0.0, validation_share, test_share)
@@ -92,9 +96,13 @@ def plan_run(
 
     partition, share = ("finetune", 1.0) if disjoint else ("train", 1 - weights_share)
     counted = count(FINETUNE, partition, share)
+    if needs_ranges:
+        counted += (one_step(RANGES, partition, share * RANGES_SHARE),)
     refitting: tuple[Query, ...] = ()
     if refit is not None:
-        refit_mu = mu * math.sqrt(share * (1 - COUNT_SHARE * needs_count) * refit[0])
+        refit_mu = mu * math.sqrt(
+            share * (1 - COUNT_SHARE * needs_count - RANGES_SHARE * needs_ranges) * refit[0]
+        )
         refitting = (Query(REFIT, partition, split[partition], full_batch(refit_mu, refit[1])),)
     alongside = (*(() if disjoint else stages.get(LEARN_WEIGHTS, ())), *counted, *refitting)
     mechanism = calibrate(epsilon, delta, sample_rate, steps, tuple(query.mechanism for query in alongside))

@@ -44,7 +44,10 @@ _LEFT_OUT = {
     PRETRAIN: ("private.*", "privacy.*", "split.*", "public.*", "mixture.*", "proxies.*", "finetune.*"),
     FINETUNE: ("public.*", "mixture.*", "model.*", "proxies.*", "pretrain.*"),
 }
-_EXCEPT = {PRETRAIN: ("private.classes", "private.label_range"), FINETUNE: ("mixture.method",)}
+_EXCEPT = {
+    PRETRAIN: ("private.classes", "private.label_range", "private.columns.*", "private.decimal"),
+    FINETUNE: ("mixture.method",),
+}
 _CALIBRATED_WITH_THE_WEIGHTS = ("finetune.steps", "finetune.sample_rate", "finetune.refit_*")
 
 

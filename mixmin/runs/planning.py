@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 from mixmin.config.schema import Config
 from mixmin.errors import InputError
 from mixmin.privacy.plan import Plan, plan_run, with_test_metrics
 from mixmin.storage import digest
 
 
-def plan_of(config: Config) -> Plan:
+def plan_of(config: Config, **known: Any) -> Plan:
+    """`known` are arguments of `plan_run` that the public data settles."""
     try:
-        plan = plan_run(**config.plan_arguments)
+        plan = plan_run(**config.plan_arguments | known)
     except ValueError as error:
         raise InputError(f"privacy: {error}") from error
     # The metrics change no other query, so they are no part of the plan's name, and may be asked for later.
@@ -18,6 +21,6 @@ def plan_of(config: Config) -> Plan:
     return with_test_metrics(plan, privacy.full_batch_epsilon, privacy.delta) if releases else plan
 
 
-def plan_name(config: Config) -> str:
+def plan_name(config: Config, **known: Any) -> str:
     """Equal for configs that have the same plan. Ledgers hold it, so it must not change."""
-    return digest(config.plan_arguments)
+    return digest(config.plan_arguments | known)

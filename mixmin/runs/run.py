@@ -76,11 +76,15 @@ class Run:
 
     @cached_property
     def plan(self) -> Plan:
-        return plan_of(self.config)
+        return plan_of(self.config, **self._settled)
 
     @cached_property
     def plan_name(self) -> str:
-        return plan_name(self.config)
+        return plan_name(self.config, **self._settled)
+
+    @property
+    def _settled(self) -> dict[str, Any]:
+        return {"needs_ranges": self.task.lacks_ranges} if self.config.may_lack_ranges else {}
 
     @property
     def backbone(self) -> Path:

@@ -13,7 +13,7 @@ from mixmin.privacy.budget import Budget
 from mixmin.privacy.clipping import ModelCheck, check_model
 from mixmin.privacy.dp_sgd import UnitExamples
 from mixmin.privacy.mechanism import Observer
-from mixmin.privacy.plan import FINETUNE, REFIT
+from mixmin.privacy.plan import FINETUNE, RANGES, REFIT
 from mixmin.runs.weights import mixture_weights
 from mixmin.training.checkpoint import Checkpoint
 from mixmin.training.jobs import Finetuning
@@ -28,11 +28,8 @@ if TYPE_CHECKING:
 def pretrain_model(
     run: Run, model: Any, weights: Weights, *, steps: int, checkpoint: Checkpoint | None = None
 ) -> None:
-    if steps:
-        job, settings = (
-            run.task.pretraining(model, weights),
-            run.config.pretrain.model_copy(update={"steps": steps}),
-        )
+    if steps and (job := run.task.pretraining(model, weights)):
+        settings = run.config.pretrain.model_copy(update={"steps": steps})
         train_on_mixture(
             job,
             run.task.sources,
@@ -79,10 +76,14 @@ class Finetuner:
         self, budget: Budget, *, checkpoint: Checkpoint | None = None, observer: Observer | None = None
     ) -> None:
         num_units = budget.expected_units(FINETUNE, len(self.examples.tags))
-        self.trainer.train(
-            self.examples, budget, FINETUNE, num_units, checkpoint=checkpoint, observer=observer
+        ready = self
+        if buy_ranges := self.trainer.job.buy_ranges:
+            buy_ranges(self.records, budget.mechanism(RANGES), budget.key(RANGES))
+            ready = self.prepare(self.run, self.job_of, self.records)
+        ready.trainer.train(
+            ready.examples, budget, FINETUNE, num_units, checkpoint=checkpoint, observer=observer
         )
-        self.trainer.job.finish()
+        ready.trainer.job.finish()
         if self.run.config.finetune.refit_share:
             head = self.prepare(_for_refitting(self.run), self.job_of, self.records)
             head.trainer.train(head.examples, budget, REFIT, num_units, observer=observer)

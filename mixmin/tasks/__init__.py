@@ -29,6 +29,7 @@ Task = BaseTask[Any, Any]
 # By name, so that a run imports only the libraries of its own modality.
 MODALITIES = {
     "image": "mixmin.tasks.modalities.image.modality:ImageModality",
+    "table": "mixmin.tasks.modalities.table.modality:TableModality",
 }
 OBJECTIVES = {
     "binary": "mixmin.tasks.objectives.classes:Classes",

@@ -20,7 +20,7 @@ from mixmin.data.overlap import Overlap
 from mixmin.data.private import PrivateData, read_private
 from mixmin.data.records import Records
 from mixmin.data.sources import Sources, Weights
-from mixmin.evaluation.measure import Measure
+from mixmin.evaluation.measure import Entries, Measure
 from mixmin.mixture.scores import Likelihood
 from mixmin.models.stored import StoredModel
 from mixmin.training.jobs import Finetuning, Pretraining
@@ -119,10 +119,20 @@ class BaseTask(ABC, Generic[Module, Store]):
     def model_card(self, folder: Path) -> ModelCard: ...
 
     @abstractmethod
-    def pretraining(self, model: Module, weights: Weights) -> Pretraining: ...
+    def pretraining(self, model: Module, weights: Weights) -> Pretraining | None:
+        """None if the model has now been fitted, and needs no gradient steps."""
 
     @abstractmethod
     def finetuning(self, model: Module, weights: Weights) -> Finetuning: ...
+
+    @property
+    def lacks_ranges(self) -> bool:
+        """Whether finetuning must begin by buying the ranges of some inputs. It follows from public data."""
+        return False
+
+    def curves(self, before: Module, after: Module) -> list[Entries]:
+        """How each input moves the outputs before and after finetuning, where inputs have names."""
+        return []
 
     @abstractmethod
     def apply(self, model: Module, records: Records[Store]) -> Array:

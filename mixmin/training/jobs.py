@@ -14,6 +14,8 @@ from mixmin.data.disk_array import Indices
 from mixmin.data.records import Records
 from mixmin.privacy.clipping import Batch, Loss
 from mixmin.privacy.dp_sgd import UnitExamples
+from mixmin.privacy.keys import SecretKey
+from mixmin.privacy.mechanism import GaussianMechanism
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -44,6 +46,8 @@ class Finetuning(Job):
     examples: Callable[[Records[Any]], UnitExamples]
     public: Batch
     """Public records in the form of private ones, on which the model is checked and its step size found."""
+    buy_ranges: Callable[[Records[Any], GaussianMechanism, SecretKey], None] | None = None
+    """Changes how the model encodes its inputs, so the job must then be made again."""
     max_examples: int | None = None
     """The default of `finetune.max_records_per_unit`."""
     physical_batch_size: int | None = None

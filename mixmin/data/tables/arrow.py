@@ -111,7 +111,7 @@ def _fetchers(
     schema: pyarrow.Schema, header: list[str], column: Callable[[str], Callable[[int], pyarrow.Scalar]]
 ) -> dict[str, Callable[[int], object]]:
     """For each column, a function from a row's index to its cell."""
-    class_names, counts = _class_names(schema), Counter(header)
+    class_names, counts = class_names_of(schema), Counter(header)
 
     def fetch(name: str, scalar_at: Callable[[int], pyarrow.Scalar], index: int) -> object:
         if counts[name] > 1:
@@ -120,12 +120,12 @@ def _fetchers(
             cell = scalar_at(index).as_py()
         except Exception as error:  # Each of Arrow's types has its own ways to fail.
             raise InputError(f"it cannot be read ({error})") from error
-        return _named(cell, class_names[name]) if name in class_names else cell
+        return named(cell, class_names[name]) if name in class_names else cell
 
     return {name: partial(fetch, name, column(name)) for name in counts}
 
 
-def _class_names(schema: pyarrow.Schema) -> dict[str, list[str]]:
+def class_names_of(schema: pyarrow.Schema) -> dict[str, list[str]]:
     """The names of each `ClassLabel` column, or list of them, from the metadata that `datasets` writes."""
     features = json.loads((schema.metadata or {}).get(b"huggingface", "{}")).get("info", {}).get("features")
     found = {}
@@ -136,9 +136,9 @@ def _class_names(schema: pyarrow.Schema) -> dict[str, list[str]]:
     return found
 
 
-def _named(cell: object, names: list[str]) -> object:
+def named(cell: object, names: list[str]) -> object:
     if isinstance(cell, list):
-        return [_named(item, names) for item in cell]
+        return [named(item, names) for item in cell]
     if cell == -1:
         return None
     return names[cell] if isinstance(cell, int) and 0 <= cell < len(names) else cell

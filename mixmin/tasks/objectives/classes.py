@@ -24,7 +24,7 @@ from mixmin.progress import log
 from mixmin.tasks.base import Array
 from mixmin.tasks.supervised.interfaces import Description, Objective
 from mixmin.tasks.supervised.mixture import MixtureTargets, Targets
-from mixmin.tasks.supervised.sources import NO_LABEL, Labelled, LabelSources
+from mixmin.tasks.supervised.sources import NO_LABEL, Labelled, LabelSources, splits_by_label
 
 _LEAST_RATE = 1e-3
 _LARGEST_CLASS_WEIGHT = 50.0
@@ -40,7 +40,9 @@ class Classes(Objective):
     def reader(self, spec: Private | Public) -> LabelReader:
         if isinstance(spec, Private):
             return LabelReader(spec, self.outputs, self.exclusive)
-        return LabelReader(spec, (*spec.classes, *self.outputs))
+        like_private = self.config.input_kind == "table" and not splits_by_label(spec)
+        classes = tuple(dict.fromkeys((*spec.classes, *self.outputs)))
+        return LabelReader(spec, classes, like_private=like_private)
 
     @staticmethod
     def targets(labels: Labels) -> Targets:

@@ -84,8 +84,8 @@ class Number(Objective):
         return held.labels
 
     @property
-    def description(self) -> Description:
-        return {**super().description, "label": asdict(self._scale)}
+    def from_public(self) -> Description:
+        return {"label": asdict(self._scale)}
 
     @staticmethod
     def activate(outputs: Tensor, description: Description) -> Array:

@@ -16,10 +16,12 @@ from mixmin.config.data import Data, Private, Public
 from mixmin.config.schema import Augmentation, Config
 from mixmin.data.labels import LabelReader, Labels
 from mixmin.data.overlap import Overlap, record_overlaps
-from mixmin.evaluation.measure import Measure
+from mixmin.evaluation.measure import Entries, Measure
 from mixmin.models.predictor import Predictor
 from mixmin.models.stored import StoredModel
 from mixmin.privacy.clipping import Loss
+from mixmin.privacy.keys import SecretKey
+from mixmin.privacy.mechanism import GaussianMechanism
 from mixmin.tasks.base import Array, Context, ModelCard
 from mixmin.tasks.supervised.mixture import MixtureTargets, Targets
 from mixmin.tasks.supervised.sources import Labelled, LabelSources
@@ -73,6 +75,32 @@ class Modality(ABC, Generic[P]):
     def proxy(self, kind: str, shape: tuple[int, ...], num_labels: int) -> Proxy:
         """An unfitted proxy of one of `proxy_kinds`, for inputs of this shape."""
         raise NotImplementedError
+
+    @property
+    def encoding(self) -> str | None:
+        """A digest of what a proxy takes from the modality, beside the inputs' shape."""
+        return None
+
+    @property
+    def from_public(self) -> Description:
+        """The entries of an export's description that follow from the public sets, and decide how to read."""
+        return {}
+
+    def fit(self, model: P, mixture: MixtureTargets, loss: Loss) -> bool:
+        """Fit on the mixture what needs no gradient steps. Returns whether that is all of pretraining."""
+        return False
+
+    @property
+    def lacks_ranges(self) -> bool:
+        return False
+
+    def buy_ranges(self, model: P, records: Labelled, mechanism: GaussianMechanism, key: SecretKey) -> None:
+        """Guarantee: `records` reach the model through `mechanism` alone."""
+        raise NotImplementedError
+
+    def curves(self, before: P, after: P) -> list[Entries]:
+        """How each input moves the outputs before and after finetuning, where inputs have names."""
+        return []
 
     def num_draws(self, augmentation: Augmentation) -> int:
         """How many uniform numbers `augment` takes for a record."""
@@ -132,8 +160,13 @@ class Objective(ABC):
         """Labels for `held`, which were taken from the public set `name` to rehearse on."""
 
     @property
+    def from_public(self) -> Description:
+        """As a modality's."""
+        return {}
+
+    @property
     def description(self) -> Description:
-        return {"task": self.config.task, "classes": self.outputs}
+        return {"task": self.config.task, "classes": self.outputs, **self.from_public}
 
     @staticmethod
     @abstractmethod

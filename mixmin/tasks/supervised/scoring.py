@@ -103,7 +103,11 @@ class Scorer(Generic[P]):
             log.info("Fitting a proxy on %s public records", f"{len(training.inputs):,}")
             proxy.fit(training.inputs, training.labels, training.groups)
 
-        made_from = self.encoder.digest if self.encoder else (self._shape, config.proxies.steps)
+        made_from = (
+            self.encoder.digest
+            if self.encoder
+            else (self._shape, config.proxies.steps, self.modality.encoding)
+        )
         fit_or_load(context, proxy, fit, self._kind, made_from, config.seed, training.digest)
         sample = training.inputs[np.arange(min(len(training.inputs), _CHECKED_RECORDS))]
         require_independence(proxy.probabilities, sample, self._kind, rtol=1e-2, atol=1e-5)

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from functools import cached_property
+from dataclasses import replace
+from functools import cached_property, partial
 from pathlib import Path
 
 import numpy as np
@@ -14,6 +15,8 @@ from mixmin.config.data import Private, Public
 from mixmin.config.names import DESCRIPTION
 from mixmin.data.disk_array import DiskArray
 from mixmin.data.sources import Weights
+from mixmin.errors import InputError
+from mixmin.evaluation.measure import Entries
 from mixmin.mixture.scores import Likelihood
 from mixmin.models.stored import StoredModel
 from mixmin.privacy.clipping import check_model
@@ -81,6 +84,12 @@ class SupervisedTask(BaseTask[P, DiskArray]):
         write_json(folder / DESCRIPTION, {"format": 1, **self.objective.description, **exported})
 
     def load(self, folder: Path) -> P:
+        for key, now in {**self.modality.from_public, **self.objective.from_public}.items():
+            if read_json(folder / DESCRIPTION).get(key) != now:
+                raise InputError(
+                    f"the config and its public sets no longer give the {key!r} of {folder / DESCRIPTION}; "
+                    "put back what has changed, or run the stages again"
+                )
         with seeded(self.config.seed):
             return self.modality.load(folder, self.config).to(self.ranks.device)
 
@@ -92,11 +101,21 @@ class SupervisedTask(BaseTask[P, DiskArray]):
             f"{code}\n# {self.objective.activation_in_words(read_json(folder / DESCRIPTION), file)}",
         )
 
-    def pretraining(self, model: P, weights: Weights) -> Pretraining:
-        return self._jobs(model, weights).pretraining()
+    def pretraining(self, model: P, weights: Weights) -> Pretraining | None:
+        jobs = self._jobs(model, weights)
+        is_done = self.modality.fit(model, jobs.mixture, self.objective.pretraining_loss(jobs.mixture))
+        return None if is_done else jobs.pretraining()
 
     def finetuning(self, model: P, weights: Weights) -> Finetuning:
-        return self._jobs(model, weights).finetuning(self.features)
+        job = self._jobs(model, weights).finetuning(self.features)
+        return replace(job, buy_ranges=partial(self.modality.buy_ranges, model)) if self.lacks_ranges else job
+
+    @property
+    def lacks_ranges(self) -> bool:
+        return self.modality.lacks_ranges
+
+    def curves(self, before: P, after: P) -> list[Entries]:
+        return self.modality.curves(before, after)
 
     @torch.no_grad()
     def apply(self, model: P, records: Labelled) -> Array:

@@ -1,0 +1,136 @@
+"""Many rows at once, column by column, so that a cell which recurs is parsed once."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from itertools import groupby, islice
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow
+import pyarrow.parquet
+
+from mixmin.config.data import Data
+from mixmin.data.disk_array import Indices
+from mixmin.data.tables.arrow import class_names_of, named
+from mixmin.data.tables.readers import TABLE_READERS, Formats, read_rows
+from mixmin.data.tables.row import Column, Row, Value
+from mixmin.errors import InputError, explained
+
+_ROWS_AT_ONCE = 8192
+
+Distinct = tuple[list[Any], Indices]
+"""Different cells, and for each row the place of its own among them."""
+
+
+@dataclass(frozen=True)
+class Block(Row):
+    """Its `cells` are only the names of its columns."""
+
+    rows: Indices
+    fetch: Callable[[Column], Distinct]
+    locate: Callable[[int], str]
+
+    def select(self, chosen: Any) -> Block:
+        return replace(self, rows=self.rows[chosen])
+
+    def column(self, column: Column, parse: Callable[[object], Value]) -> tuple[list[Value], Indices]:
+        """Parse each different cell by itself. A complaint names the first row that has the cell."""
+        name, cells, first, places = self._distinct(column)
+        values = [None] * len(cells)
+        for place in np.argsort(first).tolist():
+            try:
+                values[place] = parse(cells[place])  # type: ignore[call-overload]
+            except InputError as error:
+                raise InputError(f"{self.locate(first[place])}, column {name!r}: {error}") from error
+        return values, places  # type: ignore[return-value]
+
+    def distinct_rows(self, columns: Sequence[Column]) -> tuple[Iterator[Row], Indices]:
+        """The different rows that these columns make, and for each row the place of its own among them."""
+        found = [self._distinct(column) for column in columns]
+        patterns = np.zeros(len(self.rows), dtype=np.int64)
+        for _, cells, _, places in found:
+            _, first, patterns = np.unique(patterns * len(cells) + places, True, True)
+        order = np.argsort(first)
+        rows = (
+            Row(
+                {name: cells[at[row]] for name, cells, _, at in found},
+                self.locate(self.rows[row]),
+                self.folder,
+            )
+            for row in first[order].tolist()
+        )
+        return rows, np.argsort(order)[patterns]
+
+    def _distinct(self, column: Column) -> tuple[str, list[Any], Indices, Indices]:
+        name = self.read(column, str)
+        cells, places = self.fetch(column)
+        used, first, places = np.unique(places[self.rows], return_index=True, return_inverse=True)
+        return name, [cells[place] for place in used.tolist()], self.rows[first], places
+
+
+def read_blocks(spec: Data, columns: Sequence[Column], cache: Path) -> Iterator[Block]:
+    formats = Formats(tables=TABLE_READERS | {".parquet": _parquet_blocks})
+    for are_blocks, rows in groupby(read_rows(spec, columns, cache, formats), lambda one: type(one) is Block):
+        if are_blocks:
+            yield from rows  # type: ignore[misc]
+        while some := list(islice(rows, _ROWS_AT_ONCE)):
+            yield _block_of(some)
+
+
+def _block_of(rows: list[Row]) -> Block:
+    def fetch(column: Column) -> Distinct:
+        """A row without the column has an empty cell, as in JSON Lines."""
+        return _distinct([row.read(column, _same) if row.has(column) else None for row in rows])
+
+    names = {name: name for header in dict.fromkeys(tuple(row.cells) for row in rows) for name in header}
+    first = rows[0]
+    return Block(
+        names, first.location, first.folder, np.arange(len(rows)), fetch, lambda at: rows[at].location
+    )
+
+
+def _same(cell: object) -> object:
+    return cell
+
+
+def _distinct(cells: list[Any]) -> Distinct:
+    """Only text is joined. Python takes 1, 1.0 and True for one key, and they are not one id."""
+    first: dict[object, int] = {}
+    places = [first.setdefault(cell, at) if type(cell) is str else at for at, cell in enumerate(cells)]
+    return cells, np.array(places, dtype=np.int64)
+
+
+def _parquet_blocks(path: Path, spec: Data, columns: Sequence[Column]) -> Iterator[Block]:
+    with explained(f"cannot read {path} as Parquet"):
+        file = pyarrow.parquet.ParquetFile(path)
+        header, class_names = file.schema_arrow.names, class_names_of(file.schema_arrow)
+    names = Row({name: name for name in header}, str(path), path.parent)
+
+    def fetch(group: int, column: Column) -> Distinct:
+        name = names.read(column, str)
+        with explained(f"{path}: the column {name!r} cannot be read"):
+            cells, places = _encoded(file.read_row_group(group, [name], use_threads=False).column(name))
+        return [named(cell, class_names[name]) for cell in cells] if name in class_names else cells, places
+
+    def locate(start: int, at: int) -> str:
+        return f"{path}, row {start + at + 1}"
+
+    start = 0
+    for group in range(file.num_row_groups):
+        size = file.metadata.row_group(group).num_rows
+        own = np.arange(size), partial(fetch, group), partial(locate, start)
+        yield Block(names.cells, names.location, names.folder, *own)
+        start += size
+
+
+def _encoded(column: pyarrow.ChunkedArray) -> Distinct:
+    if pyarrow.types.is_dictionary(column.type):
+        column = column.cast(column.type.value_type)
+    if pyarrow.types.is_nested(column.type) or column.null_count == len(column):
+        return column.to_pylist(), np.arange(len(column))
+    encoded = column.combine_chunks().dictionary_encode(null_encoding="encode")
+    return encoded.dictionary.to_pylist(), encoded.indices.to_numpy().astype(np.int64)

@@ -1,0 +1,108 @@
+"""Building, exporting and loading a model of a table."""
+
+from __future__ import annotations
+
+import math
+import shutil
+from collections.abc import Sequence
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors.torch import load_model, save_model
+from torch import Tensor
+
+from mixmin.config.names import DESCRIPTION, identity, import_factory, names_code
+from mixmin.data.tables import values
+from mixmin.data.tables.inputs import Code
+from mixmin.errors import InputError, explained
+from mixmin.models import table_network
+from mixmin.models.predictor import Predictor
+from mixmin.models.shipped_code import model_code
+from mixmin.models.source_models import SOURCE, WEIGHTS
+from mixmin.models.table_network import BUILT_IN, Column, TableNetwork, coder
+from mixmin.storage import digest, read_json
+
+_MISSING_AMONG_MADE_UP = 0.05
+
+
+class TableModel(Predictor):
+    """`name` is a built-in network's, or `module:factory`."""
+
+    def __init__(
+        self, columns: Sequence[Column], num_outputs: int, name: str, args: dict[str, Any], decimal: str
+    ) -> None:
+        super().__init__()
+        if name not in BUILT_IN and not names_code(name):
+            raise InputError(f"model.name: for a table it is additive, mlp or module:factory, not {name!r}")
+        factory = BUILT_IN.get(name) or import_factory(name, "model.name")
+        self.columns, self.name, self.args, self.decimal = columns, name, args, decimal
+        with explained(f"model: cannot build {name}"):
+            self.table = TableNetwork(columns, num_outputs, factory, **args)
+            self.find_head()
+        if self.num_outputs != num_outputs:
+            raise InputError(f"model: it gives {self.num_outputs} outputs, and the task has {num_outputs}")
+        self.origin = digest(identity(name), args)
+        if name not in BUILT_IN:
+            self.code = cache(lambda: model_code(factory, name.rpartition(":")[2]))
+
+    @classmethod
+    def load(cls, folder: Path, named: str | None) -> TableModel:
+        """`named` is the config's `model.name`. The code in an export is never run."""
+        described = read_json(folder / DESCRIPTION)
+        name = described["factory"] if described["built_in"] else named or ""
+        if not described["built_in"] and not names_code(name):
+            raise InputError(
+                f"this model is defined by its own {SOURCE}, and mixmin runs only code that a config names; "
+                f"read that file, then use a config whose model.name is PATH/{SOURCE}:{described['factory']}"
+            )
+        with explained(f"cannot load the model in {folder}"):
+            columns, size = described["columns"], len(described["classes"])
+            model = cls(columns, size, name, described["args"], described["decimal"])
+            load_model(model.table, folder / WEIGHTS)
+        return model
+
+    def export(self, folder: Path) -> dict[str, Any]:
+        save_model(self.table, str(folder / WEIGHTS))
+        shutil.copyfile(table_network.__file__, folder / "table.py")
+        shutil.copyfile(values.__file__, folder / "values.py")
+        if self.name not in BUILT_IN:
+            (folder / SOURCE).write_text(self.code(), encoding="utf-8")
+        return {
+            "modality": "table",
+            "factory": self.name.rpartition(":")[2],
+            "built_in": self.name in BUILT_IN,
+            "args": self.args,
+            "decimal": self.decimal,
+            "columns": self.columns,
+        }
+
+    def forward(self, cells: Tensor) -> Tensor:
+        outputs: Tensor = self.table(cells)
+        return outputs
+
+    def codes(self, decimal: str) -> dict[str, Code]:
+        return {column["name"]: coder(column, vars(values), decimal) for column in self.columns}
+
+    def knots(self, column: int) -> Tensor:
+        """Of a number, on the CPU. There is only one while its range is unknown."""
+        encoding = self.table.encoding
+        own = encoding.ramp_columns == column
+        return torch.cat([encoding.lows[own], encoding.highs[own]]).unique().cpu()
+
+    def made_up_inputs(self, count: int) -> Tensor:
+        """Columns are independent, and a number is as likely to lie between any two neighbouring knots."""
+        cells, missing = torch.rand(2, count, len(self.columns), generator=torch.Generator().manual_seed(0))
+        for at, column in enumerate(self.columns):
+            if "categories" in column:
+                cells[:, at] = (cells[:, at] * column["flags"]).floor()
+            else:
+                knots = self.knots(at)
+                places = cells[:, at] * (len(knots) - 1)
+                cells[:, at] = knots[places.long()].lerp(knots[places.ceil().long()], places.frac())
+        return cells.masked_fill(missing < _MISSING_AMONG_MADE_UP, math.nan)
+
+    @property
+    def preprocessing(self) -> object:
+        return self.columns

@@ -1,0 +1,50 @@
+"""Placing a column's knots, and centring its features."""
+
+from __future__ import annotations
+
+from itertools import pairwise
+
+import numpy as np
+import torch
+
+from mixmin.models.table_models import TableModel
+from mixmin.tasks.base import Array
+
+_TAIL = 0.005
+
+
+@torch.no_grad()
+def place(model: TableModel, column: int, values: Array, weights: Array) -> None:
+    """Fit a column's encoding to these cells. They must be public, or a mechanism's output."""
+    encoding, filled = model.table.encoding, np.isfinite(values)
+    distinct, places = np.unique(values[filled].astype(np.float32), return_inverse=True)
+    if len(distinct) < 2:
+        return
+    masses, missing = np.bincount(places, weights[filled]), weights[np.isnan(values)].sum()
+    share_missing = missing / (missing + masses.sum())
+    masses /= masses.sum()
+    ramps, flags = (
+        np.flatnonzero(own.cpu() == column) for own in (encoding.ramp_columns, encoding.flag_columns)
+    )
+    means = {len(encoding.lows) + column: share_missing}
+    if len(ramps):
+        knots = _knots(distinct, masses, len(ramps))
+        placed = torch.from_numpy(knots).to(encoding.lows)
+        encoding.lows[ramps], encoding.highs[ramps] = placed[:-1], placed[1:]
+        for ramp, ends in zip(ramps.tolist(), pairwise(knots), strict=True):
+            means[ramp] = masses @ np.interp(distinct, ends, [0, 1])
+    for index, flag in enumerate(flags.tolist()):
+        means[len(encoding.lows) + len(model.columns) + flag] = (1 - share_missing) * masses[
+            distinct == index
+        ].sum()
+    encoding.means[list(means)] = torch.tensor([*means.values()]).to(encoding.means)
+
+
+def _knots(values: Array, masses: Array, num_ramps: int) -> Array:
+    """Quantiles, for which no single value counts as more than a ramp's share: most gains or doses are 0."""
+    if len(values) <= num_ramps + 1:
+        return np.pad(values, (0, num_ramps + 1 - len(values)), mode="edge")
+    for _ in range(50):
+        masses = np.minimum(masses / masses.sum(), 1 / (num_ramps + 1))
+    levels = np.linspace(_TAIL, 1 - _TAIL, num_ramps + 1) * masses.sum()
+    return np.asarray(values[np.searchsorted(np.cumsum(masses), levels)])

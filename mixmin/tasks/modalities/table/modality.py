@@ -1,0 +1,189 @@
+"""How a table's rows are read, and how their models are built, fitted on public rows and exported."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from functools import cached_property, partial
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from mixmin.config.data import Data, Private, Public
+from mixmin.config.schema import Config
+from mixmin.data.labels import LabelReader
+from mixmin.data.overlap import Overlap
+from mixmin.data.tables.inputs import Code, read_table
+from mixmin.evaluation.measure import Entries
+from mixmin.models.table_models import TableModel
+from mixmin.privacy.clipping import Loss
+from mixmin.privacy.keys import SecretKey, tag_units
+from mixmin.privacy.mechanism import GaussianMechanism
+from mixmin.privacy.ranges import distributions, noisy_histogram
+from mixmin.storage import digest
+from mixmin.tasks.base import ModelCard
+from mixmin.tasks.modalities.table.columns import Known, survey
+from mixmin.tasks.modalities.table.curves import column_curves
+from mixmin.tasks.modalities.table.knots import place
+from mixmin.tasks.modalities.table.proxy import AdditiveProxy
+from mixmin.tasks.modalities.table.start import Rows, fit_start
+from mixmin.tasks.supervised.interfaces import Description, Modality
+from mixmin.tasks.supervised.mixture import MixtureTargets, by_pool
+from mixmin.tasks.supervised.sources import Labelled
+
+_MOST_PUBLIC_ROWS, _HELD_OUT_SHARE = 100_000, 0.15
+_USE = """\
+import csv
+import runpy
+
+model = runpy.run_path("{name}/table.py")["load"]("{name}")
+# With `rows = csv.DictReader(open("new.csv"))`, `model.predict(rows)` gives each row's predictions.
+# `model.logits(rows)` gives the outputs before that."""
+
+
+class TableModality(Modality[TableModel]):
+    proxy_kinds = ("additive",)
+    has_cheap_body = True
+
+    def start(self, outputs: tuple[str, ...]) -> TableModel:
+        config = self.config
+        return self._encoded(len(outputs), config.model.name, self._network_args)
+
+    def read(
+        self, spec: Private | Public, model: TableModel, cache: Path, labels: LabelReader, keep: Sequence[str]
+    ) -> Labelled:
+        codes = model.codes(spec.decimal)
+        for known in self._known:
+            name = known.column["name"]
+            if not len(known.values) and not self.config.private.columns[name]:
+                codes[name] = partial(_asking_for_categories, codes[name], name)
+        return read_table(spec, codes, cache, labels=labels, keep=keep)
+
+    @classmethod
+    def read_new(
+        cls, spec: Data, model: TableModel, cache: Path, config: Config | None
+    ) -> tuple[Labelled, list[str]]:
+        spec = spec.model_copy(update={"decimal": model.decimal})
+        records = read_table(spec, model.codes(spec.decimal), cache, labels=None)
+        names = [f"{spec.path}, row {row + 1}" for row in range(len(records))]
+        return records, names
+
+    def export(self, model: TableModel, outputs: tuple[str, ...], folder: Path) -> Description:
+        return model.export(folder)
+
+    @classmethod
+    def load(cls, folder: Path, config: Config | None) -> TableModel:
+        return TableModel.load(folder, config.model.name if config else None)
+
+    def model_card(self, folder: Path) -> ModelCard:
+        kind = "regression" if self.config.task == "regression" else "classification"
+        return {"library_name": "pytorch", "pipeline_tag": f"tabular-{kind}"}, _USE.format(name=folder.name)
+
+    def proxy(self, kind: str, shape: tuple[int, ...], num_labels: int) -> AdditiveProxy:
+        return AdditiveProxy(self._for_proxies, num_labels, **self.config.proxies.args)
+
+    @property
+    def from_public(self) -> Description:
+        return {"columns": [known.column for known in self._known]}
+
+    @cached_property
+    def encoding(self) -> str:
+        state = self._for_proxies.table.encoding.state_dict().values()
+        return digest(self._for_proxies.columns, *(values.numpy().tobytes() for values in state))
+
+    def fit(self, model: TableModel, mixture: MixtureTargets, loss: Loss) -> bool:
+        device, table = model.table.start.bias.device, model.cpu().table
+        rows, held_out = self._sample(model, mixture, loss)
+        for at, known in enumerate(self._known):
+            if len(known.values):
+                values, declared = (
+                    rows.cells[:, at].numpy(),
+                    self.config.private.columns[known.column["name"]],
+                )
+                if declared and declared.range:
+                    values = np.where(np.isfinite(values), values.clip(*declared.range), values)
+                place(model, at, values, rows.weights.double().numpy())
+        trees = bool(self.config.model.args.get("trees", True))
+        fit_start(table.start, rows, held_out, trees=trees, seed=self.config.seed)
+        if model.name == "additive":
+            table.network.get_parameter("weight").data[:, -model.num_outputs :] = torch.eye(model.num_outputs)
+        model.to(device)
+        return model.name == "additive"
+
+    @property
+    def lacks_ranges(self) -> bool:
+        return any(not len(known.values) for known in self._known)
+
+    def buy_ranges(
+        self, model: TableModel, records: Labelled, mechanism: GaussianMechanism, key: SecretKey
+    ) -> None:
+        columns = [at for at, known in enumerate(self._known) if not len(known.values)]
+        histogram = noisy_histogram(
+            records.store[records.rows][:, columns], records.units()[1], mechanism, key
+        )
+        for at, (values, weights) in zip(columns, distributions(histogram, mechanism), strict=True):
+            place(model, at, values, weights)
+
+    def curves(self, before: TableModel, after: TableModel) -> list[Entries]:
+        return column_curves(before, after)
+
+    def overlaps(self, private: Labelled, public: Mapping[str, Labelled]) -> list[Overlap]:
+        """Two people may have the same few cells, so a set counts only if most of either side is shared."""
+        found = []
+        for name, records in public.items():
+            contents = set(records.contents)
+            shared = np.flatnonzero([content in contents for content in private.contents])
+            if len(shared) > min(len(private), len(records)) / 2 and len(contents) > len(records) / 2:
+                units = () if private.ids is None else tuple(dict.fromkeys(private.ids[shared]))
+                found.append(Overlap(name, tuple(shared.tolist()), units))
+        return found
+
+    @cached_property
+    def _known(self) -> list[Known]:
+        return survey(self.config, self.context.public_cache)
+
+    @cached_property
+    def _for_proxies(self) -> TableModel:
+        return self._encoded(1, "additive", {})
+
+    @property
+    def _network_args(self) -> dict[str, object]:
+        return {key: value for key, value in self.config.model.args.items() if key != "trees"}
+
+    def _encoded(self, num_outputs: int, name: str, args: dict[str, object]) -> TableModel:
+        columns = [known.column for known in self._known]
+        model = TableModel(columns, num_outputs, name, args, self.config.private.decimal)
+        for at, known in enumerate(self._known):
+            place(model, at, known.values, known.weights)
+        return model
+
+    def _sample(self, model: TableModel, mixture: MixtureTargets, loss: Loss) -> tuple[Rows, torch.Tensor]:
+        """No row comes twice. A small pool's rows weigh more, and the weights sum to the effective size."""
+        pools, shares = mixture.public.pools, mixture.shares
+        generator = np.random.default_rng(self.config.seed)
+        sizes = np.minimum(np.ceil(_MOST_PUBLIC_ROWS * shares), [len(pool) for pool in pools]).astype(
+            np.int64
+        )
+        owners = np.repeat(np.arange(len(pools)), sizes)
+        indices = np.concatenate(
+            [generator.permutation(len(pool))[:n] for pool, n in zip(pools, sizes, strict=True)]
+        )
+        weights = shares[owners] / sizes[owners]
+        weights *= weights.sum() / np.square(weights).sum()
+        cells = by_pool(owners, indices, lambda pool, rows: pools[pool].store[pools[pool].rows[rows]])
+        ids = by_pool(owners, indices, lambda pool, rows: pools[pool].split_ids[rows])
+        batch = {"inputs": torch.from_numpy(cells), **mixture(owners, indices)}
+        held_out = tag_units(ids)[:, 0] < 256 * _HELD_OUT_SHARE
+        return Rows(batch, torch.from_numpy(weights).float(), loss, model.table.encoding), torch.from_numpy(
+            held_out
+        )
+
+
+def _asking_for_categories(code: Code, name: str, cell: object) -> float:
+    try:
+        return code(cell)
+    except ValueError as error:
+        raise ValueError(
+            f"{error}. No public set tells what this column is; if it holds categories, list them as "
+            f"private.columns.{name}.categories"
+        ) from None

@@ -1,0 +1,154 @@
+"""Fitting a table's start on public rows: penalised additive curves, and boosted trees where they win."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import torch
+from sklearn.tree import DecisionTreeRegressor
+from torch import Tensor, nn
+
+from mixmin.models.table_network import MOST_TREES, TREE_DEPTH, Encoding, Start
+from mixmin.privacy.clipping import Batch, Loss
+
+_PENALTIES = (100.0, 30.0, 10.0, 3.0, 1.0)
+_USUAL_CURVATURE = 0.15
+_ITERATIONS = 30
+_TREE_ROWS, _LEAST_LEAF, _LEAF_PENALTY, _SHRINKAGE, _PATIENCE = 12_000, 30, 20.0, 0.25, 6
+# In standard errors on the held-out rows. Another site repays a closer fit less than these rows do.
+_FOR_A_SMALLER_PENALTY, _FOR_TREES = 1.0, 3.0
+
+
+@dataclass(frozen=True)
+class Rows:
+    """Public rows on the CPU. `batch` holds their cells as `inputs`, and what the loss reads."""
+
+    batch: Batch
+    weights: Tensor
+    loss: Loss
+    encoding: Encoding
+
+    def select(self, chosen: Tensor) -> Rows:
+        batch = {name: values[chosen] for name, values in self.batch.items()}
+        return Rows(batch, self.weights[chosen], self.loss, self.encoding)
+
+    @property
+    def cells(self) -> Tensor:
+        return self.batch["inputs"]
+
+    @cached_property
+    def features(self) -> Tensor:
+        return torch.cat([self.encoding(part, with_categories=False) for part in self.cells.split(4096)])
+
+    def losses(self, outputs: Tensor) -> Tensor:
+        return self.weights * self.loss(nn.Identity(), self.batch | {"inputs": outputs})
+
+
+def fit_start(start: Start, rows: Rows, held_out: Tensor, *, trees: bool, seed: int) -> None:
+    """The penalty and the number of trees are chosen on the `held_out` rows."""
+    training, held = rows.select(~held_out), rows.select(held_out)
+    chosen, best = _PENALTIES[0], None
+    for penalty in _PENALTIES:
+        fit_additive(start, training, penalty)
+        losses = held.losses(start(held.cells, held.features))
+        if best is not None and not _is_better(losses, best, _FOR_A_SMALLER_PENALTY):
+            fit_additive(start, training, chosen)
+            break
+        chosen, best = penalty, losses
+    if not (trees and _boost(start, training, held, seed)):
+        fit_additive(start, rows, chosen)
+
+
+def fit_additive(start: Start, rows: Rows, penalty: float) -> None:
+    """Minimise the summed loss plus `penalty` × ‖slopes, effects‖² / 2 by L-BFGS, from where they stand."""
+    features, categories, weights = rows.features, start.categories(rows.cells), rows.weights
+    counts = torch.bincount(
+        categories.flatten(), weights.repeat_interleave(categories.shape[1]), len(start.effects)
+    )
+    # Dividing by the root of its curvature lets a rare category converge as fast as a common one.
+    squares = weights @ features.square(), counts.float(), weights.sum()[None]
+    scales = [(_USUAL_CURVATURE * own[:, None] + penalty).rsqrt() for own in squares]
+    fitted = start.slopes, start.effects, start.bias[None]
+    scaled = [(own / scale).requires_grad_() for own, scale in zip(fitted, scales, strict=True)]
+    scales[1][0] = 0
+    optimizer = torch.optim.LBFGS(
+        scaled, max_iter=_ITERATIONS, history_size=10, line_search_fn="strong_wolfe"
+    )
+
+    def objective() -> Tensor:
+        optimizer.zero_grad()
+        slopes, effects, bias = (own * scale for own, scale in zip(scaled, scales, strict=True))
+        of_categories = sum(effects.index_select(0, column) for column in categories.T)
+        total = rows.losses(bias + features @ slopes + of_categories).sum(dtype=torch.float64)
+        total = (
+            total
+            + (penalty * (slopes.square().sum() + effects.square().sum()) + 0.01 * bias.square().sum()) / 2
+        )
+        total.backward()
+        return total
+
+    optimizer.step(objective)
+    for own, found, scale in zip(fitted, scaled, scales, strict=True):
+        own.copy_(found.detach() * scale)
+
+
+def _boost(start: Start, training: Rows, held: Rows, seed: int) -> bool:
+    """Newton boosting (Friedman, 2001) of what the curves leave. Returns whether any trees were kept."""
+    if len(training.cells) < 4 * _LEAST_LEAF:
+        return False
+    outputs, held_outputs = (start(own.cells, own.features) for own in (training, held))
+    ordered, held_ordered = start.ordered(training.cells), start.ordered(held.cells)
+    without = best = held.losses(held_outputs)
+    generator, num_trees = np.random.default_rng(seed), 0
+    for tree in range(MOST_TREES):
+        gradients, curvatures = _derivatives(training.losses, outputs, generator)
+        some = generator.permutation(len(ordered))[:_TREE_ROWS]
+        weights = training.weights[some]
+        grown = DecisionTreeRegressor(
+            max_depth=TREE_DEPTH, min_samples_leaf=_LEAST_LEAF, max_features=0.5, random_state=tree
+        ).fit(ordered[some].numpy(), (gradients[some] / weights[:, None]).numpy(), weights.numpy())
+        _copy_splits(grown.tree_, start.splits[tree], start.thresholds[tree])
+        leaves = start.leaf(tree, ordered)
+        slope, curvature = (
+            torch.zeros_like(start.leaves[tree]).index_add_(0, leaves, own) for own in (gradients, curvatures)
+        )
+        start.leaves[tree] = -_SHRINKAGE * slope / (curvature.clamp(min=0) + _LEAF_PENALTY)
+        outputs += start.leaves[tree, leaves]
+        held_outputs += start.leaves[tree, start.leaf(tree, held_ordered)]
+        if (losses := held.losses(held_outputs)).sum() < best.sum():
+            best, num_trees = losses, tree + 1
+        elif tree - num_trees >= _PATIENCE:
+            break
+    start.num_trees.fill_(num_trees if _is_better(best, without, _FOR_TREES) else 0)
+    return bool(start.num_trees)
+
+
+def _derivatives(
+    losses: Callable[[Tensor], Tensor], outputs: Tensor, generator: np.random.Generator
+) -> tuple[Tensor, Tensor]:
+    """The first in each output, and Hutchinson's estimate of the second, which is exact but for a softmax."""
+    outputs = outputs.detach().requires_grad_()
+    signs = torch.from_numpy(generator.choice(np.array([-1, 1], dtype=np.float32), outputs.shape))
+    with torch.enable_grad():
+        first = torch.autograd.grad(losses(outputs).sum(), outputs, create_graph=True)[0]
+        return first.detach(), torch.autograd.grad(first, outputs, signs)[0] * signs
+
+
+def _copy_splits(grown: Any, splits: Tensor, thresholds: Tensor, node: int = 0, place: int = 1) -> None:
+    """Below a leaf that comes early, every row goes left."""
+    if place == 1:
+        thresholds.fill_(math.inf)
+    if grown.children_left[node] >= 0:
+        splits[place], thresholds[place] = int(grown.feature[node]), float(grown.threshold[node])
+        _copy_splits(grown, splits, thresholds, grown.children_left[node], 2 * place)
+        _copy_splits(grown, splits, thresholds, grown.children_right[node], 2 * place + 1)
+
+
+def _is_better(losses: Tensor, others: Tensor, standard_errors: float) -> bool:
+    gains = others - losses
+    return len(gains) > 1 and bool(gains.mean() > standard_errors * gains.std() / math.sqrt(len(gains)))
