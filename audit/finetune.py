@@ -54,9 +54,9 @@ def _with_gradient_canaries(
     )
     canaries.start(included)
     finetuner = Finetuner.prepare(
-        setting.run, lambda phase: canaries.added_to(phase.task.finetuning(model, weights)), background
+        setting.run, lambda phase: phase.task.finetuning(model, weights), background
     )
-    finetuner.train(setting.budget(FINETUNE, "gradient", noisy=noisy), observer=canaries.observe)
+    finetuner.train(setting.budget(FINETUNE, "gradient", noisy=noisy), audit=canaries.audit)
     return OneRun(canaries.scores, included)
 
 

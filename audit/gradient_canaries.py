@@ -17,12 +17,11 @@ from torch import Tensor, nn
 
 from audit.bounds import Array
 from audit.setting import Setting
-from mixmin.data.records import Records
 from mixmin.privacy.clipping import Batch, Loss
 from mixmin.privacy.dp_sgd import Rows, UnitExamples
 from mixmin.privacy.keys import tag_units
 from mixmin.privacy.plan import COUNT, FINETUNE, RANGES
-from mixmin.training.jobs import Finetuning
+from mixmin.training.steps import Audit, Phase
 
 _TIMES_THE_CLIP_NORM = 100.0
 _SLOT, _PUSH = "canary_slot", "canary_push"
@@ -43,7 +42,7 @@ class GradientCanaries:
         self.start(np.zeros(len(ids), dtype=np.bool_))
 
     def start(self, included: NDArray[np.bool_]) -> None:
-        """Begin a run. Call it before the job's `examples`."""
+        """Begin a run."""
         self._slots, self._phase, self._sign = np.flatnonzero(included), -1, 1.0
         self.scores: Array = np.zeros(len(included))
 
@@ -53,21 +52,24 @@ class GradientCanaries:
         self.scores += self._say_by_phase[self._phase] * self._sign * own
         self._sign = -self._sign
 
-    def added_to(self, job: Finetuning) -> Finetuning:
-        device = next(job.module.parameters()).device
+    @property
+    def audit(self) -> Audit:
+        return Audit(self.observe, self._added_to)
+
+    def _added_to(self, phase: Phase) -> Phase:
+        """To every phase, so that those which measure are audited like those which train."""
+        device = next(phase.module.parameters()).device
         slots = nn.Embedding.from_pretrained(torch.zeros(len(self._tags), 1, device=device), freeze=False)
-        num_public = len(next(iter(job.public.values())))
         return replace(
-            job,
-            module=nn.ModuleDict({"model": job.module, "slots": slots}),
-            loss=_LossWithCanaries(job.loss),
-            head=tuple(f"model.{name}" for name in job.head),
-            public=job.public | _marks(np.zeros(num_public, dtype=np.int64), np.zeros(num_public)),
-            examples=lambda records: self._with_canaries(job, records),
+            phase,
+            module=nn.ModuleDict({"model": phase.module, "slots": slots}).eval(),
+            loss=_LossWithCanaries(phase.loss),
+            head=tuple(f"model.{name}" for name in phase.head),
+            examples=self._with_canaries(phase.examples),
         )
 
-    def _with_canaries(self, job: Finetuning, records: Records[Any]) -> UnitExamples:
-        real, units = job.examples(records), np.arange(len(self._slots)).repeat(self._num_records)
+    def _with_canaries(self, real: UnitExamples) -> UnitExamples:
+        units = np.arange(len(self._slots)).repeat(self._num_records)
         slots = np.concatenate([np.zeros_like(real.owners), self._slots[units]])
 
         def load(rows: Rows, draws: Array) -> Batch:

@@ -27,8 +27,10 @@ from mixmin.privacy.dp_sgd import UnitExamples
 from mixmin.privacy.keys import tag_units
 from mixmin.privacy.plan import FINETUNE, LEARN_WEIGHTS
 from mixmin.progress import quietly, track
+from mixmin.runs.run import Run
 from mixmin.runs.training import Finetuner
 from mixmin.training.jobs import Finetuning
+from mixmin.training.steps import VECTORS_AT_ONCE
 
 _CANARIES_OF_A_KIND = 128
 _IDS_TRIED = 2**15
@@ -81,8 +83,8 @@ class _Game:
         job = _small_job(self._model)
         # One prepared job serves all runs, since checking the model takes longer than training it.
         self._finetuner = Finetuner.prepare(
-            setting.run,
-            lambda _: self._canaries.added_to(job),
+            _in_large_batches(setting.run),
+            lambda _: job,
             self._cast.records(np.zeros(len(ids), np.bool_)),
         )
 
@@ -109,7 +111,7 @@ class _Game:
         background = read.select(read.rows < first_canary)
         examples = self._finetuner.trainer.job.examples(background)
         replace(self._finetuner, records=background, examples=examples).train(
-            setting.budget(FINETUNE, *labels, noisy=noisy), observer=self._canaries.observe
+            setting.budget(FINETUNE, *labels, noisy=noisy), audit=self._canaries.audit
         )
         return np.column_stack([*features, self._canaries.scores])
 
@@ -135,6 +137,11 @@ def _made_up_cast(setting: Setting, canary_ids: list[str]) -> Cast:
     )
 
 
+def _in_large_batches(run: Run) -> Run:
+    compute = run.config.compute.model_copy(update={"physical_batch_size": VECTORS_AT_ONCE})
+    return replace(run, config=run.config.model_copy(update={"compute": compute}))
+
+
 def _small_job(model: nn.Linear) -> Finetuning:
     """A logistic model of a record's likelihoods."""
 
@@ -150,5 +157,4 @@ def _small_job(model: nn.Linear) -> Finetuning:
         head=("weight",),
         examples=examples,
         public={"inputs": torch.eye(_ORDINARY_SOURCES)},
-        physical_batch_size=4096,
     )

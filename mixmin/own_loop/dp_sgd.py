@@ -26,8 +26,8 @@ from mixmin.runs.in_memory import digests_of
 from mixmin.runs.loop_account import LoopAccount, LoopSettings
 from mixmin.storage import digest
 from mixmin.training.loop import set_gradients, trained_parameters
-from mixmin.training.private import spending
 from mixmin.training.ranks import Ranks
+from mixmin.training.steps import spending
 
 # A schedule that warms up may leave the weights as they are for a step or two.
 _STEPS_TO_MOVE = 3

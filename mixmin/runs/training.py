@@ -12,13 +12,13 @@ from mixmin.data.sources import Weights
 from mixmin.privacy.budget import Budget
 from mixmin.privacy.clipping import ModelCheck, check_model
 from mixmin.privacy.dp_sgd import UnitExamples
-from mixmin.privacy.mechanism import Observer
 from mixmin.privacy.plan import FINETUNE, RANGES, REFIT
 from mixmin.runs.weights import mixture_weights
 from mixmin.training.checkpoint import Checkpoint
 from mixmin.training.jobs import Finetuning
 from mixmin.training.plain import train_on_mixture
 from mixmin.training.private import CheckedJob
+from mixmin.training.steps import Audit
 
 if TYPE_CHECKING:
     from mixmin.runs.run import Run
@@ -73,20 +73,18 @@ class Finetuner:
         return cls.prepare(run, lambda phase: phase.task.finetuning(model, weights), stage.records)
 
     def train(
-        self, budget: Budget, *, checkpoint: Checkpoint | None = None, observer: Observer | None = None
+        self, budget: Budget, *, checkpoint: Checkpoint | None = None, audit: Audit | None = None
     ) -> None:
         num_units = budget.expected_units(FINETUNE, len(self.examples.tags))
         ready = self
         if buy_ranges := self.trainer.job.buy_ranges:
             buy_ranges(self.records, budget.mechanism(RANGES), budget.key(RANGES))
             ready = self.prepare(self.run, self.job_of, self.records)
-        ready.trainer.train(
-            ready.examples, budget, FINETUNE, num_units, checkpoint=checkpoint, observer=observer
-        )
+        ready.trainer.train(ready.examples, budget, FINETUNE, num_units, checkpoint=checkpoint, audit=audit)
         ready.trainer.job.finish()
         if self.run.config.finetune.refit_share:
             head = self.prepare(_for_refitting(self.run), self.job_of, self.records)
-            head.trainer.train(head.examples, budget, REFIT, num_units, observer=observer)
+            head.trainer.train(head.examples, budget, REFIT, num_units, audit=audit)
             head.trainer.job.finish()
 
 

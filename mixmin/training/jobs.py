@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
-from torch import nn
+from torch import Tensor, nn
 
 from mixmin.data.disk_array import Indices
 from mixmin.data.records import Records
@@ -41,6 +41,30 @@ class Pretraining(Job):
     """A new head on a trained body takes steps this many times longer."""
 
 
+@dataclass(frozen=True)
+class BaseRates:
+    """How a new head's bias follows from one noisy mean of the labels."""
+
+    vectors: Callable[[Batch], Tensor]
+    """[records, any], of norm about 1 at most."""
+    bias: Callable[[Tensor, float], Tensor]
+    """From their mean, and the deviation of the noise in it."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class LinearHead:
+    """The layer that gives a model's outputs, in which the job's loss must be convex."""
+
+    layer: nn.Linear
+    sample: Callable[[], Batch]
+    """Many records like the job's `public`, with their features as the inputs."""
+    encode: Callable[[Tensor], Tensor] | None = None
+    """From inputs to features. It is None if the job trains `layer` alone, on examples that are features."""
+    is_new: bool
+    """Whether nothing has trained it yet."""
+    base_rates: BaseRates | None = None
+
+
 @dataclass(frozen=True, kw_only=True)
 class Finetuning(Job):
     examples: Callable[[Records[Any]], UnitExamples]
@@ -48,7 +72,9 @@ class Finetuning(Job):
     """Public records in the form of private ones, on which the model is checked and its step size found."""
     buy_ranges: Callable[[Records[Any], GaussianMechanism, SecretKey], None] | None = None
     """Changes how the model encodes its inputs, so the job must then be made again."""
+    is_made_up: bool = False
+    """Whether those records are made up, for want of public sets."""
+    linear_head: LinearHead | None = None
+    """It is fitted before anything else moves."""
     max_examples: int | None = None
     """The default of `finetune.max_records_per_unit`."""
-    physical_batch_size: int | None = None
-    """Replaces `compute.physical_batch_size`, where examples are far smaller than records."""

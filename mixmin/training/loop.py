@@ -11,6 +11,7 @@ from torch import nn
 
 from mixmin.config.schema import Optimizer
 from mixmin.progress import Status, track
+from mixmin.training.adam import NoiseCorrectedAdam
 from mixmin.training.checkpoint import Checkpoint, Tensors
 
 Gradients = Callable[[int], Iterator[torch.Tensor]]
@@ -31,6 +32,11 @@ class Schedule:
     """The model ends as its mean over this last share of the steps."""
     head: tuple[str, ...] = ()
     head_learning_rate: float | None = None
+    momentum: float = MOMENTUM
+    noise: float = 0.0
+    """The deviation of the noise in each entry of a gradient, which Adam then corrects for."""
+    scale: torch.Tensor | None = None
+    """Multiplies each flat gradient, which under SGD gives each weight its own step size."""
 
     def factor(self, step: int) -> float:
         if not self.decay:
@@ -90,15 +96,20 @@ class _Trainer:
             for in_head in (False, True)
             if (members := [p for name, p in self._parameters.items() if (name in schedule.head) == in_head])
         ]
-        self._optimizer = (
-            torch.optim.Adam(groups, betas=(MOMENTUM, 0.999), fused=True)
-            if schedule.optimizer == "adam"
-            else torch.optim.SGD(groups, momentum=MOMENTUM)
-        )
+        self._optimizer: torch.optim.Optimizer
+        if schedule.optimizer == "sgd":
+            self._optimizer = torch.optim.SGD(groups, momentum=schedule.momentum)
+        elif schedule.noise:
+            self._optimizer = NoiseCorrectedAdam(
+                groups, betas=(schedule.momentum, 0.999), noise=schedule.noise
+            )
+        else:
+            self._optimizer = torch.optim.Adam(groups, betas=(schedule.momentum, 0.999), fused=True)
 
     @torch.no_grad()
     def step(self, step: int, gradient: torch.Tensor) -> None:
-        set_gradients(self._parameters.values(), gradient)
+        scale = self._schedule.scale
+        set_gradients(self._parameters.values(), gradient if scale is None else gradient * scale)
         for group in self._optimizer.param_groups:
             group["lr"] = group["peak"] * self._schedule.factor(step)
         self._optimizer.step()

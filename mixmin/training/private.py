@@ -1,33 +1,30 @@
-"""DP-SGD: the one training loop, fed by the private gradient. `finetune` and the audits both come here."""
+"""DP-SGD on a task's job: the head first, and then the rest. `finetune` and the audits both come here."""
 
 from __future__ import annotations
 
-import math
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
+from torch import Tensor
 
 from mixmin.config.schema import Config
-from mixmin.privacy.accounting import epsilon_spent
 from mixmin.privacy.budget import Budget
-from mixmin.privacy.clipping import Clipper, ModelCheck, check_model
-from mixmin.privacy.dp_sgd import UnitExamples, noisy_gradients
-from mixmin.privacy.mechanism import GaussianMechanism, Observer
-from mixmin.progress import Status
+from mixmin.privacy.clipping import Batch, ModelCheck, check_model
+from mixmin.privacy.dp_sgd import Rows, UnitExamples
+from mixmin.training.backtrack import backtrack
 from mixmin.training.checkpoint import Checkpoint
+from mixmin.training.head import HeadFit
 from mixmin.training.jobs import Finetuning
-from mixmin.training.loop import Schedule, train
+from mixmin.training.loop import Schedule, trained_parameters
 from mixmin.training.ranks import Ranks
 from mixmin.training.step_size import noise_tolerance, private_learning_rate
+from mixmin.training.steps import Audit, Phase, PrivateSteps
 
-
-def spending(mechanism: GaussianMechanism, delta: float) -> Status:
-    """Progress as steps and ε, never the private loss. Between the ends, ε is interpolated for show."""
-    whole = epsilon_spent([mechanism], delta)
-    if whole == math.inf:
-        return lambda done: f"step {done}/{mechanism.steps}, NOT PRIVATE"
-    return lambda done: f"step {done}/{mechanism.steps}, ε ≈ {whole * math.sqrt(done / mechanism.steps):.2f}"
+# Shares of the steps.
+_FOR_THE_HEAD, _FOR_BACKTRACKING = 0.6, 0.04
 
 
 @dataclass(frozen=True)
@@ -38,27 +35,14 @@ class CheckedJob:
     config: Config
     ranks: Ranks
     check: ModelCheck
-    tolerance: float
+    features: Batch
+    """The sample of the job's linear head."""
 
     @classmethod
     def prepare(cls, job: Finetuning, config: Config, ranks: Ranks) -> CheckedJob:
         # Dropout would draw from torch's generator, which is no secret, and BatchNorm would mix records.
-        job.module.eval()
-        check = check_model(job.module, job.loss, job.public)
-        measured = config.finetune.learning_rate is None and config.privacy.epsilon < math.inf
-        tolerance = ranks.from_leader(lambda: noise_tolerance(job, config.seed)) if measured else math.inf
-        return cls(job, config, ranks, check, tolerance)
-
-    def learning_rate(self, mechanism: GaussianMechanism, expected_units: float) -> float:
-        settings = self.config.finetune
-        return settings.learning_rate or private_learning_rate(
-            self.job,
-            settings.optimizer,
-            mechanism,
-            clip_norm=settings.clip_norm,
-            expected_units=expected_units,
-            tolerance=self.tolerance,
-        )
+        check = check_model(job.module.eval(), job.loss, job.public)
+        return cls(job, config, ranks, check, job.linear_head.sample() if job.linear_head else {})
 
     def train(
         self,
@@ -68,45 +52,84 @@ class CheckedJob:
         expected_units: float,
         *,
         checkpoint: Checkpoint | None = None,
-        observer: Observer | None = None,
+        audit: Audit | None = None,
     ) -> None:
         """Train the job's module in place. The caller then calls the job's `finish`.
 
         Guarantee: that of the budget's mechanism `name`, for the trained module, the checkpoints and all that
-        `observer` sees, provided that `expected_units` is public.
+        `audit` sees, provided that `expected_units` is public. A resumed run takes the steps before its
+        checkpoint's phase again, with the same noise on the same questions.
         """
-        job, settings, mechanism = self.job, self.config.finetune, budget.mechanism(name)
-        clipper = Clipper(
-            job.module,
-            job.loss,
-            clip_norm=settings.clip_norm if self.config.privacy.epsilon < math.inf else math.inf,
-            physical_batch_size=job.physical_batch_size or self.config.compute.physical_batch_size,
+        job, head = self.job, self.job.linear_head
+        steps = PrivateSteps(
+            budget=budget,
+            name=name,
+            expected_units=expected_units,
+            config=self.config,
+            ranks=self.ranks,
+            max_examples=job.max_examples,
+            audit=audit or Audit(),
+            numbers=range(budget.mechanism(name).steps),
+        )
+        if head and not head.encode:
+            fit = HeadFit(head, job.loss, steps, self.config.finetune.learning_rate)
+            fit.run(examples, self.features, is_made_up=job.is_made_up, checkpoint=checkpoint)
+            return
+        if head and head.encode and (count := steps.share(_FOR_THE_HEAD)):
+            fit = HeadFit(head, job.loss, steps.part(count), None)
+            fit.run(self._encoded(examples, head.encode), self.features, is_made_up=job.is_made_up)
+        self._train_the_module(examples, steps, checkpoint)
+
+    def _train_the_module(
+        self, examples: UnitExamples, steps: PrivateSteps, checkpoint: Checkpoint | None
+    ) -> None:
+        job, settings = self.job, self.config.finetune
+        phase = Phase(
+            module=job.module,
+            loss=job.loss,
+            examples=examples,
+            physical_batch_size=self.config.compute.physical_batch_size,
             head=job.head,
             head_share=settings.head_clip_share,
             autocast=self.ranks.autocast,
         )
-
-        def gradients(steps_taken: int) -> Iterator[torch.Tensor]:
-            return noisy_gradients(
-                budget,
-                name,
-                examples,
-                clipper,
-                expected_units,
-                self.ranks,
-                steps_taken=steps_taken,
-                max_examples=settings.max_records_per_unit or job.max_examples,
-                augmentations=settings.augmentations,
-                observer=observer,
-            )
-
+        searching = 0 if settings.learning_rate else steps.share(_FOR_BACKTRACKING)
+        count = steps.left - searching
         schedule = Schedule(
-            mechanism.steps,
-            self.learning_rate(mechanism, expected_units),
+            count,
+            settings.learning_rate or self._learning_rate(steps.noise(1), count),
             settings.optimizer,
             averaging=settings.averaging,
             head=job.head,
             head_learning_rate=settings.head_learning_rate,
+            noise=settings.clip_norm * steps.noise(1),
         )
-        status = spending(mechanism, self.config.privacy.delta)
-        train(job.module, gradients, schedule, title="Finetuning", status=status, checkpoint=checkpoint)
+        start = [one.detach().clone() for one in trained_parameters(job.module).values() if searching]
+        steps.train(phase, schedule, checkpoint)
+        if searching:
+            backtrack(phase, start, job.public, steps)
+
+    def _learning_rate(self, noise: float, count: int) -> float:
+        job, settings = self.job, self.config.finetune
+        tolerance = self.ranks.from_leader(lambda: noise_tolerance(job, self.config.seed)) if noise else 0.0
+        return private_learning_rate(
+            job,
+            settings.optimizer,
+            steps=count,
+            noise=noise,
+            clip_norm=settings.clip_norm,
+            tolerance=tolerance,
+        )
+
+    def _encoded(self, examples: UnitExamples, encode: Callable[[Tensor], Tensor]) -> UnitExamples:
+        """With features for inputs, and no augmentation."""
+        at_once = self.config.compute.physical_batch_size
+
+        def load(rows: Rows, draws: NDArray[np.float64]) -> Batch:
+            parts = []
+            for start in range(0, len(rows), at_once):
+                batch = examples.load(rows[start : start + at_once], draws[start : start + at_once])
+                parts.append(batch | {"inputs": encode(batch["inputs"])})
+            return {name: torch.cat([part[name] for part in parts]) for name in parts[0]}
+
+        return replace(examples, load=load, num_draws=0)

@@ -12,7 +12,6 @@ import math
 import torch
 
 from mixmin.config.schema import Optimizer
-from mixmin.privacy.mechanism import GaussianMechanism
 from mixmin.training.jobs import Finetuning, Job
 from mixmin.training.loop import MOMENTUM, trained_parameters
 
@@ -30,25 +29,18 @@ def plain_learning_rate(job: Job, optimizer: Optimizer) -> float:
 
 
 def private_learning_rate(
-    job: Finetuning,
-    optimizer: Optimizer,
-    mechanism: GaussianMechanism,
-    *,
-    clip_norm: float,
-    expected_units: float,
-    tolerance: float,
+    job: Finetuning, optimizer: Optimizer, *, steps: int, noise: float, clip_norm: float, tolerance: float
 ) -> float:
-    """From public values alone. `tolerance` is the job's `noise_tolerance`."""
-    if mechanism.noise_multiplier == 0:
+    """From public values alone. `noise` is a step's for a clip norm of 1, and `tolerance` is the job's."""
+    if not noise:
         return plain_learning_rate(job, optimizer)
-    step_noise = mechanism.noise_multiplier / (mechanism.sample_rate * expected_units)
-    drift = tolerance * math.sqrt(mechanism.steps) / step_noise / _BREAK_EVEN_RATIO
-    adam_rate = min(drift / math.sqrt(mechanism.steps), job.learning_rate)
+    drift = tolerance * math.sqrt(steps) / noise / _BREAK_EVEN_RATIO
+    adam_rate = min(drift / math.sqrt(steps), job.learning_rate)
     if optimizer == "adam":
         return adam_rate
     # Adam divides by the size of a gradient's entries, which is the noise's or, at most, the clip norm's.
     num_parameters = sum(parameter.numel() for parameter in trained_parameters(job.module).values())
-    return adam_rate * (1 - MOMENTUM) / (clip_norm * math.hypot(step_noise, 0.1 / math.sqrt(num_parameters)))
+    return adam_rate * (1 - MOMENTUM) / (clip_norm * math.hypot(noise, 0.1 / math.sqrt(num_parameters)))
 
 
 @torch.no_grad()

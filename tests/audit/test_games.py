@@ -18,6 +18,7 @@ from mixmin.privacy.trade_off import trade_off
 from mixmin.runs.planning import plan_of
 from mixmin.runs.run import open_run
 from mixmin.runs.training import Finetuner
+from mixmin.training.steps import Audit
 
 
 @pytest.fixture(params=["image_file", "text_file"])
@@ -66,11 +67,11 @@ def test_gradient_canaries_are_clipped_and_leave_the_models_gradient_as_it_was(s
     background, *_ = setting.divide(FINETUNE, 5)
     canaries = GradientCanaries(setting, setting.ids_in(FINETUNE, 4), num_records=3)
     canaries.start(np.array([True, False, False, True]))
-    for name, wrap in {"plain": lambda job: job, "canaries": canaries.added_to}.items():
-        job = wrap(run.task.finetuning(*finetune._start(run)))
+    for name, audit in {"plain": Audit(), "canaries": canaries.audit}.items():
+        job = run.task.finetuning(*finetune._start(run))
         Finetuner.prepare(run, lambda _, job=job: job, background).train(
             setting.budget(FINETUNE, noisy=False),
-            observer=lambda step, total, name=name: sums.update({(name, step): total}),
+            audit=replace(audit, observer=lambda step, total, name=name: sums.update({(name, step): total})),
         )
     assert sums["canaries", 0][-4:].tolist() == pytest.approx([1, 0, 0, 1], abs=1e-3)
     torch.testing.assert_close(sums["canaries", 0][:-4], sums["plain", 0], atol=1e-4, rtol=1e-3)

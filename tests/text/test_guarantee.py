@@ -14,6 +14,7 @@ from mixmin.privacy.plan import FINETUNE, Query
 from mixmin.privacy.split import Interval
 from mixmin.runs.run import open_run
 from mixmin.training.private import CheckedJob
+from mixmin.training.steps import Audit
 from tests.text.tiny import SECRET, TINY_GPT2, TOPICS, mail, write_lines, write_run
 from tests.tiny import configure
 
@@ -67,7 +68,7 @@ def test_a_user_with_10000_emails_moves_the_models_update_by_the_clip_norm_at_mo
                 Budget((Query(FINETUNE, "all", Interval(0, 1), MECHANISM),), KEY, None),
                 FINETUNE,
                 20,
-                observer=lambda step, noisy: noisy_sums.append(noisy),
+                audit=Audit(lambda step, noisy: noisy_sums.append(noisy)),
             )
     assert float(torch.dist(*noisy_sums)) == pytest.approx(0.001, rel=1e-3)
 

@@ -25,6 +25,7 @@ from mixmin.tasks.base import Array
 from mixmin.tasks.supervised.interfaces import Description, Objective
 from mixmin.tasks.supervised.mixture import MixtureTargets, Targets
 from mixmin.tasks.supervised.sources import NO_LABEL, Labelled, LabelSources, splits_by_label
+from mixmin.training.jobs import BaseRates
 
 _LEAST_RATE = 1e-3
 _LARGEST_CLASS_WEIGHT = 50.0
@@ -36,6 +37,7 @@ class Classes(Objective):
         super().__init__(config)
         self.outputs, self.exclusive = config.private.classes, config.task == "multiclass"
         self.measure = Classification(self.outputs, self.exclusive)
+        self.base_rates = BaseRates(lambda batch: batch["present"], self._bias_from_noisy_rates)
 
     def reader(self, spec: Private | Public) -> LabelReader:
         if isinstance(spec, Private):
@@ -51,8 +53,12 @@ class Classes(Objective):
     def pretraining_loss(self, mixture: MixtureTargets) -> LabelLoss:
         return LabelLoss(mixture.public.shared_classes)
 
-    def finetuning_loss(self, mixture: MixtureTargets) -> LabelLoss:
+    def finetuning_loss(self, mixture: MixtureTargets | None) -> LabelLoss:
         return LabelLoss(self.exclusive, self._class_weights(mixture))
+
+    def made_up_labels(self, count: int) -> Labels:
+        classes = np.arange(count) % (len(self.outputs) + (not self.exclusive))
+        return np.where(classes[:, None] == np.arange(len(self.outputs)), POSITIVE, NEGATIVE).astype(np.int8)
 
     def initial_bias(self, mixture: MixtureTargets) -> Array:
         rates = base_rates(mixture)
@@ -98,11 +104,22 @@ class Classes(Objective):
         activation = "softmax" if description["task"] == "multiclass" else "sigmoid"
         return f"A {activation} of the logits gives the probabilities of the classes in {file}."
 
-    def _class_weights(self, mixture: MixtureTargets) -> tuple[float, ...] | None:
+    def _bias_from_noisy_rates(self, rates: Tensor, noise: float) -> Tensor:
+        """James and Stein's estimate shrinks the rates together, as far as they could differ by noise."""
+        level = 1 / len(rates) if self.exclusive else float(rates.mean())
+        spread = float((rates - level).square().sum())
+        trust = max(0.0, 1 - max(len(rates) - 2, 0) * noise**2 / spread) if spread else 0.0
+        least = min(max(noise / 2, _LEAST_RATE), 1 / (len(rates) + 1))
+        rates = (level + trust * (rates - level)).clamp(least, 1 - least)
+        return rates.log() if self.exclusive else rates.logit()
+
+    def _class_weights(self, mixture: MixtureTargets | None) -> tuple[float, ...] | None:
         declared = self.config.finetune.class_weights
         if declared == "none":
             return None
         if declared == "public":
+            if mixture is None:
+                raise InputError("finetune.class_weights: `public` needs public sets; give a weight by class")
             rates = base_rates(mixture)
             balancing = rates.mean() / rates if self.exclusive else (1 - rates) / rates
             return tuple(np.minimum(balancing, _LARGEST_CLASS_WEIGHT).tolist())

@@ -56,8 +56,11 @@ class Number(Objective):
     def pretraining_loss(self, mixture: MixtureTargets) -> Loss:
         return squared_error
 
-    def finetuning_loss(self, mixture: MixtureTargets) -> Loss:
+    def finetuning_loss(self, mixture: MixtureTargets | None) -> Loss:
         return squared_error
+
+    def made_up_labels(self, count: int) -> Labels:
+        return np.linspace(self._scale.low, self._scale.high, count)[:, None]
 
     def initial_bias(self, mixture: MixtureTargets) -> Array:
         return mixture.means["value"] / np.maximum(mixture.means["known"], 1e-12)

@@ -25,6 +25,7 @@ from mixmin.privacy.mechanism import GaussianMechanism
 from mixmin.tasks.base import Array, Context, ModelCard
 from mixmin.tasks.supervised.mixture import MixtureTargets, Targets
 from mixmin.tasks.supervised.sources import Labelled, LabelSources
+from mixmin.training.jobs import BaseRates
 from proxies.base import Proxy
 
 P = TypeVar("P", bound=Predictor)
@@ -37,6 +38,8 @@ class Modality(ABC, Generic[P]):
 
     proxy_kinds: ClassVar[tuple[str, ...]] = ()
     """Proxies that read the inputs themselves. The first is the default unless the model is pretrained."""
+    has_cheap_body: ClassVar[bool] = False
+    """Whether the features of all public records cost next to nothing."""
 
     def __init__(self, context: Context) -> None:
         self.context, self.config = context, context.config
@@ -120,6 +123,8 @@ class Objective(ABC):
     exclusive: bool = False
     """Whether a record has exactly one of the outputs."""
     measure: Measure
+    base_rates: BaseRates | None = None
+    """Where a new head's bias starts. Left out, it is learned with the weights."""
 
     def __init__(self, config: Config) -> None:
         self.config = config
@@ -137,7 +142,12 @@ class Objective(ABC):
     def pretraining_loss(self, mixture: MixtureTargets) -> Loss: ...
 
     @abstractmethod
-    def finetuning_loss(self, mixture: MixtureTargets) -> Loss: ...
+    def finetuning_loss(self, mixture: MixtureTargets | None) -> Loss:
+        """Convex in the outputs, with derivatives of about 1 at most. There may be no public sets."""
+
+    @abstractmethod
+    def made_up_labels(self, count: int) -> Labels:
+        """Varied ones, for checks where there are no public sets."""
 
     @abstractmethod
     def initial_bias(self, mixture: MixtureTargets) -> Array:

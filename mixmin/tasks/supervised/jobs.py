@@ -5,11 +5,11 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 from functools import cached_property, partial
-from typing import Generic
+from typing import Generic, cast
 
 import numpy as np
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from mixmin.data.disk_array import Indices
 from mixmin.data.sources import Weights
@@ -21,15 +21,16 @@ from mixmin.tasks.base import Array
 from mixmin.tasks.supervised.features import Encoder, FeatureHead
 from mixmin.tasks.supervised.interfaces import Modality, Objective, P
 from mixmin.tasks.supervised.mixture import MixtureTargets, as_batch, by_pool
+from mixmin.tasks.supervised.public import PublicSets
 from mixmin.tasks.supervised.sources import Labelled, LabelSources
-from mixmin.training.jobs import Finetuning, Pretraining
+from mixmin.training.jobs import Finetuning, LinearHead, Pretraining
 from mixmin.training.lora import add_adapters
 from proxies.base import Inputs, Subset
 
 _RATE_FROM_SCRATCH, _RATE_FROM_WEIGHTS, _RATE_OF_ADAPTERS = 2e-3, 1e-4, 2e-3
 _HEAD_SPEED_UP = 20.0
 _CHECKED_RECORDS, _PUBLIC_RECORDS, _PUBLIC_FEATURES = 4, 32, 256
-_FEATURES_AT_ONCE = 4096
+_FEATURES_AT_HAND = 4096
 
 Features = Callable[[Encoder, Labelled], Inputs]
 """The features of private records."""
@@ -37,12 +38,23 @@ Features = Callable[[Encoder, Labelled], Inputs]
 
 class SupervisedJobs(Generic[P]):
     def __init__(
-        self, modality: Modality[P], objective: Objective, public: LabelSources, model: P, weights: Weights
+        self, modality: Modality[P], objective: Objective, public: PublicSets, model: P, weights: Weights
     ) -> None:
-        self.modality, self.objective, self.public, self.model = modality, objective, public, model
+        self.modality, self.objective, self.model = modality, objective, model
         self.config, self.cache = modality.config, modality.context.public_cache
-        self.mixture = MixtureTargets(public, weights, objective.targets)
-        self._inputs: list[Inputs] = [Subset(pool.store, pool.rows) for pool in public.pools]
+        self._sets, self._weights = public, weights
+
+    @property
+    def public(self) -> LabelSources:
+        return self._sets.labelled
+
+    @cached_property
+    def mixture(self) -> MixtureTargets:
+        return MixtureTargets(self.public, self._weights, self.objective.targets)
+
+    @cached_property
+    def _inputs(self) -> list[Inputs]:
+        return [Subset(pool.store, pool.rows) for pool in self.public.pools]
 
     def pretraining(self) -> Pretraining:
         settings, model = self.config.pretrain, self.model
@@ -70,13 +82,13 @@ class SupervisedJobs(Generic[P]):
     def finetuning(self, features: Features) -> Finetuning:
         settings, model = self.config.finetune, self.model
         method, num_draws = settings.method or "head", self.modality.num_draws(settings.augmentation)
-        loss = self.objective.finetuning_loss(self.mixture)
+        loss = self.objective.finetuning_loss(self.mixture if self.config.public else None)
         finish: Callable[[], object] = lambda: None  # noqa: E731
         if method == "head":
             model.train_only_the_head()
             if model.has_linear_head and not num_draws:
                 return self._finetuning_on_features(loss, features)
-        public = self._sample(self._inputs, _PUBLIC_RECORDS)
+        public, head = self._stand_ins(_PUBLIC_RECORDS), self._linear_head(self._encode)
         if method == "lora":
             seed = self.config.seed
             finish = add_adapters(model, loss, public, rank=settings.lora_rank, head=model.head, seed=seed)
@@ -89,14 +101,12 @@ class SupervisedJobs(Generic[P]):
             finish=finish,
             examples=lambda records: self._examples(records, Subset(records.store, records.rows), num_draws),
             public=public,
+            is_made_up=not self.config.public,
+            linear_head=head,
         )
 
     def _pretraining_on_features(self, loss: Loss) -> Pretraining:
-        # A pool without weight is never drawn from, and need not be encoded.
-        pools = [
-            self._encoder.cached(pool, self.cache) if share else inputs
-            for pool, inputs, share in zip(self.public.pools, self._inputs, self.mixture.shares, strict=True)
-        ]
+        pools = self._encoded_pools()
         head = FeatureHead(self.model.head, self._sample(pools, _PUBLIC_FEATURES)["inputs"].numpy())
         return Pretraining(
             module=head,
@@ -108,18 +118,40 @@ class SupervisedJobs(Generic[P]):
 
     def _finetuning_on_features(self, loss: Loss, features: Features) -> Finetuning:
         # The body runs outside the clipping, so it is checked here that it keeps records apart.
-        check_model(self.model, loss, self._sample(self._inputs, _CHECKED_RECORDS))
-        sample = self._sample_of_features()
-        head = FeatureHead(self.model.head, sample["inputs"].numpy())
+        public = self._stand_ins(_CHECKED_RECORDS)
+        check_model(self.model, loss, public)
         return Finetuning(
-            module=head,
+            module=self.model.head,
             loss=loss,
-            learning_rate=_rate_of(head),
-            finish=partial(head.write_to, self.model.head),
+            learning_rate=_RATE_OF_ADAPTERS,
             examples=lambda records: self._examples(records, features(self._encoder, records), 0),
-            public=sample,
-            physical_batch_size=_FEATURES_AT_ONCE,
+            public=public | {"inputs": self._encode(public["inputs"])},
+            is_made_up=not self.config.public,
+            linear_head=self._linear_head(None),
         )
+
+    def _linear_head(self, encode: Callable[[Tensor], Tensor] | None) -> LinearHead | None:
+        if not self.model.has_linear_head:
+            return None
+        layer = cast(nn.Linear, self.model.head)
+        is_trained = self.config.model.pretrained or (self.config.public and self.config.pretrain.steps)
+        return LinearHead(
+            layer=layer,
+            sample=self._sample_of_features,
+            encode=encode,
+            is_new=not (is_trained and layer.weight.any()),
+            base_rates=self.objective.base_rates,
+        )
+
+    def _encode(self, inputs: Tensor) -> Tensor:
+        return torch.from_numpy(self._encoder(inputs.numpy()))
+
+    def _encoded_pools(self) -> list[Inputs]:
+        """A pool without weight is never drawn from, and need not be encoded."""
+        return [
+            self._encoder.cached(pool, self.cache) if share else inputs
+            for pool, inputs, share in zip(self.public.pools, self._inputs, self.mixture.shares, strict=True)
+        ]
 
     @cached_property
     def _encoder(self) -> Encoder:
@@ -137,8 +169,21 @@ class SupervisedJobs(Generic[P]):
         sampler = MixtureSampler(self.mixture.shares, self.public.sources.pool_sizes, size, self.config.seed)
         return self._load(inputs, *sampler.batch(0), np.empty((size, 0)))
 
+    def _stand_ins(self, size: int) -> Batch:
+        """Records in the form of private ones: from the mixture, or else made up."""
+        if self.config.public:
+            return self._sample(self._inputs, size)
+        targets = self.objective.targets(self.objective.made_up_labels(size))
+        return {"inputs": self.model.made_up_inputs(size), **as_batch(targets)}
+
     def _sample_of_features(self) -> Batch:
-        """From a fixed part of each pool, so that runs with other mixtures find it in the cache."""
+        if not self.config.public:
+            made_up = self._stand_ins(_PUBLIC_RECORDS)
+            return made_up | {"inputs": self._encode(made_up["inputs"])}
+        has_been_encoded = self.config.pretrain.method == "head" and self.config.pretrain.steps
+        if self.modality.has_cheap_body or (has_been_encoded and self.config.finetune.method != "lora"):
+            return self._sample(self._encoded_pools(), _FEATURES_AT_HAND)
+        # From a fixed part of each pool, so that runs with other mixtures find it in the cache.
         size = max(_PUBLIC_RECORDS, min(_PUBLIC_FEATURES, 2 * _PUBLIC_FEATURES // len(self.public.pools)))
         parts = [np.random.default_rng(0).permutation(len(pool))[:size] for pool in self.public.pools]
         sizes = np.array([len(part) for part in parts])

@@ -171,7 +171,7 @@ class SupervisedTask(BaseTask[P, DiskArray]):
 
     def _jobs(self, model: P, weights: Weights) -> SupervisedJobs[P]:
         model.code()  # What cannot be released is refused before it is trained.
-        return SupervisedJobs(self.modality, self.objective, self.public.labelled, model, weights)
+        return SupervisedJobs(self.modality, self.objective, self.public, model, weights)
 
     def _read_public(self, spec: Public) -> Labelled:
         keep = [] if spec.split_by is None or splits_by_label(spec) else [spec.split_by]

@@ -8,9 +8,11 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 from numpy.typing import NDArray
+from torch.nn.utils.rnn import pad_sequence
 
 from mixmin.config.schema import Config
 from mixmin.data.disk_array import Indices
+from mixmin.data.documents import Document
 from mixmin.data.documents.tokens import RecordWindows, Texts
 from mixmin.data.sources import Weights
 from mixmin.mixture.sampler import MixtureSampler
@@ -21,6 +23,7 @@ from mixmin.tasks.modalities.text.models import LanguageModel
 from mixmin.tasks.modalities.text.public import PublicText
 from mixmin.training.jobs import Finetuning, Pretraining
 from mixmin.training.lora import add_adapters
+from proxies.text import PAD
 from proxies.transformer import window_loss
 
 WINDOWS_PER_UNIT = 4
@@ -28,6 +31,17 @@ WINDOWS_PER_UNIT = 4
 _RATE_FROM_WEIGHTS, _RATE_OF_ADAPTERS = 1e-4, 2e-3
 _RATE_TIMES_WIDTH = 0.4
 _PUBLIC_WINDOWS = 16
+# Plain prose and not random tokens, on which a model's loss says nothing of the noise that it bears.
+_MADE_UP_TEXTS = (
+    "Thank you for your letter. I have read the draft, and I think that we can agree on it by Friday.",
+    "The patient was seen in the morning. She had slept well, and her temperature was back to normal.",
+    "Prices rose by 3 per cent last year, mostly because of the cost of energy and of housing.",
+    "We walked down to the river after lunch, but it began to rain and we had to turn back.",
+    "How do I change my password? Open the settings, choose your account, and follow the steps.",
+    "Each party shall give the other thirty days of notice, in writing, before it ends this agreement.",
+    "Cut the onions, fry them in a little oil until they are soft, and then add the rice.",
+    "A prime number is a whole number greater than one that has no divisor but one and itself.",
+)
 
 
 @dataclass(frozen=True)
@@ -47,8 +61,7 @@ class NextTokenJobs:
     def finetuning(self) -> Finetuning:
         settings, network, seed = self.config.finetune, self.model.network, self.config.seed
         head = network.get_output_embeddings()
-        sampler = MixtureSampler(self.weights[0], self.public.sources.pool_sizes, _PUBLIC_WINDOWS, seed + 1)
-        public = self._load(*sampler.batch(0))
+        public = self._stand_ins()
         finish: Callable[[], object] = lambda: None  # noqa: E731
         if settings.method == "head":
             self._train_only_the_head()
@@ -65,6 +78,7 @@ class NextTokenJobs:
             finish=finish,
             examples=self._examples,
             public=public,
+            is_made_up=not self.config.public,
             max_examples=WINDOWS_PER_UNIT,
         )
 
@@ -77,6 +91,15 @@ class NextTokenJobs:
 
     def _train_only_the_head(self) -> None:
         self.model.network.requires_grad_(False).get_output_embeddings().requires_grad_(True)
+
+    def _stand_ins(self) -> Batch:
+        """Windows like the private ones: from the mixture, or else made up."""
+        if self.config.public:
+            sizes, seed = self.public.sources.pool_sizes, self.config.seed + 1
+            return self._load(*MixtureSampler(self.weights[0], sizes, _PUBLIC_WINDOWS, seed).batch(0))
+        encoded = self.public.vocabulary.encode(map(Document, _MADE_UP_TEXTS))
+        windows = [torch.tensor(tokens[: self.model.max_length]) for _, tokens in encoded]
+        return {"tokens": pad_sequence(windows, batch_first=True, padding_value=PAD)}
 
     def _load(self, pools: Indices, indices: Indices, _draws: NDArray[np.float64] | None = None) -> Batch:
         sources = list(self.public.pools.values())

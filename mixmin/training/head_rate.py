@@ -1,0 +1,77 @@
+"""How far DP-SGD should take a linear head, by a quadratic model of its loss.
+
+Along a principal axis of variance u, an output of curvature h that is off by w has the gradient h u w. If w
+is normal with deviation τ and the gradient's noise is s, the axis can be learned where τ h u > s. Descent
+whose step sizes add up to a length K fits the axes with K h u > 1 and hardly moves along the others, so the
+best K is about τ / s. It falls to zero with the budget. Without noise it is n τ², as under a ridge penalty.
+"""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from mixmin.training.loop import MOMENTUM
+
+# The prior of τ, for a new head and for a pretrained one, and its deviation in octaves.
+_SPREAD_OF_NEW, _SPREAD_OF_PRETRAINED, _OCTAVES_IN_DOUBT = 1.5, 0.5, 1.0
+_WITH_NOISE, _WITHOUT_NOISE, _HOPELESS = 0.6, 1.0, 1.0
+
+
+@dataclass(frozen=True)
+class Problem:
+    """All of this is public, or follows from noisy sums. Features have norm 1."""
+
+    variances: Tensor
+    curvatures: Tensor
+    """Of each output."""
+    units: float
+    noise: float
+    """In one step's mean gradient."""
+    is_new: bool
+
+    def spread(self, gradient: Tensor, count: int, sample_rate: float) -> float:
+        """τ, from the norm of the mean gradient of `count` steps at the start."""
+        prior = _SPREAD_OF_NEW if self.is_new else _SPREAD_OF_PRETRAINED
+        if not count:
+            return prior
+        octaves = torch.linspace(-4, 4, 81)
+        concentration = float(self.variances.square().sum())
+        sampling = float(self.curvatures.sum()) / self.units * (1 + (1 - sample_rate) / (sample_rate * count))
+        signal = sampling + (prior * 2**octaves) ** 2 * self.curvatures.square().sum() * concentration
+        noise = self.noise**2 / count
+        doubt = 2 * gradient.numel() * noise**2 + 4 * noise * signal + (0.3 * signal) ** 2
+        misfit = (gradient.square().sum() - gradient.numel() * noise - signal) ** 2 / doubt + doubt.log()
+        posterior = (-(misfit + (octaves / _OCTAVES_IN_DOUBT) ** 2) / 2).softmax(dim=0)
+        return prior * 2 ** float(posterior @ octaves)
+
+    def lengths(self, spread: float, count: int) -> Tensor:
+        """K for each output, with `count` steps."""
+        noise = self.noise / math.sqrt(count)
+        # Where not even the first axis can be learned, K falls with the square of the signal.
+        hopeless = _HOPELESS * noise / (spread * self.curvatures * self.variances.max())
+        through_noise = noise * (1 + hopeless**2).sqrt() / (_WITH_NOISE * spread)
+        return 1 / (through_noise + 1 / (_WITHOUT_NOISE * self.units * spread**2))
+
+    @property
+    def largest_rates(self) -> Tensor:
+        """Half of those at which descent would diverge."""
+        return 1 / (self.curvatures.clamp(min=self.curvatures.mean()) * self.variances.max())
+
+    def rates(self, lengths: Tensor, count: int, averaging: float) -> tuple[Tensor, float]:
+        """Each output's step size, and the least momentum with which they go so far.
+
+        Momentum weighs the last steps less, and so averages less of the noise away.
+        """
+        wanted = lengths / (count * (1 - averaging / 2))
+        momentum = min(max(1 - float((self.largest_rates / wanted).min()), 0.0), MOMENTUM)
+        return torch.minimum(wanted * (1 - momentum), self.largest_rates), momentum
+
+    def leverages(self, lengths: Tensor) -> Tensor:
+        """How far a unit's residual of 1 moves its own outputs, against a fit that left it out."""
+        stiffness = self.curvatures[:, None] * self.variances
+        fitted = -torch.expm1(-lengths[:, None] * stiffness).sum(dim=1) / self.units
+        return fitted / (1 - fitted.clamp(max=0.5)) / self.curvatures
