@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Protocol
@@ -13,6 +14,7 @@ from numpy.typing import NDArray
 
 from mixmin.privacy.budget import Budget
 from mixmin.privacy.clipping import Batch, Clipper, Part
+from mixmin.privacy.clipping.transfer import pinned, send
 from mixmin.privacy.keys import SecretKey, UnitTags
 from mixmin.privacy.mechanism import GaussianMechanism, Observer
 
@@ -97,17 +99,30 @@ class PrivateGradient:
     observer: Observer | None = None
 
     def __call__(self, step: int) -> torch.Tensor:
-        sampled = self.mechanism.sample(self.examples.tags, self.key, step)
-        on_this_rank = self.examples.tags.view("<u8")[:, 0] % self.peers.size == self.peers.rank
-        rows, draws = self._draw(np.flatnonzero(sampled & on_this_rank), step)
-        total = self.clipper.sum_parts(self.examples.parts(rows, draws))
-        if self.peers.rank == 0:
-            noisy = self.mechanism.add_noise(total.cpu().numpy(), self.clipper.clip_norm, self.key, step)
-            total = torch.from_numpy(noisy).to(total.device)
+        device = self.clipper.device
+        with ThreadPoolExecutor(1, thread_name_prefix="mixmin-noise") as host:
+            # Noise does not depend on the data, so the host draws it while an accelerator computes.
+            ahead = host.submit(self._noise, step) if self.peers.rank == 0 and device.type != "cpu" else None
+            sampled = self.mechanism.sample(self.examples.tags, self.key, step)
+            on_this_rank = self.examples.tags.view("<u8")[:, 0] % self.peers.size == self.peers.rank
+            rows, draws = self._draw(np.flatnonzero(sampled & on_this_rank), step)
+            total = self.clipper.sum_parts(self.examples.parts(rows, draws))
+        if ahead is not None:
+            total += send(ahead.result(), device)
+        elif self.peers.rank == 0:
+            total = self._with_noise(total, step)
         total = self.peers.sum(total)
         if self.observer is not None:
             self.observer(step, total.clone())
         return total.div_(self.mechanism.sample_rate * self.expected_units)
+
+    def _with_noise(self, total: torch.Tensor, step: int) -> torch.Tensor:
+        noisy = self.mechanism.add_noise(total.numpy(), self.clipper.clip_norm, self.key, step)
+        return torch.from_numpy(noisy)
+
+    def _noise(self, step: int) -> torch.Tensor:
+        zeros = torch.zeros((), dtype=self.clipper.dtype).expand(self.clipper.size)
+        return pinned(self._with_noise(zeros, step), self.clipper.device)
 
     def _draw(self, units: Rows, step: int) -> tuple[Rows, NDArray[np.float64]]:
         """Each unit's examples for this step, and their augmentations, from that unit's own stream."""

@@ -209,6 +209,36 @@ def sparse_buffer():
     return model
 
 
+def time_first_encoder():
+    def function(m, x):
+        return m.layer(m.embed(ids(x).T) * m.vector).transpose(0, 1)
+
+    layer = nn.TransformerEncoderLayer(SIZE, 2, 8, dropout=0)
+    encoder = nn.TransformerEncoder(layer, 2, enable_nested_tensor=False)
+    return Oddity(function, layer=encoder, embed=nn.Embedding(SIZE, SIZE))
+
+
+def masked_decoder():
+    def function(m, x):
+        padding = (x[:, :4, 0] > 0) & (torch.arange(4) > 0)
+        future = torch.ones(SIZE, SIZE, dtype=torch.bool).triu(1)
+        return m.layer(x, m.first(x[:, :4]), future, memory_key_padding_mask=padding, tgt_is_causal=True)
+
+    return Oddity(function, layer=nn.TransformerDecoderLayer(SIZE, 2, 8, dropout=0, batch_first=True))
+
+
+def attention_with_other_widths():
+    def function(m, x):
+        output, weights = m.layer(x, x[..., :2], x[..., :5])
+        return output + weights
+
+    return Oddity(function, layer=nn.MultiheadAttention(SIZE, 3, kdim=2, vdim=5, batch_first=True))
+
+
+def checkpointed(model):
+    return Oddity(lambda m, x: checkpoint(m.inner, x, use_reentrant=False), inner=model)
+
+
 FAST = {
     "tied_layers": tied_layers,
     "tied_embedding": tied_embedding,
@@ -254,6 +284,24 @@ FAST = {
     "picks_its_own_rows": lambda m, x: m.second(m.first(x)[torch.arange(len(x)), ids(x)[:, 0]]),
     "double_inside": lambda m, x: m.first(x).double() * m.vector,
     "sparse_buffer": sparse_buffer,
+    "time_first": lambda m, x: m.first(x.transpose(0, 1)).transpose(0, 1),
+    "time_first_as_rows": lambda m, x: (
+        m.first(x.transpose(0, 1).flatten(0, 1)).view(SIZE, -1, SIZE).transpose(0, 1)
+    ),
+    "attention": lambda: through(nn.TransformerEncoderLayer(SIZE, 2, 8, dropout=0, batch_first=True)),
+    "transposed_convolution": lambda: through(nn.ConvTranspose1d(SIZE, 2, 3)),
+    "prelu": lambda: through(nn.PReLU(SIZE)),
+    "checkpointed": lambda m, x: checkpoint(lambda x: m.second(m.first(x).tanh()), x, use_reentrant=False),
+    "time_first_encoder": time_first_encoder,
+    "masked_decoder": masked_decoder,
+    "attention_with_other_widths": attention_with_other_widths,
+    "one_slope": lambda: through(nn.PReLU()),
+    "checkpointed_with_a_derived_weight": lambda: checkpointed(through(Standardized(SIZE, 4, 3))),
+    "checkpointed_attention": lambda: checkpointed(time_first_encoder()),
+    "checkpointed_twice": lambda: checkpointed(checkpointed(tied_layers())),
+    "checkpointed_with_an_operand_as_argument": lambda m, x: checkpoint(
+        lambda x, weight: m.second(x @ weight).tanh(), m.first(x), m.table.exp(), use_reentrant=False
+    ),
 }
 """These take one pass for all units."""
 
@@ -261,10 +309,6 @@ SLOW = {
     "einsum": lambda m, x: torch.einsum("btd,de->bte", m.first(x), m.table),
     "weight_on_the_left": lambda m, x: m.table @ m.first(x),
     "tapped_and_untapped": lambda m, x: m.first(x) / (2 + m.first.bias),
-    "time_first": lambda m, x: m.first(x.transpose(0, 1)).transpose(0, 1),
-    "time_first_as_rows": lambda m, x: (
-        m.first(x.transpose(0, 1).flatten(0, 1)).view(SIZE, -1, SIZE).transpose(0, 1)
-    ),
     "reversed": lambda m, x: m.first(x.flip(0)).flip(0),
     "two_views": lambda m, x: torch.sub(*m.first(torch.cat([x, x.cos()])).chunk(2)),
     "in_chunks": lambda m, x: torch.cat([m.first(part) for part in x.split(4)]),
@@ -273,16 +317,17 @@ SLOW = {
     "sorted_by_torch": sorted_by_torch,
     "sorted_by_python": sorted_by_python,
     "experts": experts,
-    "attention": lambda: through(nn.TransformerEncoderLayer(SIZE, 2, 8, dropout=0, batch_first=True)),
     "recurrent": recurrent,
-    "transposed_convolution": lambda: through(nn.ConvTranspose1d(SIZE, 2, 3)),
-    "prelu": lambda: through(nn.PReLU(SIZE)),
+    "time_first_and_reversed": lambda m, x: m.first(x.transpose(0, 1).flip(1)).flip(1).transpose(0, 1),
+    "attention_with_extra_keys": lambda: Oddity(
+        lambda m, x: m.layer(x, x, x)[0],
+        layer=nn.MultiheadAttention(SIZE, 2, add_bias_kv=True, batch_first=True),
+    ),
     "own_function": lambda m, x: functional.linear(x, StraightThrough.apply(m.table)),
     "parameter_hook": parameter_hook,
     "hook_on_a_view": hook_on_a_view,
     "gradient_written_to": gradient_written_to,
     "gradient_penalty": gradient_penalty,
-    "checkpointed": lambda m, x: checkpoint(lambda x: m.second(m.first(x).tanh()), x, use_reentrant=False),
     "vmap": lambda m, x: torch.vmap(m.first)(x),
     "complex": lambda m, x: torch.fft.irfft(torch.fft.rfft(m.first(x)) * m.vector[:4]),
 }

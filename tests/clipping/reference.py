@@ -5,7 +5,7 @@ from contextlib import contextmanager
 import numpy as np
 import torch
 
-from mixmin.privacy.clipping import clipped_gradient_sum
+from mixmin.privacy.clipping import Clipper, clipped_gradient_sum
 
 
 def unit_gradients(model, loss, batch, units):
@@ -70,3 +70,30 @@ def assert_exact(model, loss, batch, units):
         assert relative_error(flatten(actual), expected) < 1e-4
     assert all(parameter.grad is None for parameter in model.parameters())
     return passes
+
+
+class Alone:
+    """The peers of a single process."""
+
+    rank, size = 0, 1
+
+    def sum(self, tensor):
+        return tensor
+
+
+def moved_by_an_idle_unit(model, loss, batch, *, autocast):
+    """The most that a unit with a loss of zero moves the sum, in clip norms, and the batch sizes seen.
+
+    It comes first, and so pushes the other units into other physical batches, or leaves one alone in its own.
+    """
+    units, moves = np.array([0, 1, 2, 3, 4, 5, 6, 6]), []
+    load = loader(batch | {"counts": torch.from_numpy(units > 0)})
+    clipper = Clipper(
+        model, lambda m, b: loss(m, b) * b["counts"], clip_norm=1e-3, physical_batch_size=4, autocast=autocast
+    )
+    clipper.rehearse(load(np.arange(1, 5)))
+    with forward_passes(model) as passes:
+        for count in range(2, len(units) + 1):
+            without = clipper.sum(units[1:count], lambda positions: load(positions + 1))
+            moves.append(float((clipper.sum(units[:count], load) - without).norm()) / 1e-3)
+    return max(moves), set(passes)

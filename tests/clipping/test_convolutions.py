@@ -31,6 +31,20 @@ def test_random_geometry(inputs, outputs, groups, dims, seed):
     assert reference.assert_exact(layer, loss, batch, UNITS) == [len(UNITS)]
 
 
+@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("dims", [1, 2, 3])
+@pytest.mark.parametrize(("inputs", "outputs", "groups"), [(3, 4, 1), (32, 24, 1), (4, 6, 2), (4, 4, 4)])
+def test_transposed_of_random_geometry(inputs, outputs, groups, dims, seed):
+    random = np.random.default_rng([seed, dims, inputs])
+    kernel, stride, dilation, padding = random.integers([1, 1, 1, 0], [4, 3, 4, 2], (dims, 4)).T.tolist()
+    extra = random.integers(np.maximum(stride, dilation)).tolist()
+    torch.manual_seed(seed)
+    kind = getattr(nn, f"ConvTranspose{dims}d")
+    layer = kind(inputs, outputs, kernel, stride, padding, extra, groups, dilation=dilation)
+    batch = {"x": torch.randn(len(UNITS), inputs, *random.integers(3, 5, dims))}
+    assert reference.assert_exact(layer, loss, batch, UNITS) == [len(UNITS)]
+
+
 @pytest.mark.parametrize("memory_format", [torch.contiguous_format, torch.channels_last], ids=str)
 @pytest.mark.parametrize(("size", "groups"), [(20, 8), (50, 1), (130, 1)])
 def test_large_images(size, groups, memory_format):

@@ -29,7 +29,7 @@ def test_exact_without_a_rule(name):
 @pytest.mark.parametrize("num_records", [2, 3, 4])
 @pytest.mark.parametrize("name", ["sorted_by_python", "reversed", "time_first", "prototypes", "experts"])
 def test_what_was_probed_on_one_batch_does_not_mislead_on_others(name, num_records):
-    model, batch = build(SLOW[name], num_records)
+    model, batch = build((FAST | SLOW)[name], num_records)
     batch["x"][:, 0, 0] = torch.arange(num_records)
     for _ in range(4):
         reference.assert_exact(model, loss, batch, range(num_records))
@@ -127,9 +127,9 @@ def test_a_compiled_model():
 
 
 def test_only_the_parameters_without_a_rule_are_named():
-    model, batch = build(SLOW["prelu"])
-    assert check_model(model, loss, batch).slow_parameters == ("layer.weight",)
-    model.layer.requires_grad_(False)
+    model, batch = build(SLOW["einsum"])
+    assert check_model(model, loss, batch).slow_parameters == ("table",)
+    model.table.requires_grad_(False)
     assert reference.assert_exact(model, loss, batch, UNITS) == [len(UNITS)]
 
 

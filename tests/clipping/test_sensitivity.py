@@ -126,6 +126,14 @@ def test_the_bound_is_exact_under_autocast(physical_batch_size):
     assert moved == pytest.approx(0.01, rel=1e-5)
 
 
+@pytest.mark.parametrize("family", ["perceptron", "resnet9"])
+def test_a_unit_with_zero_gradient_moves_nothing_under_autocast(family):
+    case = perceptron() if family == "perceptron" else families.build(family)
+    moved, batch_sizes = reference.moved_by_an_idle_unit(*case, autocast=True)
+    assert batch_sizes == {4}
+    assert moved < 1e-5
+
+
 @pytest.mark.parametrize("physical_batch_size", [1, 8])
 def test_the_head_and_the_rest_are_clipped_to_their_shares(physical_batch_size):
     model, loss, batch = perceptron()

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Generator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from itertools import zip_longest
@@ -12,7 +12,8 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from mixmin.privacy.clipping.model_loss import Batch, count_records
+from mixmin.privacy.clipping.model_loss import Batch, count_records, select
+from mixmin.privacy.clipping.transfer import pinned, send
 
 Load = Callable[[NDArray[np.intp]], Batch]
 """Gives the records at these indices of the logical batch. It may be called from another thread."""
@@ -26,10 +27,21 @@ class Pack:
     """The number of records of each unit."""
     batches: list[NDArray[np.intp]]
     """The indices in each physical batch, a unit's records together."""
+    padded_to: int = 0
+    """The records are repeated until a physical batch has this many."""
+
+    def only(self, unit: int) -> Pack:
+        """One unit of a pack that has a single physical batch."""
+        start, sizes = self.sizes[:unit].sum(), self.sizes[unit : unit + 1]
+        return Pack(sizes, [self.batches[0][start : start + sizes[0]]])
 
 
-def pack_units(units: NDArray[np.int64], physical_batch_size: int) -> list[Pack]:
-    """Units go in order of size, so that those of one size can be computed together without padding."""
+def pack_units(units: NDArray[np.int64], physical_batch_size: int, *, pad: bool = False) -> list[Pack]:
+    """Units go in order of size, so that those of one size can be computed together.
+
+    With `pad`, the shapes that a unit is computed in follow from its own size alone: a full physical batch
+    if there is room for another unit, and otherwise nothing but its own records.
+    """
     _, unit_of_record, sizes = np.unique(units, return_inverse=True, return_counts=True)
     indices = np.lexsort((unit_of_record, sizes[unit_of_record]))
     sizes = np.sort(sizes)
@@ -40,25 +52,28 @@ def pack_units(units: NDArray[np.int64], physical_batch_size: int) -> list[Pack]
         last = max(fitting, first + 1)
         records = indices[bounds[first] : bounds[last]]
         num_batches = math.ceil(len(records) / physical_batch_size)
-        packs.append(Pack(sizes[first:last], np.array_split(records, num_batches)))
+        padded_to = physical_batch_size if pad and sizes[first] < physical_batch_size else 0
+        packs.append(Pack(sizes[first:last], np.array_split(records, num_batches), padded_to))
         first = last
     return packs
 
 
-def prefetch(packs: Sequence[Pack], load: Load, device: torch.device) -> Iterator[Batch]:
+def prefetch(packs: Sequence[Pack], load: Load, device: torch.device) -> Generator[Batch, None, None]:
     """Each physical batch on `device`. One more is in memory at most."""
 
-    def read(indices: NDArray[np.intp]) -> Batch:
+    def read(indices: NDArray[np.intp], padded_to: int) -> Batch:
         batch = load(indices)
         if count_records(batch) != len(indices):
             raise ValueError("load must return one record for each index that it is given")
-        return batch
+        if padded_to > len(indices):
+            batch = select(batch, torch.arange(padded_to) % len(indices))
+        return {name: pinned(value, device) for name, value in batch.items()}
 
-    batches = [indices for pack in packs for indices in pack.batches]
+    batches = [(indices, pack.padded_to) for pack in packs for indices in pack.batches]
     # The thread starts only when there is a second batch, so a step of one batch does not pay for it.
     with ThreadPoolExecutor(1, thread_name_prefix="mixmin-read") as reader:
         coming = None
-        for indices, following in zip_longest(batches, batches[1:]):
-            batch = read(indices) if coming is None else coming.result()
-            coming = None if following is None else reader.submit(read, following)
-            yield {name: value.to(device) for name, value in batch.items()}
+        for current, following in zip_longest(batches, batches[1:]):
+            batch = read(*current) if coming is None else coming.result()
+            coming = None if following is None else reader.submit(read, *following)
+            yield {name: send(value, device) for name, value in batch.items()}

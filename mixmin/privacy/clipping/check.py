@@ -9,10 +9,11 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from mixmin.privacy.clipping.fallback import NoOnePass
 from mixmin.privacy.clipping.mixing import find_mixing, is_repeatable
 from mixmin.privacy.clipping.model_loss import Batch, Loss, ModelLoss, count_records, exact_products, select
 from mixmin.privacy.clipping.one_pass import add_in_one_pass
-from mixmin.privacy.clipping.probe import Probe, run_probe
+from mixmin.privacy.clipping.probe import REORDERS, Probe, run_probe
 from mixmin.privacy.clipping.state import parameters_unchanged
 from mixmin.privacy.clipping.total import ClippedTotal
 from mixmin.privacy.errors import PrivacyRefusal
@@ -51,7 +52,8 @@ def check_model(model: nn.Module, loss: Loss, batch: Batch) -> ModelCheck:
         layer = find_mixing(model_loss, batch)
         if layer is not None and probe.reorders:
             # A layer may reorder its rows, as experts do, in a model that will see one unit at a time.
-            probe, layer = probe.without_taps(model_loss), find_mixing(model_loss, batch, reorders=True)
+            probe = probe.without_taps(model_loss, REORDERS)
+            layer = find_mixing(model_loss, batch, reorders=True)
         if layer is not None:
             raise PrivacyRefusal(
                 f"{layer} makes one record's output depend on another's, so clipping cannot bound what a "
@@ -101,12 +103,13 @@ def _compare_with_autograd(model_loss: ModelLoss, probe: Probe, batch: Batch) ->
     norms = [float(nn.utils.get_total_norm(unit.values())) for unit in units]
     clip_norm = min((norm for norm in norms if norm > 0), default=1.0) / 2
     expected, actual = (ClippedTotal(model_loss, groups, [clip_norm]) for _ in range(2))
-    with model_loss.dry_run():
-        left_out = add_in_one_pass(model_loss, probe, batch, _UNIT_SIZES, actual)
-    if left_out is None:
+    try:
+        with model_loss.dry_run():
+            left_out = add_in_one_pass(model_loss, probe, batch, _UNIT_SIZES, actual)
+    except NoOnePass:
         return range(len(model_loss.parameters))
-    for index, unit in enumerate(units):
-        if index not in left_out:
+    for unit, is_left_out in zip(units, left_out.tolist(), strict=True):
+        if not is_left_out:
             expected.add_unit(unit)
 
     tolerance = max(_TOLERANCE, 8 * model_loss.rounding)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Collection, Iterable, Sequence
+from contextlib import closing
 from itertools import islice
 from numbers import Integral, Real
 from typing import Any, Final
@@ -13,7 +14,8 @@ import torch
 from numpy.typing import ArrayLike, NDArray
 from torch import Tensor, nn
 
-from mixmin.privacy.clipping.batches import Load, pack_units, prefetch
+from mixmin.privacy.clipping.batches import Load, Pack, pack_units, prefetch
+from mixmin.privacy.clipping.fallback import NoOnePass, log_once
 from mixmin.privacy.clipping.model_loss import Batch, Loss, ModelLoss, count_records, select
 from mixmin.privacy.clipping.one_pass import add_in_one_pass
 from mixmin.privacy.clipping.probe import probes_for
@@ -24,6 +26,11 @@ from mixmin.privacy.keys import unit_ids
 Part = tuple[NDArray[Any], Load]
 """Some whole units of a logical batch: the unit of each record, and what loads the records."""
 
+_Passed = list[tuple[Pack, Load, Tensor]]
+"""Packs that took one pass, each with whether that left each of its units out."""
+
+_IMPRECISE = "a unit's gradient is not finite, or its terms cancel too nearly for its norm to be trusted"
+
 
 class Clipper:
     """Sums, over the units of a logical batch, the clipped gradient of each unit's mean loss.
@@ -33,6 +40,9 @@ class Clipper:
     model's buffers, attributes and `.grad`s are left as they were, and a model that writes to a parameter is
     refused. This holds for a model that computes each record by itself, and for one that a probe finds mixing
     them, which is then shown one unit at a time.
+
+    On an accelerator, or below single precision, the size of a batch chooses kernels that round differently.
+    There physical batches are padded to one size, so that no unit changes how the others are computed.
 
     With `head_share`, the parameters named in `head` are clipped to sqrt(head_share) × clip_norm and the
     rest to sqrt(1 - head_share) × clip_norm. With `autocast`, the forward pass is in bf16; norms and sums
@@ -59,6 +69,10 @@ class Clipper:
         """The most that one unit can move the sum: what the noise must be scaled to."""
         self._model_loss = ModelLoss(model, loss, autocast=autocast)
         self._physical_batch_size = physical_batch_size
+        self.device, self.dtype = self._model_loss.device, self._model_loss.dtype
+        self.size = sum(parameter.numel() for parameter in self._model_loss.parameters)
+        """The length of the sum."""
+        self._on_cpu = self.device.type == "cpu"
         self._groups, shares = _clipping_groups(self._model_loss.names, head, head_share)
         self._clip_norms = [math.sqrt(share) * clip_norm for share in shares]
 
@@ -66,21 +80,39 @@ class Clipper:
         """One flat tensor on the model's device: the trained parameters, in `named_parameters()` order.
 
         `units[i]` is the unit of record i, and `load(indices)` gives those records. Two physical batches
-        are held at a time, however many there are.
+        are held at a time, however many there are. Once the model has been probed, the host waits for an
+        accelerator twice: to learn which units need a pass of their own, and that no parameter has changed.
         """
         return self.sum_parts([(units, load)])
 
     def sum_parts(self, parts: Iterable[Part]) -> Tensor:
         """The same for a logical batch that comes in parts, whose tensors may differ in shape."""
         seen: set[object] = set()
+        passed: _Passed = []
         with torch.inference_mode(False), torch.enable_grad(), parameters_unchanged(self._model_loss.model):
             total = ClippedTotal(self._model_loss, self._groups, self._clip_norms)
             for units, load in parts:
                 if not seen.isdisjoint(own := units.tolist()):
                     raise ValueError("a unit is in two parts of the batch, and would be clipped twice")
                 seen.update(own)
-                self._add_part(units, load, total)
+                passed += self._add_part(units, load, total)
+                if self._on_cpu:  # There is nothing to wait for, so the part need not be held.
+                    self._add_left_out(passed, total)
+            self._add_left_out(passed, total)
             return total.finish()
+
+    def rehearse(self, records: Batch) -> None:
+        """Repeat some public or made-up records into the physical batches that need the most memory."""
+        size, count = self._physical_batch_size, count_records(records)
+        # Larger units have larger Gram matrices or formed gradients, and the largest take plain autograd.
+        unit_sizes = [1] if self._on_cpu else [*(2**power for power in range((size - 1).bit_length())), size]
+        self.sum_parts(
+            (
+                np.arange(size // unit_size * unit_size) // unit_size + index * size,
+                lambda indices: select(records, torch.from_numpy(indices % count)),
+            )
+            for index, unit_size in enumerate(unit_sizes)
+        )
 
     def unflatten(self, flat: Tensor) -> dict[str, Tensor]:
         """Views of `flat`, by parameter name."""
@@ -88,25 +120,41 @@ class Clipper:
         parts = flat.split([parameter.numel() for parameter in parameters])
         return {name: part.view(p.shape) for name, part, p in zip(names, parts, parameters, strict=True)}
 
-    def _add_part(self, units: NDArray[Any], load: Load, total: ClippedTotal) -> None:
-        packs = pack_units(units, self._physical_batch_size)
-        batches = prefetch(packs, load, self._model_loss.device)
-        for pack in packs:
-            if len(pack.sizes) == 1:
-                self._add_unit(islice(batches, len(pack.batches)), int(pack.sizes[0]), total)
-            else:
-                self._add_units(next(batches), pack.sizes, total)
+    def _add_part(self, units: NDArray[Any], load: Load, total: ClippedTotal) -> _Passed:
+        model_loss, passed = self._model_loss, []
+        pad = not self._on_cpu or model_loss.autocast or model_loss.rounding > torch.finfo(torch.float32).eps
+        packs = pack_units(units, self._physical_batch_size, pad=pad)
+        with closing(prefetch(packs, load, self.device)) as batches:
+            for pack in packs:
+                if len(pack.sizes) == 1 and not pack.padded_to:
+                    self._add_unit(islice(batches, len(pack.batches)), int(pack.sizes[0]), total)
+                elif (left_out := self._add_units(next(batches), pack.sizes, total)) is not None:
+                    passed.append((pack, load, left_out))
+        return passed
 
-    def _add_units(self, batch: Batch, sizes: NDArray[np.intp], total: ClippedTotal) -> None:
-        remaining: Sequence[int] = range(len(sizes))
+    def _add_units(self, batch: Batch, sizes: NDArray[np.intp], total: ClippedTotal) -> Tensor | None:
+        """Returns whether each unit was left out of the one pass, or None if all took a pass of their own."""
         for probe in probes_for(self._model_loss, batch):
-            if (left_out := add_in_one_pass(self._model_loss, probe, batch, sizes, total)) is not None:
-                remaining = left_out
-                break
-        ends = np.cumsum(sizes)
-        for unit in remaining:
-            records = select(batch, slice(ends[unit] - sizes[unit], ends[unit]))
-            self._add_unit([records], int(sizes[unit]), total)
+            try:
+                return add_in_one_pass(self._model_loss, probe, batch, sizes, total)
+            except NoOnePass as obstacle:
+                cause = str(obstacle)
+        for size, end in zip(sizes.tolist(), np.cumsum(sizes).tolist(), strict=True):
+            self._add_unit([select(batch, slice(end - size, end))], size, total)
+        log_once(self._model_loss.model, cause)
+        return None
+
+    def _add_left_out(self, passed: _Passed, total: ClippedTotal) -> None:
+        """Read those units again, give each a pass of its own, and empty the list."""
+        if not passed:
+            return
+        flags = torch.cat([left_out for _, _, left_out in passed]).cpu()
+        by_pack = flags.split([len(pack.sizes) for pack, _, _ in passed])
+        for (pack, load, _), left_out in zip(passed, by_pack, strict=True):
+            for alone in map(pack.only, left_out.nonzero().flatten().tolist()):
+                self._add_unit(prefetch([alone], load, self.device), int(alone.sizes[0]), total)
+                log_once(self._model_loss.model, _IMPRECISE)
+        passed.clear()
 
     def _add_unit(self, batches: Iterable[Batch], num_records: int, total: ClippedTotal) -> None:
         """Add the gradient of one unit's mean loss by plain autograd, which needs no rule."""

@@ -1,4 +1,4 @@
-"""Each unit's gradient of a convolution's weight, in one, two or three dimensions."""
+"""Each record's gradient of a convolution's weight, in one, two or three dimensions."""
 
 from __future__ import annotations
 
@@ -31,31 +31,31 @@ class Convolution:
     dilation: Sequence[int]
     groups: int
 
-    def gradients(self, inputs: Tensor, outputs: Tensor, num_units: int) -> Tensor | Outer:
-        """From the inputs and the outputs' gradient, both [records, channels, *space]."""
+    def gradients(self, inputs: Tensor, outputs: Tensor, num_records: int) -> Tensor | Outer:
+        """From the inputs and the outputs' gradient, both [rows, channels, *space]."""
         if self.groups > 1:
-            return self._grouped(inputs, outputs, num_units)
+            return self._grouped(inputs, outputs, num_records)
         height, width = self.weight_shape[0], math.prod(self.weight_shape[1:])
-        left = outputs.movedim(1, -1).reshape(num_units, -1, height)
+        left = outputs.movedim(1, -1).reshape(num_records, -1, height)
         terms = left.shape[1]
         if not cheaper_to_form(terms, height, width):
-            return Outer(left, self._patches(inputs).unflatten(0, (num_units, -1)), height)
+            return Outer(left, self._patches(inputs).unflatten(0, (num_records, -1)), height)
 
         limit = _PATCH_NUMBERS_ON_CPU if inputs.is_cpu else _PATCH_NUMBERS_ON_ACCELERATOR
         if terms * width > 4 * limit:
-            return self._unit_by_unit(inputs, outputs, num_units)
-        patches = self._patches(inputs).unflatten(0, (num_units, -1))
-        formed = left.new_empty(num_units, height, width)
+            return self._record_by_record(inputs, outputs, num_records)
+        patches = self._patches(inputs).unflatten(0, (num_records, -1))
+        formed = left.new_empty(num_records, height, width)
         step = max(1, limit // (terms * width))
-        for start in range(0, num_units, step):
+        for start in range(0, num_records, step):
             some = slice(start, start + step)
             torch.bmm(left[some].mT, patches[some].reshape(-1, terms, width), out=formed[some])
         if len(self.stride) == 1:
-            return formed.view(num_units, *self.weight_shape)
-        return formed.view(num_units, height, *self.weight_shape[2:], -1).movedim(-1, 2)
+            return formed.view(num_records, *self.weight_shape)
+        return formed.view(num_records, height, *self.weight_shape[2:], -1).movedim(-1, 2)
 
     def _patches(self, inputs: Tensor) -> Tensor:
-        """A view of [records, *output space, *patch], a patch being ordered as `channels_last` orders it."""
+        """A view of [rows, *output space, *patch], a patch being ordered as `channels_last` orders it."""
         patches = inputs.movedim(1, -1)
         if any(before or after for before, after in self.padding):
             patches = functional.pad(patches, [0, 0, *self._pad_widths()])
@@ -65,37 +65,39 @@ class Convolution:
             patches = patches.unfold(axis, dilation * (size - 1) + 1, stride)[..., ::dilation]
         return patches if len(self.stride) == 1 else patches.movedim(len(self.stride) + 1, -1)
 
-    def _grouped(self, inputs: Tensor, outputs: Tensor, num_units: int) -> Tensor:
+    def _grouped(self, inputs: Tensor, outputs: Tensor, num_records: int) -> Tensor:
         is_depthwise = inputs.ndim == 4 and self.groups == inputs.shape[1]
         if inputs.is_cpu and is_depthwise and math.prod(outputs.shape[2:]) <= _MAX_PIXELS_AS_KERNEL:
-            return self._by_convolving(inputs, outputs, num_units)
+            return self._by_convolving(inputs, outputs, num_records)
         if inputs.is_cpu and not inputs.is_contiguous():
-            return self._unit_by_unit(inputs, outputs, num_units)
-        return self._as_groups(inputs, outputs, num_units)
+            return self._record_by_record(inputs, outputs, num_records)
+        return self._as_groups(inputs, outputs, num_records)
 
-    def _unit_by_unit(self, inputs: Tensor, outputs: Tensor, num_units: int) -> Tensor:
-        pairs = zip(inputs.chunk(num_units), outputs.chunk(num_units), strict=True)
+    def _record_by_record(self, inputs: Tensor, outputs: Tensor, num_records: int) -> Tensor:
+        pairs = zip(inputs.chunk(num_records), outputs.chunk(num_records), strict=True)
         return torch.stack([self._weight_gradient(*pair, copies=1) for pair in pairs])
 
-    def _by_convolving(self, inputs: Tensor, outputs: Tensor, num_units: int) -> Tensor:
+    def _by_convolving(self, inputs: Tensor, outputs: Tensor, num_records: int) -> Tensor:
         """Depthwise: the input convolved with the output's gradient, with stride and dilation swapped."""
         pixels = functional.pad(inputs.permute(2, 3, 0, 1), [0, 0, 0, 0, *self._pad_widths()]).contiguous()
         image = pixels.flatten(2)[None].movedim(-1, 1)
         kernels = outputs.reshape(-1, 1, *outputs.shape[2:])
         found = functional.conv2d(image, kernels, None, self.dilation, 0, self.stride, image.shape[1])
         found = found[0, :, : self.weight_shape[2], : self.weight_shape[3]]
-        by_record = found.view(-1, *self.weight_shape).contiguous()
-        if len(inputs) == num_units:
-            return by_record
-        return by_record.view(num_units, -1, *self.weight_shape).sum(1)
+        by_row = found.view(-1, *self.weight_shape).contiguous()
+        if len(inputs) == num_records:
+            return by_row
+        return by_row.view(num_records, -1, *self.weight_shape).sum(1)
 
-    def _as_groups(self, inputs: Tensor, outputs: Tensor, num_units: int) -> Tensor:
-        """Lay the units side by side as further groups of channels, and ask for one weight gradient."""
+    def _as_groups(self, inputs: Tensor, outputs: Tensor, num_records: int) -> Tensor:
+        """Lay the records side by side as further groups of channels, and ask for one weight gradient."""
         inputs, outputs = (
-            tensor.unflatten(0, (num_units, -1)).transpose(0, 1).flatten(1, 2).contiguous()
+            tensor.unflatten(0, (num_records, -1)).transpose(0, 1).flatten(1, 2).contiguous()
             for tensor in (inputs, outputs)
         )
-        return self._weight_gradient(inputs, outputs, copies=num_units).reshape(num_units, *self.weight_shape)
+        return self._weight_gradient(inputs, outputs, copies=num_records).reshape(
+            num_records, *self.weight_shape
+        )
 
     def _weight_gradient(self, inputs: Tensor, outputs: Tensor, *, copies: int) -> Tensor:
         padding = [before for before, _ in self.padding]

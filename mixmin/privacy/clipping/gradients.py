@@ -7,12 +7,14 @@ matrices, and the clipped sum from one product (book-keeping: Bu et al., ICML 20
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
 from mixmin.privacy.clipping.memory import empty
+from mixmin.privacy.clipping.units import Block, Units
 
 # Writing one number of a unit's gradient and reading it twice takes about as long as this many multiply-adds.
 _COST_OF_FORMING = 40
@@ -56,12 +58,12 @@ def cheaper_to_form(terms: int, height: int, width: int) -> bool:
 
 @dataclass
 class Outer:
-    """For each unit, the sum over terms of left ⊗ right."""
+    """For each record, or in a `block` for each unit, the sum over terms of left ⊗ right."""
 
     left: Tensor
-    """[units, terms, height]; or [units, terms] of row numbers, which stand for one-hot vectors."""
+    """[records, terms, height]; or [records, terms] of row numbers, which stand for one-hot vectors."""
     right: Tensor
-    """[units, terms, width]; or, until `ready`, any view of those numbers, such as overlapping patches."""
+    """[records, terms, width]; or, until `ready`, any view of those numbers, such as overlapping patches."""
     height: int
 
     @property
@@ -81,19 +83,28 @@ class Outer:
         right = self.right.reshape(len(self.right), self.terms, self.width).to(dtype)
         return Outer(self.left if self.is_lookup else self.left.to(dtype), right, self.height)
 
-    def form(self, onto: Tensor | None = None) -> Tensor:
-        """[units, height × width], added in place to `onto` if that is given."""
+    def of(self, records: slice) -> Outer:
+        return Outer(self.left[records], self.right[records], self.height)
+
+    def block(self, block: Block, dtype: torch.dtype) -> Outer:
+        """Ready, with the terms of each unit's records together."""
+        own = self.of(block.records).ready(dtype)
+        if block.size == 1:
+            return own
+        left, right = (
+            factor.reshape(-1, block.size * self.terms, *factor.shape[2:]) for factor in (own.left, own.right)
+        )
+        return Outer(left, right, self.height)
+
+    def form(self, onto: Tensor, *, is_new: bool) -> None:
+        """Add to `onto`, of [units, height × width], or overwrite it if it is new."""
         num_units, _, width = self.right.shape
-        is_new = onto is None
-        if onto is None:
-            onto = empty(num_units, self.height * width, dtype=self.right.dtype, device=self.right.device)
         if not self.is_lookup:
             onto.view(num_units, self.height, width).baddbmm_(self.left.mT, self.right, beta=int(not is_new))
-            return onto
+            return
         rows = self.left + self.height * torch.arange(num_units, device=self.left.device)[:, None]
         matrix = (onto.zero_() if is_new else onto).view(-1, width)
         matrix.index_add_(0, rows.flatten(), self.right.flatten(0, 1))
-        return onto
 
     def left_gram(self, other: Outer) -> Tensor:
         """[units, terms, other's terms]: the inner products of the left factors."""
@@ -105,9 +116,12 @@ class Outer:
             return self.left.gather(2, other.left[:, None, :].expand(-1, self.left.shape[1], -1))
         return _gram(self.left, other.left)
 
-    def add_to(self, total: Tensor, weights: Tensor) -> None:
-        """Add the units' gradients, each times its weight, to the flat `total`."""
+    def add_to(self, total: Tensor, weights: Tensor, dropped: Tensor | None) -> None:
+        """Add the gradients of the records that are not `dropped`, each times its weight, to `total`."""
         left, right, matrix = self.left, self.right, total.view(self.height, -1)
+        if dropped is not None:
+            right = right.masked_fill(dropped[:, None, None], 0)
+            left = left if self.is_lookup else left.masked_fill(dropped[:, None, None], 0)
         if self.is_lookup or right.shape[2] <= self.height:
             right = right * weights[:, None, None]
         else:
@@ -124,72 +138,100 @@ def _gram(first: Tensor, second: Tensor) -> Tensor:
     return torch.bmm(first, second.mT)
 
 
-class UnitGradients:
-    """All uses of one parameter, by units that hold equally many records."""
+def form(outer: Outer, blocks: Sequence[Block], dtype: torch.dtype, onto: Tensor | None = None) -> Tensor:
+    """[the blocks' units, height × width], added in place to `onto` if that is given."""
+    first, is_new = blocks[0].units.start, onto is None
+    if onto is None:
+        shape = blocks[-1].units.stop - first, outer.height * outer.width
+        onto = empty(*shape, dtype=dtype, device=outer.right.device)
+    for block in blocks:
+        own = onto[block.units.start - first : block.units.stop - first]
+        outer.block(block, dtype).form(own, is_new=is_new)
+    return onto
 
-    def __init__(self, dtype: torch.dtype) -> None:
-        self._dtype = dtype
-        self._formed: Tensor | None = None
+
+def _by_grams(factored: list[Outer]) -> tuple[Tensor, Tensor]:
+    """The squared norm of each unit's sum of `factored`, and the rounding error that it may hold.
+
+    That error is in proportion to what the squared norm would be if no term cancelled another.
+    """
+    squares, lengths = [], []
+    for index, outer in enumerate(factored):
+        for other in factored[index:]:
+            left, right = outer.left_gram(other), _gram(outer.right, other.right)
+            if other is outer:
+                diagonals = [gram.diagonal(dim1=1, dim2=2).double() + _UNDERFLOW for gram in (left, right)]
+                lengths.append((diagonals[0] * diagonals[1]).sqrt().sum(1))
+            square = right.mul_(left).sum(2).sum(1, dtype=torch.float64)
+            squares.append(square if other is outer else 2 * square)
+    error = max(_ROUNDINGS * torch.finfo(factored[0].right.dtype).eps, _MIN_ERROR)
+    return sum(squares[1:], squares[0]), error * sum(lengths[1:], lengths[0]).square()
+
+
+class UnitGradients:
+    """All uses of one parameter in a physical batch.
+
+    The smaller units stay in factors and the larger are formed. Which, follows from a unit's own size.
+    """
+
+    def __init__(self, units: Units, dtype: torch.dtype) -> None:
+        self._units, self._dtype = units, dtype
         self._factored: list[Outer] = []
-        self._measured: tuple[Tensor, Tensor | None] | None = None
+        self._in_factors = units.blocks
+        self._formed: Tensor | None = None
+        """[the units of the other blocks, numbers]."""
 
     def add(self, part: Tensor | Outer) -> None:
         """Take in one use: factors, or a tensor of [units, *the parameter's shape] that may be written to."""
-        self._measured = None
         if isinstance(part, Tensor):
             rows = channels_last(part, leading=1).reshape(len(part), -1).to(self._dtype).contiguous()
             self._formed = rows if self._formed is None else self._formed.add_(rows)
         else:
             self._factored.append(part)
-        if self._formed is not None or self._cheaper_to_form():
-            for outer in self._factored:
-                self._formed = outer.ready(self._dtype).form(self._formed)
-            self._factored.clear()
+        if self._formed is not None or self._cheaper_to_form(self._units.blocks[0]):
+            self._form_from(0)
+
+    def _cheaper_to_form(self, block: Block) -> bool:
+        height, width = self._factored[0].height, self._factored[0].width
+        lookups = block.size * sum(outer.terms for outer in self._factored if outer.is_lookup)
+        others = block.size * self._terms - lookups
+        return lookups**2 > _COST_OF_FORMING * height or cheaper_to_form(others, height, width)
 
     @property
     def _terms(self) -> int:
         return sum(outer.terms for outer in self._factored)
 
-    def _cheaper_to_form(self) -> bool:
-        height, width = self._factored[0].height, self._factored[0].width
-        lookups = sum(outer.terms for outer in self._factored if outer.is_lookup)
-        return lookups**2 > _COST_OF_FORMING * height or cheaper_to_form(self._terms - lookups, height, width)
-
-    def measure(self) -> tuple[Tensor, Tensor | None]:
-        """Each unit's squared norm and, for factors, the rounding error that it may hold.
-
-        That error is in proportion to what the squared norm would be if no term cancelled another.
-        """
-        if self._measured is None:
-            self._measured = self._by_grams() if self._formed is None else (squared_norms(self._formed), None)
-        return self._measured
-
-    def _by_grams(self) -> tuple[Tensor, Tensor]:
-        dtype = self._dtype if self._terms <= _MAX_FP32_TERMS else torch.float64
-        factored = [outer.ready(dtype) for outer in self._factored]
-        squares, lengths = [], []
-        for index, outer in enumerate(factored):
-            for other in factored[index:]:
-                left, right = outer.left_gram(other), _gram(outer.right, other.right)
-                if other is outer:
-                    diagonals = [
-                        gram.diagonal(dim1=1, dim2=2).double() + _UNDERFLOW for gram in (left, right)
-                    ]
-                    lengths.append((diagonals[0] * diagonals[1]).sqrt().sum(1))
-                square = right.mul_(left).sum(2).sum(1, dtype=torch.float64)
-                squares.append(square if other is outer else 2 * square)
-        error = max(_ROUNDINGS * torch.finfo(dtype).eps, _MIN_ERROR)
-        return sum(squares[1:], squares[0]), error * sum(lengths[1:], lengths[0]).square()
-
-    def keep(self, units: Tensor) -> None:
-        """Drop all other units. A weight of zero would not do: 0 × NaN is NaN."""
-        if self._formed is not None:
-            self._formed = self._formed[units]
-        self._factored = [Outer(o.left[units], o.right[units], o.height) for o in self._factored]
-
-    def add_to(self, total: Tensor, weights: Tensor) -> None:
-        """Add the units' gradients, each times its weight, to the flat `total`."""
-        if self._formed is not None:
-            total.addmv_(self._formed.T, weights)
+    def _form_from(self, first: int) -> None:
+        self._in_factors, blocks = self._units.blocks[:first], self._units.blocks[first:]
         for outer in self._factored:
-            outer.ready(self._dtype).add_to(total, weights)
+            self._formed = form(outer, blocks, self._dtype, self._formed)
+        self._factored = [outer.of(slice(blocks[0].records.start)) for outer in self._factored if first]
+
+    def measure(self, squares: Tensor, errors: Tensor) -> None:
+        """After the last use, add to each unit's squared norm and to the rounding error that it may hold."""
+        for index, block in enumerate(self._in_factors if self._factored else ()):
+            if self._cheaper_to_form(block):
+                self._form_from(index)
+                break
+            dtype = self._dtype if block.size * self._terms <= _MAX_FP32_TERMS else torch.float64
+            square, error = _by_grams([outer.block(block, dtype) for outer in self._factored])
+            squares[block.units].add_(square)
+            errors[block.units].add_(error)
+        if self._formed is not None:
+            squares[-len(self._formed) :].add_(squared_norms(self._formed))
+
+    def add_to(self, total: Tensor, weights: Tensor, dropped: Tensor | None) -> None:
+        """Add the units' gradients, each times its weight, to the flat `total`.
+
+        Units that are `dropped` are set to zero. A weight of zero would not do: 0 × NaN is NaN.
+        """
+        if self._formed is not None:
+            first = -len(self._formed)
+            if dropped is not None:
+                self._formed.masked_fill_(dropped[first:, None], 0)
+            total.addmv_(self._formed.T, weights[first:])
+        if self._factored and self._units.count < self._units.num_records:
+            owners = self._units.of_record[: len(self._factored[0].left)]
+            weights, dropped = weights[owners], None if dropped is None else dropped[owners]
+        for outer in self._factored:
+            outer.ready(self._dtype).add_to(total, weights, dropped)

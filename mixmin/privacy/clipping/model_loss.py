@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from mixmin.privacy.clipping.state import refuse_batch_statistics, state_restored
+from mixmin.privacy.clipping.transfer import send
 
 Batch = dict[str, Tensor]
 """Tensors whose first dimension is the records."""
@@ -34,6 +35,8 @@ def count_records(batch: Batch) -> int:
 
 def select(batch: Batch, records: slice | list[int] | Tensor) -> Batch:
     """Some records of a batch."""
+    if isinstance(records, Tensor):
+        return {name: value[send(records, value.device)] for name, value in batch.items()}
     return {name: value[records] for name, value in batch.items()}
 
 

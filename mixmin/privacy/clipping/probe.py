@@ -1,9 +1,9 @@
 """Decide, on a few records, whether a model's units can be clipped in one pass.
 
-That needs row i of each tapped call to belong to record i. Shapes cannot tell: a table of position
-embeddings, or a sequence that comes time first, may have as many rows as the batch has records. So each
-record's loss in turn gets a gradient of NaN, which passes even through weights of zero, and a tap is kept
-only if the NaN reaches that record's rows and no others.
+That needs to know whose each row of a tapped call is. Shapes cannot tell: a table of position embeddings, or
+a sequence that comes time first, may have as many rows as the batch has records. So each record's loss in
+turn gets a gradient of NaN, which passes even through weights of zero, and a tap is kept only if the NaN
+reaches that record's rows and no others. A site is tried with the records first, and then with time first.
 
 The records may be private. They choose between two ways to compute the same sum, and never cause a refusal.
 """
@@ -21,9 +21,14 @@ from functools import partial
 import torch
 from torch import Tensor, nn
 
+from mixmin.privacy.clipping.fallback import cause_of, is_out_of_memory
 from mixmin.privacy.clipping.mixing import find_mixing, probe_records
 from mixmin.privacy.clipping.model_loss import Batch, ModelLoss, count_records, select
 from mixmin.privacy.clipping.tracer import SiteKey, Tap, Trace
+
+REORDERS = "a layer orders its rows by the data, as a mixture of experts does"
+_NOT_FINITE = "a record that was probed has a gradient that is not finite"
+_MAX_NAMED = 4
 
 
 @dataclass(frozen=True)
@@ -41,10 +46,14 @@ class Probe:
     """Whether a layer's rows may come in an order that depends on the data, as they do for experts."""
     fresh: bool = True
     """Whether the batch at hand is the one that was probed."""
+    obstacle: str | None = None
+    """Why units must be clipped one at a time, if they must."""
 
-    def without_taps(self, model_loss: ModelLoss) -> Probe:
+    def without_taps(self, model_loss: ModelLoss, cause: str) -> Probe:
         """For a model whose units must be clipped one at a time, though rules may cover its parameters."""
-        return replace(self, uncovered=self.uncovered or frozenset(range(len(model_loss.parameters))))
+        if self.uncovered:
+            return self
+        return replace(self, uncovered=frozenset(range(len(model_loss.parameters))), obstacle=cause)
 
     def admits(self, trace: Trace) -> bool:
         """Whether this pass made the calls that were probed. If not, it must be thrown away."""
@@ -63,9 +72,11 @@ def run_probe(model_loss: ModelLoss, batch: Batch) -> Probe:
         try:
             with model_loss.dry_run():
                 probe, misplaced = _try_taps(model_loss, records, excluded)
-        except Exception:
+        except Exception as error:
+            if is_out_of_memory(error):
+                raise
             # Code under torch.func, for one, cannot be tapped. Autograd raises a real error again.
-            return Probe([], frozenset(range(len(model_loss.parameters))), set(), conclusive=False)
+            return Probe([], frozenset(), set(), conclusive=False).without_taps(model_loss, cause_of(error))
         if not misplaced:
             return probe
         # Untapped, a site's output may become an operand, and be tapped where it does meet the records.
@@ -102,9 +113,15 @@ def _try_taps(model_loss: ModelLoss, records: Batch, excluded: set[SiteKey]) -> 
                 misplaced.add(tap.key)
     calls.clear()
     # One record would not do: the middle one keeps its index when the order is reversed.
-    unconfirmed = [tap.key[1] for tap in taps if confirmations[id(tap)] < 2]
+    unconfirmed = [tap.key.sources for tap in taps if confirmations[id(tap)] < 2]
     uncovered = uncovered.union(*unconfirmed)
-    return Probe(trace.layout, frozenset(uncovered), set(), not unconfirmed, trace.reordered), misplaced
+    probe = Probe(trace.layout, frozenset(uncovered), set(), not unconfirmed, trace.reordered)
+    if uncovered:
+        names = [model_loss.names[index] for index in sorted(uncovered)]
+        listed = ", ".join(names[:_MAX_NAMED]) + ", ..." * (len(names) > _MAX_NAMED)
+        cause = "no rule covers the way that some parameters are used" if finite else _NOT_FINITE
+        probe = replace(probe, obstacle=f"{cause} ({listed})")
+    return probe, misplaced
 
 
 _PROBES: weakref.WeakKeyDictionary[nn.Module, dict[Hashable, Probe]] = weakref.WeakKeyDictionary()
@@ -112,26 +129,26 @@ _MAX_CACHED_PROBES = 256
 
 
 def probes_for(model_loss: ModelLoss, batch: Batch) -> Iterator[Probe]:
-    """Probes to try for one pass over `batch`: the cached one, then a new one, if they allow one pass."""
+    """Probes to try for one pass over `batch`: the cached one, then a new one."""
     cache, key = _PROBES.setdefault(model_loss.model, {}), _cache_key(model_loss, batch)
     if (cached := cache.get(key)) is not None:
+        yield cached
         if cached.uncovered:
             return
-        yield cached
 
     probe = run_probe(model_loss, batch)
-    if not probe.uncovered and find_mixing(model_loss, batch) is not None:
+    if not probe.uncovered and (layer := find_mixing(model_loss, batch)) is not None:
         if not probe.reorders:
+            yield probe.without_taps(model_loss, f"one record's output depends on another's ({layer})")
             return
-        probe = probe.without_taps(model_loss)
+        probe = probe.without_taps(model_loss, REORDERS)
     if cached is not None and cached.layout == probe.layout:
         probe.paths.update(cached.paths)
     if probe.conclusive and _is_informative(batch):
         if len(cache) >= _MAX_CACHED_PROBES:
             del cache[next(iter(cache))]
         cache[key] = replace(probe, fresh=False)
-    if not probe.uncovered:
-        yield probe
+    yield probe
 
 
 def _is_informative(batch: Batch) -> bool:

@@ -1,4 +1,4 @@
-"""How each unit's gradient follows from a function's input and the gradient of its output.
+"""How each record's gradient follows from a function's input and the gradient of its output.
 
 Rules belong to torch's functions, not to modules. What `F.linear` computes is known whoever calls it, so a
 subclass with its own `forward`, or a weight used outside its module, cannot make a rule wrong.
@@ -20,9 +20,9 @@ from mixmin.privacy.clipping.gradients import Outer
 
 Function = Callable[..., Any]
 GradSampler = Callable[[Tensor, Tensor, int], Tensor | Outer]
-"""From the input, the output's gradient and the number of units that share their rows equally, in order.
+"""From the input, the output's gradient and the number of records, which share their rows equally.
 
-A tensor that it returns is [units, *the operand's shape], in memory of its own.
+A tensor that it returns is [records, *the operand's shape], in memory of its own.
 """
 
 
@@ -35,6 +35,8 @@ class Site:
     operands: Sequence[tuple[Tensor | None, GradSampler]]
     input: Tensor | None = None
     """Left out where no rule reads it."""
+    columns: int | None = None
+    """The second dimension of the output, where the rules hold with the first two dimensions swapped."""
 
 
 def find_site(function: Function, args: Sequence[object], kwargs: dict[str, object]) -> Site | None:
@@ -46,39 +48,45 @@ def find_site(function: Function, args: Sequence[object], kwargs: dict[str, obje
         return None
 
 
-def _sum_to(shape: Sequence[int], rows: Tensor, num_units: int) -> Tensor:
-    """Undo, for each unit, the broadcasting of `shape` to that of `rows`."""
+def _sum_to(shape: Sequence[int], rows: Tensor, num_records: int) -> Tensor:
+    """Undo, for each record, the broadcasting of `shape` to that of `rows`."""
     padded = (1,) * (rows.ndim - len(shape)) + tuple(shape)
     axes = [axis + 1 for axis, size in enumerate(padded) if size == 1]
-    return torch.unflatten(rows, 0, (num_units, -1)).sum(axes).reshape(num_units, *shape)
+    return torch.unflatten(rows, 0, (num_records, -1)).sum(axes).reshape(num_records, *shape)
 
 
 def _shift(shape: Sequence[int]) -> GradSampler:
-    return lambda _, outputs, num_units: _sum_to(shape, outputs, num_units)
+    return lambda _, outputs, num_records: _sum_to(shape, outputs, num_records)
 
 
-def _channel_sums(rows: Tensor, num_units: int) -> Tensor:
-    per_record = rows.sum(list(range(2, rows.ndim))) if rows.ndim > 2 else rows
-    return torch.unflatten(per_record, 0, (num_units, -1)).sum(1)
+def _channel_sums(rows: Tensor, num_records: int) -> Tensor:
+    per_row = rows.sum(list(range(2, rows.ndim))) if rows.ndim > 2 else rows
+    return torch.unflatten(per_row, 0, (num_records, -1)).sum(1)
 
 
-def _channel_shift(_: Tensor, outputs: Tensor, num_units: int) -> Tensor:
-    return _channel_sums(outputs, num_units)
+def _channel_shift(_: Tensor, outputs: Tensor, num_records: int) -> Tensor:
+    return _channel_sums(outputs, num_records)
 
 
-def _outer(left: Tensor, right: Tensor, num_units: int) -> Outer:
+def _outer(left: Tensor, right: Tensor, num_records: int) -> Outer:
     height, width = left.shape[-1], right.shape[-1]
-    return Outer(left.reshape(num_units, -1, height), right.reshape(num_units, -1, width), height)
+    return Outer(left.reshape(num_records, -1, height), right.reshape(num_records, -1, width), height)
+
+
+def _columns(rows: Tensor, shape: Sequence[int]) -> int | None:
+    """The second dimension of `rows`, if an operand of `shape` is the same all along it."""
+    return rows.shape[1] if rows.ndim - 2 >= len(shape) else None
 
 
 def _product(input: Tensor, weight: Tensor, bias: Tensor | None, rule: GradSampler) -> Site | None:
     if input.ndim < 2 or weight.ndim != 2 or (bias is not None and bias.ndim != 1):
         return None
-    return Site(len(input), [(weight, rule), (bias, _shift(() if bias is None else bias.shape))], input)
+    operands = [(weight, rule), (bias, _shift(() if bias is None else bias.shape))]
+    return Site(len(input), operands, input, _columns(input, input.shape[-1:]))
 
 
 def _linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Site | None:
-    return _product(input, weight, bias, lambda inputs, outputs, units: _outer(outputs, inputs, units))
+    return _product(input, weight, bias, lambda inputs, outputs, count: _outer(outputs, inputs, count))
 
 
 def _addmm(input: Tensor, mat1: Tensor, mat2: Tensor) -> Site | None:
@@ -87,6 +95,11 @@ def _addmm(input: Tensor, mat1: Tensor, mat2: Tensor) -> Site | None:
 
 def _matmul(input: Tensor, other: Tensor) -> Site | None:
     return _product(input, other, None, _outer)
+
+
+def _per_axis(weight: Tensor, value: int | Sequence[int]) -> list[int]:
+    values = [value] if isinstance(value, int) else list(value)
+    return values * (weight.ndim - 2) if len(values) == 1 else values
 
 
 def _convolution(
@@ -100,11 +113,7 @@ def _convolution(
 ) -> Site | None:
     if input.ndim != weight.ndim:
         return None
-
-    def per_axis(value: int | Sequence[int]) -> list[int]:
-        values = [value] if isinstance(value, int) else list(value)
-        return values * (weight.ndim - 2) if len(values) == 1 else values
-
+    per_axis = partial(_per_axis, weight)
     if padding == "same":
         spans = [step * (size - 1) for step, size in zip(per_axis(dilation), weight.shape[2:], strict=True)]
         sides = [(span // 2, span - span // 2) for span in spans]
@@ -112,6 +121,44 @@ def _convolution(
         sides = [(side, side) for side in per_axis(0 if isinstance(padding, str) else padding)]
     geometry = Convolution(weight.shape, per_axis(stride), sides, per_axis(dilation), groups)
     return Site(len(input), [(weight, geometry.gradients), (bias, _channel_shift)], input)
+
+
+def _transposed_convolution(
+    input: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    stride: int | Sequence[int] = 1,
+    padding: int | Sequence[int] = 0,
+    output_padding: int | Sequence[int] = 0,
+    groups: int = 1,
+    dilation: int | Sequence[int] = 1,
+) -> Site | None:
+    """The adjoint of a convolution has its weight gradient, with input and output gradient swapped."""
+    if input.ndim != weight.ndim:
+        return None
+    per_axis = partial(_per_axis, weight)
+    sides = [(side, side) for side in per_axis(padding)]
+    geometry = Convolution(weight.shape, per_axis(stride), sides, per_axis(dilation), groups)
+    # The convolution would find further positions in an output padding of a whole stride or more.
+    surplus = [extra // step for extra, step in zip(per_axis(output_padding), geometry.stride, strict=True)]
+
+    def rule(inputs: Tensor, outputs: Tensor, num_records: int) -> Tensor | Outer:
+        if any(surplus):
+            inputs = functional.pad(inputs, [width for extra in reversed(surplus) for width in (0, extra)])
+        return geometry.gradients(outputs, inputs, num_records)
+
+    return Site(len(input), [(weight, rule), (bias, _channel_shift)], input)
+
+
+def _prelu(input: Tensor, weight: Tensor) -> Site | None:
+    if input.ndim < 2:
+        return None
+
+    def rule(inputs: Tensor, outputs: Tensor, num_records: int) -> Tensor:
+        slopes = _channel_sums(inputs.clamp(max=0).mul_(outputs), num_records)
+        return (slopes if weight.numel() > 1 else slopes.sum(1)).view(num_records, *weight.shape)
+
+    return Site(len(input), [(weight, rule)], input)
 
 
 def _embedding(
@@ -126,13 +173,13 @@ def _embedding(
     if input.ndim == 0 or max_norm is not None or scale_grad_by_freq:
         return None
 
-    def rule(ids: Tensor, outputs: Tensor, num_units: int) -> Outer:
+    def rule(ids: Tensor, outputs: Tensor, num_records: int) -> Outer:
         if padding_idx is not None:
             outputs = outputs.masked_fill((ids == padding_idx % len(weight))[..., None], 0)
-        rows = ids.reshape(num_units, -1).long()
+        rows = ids.reshape(num_records, -1).long()
         return Outer(rows, outputs.reshape(*rows.shape, -1), len(weight))
 
-    return Site(len(input), [(weight, rule)], input)
+    return Site(len(input), [(weight, rule)], input, _columns(input, ()))
 
 
 def _trailing_norm(
@@ -145,10 +192,10 @@ def _trailing_norm(
     if input.ndim <= len(shape):
         return None
 
-    def scale(inputs: Tensor, outputs: Tensor, num_units: int) -> Tensor:
-        return _sum_to(shape, normalize(inputs).mul_(outputs), num_units)
+    def scale(inputs: Tensor, outputs: Tensor, num_records: int) -> Tensor:
+        return _sum_to(shape, normalize(inputs).mul_(outputs), num_records)
 
-    return Site(len(input), [(weight, scale), (bias, _shift(shape))], input)
+    return Site(len(input), [(weight, scale), (bias, _shift(shape))], input, _columns(input, shape))
 
 
 def _layer_norm(
@@ -175,8 +222,8 @@ def _rms_norm(
 def _channel_norm(
     normalize: Callable[[Tensor], Tensor], input: Tensor, weight: Tensor | None, bias: Tensor | None
 ) -> Site:
-    def scale(inputs: Tensor, outputs: Tensor, num_units: int) -> Tensor:
-        return _channel_sums(normalize(inputs).mul_(outputs), num_units)
+    def scale(inputs: Tensor, outputs: Tensor, num_records: int) -> Tensor:
+        return _channel_sums(normalize(inputs).mul_(outputs), num_records)
 
     return Site(len(input), [(weight, scale), (bias, _channel_shift)], input)
 
@@ -237,7 +284,8 @@ def _rows_and_operand(first: object, second: object) -> tuple[Tensor, Tensor] | 
 def _add(input: object, other: object) -> Site | None:
     if (pair := _rows_and_operand(input, other)) is None:
         return None
-    return Site(len(pair[0]), [(pair[1], _shift(pair[1].shape))])
+    rows, operand = pair
+    return Site(len(rows), [(operand, _shift(operand.shape))], None, _columns(rows, operand.shape))
 
 
 def _multiply(input: object, other: object) -> Site | None:
@@ -245,10 +293,10 @@ def _multiply(input: object, other: object) -> Site | None:
         return None
     rows, operand = pair
 
-    def scale(inputs: Tensor, outputs: Tensor, num_units: int) -> Tensor:
-        return _sum_to(operand.shape, inputs * outputs, num_units)
+    def scale(inputs: Tensor, outputs: Tensor, num_records: int) -> Tensor:
+        return _sum_to(operand.shape, inputs * outputs, num_records)
 
-    return Site(len(rows), [(operand, scale)], rows)
+    return Site(len(rows), [(operand, scale)], rows, _columns(rows, operand.shape))
 
 
 def _expand(input: Tensor, *sizes: Any) -> Site | None:
@@ -275,6 +323,11 @@ _SITES: dict[Function, Callable[..., Site | None]] = {
     torch.addmm: _addmm,
     **dict.fromkeys([torch.matmul, torch.mm, Tensor.matmul, Tensor.mm, Tensor.__matmul__], _matmul),
     **dict.fromkeys([functional.conv1d, functional.conv2d, functional.conv3d], _convolution),
+    **dict.fromkeys(
+        [functional.conv_transpose1d, functional.conv_transpose2d, functional.conv_transpose3d],
+        _transposed_convolution,
+    ),
+    **dict.fromkeys([functional.prelu, Tensor.prelu], _prelu),
     functional.embedding: _embedding,
     functional.layer_norm: _layer_norm,
     **dict.fromkeys([functional.rms_norm, torch.rms_norm], _rms_norm),

@@ -97,19 +97,24 @@ def parameters_unchanged(model: nn.Module) -> Iterator[None]:
             )
     before = _fingerprints(model)
     yield
-    for name, fingerprint in _fingerprints(model).items():
-        if fingerprint != before.get(name):
+    after = _fingerprints(model)
+    # All in one read, since each makes the host wait for an accelerator.
+    sums = [bits for _, bits in (*before.values(), *after.values())]
+    read = iter(torch.stack([bits.to(sums[0].device) for bits in sums]).tolist())
+    earlier = {name: (version, next(read)) for name, (version, _) in before.items()}
+    for name, (version, _) in after.items():
+        if (version, next(read)) != earlier.get(name):
             raise PrivacyRefusal(
                 f"the forward pass wrote to the parameter {name}, which may now show the records without "
                 "noise. Discard these weights, and leave all changes to the optimizer."
             )
 
 
-def _fingerprints(model: nn.Module) -> dict[str, tuple[int, int]]:
+def _fingerprints(model: nn.Module) -> dict[str, tuple[int, Tensor]]:
     """The version counter misses a write through `.data`. A sum of the bits, as integers, does not."""
     fingerprints = {}
     for name, parameter in model.named_parameters():
         bits = parameter.detach().to_dense().view(_INTEGERS.get(parameter.itemsize, torch.int64))
         version = 0 if parameter.is_inference() else parameter._version
-        fingerprints[name] = version, int(bits.sum(dtype=bits.dtype))
+        fingerprints[name] = version, bits.sum(dtype=bits.dtype)
     return fingerprints

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import torch
 from torch import Tensor
@@ -10,6 +10,7 @@ from torch import Tensor
 from mixmin.privacy.clipping.gradients import channels_last, squared_norms
 from mixmin.privacy.clipping.memory import empty
 from mixmin.privacy.clipping.model_loss import ModelLoss
+from mixmin.privacy.clipping.transfer import send
 
 
 class ClippedTotal:
@@ -22,7 +23,7 @@ class ClippedTotal:
         self.parts = self._flat.split(sizes)
         """For each parameter, flat, and until `finish` in the order of `channels_last`."""
         self.groups = groups
-        self.clip_norms = torch.tensor(clip_norms, dtype=torch.float64, device=model_loss.device)[:, None]
+        self.clip_norms = send(torch.tensor(clip_norms, dtype=torch.float64), model_loss.device)[:, None]
 
     def weights(self, squares: Tensor) -> Tensor:
         """The clipping factors, from squared norms of [groups, units]."""
@@ -31,24 +32,21 @@ class ClippedTotal:
     def add_unit(self, gradients: dict[int, Tensor]) -> None:
         """Clip and add one unit's gradient, by parameter index. If it is not finite, add nothing."""
         rows = {index: channels_last(gradient).reshape(1, -1) for index, gradient in gradients.items()}
-        squares = self._squares(rows)
-        overflowed = not squares.isfinite().all()
-        if overflowed:
-            rows = {index: row.double() for index, row in rows.items()}
-            squares = self._squares(rows)
-            if not squares.isfinite().all():
-                return
-        weights = self.weights(squares).flatten().tolist()
+        if self._flat.is_cpu and (squares := self._squares(rows.items())).isfinite().all():
+            factors = self.weights(squares).flatten().tolist()
+            for index, row in rows.items():
+                self.parts[index].add_(row[0], alpha=factors[self.groups[index]])
+            return
+        # The squares of a finite gradient may overflow single precision, and its weight may underflow. To
+        # ask an accelerator whether they did would make the host wait.
+        squares = self._squares((index, row.double()) for index, row in rows.items())
+        weights, is_finite = self.weights(squares), squares.isfinite().all()
         for index, row in rows.items():
-            weight = weights[self.groups[index]]
-            if overflowed:  # The weight may be too small for single precision.
-                self.parts[index].add_(row[0] * weight)
-            else:
-                self.parts[index].add_(row[0], alpha=weight)
+            self.parts[index].add_(torch.where(is_finite, row[0] * weights[self.groups[index]], 0))
 
-    def _squares(self, rows: dict[int, Tensor]) -> Tensor:
+    def _squares(self, rows: Iterable[tuple[int, Tensor]]) -> Tensor:
         squares = torch.zeros_like(self.clip_norms)
-        for index, row in rows.items():
+        for index, row in rows:
             squares[self.groups[index]] += squared_norms(row)
         return squares
 
