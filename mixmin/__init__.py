@@ -14,6 +14,8 @@ __all__ = [
     "Config",
     "InputError",
     "PrivacyRefusal",
+    "PrivateClassifier",
+    "PrivateRegressor",
     "PrivateTrainer",
     "clipped_gradient_sum",
     "learn_mixture",
@@ -24,6 +26,7 @@ __all__ = [
 if TYPE_CHECKING:
     from mixmin.config import Config, load_config
     from mixmin.errors import InputError, PrivacyRefusal
+    from mixmin.estimators import PrivateClassifier, PrivateRegressor
     from mixmin.mixture import learn_mixture
     from mixmin.own_loop.dp_sgd import DPSGD
     from mixmin.own_loop.trainer import PrivateTrainer
@@ -36,6 +39,8 @@ _HOMES = {
     "DPSGD": "own_loop.dp_sgd",
     "InputError": "errors",
     "PrivacyRefusal": "errors",
+    "PrivateClassifier": "estimators",
+    "PrivateRegressor": "estimators",
     "PrivateTrainer": "own_loop.trainer",
     "clipped_gradient_sum": "privacy.clipping",
     "learn_mixture": "mixture",

@@ -1,5 +1,7 @@
 """`make demo` runs the demo itself."""
 
+import json
+
 import pyarrow.parquet as pq
 
 from mixmin import load_config
@@ -20,3 +22,10 @@ def test_the_demo_deletes_nothing_of_anyone_elses(tmp_path):
     (tmp_path / "learned").write_text("mine")
     assert main(["demo", "--output", str(tmp_path)]) == 2
     assert (tmp_path / "learned").exists()
+
+
+def test_the_table_demo_finds_out_the_hospitals_that_mislead(tmp_path, capsys):
+    assert not main(["demo", "--data", "table", "--output", str(tmp_path)])
+    weights = json.loads((tmp_path / "learned/release/weights.json").read_text())["weights"]["septic"]
+    assert weights["hospital/east"] < 0.2
+    assert "report.html" in capsys.readouterr().out

@@ -11,7 +11,10 @@ def main(parser: argparse.ArgumentParser, argv: Sequence[str]) -> None:
         metavar="FOLDER",
         help="where to work (default: runs/demo)",
     )
+    parser.add_argument(
+        "--data", choices=("images", "table"), default="images", help="the kind of data (default: images)"
+    )
     options = parser.parse_args(argv)
     from mixmin.commands.tour import tour
 
-    tour(options.output)
+    tour(options.output, options.data)

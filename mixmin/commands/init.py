@@ -1,11 +1,21 @@
 import argparse
+import json
+import os
+import re
 from collections.abc import Sequence
 from importlib.resources import files
 from pathlib import Path
+from string import Template
 
 from mixmin.errors import InputError
 
-_TEMPLATES = {"images": "images.yaml", "text": "text.yaml"}
+_TEMPLATES = {"images": "images.yaml", "text": "text.yaml", "table": "table.yaml"}
+_EXAMPLE_HEADER = ["patient_id", "age", "HR", "ward", "outcome"]
+_PERSON = re.compile(
+    r"(?i)(patient|subject|person|user|customer|member|participant)[ _-]?(id|nbr|n[or]|number)?|mrn"
+)
+_ID = re.compile(r"(?i:(.*[ _-])?id|unnamed: \d+|__index_level_\d+__)|.*[a-z](ID|Id)")
+_LABEL = re.compile(r"(?i)labels?|outcome|target|class|y")
 
 
 def main(parser: argparse.ArgumentParser, argv: Sequence[str]) -> None:
@@ -15,9 +25,48 @@ def main(parser: argparse.ArgumentParser, argv: Sequence[str]) -> None:
     parser.add_argument(
         "--data", choices=_TEMPLATES, default="images", help="the kind of private data (default: images)"
     )
+    parser.add_argument(
+        "--from",
+        dest="table",
+        type=Path,
+        metavar="FILE",
+        help="a table, whose header alone gives the columns",
+    )
     options = parser.parse_args(argv)
+    if options.table and options.data != "table":
+        raise InputError("--from reads a table's header, and needs --data table")
     if options.file.exists():
         raise InputError(f"{options.file} exists already; give another name")
+    text = (files("mixmin.config") / _TEMPLATES[options.data]).read_text(encoding="utf-8")
+    if options.data == "table":
+        text = Template(text).substitute(_table_keys(options.table, options.file.parent))
     options.file.parent.mkdir(parents=True, exist_ok=True)
-    options.file.write_bytes((files("mixmin.config") / _TEMPLATES[options.data]).read_bytes())
+    options.file.write_text(text, encoding="utf-8")
     print(f"Wrote {options.file}. Edit it, then: mixmin check --config {options.file}")
+
+
+def _table_keys(table: Path | None, folder: Path) -> dict[str, str]:
+    """The label and the unit are guessed from the columns' names, since no row is read."""
+    from mixmin.data.tables.header import read_header
+
+    header = read_header(table) if table else _EXAMPLE_HEADER
+    unit = next(filter(_PERSON.fullmatch, header), None)
+    ids = [name for name in header if name != unit and _ID.fullmatch(name)]
+    others = [name for name in header if name != unit and name not in ids]
+    if len(others) < 2:
+        raise InputError(
+            f"{table}: a table needs a column of labels and an input, and its header is {header}"
+        )
+    label = next(filter(_LABEL.fullmatch, others), others[-1])
+    lines = (f"    {'# ' * (name in ids)}{_quoted(name)}:" for name in header if name not in (unit, label))
+    return {
+        "path": _quoted(Path(os.path.relpath(table, folder)).as_posix()) if table else "private.csv",
+        "labels": _quoted(label),
+        "unit": f"unit: {_quoted(unit)}" if unit else "# unit: patient_id",
+        "columns": "\n".join(lines),
+    }
+
+
+def _quoted(name: str) -> str:
+    is_plain = re.fullmatch(r"[A-Za-z][\w./-]*", name) and name.lower() != "null"
+    return name if is_plain else json.dumps(name, ensure_ascii=not name.isprintable())

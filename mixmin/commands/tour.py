@@ -1,4 +1,4 @@
-"""The real stages on the digits, with the learned mixture and then with the uniform one."""
+"""The real stages on the demo's data, with the learned mixture and then with the uniform one."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ from pathlib import Path
 
 from mixmin.commands.terminal import print_table, print_weights
 from mixmin.config import load_config
-from mixmin.demo.digits import TARGETS, write_digits
+from mixmin.demo import digits, stays
 from mixmin.errors import InputError
 from mixmin.evaluate import evaluate
 from mixmin.page.attacks import stated_trade_off
@@ -18,15 +18,16 @@ from mixmin.runs.folder import STATEMENT, WEIGHTS
 from mixmin.storage import read_json, remove
 
 _MARKER = ".mixmin-demo"
+_DEMOS = {"images": (digits.write_digits, digits.MEANING), "table": (stays.write_stays, stays.MEANING)}
 
 
-def tour(folder: Path) -> None:
+def tour(folder: Path, data: str) -> None:
     _clear(folder)
-    file = write_digits(folder)
+    write, meaning = _DEMOS[data]
+    file = write(folder)
     learned = load_config(file)
     uniform = load_config(file, {"mixture.method": "uniform", "output": folder / "uniform"})
-    meaning = " and ".join(f"{name} {members}" for name, members in TARGETS.items())
-    log.info("The private labels are %s. The public sources are the ten digits.", meaning)
+    log.info(meaning)
     release = run(learned)
     log.info("Again with the uniform mixture, which gets all the private training data.")
     run(uniform)

@@ -1,1 +1,1 @@
-"""The demo: a whole run on scikit-learn's digits."""
+"""The demo: a whole run on scikit-learn's digits, or on made-up hospital stays."""

@@ -13,6 +13,9 @@ from sklearn.datasets import load_digits
 
 TARGETS = {"looped": (0, 6, 8), "straight": (1, 7)}
 """Each is a union of digits, so no public source is the target itself."""
+MEANING = (
+    "The private labels are looped (0, 6, 8) and straight (1, 7). The public sources are the ten digits."
+)
 
 _NUM_PUBLIC = 600
 _CONFIG = """\

@@ -17,6 +17,8 @@ ACCOUNTANT = (
 NOT_COVERED = (
     "Choices that people made after looking at private data or at test metrics, such as settings or "
     "which run to publish.",
+    "Whatever read the private data before mixmin did: a scaler or another transformer that was fitted "
+    "upstream, or a grid search with its folds, its scores and its choice.",
     "Whether the data passed validation: a malformed record stops a run, and its operator sees that.",
     "People who appear in another unit's records, or under more than one id.",
     "Private records that are also in a public source or in the base model's training data.",

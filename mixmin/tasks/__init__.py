@@ -47,7 +47,9 @@ def make_task(context: Context) -> Task:
         from mixmin.tasks.objectives.next_token.task import NextTokenTask
 
         return NextTokenTask(context)
-    return SupervisedTask(context, _modality(config.input_kind)(context), _objective(config.task)(config))
+    return SupervisedTask(
+        context, _modality(config.input_kind)(context), objective_named(config.task)(config)
+    )
 
 
 def predict(folder: Path, inputs: Sequence[str], config: Config | None, ranks: Ranks) -> Iterator[Prediction]:
@@ -57,7 +59,10 @@ def predict(folder: Path, inputs: Sequence[str], config: Config | None, ranks: R
         from mixmin.tasks.objectives.next_token.predict import continue_prompts
 
         return continue_prompts(folder, inputs, ranks)
-    modality, objective = _modality(description.get("modality", "image")), _objective(description["task"])
+    modality, objective = (
+        _modality(description.get("modality", "image")),
+        objective_named(description["task"]),
+    )
     return predict_files(modality, objective, folder, inputs, config, ranks)
 
 
@@ -68,7 +73,7 @@ def _modality(name: str) -> type[Modality[Any]]:
     return found
 
 
-def _objective(name: str) -> type[Objective]:
+def objective_named(name: str) -> type[Objective]:
     if name not in OBJECTIVES:
         raise InputError(f"there is no task {name!r}; a newer mixmin may have it")
     found: type[Objective] = resolve_name(OBJECTIVES[name])

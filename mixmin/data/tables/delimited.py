@@ -9,14 +9,16 @@ from pathlib import Path
 
 from mixmin.config.data import Data, Private
 from mixmin.data.lines import MAX_LINE_CHARACTERS, format_suffix, read_lines
-from mixmin.data.tables.grid import MAX_TITLE_ROWS, find_header, grid_rows, header_fit
+from mixmin.data.tables.grid import MAX_TITLE_ROWS, Rows, find_header, grid_rows, header_fit
 from mixmin.data.tables.row import Column, Row
 from mixmin.errors import InputError
 
 _DELIMITERS = ",;\t|"
 
 
-def read_delimited(path: Path, spec: Data, columns: Sequence[Column]) -> Iterator[Row]:
+def read_delimited(
+    path: Path, spec: Data, columns: Sequence[Column], rows: Rows = grid_rows
+) -> Iterator[Row]:
     """The header is the first line that names the most of `columns`, and it settles the delimiter."""
     lines = read_lines(path)
     head = list(islice(lines, MAX_TITLE_ROWS))
@@ -56,7 +58,7 @@ def read_delimited(path: Path, spec: Data, columns: Sequence[Column]) -> Iterato
                 f"{path}, line {line}: a quote is misplaced or never closed ({error})"
             ) from error
 
-    yield from grid_rows(located(), path.parent, ragged=False)
+    yield from rows(located(), path.parent, ragged=False)
 
 
 def _as_header(line: str, columns: Sequence[Column]) -> tuple[tuple[int, bool], int, str]:

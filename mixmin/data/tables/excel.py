@@ -13,7 +13,7 @@ from typing import Any
 
 from mixmin.config.data import Data
 from mixmin.data.cells import folded
-from mixmin.data.tables.grid import MAX_TITLE_ROWS, find_header, grid_rows, header_fit
+from mixmin.data.tables.grid import MAX_TITLE_ROWS, Rows, find_header, grid_rows, header_fit
 from mixmin.data.tables.row import Column, Row
 from mixmin.errors import InputError, suggest
 
@@ -21,14 +21,14 @@ MAX_UNPACKED_BYTES = 2**31
 _LEADING_ZEROS = re.compile(r"00+")
 
 
-def read_excel(path: Path, spec: Data, columns: Sequence[Column]) -> Iterator[Row]:
+def read_excel(path: Path, spec: Data, columns: Sequence[Column], rows: Rows = grid_rows) -> Iterator[Row]:
     try:
         with zipfile.ZipFile(path) as archive:
             if sum(member.file_size for member in archive.infolist()) > MAX_UNPACKED_BYTES:
                 raise InputError(f"{path} unpacks to more than {MAX_UNPACKED_BYTES:,} bytes; save it as CSV")
         with closing(_open(path, results=False)) as book:
             sheet, titles = _find_table(book, path, spec.sheet, columns)
-            yield from grid_rows(islice(_grid(path, sheet), titles, None), path.parent, ragged=True)
+            yield from rows(islice(_grid(path, sheet), titles, None), path.parent, ragged=True)
     except InputError:
         raise
     except Exception as error:  # openpyxl lets through whatever its zip and XML readers raise.

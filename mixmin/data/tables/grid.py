@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 
 from mixmin.data.cells import folded, text
@@ -10,6 +10,9 @@ from mixmin.data.tables.row import Column, Row, require_distinct_columns, spelli
 from mixmin.errors import InputError
 
 MAX_TITLE_ROWS = 50
+
+Rows = Callable[..., Iterator[Row]]
+"""`grid_rows`, or a function that takes the same arguments."""
 
 
 def header_fit(cells: Sequence[object], columns: Sequence[Column]) -> tuple[int, bool]:

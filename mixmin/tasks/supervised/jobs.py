@@ -181,7 +181,10 @@ class SupervisedJobs(Generic[P]):
             made_up = self._stand_ins(_PUBLIC_RECORDS)
             return made_up | {"inputs": self._encode(made_up["inputs"])}
         has_been_encoded = self.config.pretrain.method == "head" and self.config.pretrain.steps
-        if self.modality.has_cheap_body or (has_been_encoded and self.config.finetune.method != "lora"):
+        if self.modality.has_cheap_body:
+            sample = self._sample(self._inputs, _FEATURES_AT_HAND)
+            return sample | {"inputs": self._encode(sample["inputs"])}
+        if has_been_encoded and self.config.finetune.method != "lora":
             return self._sample(self._encoded_pools(), _FEATURES_AT_HAND)
         # From a fixed part of each pool, so that runs with other mixtures find it in the cache.
         size = max(_PUBLIC_RECORDS, min(_PUBLIC_FEATURES, 2 * _PUBLIC_FEATURES // len(self.public.pools)))

@@ -1,0 +1,190 @@
+"""A table's arms: mixmin with its defaults, DP-EBM (Nori et al., 2021), and trees without privacy."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from numpy.typing import NDArray
+from sklearn import ensemble, metrics
+
+import mixmin
+from experiments.league.row import DELTA, EPSILON, Arms
+from mixmin.pretrain import pretrain
+from mixmin.runs.folder import WEIGHTS
+from mixmin.runs.run import open_run
+from mixmin.storage import read_json
+from mixmin.tasks.modalities.table.predict import predict_rows
+
+_TEST_SHARE, _TAIL, _MOST_CATEGORIES = 0.25, 0.005, 250
+
+
+@dataclass(frozen=True)
+class Sites:
+    private: pd.DataFrame
+    public: pd.DataFrame | None
+    """With the column `site`."""
+    label: str
+    inputs: Mapping[str, Any]
+    """As `private.columns`."""
+    unit: str | None = None
+    task: str = "binary"
+    is_test: NDArray[np.bool_] | None = None
+
+
+@dataclass(frozen=True)
+class TableProblem:
+    sites: Sites
+    work: Path
+    seed: int
+
+    def arms(self) -> Arms:
+        arms = {"dp_ebm": self.dp_ebm, "mixmin": self.mixmin, "not_private": self.not_private}
+        if self.sites.public is not None:
+            return {"public": self.public} | arms
+        unranged = {name: None if "range" in own else own for name, own in self.sites.inputs.items()}
+        return arms | {"ranges not declared": lambda: self.mixmin({"private.columns": unranged})}
+
+    def mixmin(self, overrides: Mapping[str, Any] = {}) -> float:
+        return self.with_weights(overrides)[0]
+
+    def with_weights(self, overrides: Mapping[str, Any]) -> tuple[float, dict[str, float]]:
+        with TemporaryDirectory() as folder, open_run(self._config(Path(folder), overrides)) as run:
+            mixmin.run(run.config)
+            weights = read_json(run.folder.release / WEIGHTS)["weights"]
+            return self._score(self._predictions(run.model)), next(iter(weights.values()), {})
+
+    def public(self) -> float:
+        """mixmin's start on the uniform mixture. It is the same at every seed, so its folder is kept."""
+        config = self._config(self.work / "public", {"privacy.epsilon": 0, "seed": 0})
+        return self._score(self._predictions(pretrain(config)))
+
+    def dp_ebm(self) -> float:
+        """It protects rows, so it gets one of each unit. A missing number is the public median."""
+        from interpret import privacy
+
+        train, test = self._parts
+        if self.sites.unit:
+            train = train.sample(frac=1, random_state=self.seed).drop_duplicates(self.sites.unit)
+        known = self.sites.public
+        bounds, fills = {}, {}
+        for name, declared in self.sites.inputs.items():
+            if name in self._categorical:
+                continue
+            if known is None:
+                bounds[name], fills[name] = declared["range"], np.mean(declared["range"])
+            elif known[name].nunique() > 1:
+                low, fills[name], high = known[name].quantile([_TAIL, 0.5, 1 - _TAIL])
+                bounds[name] = (low, high) if low < high else (known[name].min(), known[name].max())
+
+        def inputs(rows: pd.DataFrame) -> pd.DataFrame:
+            numbers = {name: rows[name].fillna(fills[name]).clip(*ends) for name, ends in bounds.items()}
+            return pd.DataFrame(
+                numbers | {name: rows[name].map(str).astype(object) for name in self._categorical}
+            )
+
+        settings = {
+            "epsilon": EPSILON,
+            "delta": DELTA,
+            "feature_types": ["continuous"] * len(bounds) + ["nominal"] * len(self._categorical),
+            "privacy_bounds": bounds,
+            "random_state": self.seed,
+            "n_jobs": 1,
+        }
+        if self.sites.task == "regression":
+            assert known is not None
+            low, high = known[self.sites.label].quantile([_TAIL, 1 - _TAIL])
+            model = privacy.DPExplainableBoostingRegressor(
+                **settings, privacy_target_min=low, privacy_target_max=high
+            )
+        else:
+            model = privacy.DPExplainableBoostingClassifier(**settings)
+        with warnings.catch_warnings(action="ignore"):  # Of the fixed seed.
+            return self._fitted(model, inputs(train), train[self.sites.label], inputs(test))
+
+    def not_private(self) -> float:
+        train, test = self._parts
+        kept = [name for name in self.sites.inputs if train[name].nunique() > 1]
+        common = {name: train[name].value_counts().index[:_MOST_CATEGORIES] for name in self._categorical}
+
+        def inputs(rows: pd.DataFrame) -> pd.DataFrame:
+            codes = {
+                name: pd.Categorical.from_codes(own.get_indexer(rows[name]), own)
+                for name, own in common.items()
+            }
+            return rows.assign(**codes)[kept]
+
+        is_regression = self.sites.task == "regression"
+        kind = (
+            ensemble.HistGradientBoostingRegressor
+            if is_regression
+            else ensemble.HistGradientBoostingClassifier
+        )
+        model = kind(max_leaf_nodes=8, max_bins=255, random_state=self.seed)
+        return self._fitted(model, inputs(train), train[self.sites.label], inputs(test))
+
+    @cached_property
+    def _categorical(self) -> list[str]:
+        is_text = {name: not pd.api.types.is_numeric_dtype(own) for name, own in self.sites.private.items()}
+        return [name for name, own in self.sites.inputs.items() if is_text[name] or "kind" in (own or {})]
+
+    @cached_property
+    def _parts(self) -> tuple[pd.DataFrame, pd.DataFrame]:
+        """Units are drawn within each class, so that a small hospital's test set has both."""
+        rows, is_test = self.sites.private, self.sites.is_test
+        if is_test is None:
+            units = rows[self.sites.unit] if self.sites.unit else pd.Series(rows.index, rows.index)
+            strata = rows[self.sites.label].groupby(units).max() * (self.sites.task == "binary")
+            is_test = units.isin(
+                strata.groupby(strata).sample(frac=_TEST_SHARE, random_state=self.seed).index
+            )
+        return rows[~is_test], rows[is_test]
+
+    def _config(self, output: Path, overrides: Mapping[str, Any]) -> mixmin.Config:
+        sites, private, public = self.sites, self.work / "private.parquet", self.work / "public.parquet"
+        self.work.mkdir(parents=True, exist_ok=True)
+        self._parts[0].to_parquet(private)
+        if sites.public is not None:
+            sites.public.to_parquet(public)
+        labels = {"labels": sites.label, "classes": [sites.label] * (sites.task == "binary")}
+        settings = {
+            "task": sites.task,
+            "modality": "table",
+            "output": output,
+            "seed": self.seed,
+            "private": {"name": "league", "path": private, "columns": sites.inputs, "unit": sites.unit}
+            | labels,
+            "public": {}
+            if sites.public is None
+            else {"site": {"path": public, "split_by": "site", "unit": sites.unit}},
+            "privacy": {
+                "epsilon": EPSILON,
+                "delta": DELTA,
+                "insecure_seed": self.seed,
+                "ledger": output / "ledger",
+            },
+            "split": {"test": 0},
+            "compute": {"cache": self.work / "cache"},
+        }
+        return mixmin.load_config(settings, overrides)
+
+    def _predictions(self, model: Path) -> NDArray[np.float64]:
+        self._parts[1].to_parquet(self.work / "test.parquet")
+        return predict_rows(model, str(self.work / "test.parquet"))[:, 0]
+
+    def _fitted(self, model: Any, inputs: pd.DataFrame, labels: pd.Series, test: pd.DataFrame) -> float:
+        model.fit(inputs, labels)
+        return self._score(
+            model.predict(test) if self.sites.task == "regression" else model.decision_function(test)
+        )
+
+    def _score(self, predictions: NDArray[np.float64]) -> float:
+        metric = metrics.r2_score if self.sites.task == "regression" else metrics.roc_auc_score
+        return float(metric(self._parts[1][self.sites.label], predictions))
