@@ -10,10 +10,11 @@ from mixmin.errors import Outdated
 from mixmin.finetune import finetune
 from mixmin.learn_weights import learn_weights
 from mixmin.pretrain import pretrain
+from mixmin.privacy.plan import LEARN_WEIGHTS
 from mixmin.runs.run import ConfigLike, Run, open_run
 from mixmin.runs.stage import was_interrupted
 from mixmin.runs.stages import StageSpec
-from mixmin.runs.status import stages_of, statuses
+from mixmin.runs.status import has_model_without_weights, stages_of, statuses
 
 _METHODS: dict[str, Callable[..., object]] = {
     one.__name__: one for one in (learn_weights, pretrain, finetune)
@@ -30,6 +31,12 @@ def run(config: ConfigLike, *, rerun: bool = False) -> Path:
     """
     with open_run(config) as opened:
         specs = stages_of(opened)
+        learns = specs[0].name == LEARN_WEIGHTS
+        if learns and not rerun and opened.ranks.from_leader(lambda: has_model_without_weights(opened)):
+            raise Outdated(
+                "finetune has been paid for on a mixture that was not learned. Put mixture.method back, or "
+                "add --rerun to run all stages, for a new charge"
+            )
         afresh = rerun and _has_ended(opened, specs)
         for spec in specs:
             if afresh and spec.records:

@@ -296,6 +296,8 @@ class Config(Section):
     """Speed and memory. These may change while a stage is unfinished."""
 
     _is_what_if: bool = PrivateAttr(default=False)
+    _skipped: dict[str, Section] = PrivateAttr(default={})
+    """The idle stages' sections as they were declared, for a copy in which those stages run."""
 
     def what_if(self, epsilon: float, output: Path) -> Self:
         """This run at another ε, outside the guarantee and the ledger's total."""
@@ -351,18 +353,21 @@ class Config(Section):
         )
 
     def model_copy(self, *, update: Mapping[str, Any] | None = None, deep: bool = False) -> Self:
-        copy = super().model_copy(update=update, deep=deep)
+        copy = super().model_copy(update={**self._skipped, **(update or {})}, deep=deep)
         copy._skip_idle_stages()
         copy._derive_epsilon()
         return copy
 
     def _skip_idle_stages(self) -> None:
         """Without public sets there is nothing to mix, and at ε = 0 the mixture stays at its prior."""
+        idle: dict[str, Section] = {}
         if not self.public:
-            self.__dict__.update(mixture=Mixture(method="uniform"), pretrain=Pretrain(steps=0))
+            idle = {"mixture": Mixture(method="uniform"), "pretrain": Pretrain(steps=0)}
         elif self.privacy.epsilon == 0 and self.mixture.method == "learned":
             method, prior = "uniform" if self.mixture.prior == "uniform" else "fixed", self.mixture.prior
-            self.__dict__["mixture"] = self.mixture.model_copy(update={"method": method, "prior": prior})
+            idle = {"mixture": self.mixture.model_copy(update={"method": method, "prior": prior})}
+        self._skipped = {name: getattr(self, name) for name in idle}
+        self.__dict__.update(idle)
 
     def _derive_epsilon(self) -> None:
         if (accuracy := self.privacy.attack_accuracy) is None:

@@ -367,8 +367,8 @@ def _pinned_units(database: sqlite3.Connection, pinned: sqlite3.Row) -> set[str 
     """A column may be called `record` too. The settings that were charged tell which was meant."""
     if pinned["unit"] != RECORD:
         return set() if pinned["unit"] is None else {pinned["unit"]}
-    charges = (one for one in _charges(database, pinned["name"]) if one.released and one.stage != SELECT)
-    return {RECORD if "private.unit" in charge.fingerprint else None for charge in charges}
+    spent = (one for one in _charges(database, pinned["name"]) if one.released and one.queries)
+    return {RECORD if "private.unit" in one.fingerprint else None for one in spent if one.stage != SELECT}
 
 
 def _in_words(unit: str | None) -> str:

@@ -161,6 +161,8 @@ class Statement:
         if self.not_private_because:
             return f"NOT PRIVATE: {self.not_private_because}. Do not publish this."
         epsilon, delta = self.whole
+        if epsilon == 0 and self.inherited:
+            return "made with no private data (ε = 0) beyond what its starting model was trained on."
         if epsilon == 0:
             return "made from public data alone (ε = 0)."
         return f"(ε = {epsilon:g}, δ = {delta:g})-differentially private for {self.neighbours(escape)}."

@@ -11,7 +11,7 @@ from mixmin.config.schema import Config
 from mixmin.errors import PrivacyRefusal
 from mixmin.privacy.keys import SecretKey
 from mixmin.privacy.ledger import RECORD, Charge, DataSet, Ledger
-from mixmin.privacy.plan import FINETUNE
+from mixmin.privacy.plan import FINETUNE, LEARN_WEIGHTS
 from mixmin.privacy.statement import Inherited
 from mixmin.runs.folder import BACKBONE, RunFolder, ledger_path
 from mixmin.runs.lineage import Origin, inherited_guarantees, keyed_id, non_private_id
@@ -93,8 +93,22 @@ class Account:
 
 
 def has_what_ifs(ledger: Ledger, name: str) -> bool:
-    """Whether a model has been trained on this data outside the total."""
-    return any(charge.stage in (FINETUNE, LOOP) and not charge.released for charge in ledger.charges(name))
+    """Whether weights or a model have been trained on this data outside the total."""
+    trainings = (charge for charge in ledger.charges(name) if charge.stage in (LEARN_WEIGHTS, FINETUNE, LOOP))
+    return not all(charge.released for charge in trainings)
+
+
+def require_charged(ledger: Ledger, name: str, lineage: Iterable[Origin]) -> None:
+    """The total must hold what a starting model has cost this data set."""
+    if name not in ledger.data_sets():
+        return
+    key = ledger.split_key(name)
+    known = {keyed_id(key, _name(charge)) for charge in ledger.charges(name)}
+    if any(origin.data_set == keyed_id(key) and origin.charge not in known for origin in lineage):
+        raise PrivacyRefusal(
+            f"the ledger {ledger.path} lacks a charge on {name!r} that the starting model was given, so it "
+            "is an older copy and its total is too low; restore the newest one"
+        )
 
 
 def origin_of(charge: Charge, ledger: Ledger, name: str, epsilon: float, delta: float, unit: str) -> Origin:

@@ -61,7 +61,7 @@ def _training(run: Run) -> str:
         if run.config.pretrain.steps
         else "trained no further on public data"
     )
-    finetuning = "was finetuned on" if run.config.privacy.epsilon else "has seen no"
+    finetuning = "was finetuned on" if run.config.privacy.epsilon else "was not finetuned on"
     return (
         f"It starts from {_plain(public_name(name))} ({weights}), was {pretraining}, and {finetuning} "
         "private data. `backbone/` is the model before finetuning."

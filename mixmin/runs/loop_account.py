@@ -24,7 +24,7 @@ from mixmin.privacy.ledger import RECORD, STEPS_TAKEN, Charge, DataSet, Ledger, 
 from mixmin.privacy.plan import FINETUNE, Query, plan_run
 from mixmin.privacy.statement import Statement
 from mixmin.progress import log
-from mixmin.runs.account import LOOP, has_what_ifs, origin_of, own_ids
+from mixmin.runs.account import LOOP, has_what_ifs, origin_of, own_ids, require_charged
 from mixmin.runs.folder import ledger_path
 from mixmin.runs.in_memory import digests_of, from_json, lineage_of, note_trained, note_training, to_json
 from mixmin.runs.lineage import Lineage, Origin, inherited_guarantees
@@ -172,6 +172,8 @@ class LoopAccount:
                 _START: to_json(self._start),
                 STEPS_TAKEN: "0",
             } | ({"private.unit": settings.unit} if settings.unit else {})
+            if self._is_private:
+                require_charged(self._ledger, settings.name, self._start)
             request = Request(secrets.token_hex(8), LOOP, self._plan, self._is_private, inputs, self.queries)
             self._charge = self._ledger.charge(self._data_set, request, keeps_key=False)
         elif self._start != self._lineage_in(self._charge)[1:]:

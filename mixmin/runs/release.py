@@ -73,8 +73,13 @@ def publish(stage: Stage) -> None:
     assert status.result is not None
     if status.charge is None:
         return _publish_backbone(stage)
-    if spec.result == WEIGHTS and status.is_published and run.model.exists():
-        return None  # The model's statement covers them.
+    if spec.result == WEIGHTS and status.is_published:
+        if run.model.exists():
+            return None  # The model's statement covers them.
+        has_other_backbone = run.backbone.exists() and (
+            read_lineage(run.backbone / LINEAGE) != read_lineage(status.result)
+        )
+        _withdraw_from(run, stages.BACKBONE if has_other_backbone else stages.METRICS)
     charges = [*status.upstream.values(), status.charge]
     if status.is_published and spec.result == MODEL:
         if metrics := charge_behind(run, stages.METRICS):
@@ -86,7 +91,8 @@ def publish(stage: Stage) -> None:
     with restating(run, statement, replacing=None if status.is_published else spec):
         if not status.is_published:
             run.folder.publish(spec.result, status.result)
-        if spec.result == WEIGHTS and SCORES not in status.charge.fingerprint:
+        # Beside a backbone, the file says what that was pretrained on, whatever the cap on repeats is now.
+        if spec.result == WEIGHTS and SCORES not in status.charge.fingerprint and not run.backbone.exists():
             release_weights(run)
     if spec.result == MODEL:
         log.info("%s is %s", run.folder.release, statement.headline())

@@ -18,6 +18,7 @@ from mixmin.privacy.plan import run_epsilon
 from mixmin.privacy.statement import Statement, round_up
 from mixmin.progress import log
 from mixmin.runs import release
+from mixmin.runs.account import require_charged
 from mixmin.runs.lineage import Lineage
 from mixmin.runs.stages import StageSpec
 from mixmin.runs.status import Status, status
@@ -150,9 +151,10 @@ class Stage:
             request = Request(*terms, folder=str(run.folder.root))
             charge = account.ledger.charge(account.data_set, request, run.plan.after(name))
         account.remember(charge)
-        # A copy of this folder shares its id, and may still need the keys of what was begun there.
+        # A copy of this folder shares its id, and each may still need the keys of what was begun in it.
         for other in account.charges(name):
-            if other.key and other != charge and run.folder.checkpoints_of(other).exists():
+            began_here = other.folder in ("", str(run.folder.root))
+            if other.key and other != charge and began_here and run.folder.checkpoints_of(other).exists():
                 account.ledger.abandon(other)
         run.folder.checkpoints_of(charge).mkdir(parents=True, exist_ok=True)
         return charge
@@ -165,16 +167,15 @@ class Stage:
     def _require_room(self) -> None:
         name, privacy = self.spec.name, self.run.config.privacy
         earlier = [query for charge in self.status.upstream.values() for query in charge.queries]
-        if (
-            not (spent := run_epsilon([*earlier, *self.run.plan.stages[name]], privacy.delta))
-            <= privacy.epsilon
-        ):
+        spent = run_epsilon([*earlier, *self.run.plan.stages[name]], privacy.delta)
+        if not spent <= privacy.epsilon:
             raise PrivacyRefusal(
                 f"with what is already in the release, {name} would make it ε = {round_up(spent):g}, past "
                 f"privacy.epsilon = {privacy.epsilon:g}; run the earlier stages again with --rerun, or put "
                 "the settings back"
             )
         if self.run.account.is_private:
+            require_charged(self.run.account.ledger, self.run.config.private.name, self.run.start.lineage)
             self._announce(self._quote())
 
     def _announce(self, total: Total) -> None:

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Literal
 import mixmin
 from mixmin.errors import InputError, PrivacyRefusal
 from mixmin.privacy.ledger import Charge
-from mixmin.privacy.plan import FINETUNE, SELECT
+from mixmin.privacy.plan import FINETUNE, LEARN_WEIGHTS, SELECT
 from mixmin.runs import stages, upstream
 from mixmin.runs.backbone import added_files, changes_since_pretraining
 from mixmin.runs.fingerprint import (
@@ -24,7 +24,9 @@ from mixmin.runs.fingerprint import (
     settings_in,
     source_digest,
 )
+from mixmin.runs.folder import STATEMENT
 from mixmin.runs.stages import StageSpec
+from mixmin.storage import read_json
 
 if TYPE_CHECKING:
     from mixmin.runs.run import Run
@@ -91,6 +93,16 @@ def stages_of(run: Run) -> list[StageSpec]:
     return [*first, stages.BACKBONE, stages.MODEL]
 
 
+def has_model_without_weights(run: Run) -> bool:
+    """Whether finetuning has been paid for in this folder, and learning the weights never. For the leader."""
+    account = run.account
+
+    def is_paid(stage: str) -> bool:
+        return any(charge.queries and charge.run == account.run_id for charge in account.charges(stage))
+
+    return is_paid(FINETUNE) and not (is_paid(LEARN_WEIGHTS) or charge_behind(run, stages.WEIGHTS))
+
+
 def charge_behind(run: Run, spec: StageSpec, fingerprint: Fingerprint | None = None) -> Charge | None:
     """The charge that paid for the stage's result in the release. For the leading rank."""
     found = _digest_in(run.folder.release, spec)
@@ -143,9 +155,8 @@ def _of_private_stage(
             if _digest_in(run.folder.output_of(charge), spec) == charge.output:
                 return Status("done", charge, run.folder.output_of(charge) / spec.result)
 
-    last = ours[-1] if ours else published
-    if last and not last.queries:
-        return Status("pending")  # At ε = 0 nothing was spent, so nothing is lost.
+    # At ε = 0 nothing was spent, so nothing is lost.
+    last = next((charge for charge in [*reversed(ours), published] if charge and charge.queries), None)
     if last and (keys := changed(last)):
         if THE_BACKBONE in keys and (added := added_files(run, last.fingerprint[THE_BACKBONE])):
             keys[keys.index(THE_BACKBONE)] += f" (it did not hold {listed(added)})"
@@ -153,7 +164,7 @@ def _of_private_stage(
         reason = f"since {spec.name} {when}, this has changed: {listed(keys)}. Put it back"
     elif last:
         reason = f"{spec.name} has been charged, and its result {path} is missing or altered. Restore it"
-    elif path.exists() and spec.digest(path):
+    elif not published and path.exists() and spec.digest(path):
         reason = f"the ledger {account.ledger.path} has no charge for {path}. Restore the ledger"
     elif spec.name == FINETUNE and (keys := upstream.changes_to_weights(run, earlier)):
         reason = (
@@ -170,13 +181,19 @@ def _of_backbone(run: Run) -> Status:
         return Status("done", result=run.backbone, is_published=True)
     # Training may not repeat bit for bit, and a model that was paid for is tied to its very backbone.
     copy = next((path for path in run.folder.backbones() if changes_since_pretraining(run, path) == []), None)
-    if changed and (run.model.exists() or (run.folder.checkpoints / FINETUNE).exists()):
+    if changed and (_was_paid_for(run.model) or (run.folder.checkpoints / FINETUNE).exists()):
         reason = (
             f"since pretrain ran, this has changed: {listed(changed)}. Finetuning on the present backbone "
             "has been paid for. Put it back"
         )
         return Status("outdated", result=copy, reason=reason)
     return Status("done" if copy else "pending", result=copy)
+
+
+def _was_paid_for(model: Path) -> bool:
+    """By the model's own statement, since pretraining has no ledger."""
+    statement = model / STATEMENT
+    return model.exists() and not (statement.exists() and read_json(statement).get("mechanisms") == [])
 
 
 def _digest_in(folder: Path, spec: StageSpec) -> str | None:

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from mixmin.data.records import Records
-from mixmin.errors import InputError, Outdated
+from mixmin.errors import InputError, Outdated, PrivacyRefusal
 from mixmin.privacy.ledger import Planned, Total
 from mixmin.privacy.plan import SELECT
 from mixmin.privacy.selection import choose_best
@@ -27,6 +27,8 @@ from mixmin.sweep.grid import Candidate
 from mixmin.sweep.price import Price
 from mixmin.sweep.training import CandidateTrainer, Entry
 from mixmin.sweep.winner import release_winner
+
+_RIVALS = "compared.json"
 
 Confirm = Callable[[Total], None]
 """Told what the data set's total will be, before anything is charged. It stops the sweep by raising."""
@@ -49,6 +51,7 @@ def sweep_privately(
         entries = [trainer.enter(candidate) for candidate in candidates]
         grid = _grid_fingerprint(entries)
         _require_unchanged(run, grid, rerun)
+        run.ranks.from_leader(lambda: _require_rivals(run, entries, grid))
         selection = replace(
             stages.SELECTION,
             fingerprint=lambda run: grid | _models(run, entries),
@@ -86,6 +89,7 @@ def _select(stage: Stage, trainer: CandidateTrainer, entries: Sequence[Entry]) -
 
     losses, what_if = np.stack([trainer.losses(entry, validation).T for entry in entries], axis=2)
     _, owners = stage.records.units()
+    stage.run.ranks.from_leader(lambda: _note_rivals([entry.model.output for entry in entries]))
     with stage.charge() as budget:
         mechanism, key = budget.mechanism(SELECT), budget.key(SELECT)
         choice = choose_best(losses, owners, mechanism=mechanism, key=key, what_if=what_if)
@@ -140,6 +144,26 @@ def _require_unchanged(run: Run, now: Fingerprint, rerun: bool) -> None:
         raise Outdated(
             f"since the sweep in {run.config.output} began, this has changed: {listed(changed)}. Put it "
             "back, or add --rerun to be told the price of what is new; unchanged candidates are kept"
+        )
+
+
+def _note_rivals(folders: Sequence[Path]) -> None:
+    for folder in folders:
+        write_json(folder / _RIVALS, {"format": 1, "candidates": [one.name for one in folders]})
+
+
+def _require_rivals(run: Run, entries: Sequence[Entry], grid: Fingerprint) -> None:
+    """A model that is kept for beating others owes that to them, so the statement must list them too."""
+    folders, state = [entry.model.output for entry in entries], _state(run)
+    is_unnoted = (run.folder.release / SELECTION).exists() and not any(state.parent.glob(f"*/{_RIVALS}"))
+    if is_unnoted and state.exists() and changes(read_json(state)["inputs"], grid, finished=True):
+        _note_rivals(sorted(state.parent.glob("model-*")))  # Version 0.1 chose this winner.
+    notes = [folder / _RIVALS for folder in folders if (folder / _RIVALS).exists()]
+    if {name for note in notes for name in read_json(note)["candidates"]} - {one.name for one in folders}:
+        raise PrivacyRefusal(
+            "this grid keeps some of the candidates among which a winner has been chosen, and drops others, "
+            "so its statement would leave out models that led to the choice. Keep them all, or give the "
+            "sweep another output"
         )
 
 

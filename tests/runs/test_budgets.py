@@ -3,6 +3,8 @@
 import csv
 import json
 import math
+import shutil
+import sys
 
 import pytest
 from safetensors.torch import load_file
@@ -15,6 +17,7 @@ from mixmin.evaluate import evaluate
 from mixmin.privacy.ledger import Ledger
 from mixmin.runs.lineage import read_lineage
 from mixmin.runs.run import open_run
+from mixmin.runs.training import Finetuner
 from mixmin.storage import digest_files
 from tests.runs.test_lineage import starting_at, stated
 from tests.second_accountant import epsilon_of_statement
@@ -136,3 +139,33 @@ def test_without_public_sets_finetuning_has_the_whole_budget(fresh, charges):
     assert {one["partition"] for one in statement["mechanisms"]} == {"train"}
     assert epsilon_of_statement(statement) == pytest.approx(1, abs=0.03)
     assert main(["report", "--config", str(fresh), "--public={}", "--resamples=200"]) == 0
+
+
+def test_a_paid_model_is_replaced_only_when_asked(fresh, charges):
+    uniform = {"mixture__method": "uniform"}
+    mixmin.run(configure(fresh, **uniform))
+    mixmin.run(configure(fresh, privacy__epsilon=0, **uniform), rerun=True)
+    mixmin.run(configure(fresh, **uniform))
+    for changed in (configure(fresh, privacy__epsilon=8, **uniform), fresh):
+        with pytest.raises(mixmin.PrivacyRefusal, match="--rerun"):
+            mixmin.run(changed)
+    assert [charge.stage for charge in charges() if charge.queries] == ["finetune"]
+    assert stated(fresh.parent / "run/release")["epsilon"] == 1
+
+
+def test_a_run_without_a_budget_binds_no_later_one(fresh):
+    free = configure(fresh, privacy__epsilon=0)
+    assert free.what_if(1, fresh.parent).mixture.method == "learned"
+    mixmin.run(free)
+    assert stated(mixmin.run(configure(fresh, private__unit=None, pretrain__steps=1)))["epsilon"] == 1
+
+
+def test_a_rerun_in_a_copy_of_a_killed_folder_leaves_the_original_its_key(fresh, charges):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(Finetuner, "train", lambda *_, **__: sys.exit())
+        with pytest.raises(SystemExit):
+            mixmin.run(configure(fresh, mixture__method="uniform"))
+    copy = shutil.copytree(fresh.parent / "run", fresh.parent / "copy")
+    mixmin.run(configure(fresh, output=copy, mixture__method="uniform", finetune__steps=3), rerun=True)
+    mixmin.run(configure(fresh, mixture__method="uniform"))
+    assert [charge.state for charge in charges()] == ["finished"] * 2

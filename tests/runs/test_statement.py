@@ -1,19 +1,22 @@
 """What a release says of itself is true."""
 
 import json
+import shutil
 
+import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 from dp_accounting import GaussianDpEvent, PoissonSampledDpEvent, SelfComposedDpEvent
 from dp_accounting.pld import PLDAccountant
 
 import mixmin
+from mixmin.evaluate import evaluate
 from mixmin.finetune import finetune
 from mixmin.learn_weights import learn_weights
 from mixmin.pretrain import pretrain
 from tests.hub import Hub
 from tests.runs.test_lineage import starting_at, stated
-from tests.tiny import configure
+from tests.tiny import configure, pictures
 
 
 def card(release):
@@ -104,3 +107,50 @@ def test_a_record_that_two_ids_held_all_along_is_no_reason_to_refuse(fresh, char
     pq.write_table(table.slice(0, 440), path)
     finetune(fresh, rerun=True)
     assert len(charges()) == 2
+
+
+@pytest.mark.parametrize("name", ["tiny", "other"])
+def test_a_run_without_a_budget_does_not_call_a_private_start_public(finished, name):
+    start = starting_at(finished.parent / "run/release/model")
+    free = {"privacy__epsilon": 0, "pretrain__steps": 0, "private__name": name}
+    release = mixmin.run(configure(finished, output=finished.parent / "next", **free, **start))
+    assert "public data alone" not in card(release)
+    assert [earlier["epsilon"] for earlier in stated(release)["starts_from"]] == [1]
+
+
+def test_restated_weights_leave_nothing_dearer_beside_them(fresh):
+    release, dear = fresh.parent / "run/release", configure(fresh, privacy__epsilon=8)
+    learn_weights(dear)
+    shutil.copytree(pretrain(dear), fresh.parent / "kept")
+    learn_weights(fresh, rerun=True)
+    shutil.copytree(fresh.parent / "kept", release / "backbone")
+    learn_weights(fresh)
+    assert (stated(release)["epsilon"], (release / "backbone").exists()) == (1, False)
+
+    pretrain(fresh)
+    dear = configure(fresh, privacy__epsilon=8, evaluation__release=True, evaluation__resamples=200)
+    finetune(dear, rerun=True)
+    evaluate(dear)
+    shutil.rmtree(release / "model")
+    learn_weights(fresh)
+    assert (stated(release)["epsilon"], (release / "metrics.json").exists()) == (1, False)
+
+
+def test_a_start_whose_charge_the_ledger_lacks_is_refused(finished):
+    ledger, backup = finished.parent / "ledger.sqlite", finished.parent / "backup"
+    shutil.copy(ledger, backup)
+    start = mixmin.run(configure(finished, output=finished.parent / "second", mixture__method="uniform"))
+    shutil.copy(backup, ledger)
+    with pytest.raises(mixmin.PrivacyRefusal, match="older copy"):
+        mixmin.run(configure(finished, output=finished.parent / "third", **starting_at(start / "model")))
+
+
+def test_the_weights_beside_a_backbone_stay_those_that_it_was_pretrained_on(fresh):
+    pq.write_table(pa.table(pictures(24, seed=5)), fresh.parent / "small.parquet")
+    public = {
+        name: {"path": fresh.parent / f"{name}.parquet", "split_by": "labels"} for name in ("public", "small")
+    }
+    learned = learn_weights(configure(fresh, public=public))
+    pretrain(configure(fresh, public=public, mixture__max_repeats=0.25))
+    capped = json.loads((fresh.parent / "run/release/weights.json").read_text())["weights"]
+    assert learn_weights(configure(fresh, public=public)) == capped != learned

@@ -187,6 +187,8 @@ def test_a_changed_grid_or_data_set_needs_rerun_and_pays_for_what_is_new(config,
         assert sweep(*wider, "--rerun") == 0
         assert charged(config) == {"learn_weights": 1, "finetune": 3, "select": 2}
     assert released(config, "model/privacy.json")["num_candidates"] == 3
+    assert sweep(*RATES, *PAY, "--rerun") == 3
+    assert "drops others" in capsys.readouterr().err
 
     shutil.rmtree(next((config.parent / "run" / "private" / "sweep").glob("model-*")))
     assert sweep(*wider) == 3
