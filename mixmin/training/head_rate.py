@@ -15,10 +15,24 @@ import torch
 from torch import Tensor
 
 from mixmin.training.loop import MOMENTUM
+from mixmin.training.preconditioner import Limits
 
 # The prior of τ, for a new head and for a pretrained one, and its deviation in octaves.
 _SPREAD_OF_NEW, _SPREAD_OF_PRETRAINED, _OCTAVES_IN_DOUBT = 1.5, 0.5, 1.0
-_WITH_NOISE, _WITHOUT_NOISE, _HOPELESS = 0.6, 1.0, 1.0
+_RIDGE, _SAMPLING, _FLOOR, _HIGHEST_FLOOR = 25.0, 0.04, 3.0, 0.1
+_MOST_GAIN, _NOISE_AT_HALF_GAIN = 1.0, 0.025
+_WITH_NOISE, _WITHOUT_NOISE, _HOPELESS = 0.5, 1.0, 1.0
+
+
+def usual_spread(*, is_new: bool) -> float:
+    return _SPREAD_OF_NEW if is_new else _SPREAD_OF_PRETRAINED
+
+
+def limits_of(noise: float, units: float, slope: float) -> Limits:
+    """Both grow as units × μ falls. `noise` is that of all steps together, and `slope` is τ h."""
+    # Even without noise, a sample says only so much.
+    ridge = _RIDGE * math.hypot(noise, _SAMPLING / math.sqrt(units))
+    return Limits(ridge, min(_FLOOR * (noise / slope) ** 2, _HIGHEST_FLOOR))
 
 
 @dataclass(frozen=True)
@@ -33,9 +47,20 @@ class Problem:
     """In one step's mean gradient."""
     is_new: bool
 
+    def gain(self, count: int, *, is_softmax: bool) -> float:
+        """A factor on the loss, so that more of the clip norm is used where noise matters more than bias.
+
+        Clipping only sharpens the probabilities of balanced classes, which the line search undoes. It would
+        make a rare class rarer.
+        """
+        size = len(self.curvatures)
+        balance = min(float(self.curvatures.mean()) / ((size - 1) / size**2 if is_softmax else 0.25), 1.0)
+        noise = self.noise**2 * len(self.variances) / count
+        return 1 + _MOST_GAIN * balance**2 * noise / (noise + _NOISE_AT_HALF_GAIN**2)
+
     def spread(self, gradient: Tensor, count: int, sample_rate: float) -> float:
         """τ, from the norm of the mean gradient of `count` steps at the start."""
-        prior = _SPREAD_OF_NEW if self.is_new else _SPREAD_OF_PRETRAINED
+        prior = usual_spread(is_new=self.is_new)
         if not count:
             return prior
         octaves = torch.linspace(-4, 4, 81)

@@ -62,6 +62,7 @@ class LinearHead:
     """From inputs to features. It is None if the job trains `layer` alone, on examples that are features."""
     is_new: bool
     """Whether nothing has trained it yet."""
+    is_softmax: bool
     base_rates: BaseRates | None = None
 
 

@@ -72,12 +72,13 @@ class CheckedJob:
             numbers=range(budget.mechanism(name).steps),
         )
         if head and not head.encode:
-            fit = HeadFit(head, job.loss, steps, self.config.finetune.learning_rate)
-            fit.run(examples, self.features, is_made_up=job.is_made_up, checkpoint=checkpoint)
+            rate = self.config.finetune.learning_rate
+            fit = HeadFit(head, job.loss, self.features, steps)
+            fit.run(examples, is_made_up=job.is_made_up, learning_rate=rate, checkpoint=checkpoint)
             return
         if head and head.encode and (count := steps.share(_FOR_THE_HEAD)):
-            fit = HeadFit(head, job.loss, steps.part(count), None)
-            fit.run(self._encoded(examples, head.encode), self.features, is_made_up=job.is_made_up)
+            fit = HeadFit(head, job.loss, self.features, steps.part(count))
+            fit.run(self._encoded(examples, head.encode), is_made_up=job.is_made_up)
         self._train_the_module(examples, steps, checkpoint)
 
     def _train_the_module(

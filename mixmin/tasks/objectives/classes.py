@@ -108,7 +108,7 @@ class Classes(Objective):
         """James and Stein's estimate shrinks the rates together, as far as they could differ by noise."""
         level = 1 / len(rates) if self.exclusive else float(rates.mean())
         spread = float((rates - level).square().sum())
-        trust = max(0.0, 1 - max(len(rates) - 2, 0) * noise**2 / spread) if spread else 0.0
+        trust = max(0.0, 1 - (len(rates) - 1) * 1.3 * noise**2 / spread) if spread else 0.0
         least = min(max(noise / 2, _LEAST_RATE), 1 / (len(rates) + 1))
         rates = (level + trust * (rates - level)).clamp(least, 1 - least)
         return rates.log() if self.exclusive else rates.logit()

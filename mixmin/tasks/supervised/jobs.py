@@ -140,6 +140,7 @@ class SupervisedJobs(Generic[P]):
             sample=self._sample_of_features,
             encode=encode,
             is_new=not (is_trained and layer.weight.any()),
+            is_softmax=self.objective.exclusive,
             base_rates=self.objective.base_rates,
         )
 
