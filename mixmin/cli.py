@@ -29,6 +29,7 @@ COMMANDS = {
     "report": "write one HTML page on a run, or on several side by side",
     "predict": "apply the released model to new files or prompts",
     "export": "copy the released model to hand it over, and with --onnx add it as ONNX",
+    "generate": "sample texts from a released language model; spends nothing",
     "budget": "show what a data set has spent",
 }
 

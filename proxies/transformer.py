@@ -50,10 +50,15 @@ class TransformerProxies:
         )
 
 
-def summed_loss(module: nn.Module, windows: torch.Tensor) -> torch.Tensor:
-    """Each window's loss in nats. Padding comes last, so a causal model needs no mask to ignore it."""
+def summed_loss(
+    module: nn.Module, windows: torch.Tensor, targets: torch.Tensor | None = None
+) -> torch.Tensor:
+    """Each window's loss in nats. Padding comes last, so a causal model needs no mask to ignore it.
+
+    `targets` are the windows with `PAD` for the tokens that are only context.
+    """
     logits = module(input_ids=windows[:, :-1].clamp(min=0), use_cache=False).logits
-    targets = windows[:, 1:]
+    targets = (windows if targets is None else targets)[:, 1:]
     losses = functional.cross_entropy(
         logits.flatten(0, 1).float(), targets.flatten(), ignore_index=PAD, reduction="none"
     )
@@ -61,5 +66,10 @@ def summed_loss(module: nn.Module, windows: torch.Tensor) -> torch.Tensor:
 
 
 def window_loss(module: nn.Module, batch: Batch) -> torch.Tensor:
-    """The loss per token of a full window. A short window has fewer tokens, and so counts for less."""
+    """The loss per token of a full window. A short window has fewer tokens, and so counts for less.
+
+    An answer is only a part of its window, so with `targets` it is their mean loss.
+    """
+    if (targets := batch.get("targets")) is not None:
+        return summed_loss(module, batch["tokens"], targets) / (targets[:, 1:] != PAD).sum(dim=1).clamp(min=1)
     return summed_loss(module, batch["tokens"]) / (batch["tokens"].shape[1] - 1)

@@ -16,7 +16,7 @@ from mixmin.storage import digest_files, free_name, read_json, spreadsheet_text
 
 def main(parser: argparse.ArgumentParser, argv: Sequence[str]) -> None:
     parser.add_argument(
-        "inputs", nargs="+", help="images, folders or tables of them; for a language model, prompts"
+        "inputs", nargs="+", help="files or folders of records; for a language model, prompts"
     )
     add_model(parser)
     parser.add_argument("--out", type=Path, metavar="FILE", help="write the CSV here, not to the terminal")

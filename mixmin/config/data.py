@@ -22,6 +22,10 @@ class Data(Section):
     """A known layout, which fills in other keys: `nih`, `chexpert`, `mimic_cxr`, `medmnist` or `mail`."""
     input: Text | None = None
     """The column with the text, the image or its file name. Left out, `image`, or `text` or `message`."""
+    prompt: Text | None = None
+    """Under `causal_lm`, the column with the question that `input` answers. The loss is on the answer."""
+    chat: bool = False
+    """`input` holds lists of messages, each with a `role` and a `content`. `input: messages` implies it."""
     labels: Text | Names | None = None
     """A column of label names joined by `|`, a list of 0/1 columns, or for regression a column of numbers.
     Left out, `labels` or `label`."""
@@ -58,6 +62,11 @@ class Data(Section):
     """The configuration (subset) of a Hub data set."""
     hub_revision: Text | None = None
     """The commit or tag of a Hub data set."""
+
+    @property
+    def holds_chats(self) -> bool:
+        """Declared, and never read off the data, since the export says whether it answers or continues."""
+        return bool(self.prompt) or self.chat or (self.input or "").strip().casefold() == "messages"
 
     @model_validator(mode="before")
     @classmethod

@@ -30,6 +30,8 @@ Readout = Literal["last", "stages"]
 Augmentation = Literal["none", "jitter", "jitter_flip"]
 WeightTable = dict[str, Weight] | dict[str, dict[str, Weight]]
 
+MASK = "[MASK]"
+
 _CLASSES = ("binary", "multiclass", "multilabel")
 # Keys that only some tasks or modalities read. Elsewhere they are refused, and not ignored.
 _APPLIES_TO = {
@@ -43,9 +45,10 @@ _APPLIES_TO = {
     "pretrain.augmentation": ("image",),
     "finetune.augmentation": ("image",),
     "model.max_length": ("text",),
-    "model.vocab_size": ("text",),
+    "model.label_words": ("text",),
+    "model.vocab_size": ("causal_lm",),
     "mixture.clusters": ("text",),
-    "mixture.chunk_size": ("text",),
+    "mixture.chunk_size": ("causal_lm",),
 }
 
 
@@ -134,7 +137,7 @@ class Mixture(Section):
     """Pretraining passes over no set of public records more often than this."""
     clusters: Annotated[int, Field(ge=2, le=10_000)] | None = None
     """Cut all public text into chunks and group them into this many clusters, which replace the sets as
-    sources."""
+    sources. Labelled texts are clustered whole, each set by itself."""
     chunk_size: Annotated[int, Field(ge=2, le=65_536)] | None = None
     """The tokens in a chunk that is clustered. Left out, `model.max_length`."""
 
@@ -151,7 +154,12 @@ class Model(Section):
     readout: Readout = "last"
     """What an image model's head reads: the `last` layer, or also two earlier `stages` or blocks, pooled."""
     max_length: Annotated[int, Field(ge=2, le=1_048_576)] = 128
-    """Text is cut into windows of this many tokens."""
+    """Text is cut into windows of this many tokens. A classifier reads only the first."""
+    label_words: dict[Text, Text] = Field(default={})
+    """Start the head from a masked language model's word for each class: `{good: great, bad: terrible}`. A
+    binary task gives its class and one other."""
+    template: Text = f"It was {MASK}."
+    """What is put before each text, with `[MASK]` where the model would say one of `label_words`."""
     vocab_size: Annotated[int, Field(ge=257, le=1_048_576)] | None = None
     """Train a tokenizer of this size on the public text. Left out, the model's own, or 8,192 for an
     architecture."""
@@ -421,6 +429,34 @@ class Config(Section):
                 raise ValueError(f"{name}.labels: a regression has one column of numbers, not a list")
             if spec.classes or (isinstance(spec, Public) and spec.split_by in ("labels", spec.labels or "")):
                 raise ValueError(f"{name}: a regression has no classes to name or to split by")
+        return self
+
+    @model_validator(mode="after")
+    def _text_keys_agree(self) -> Self:
+        sets = {"private": self.private} | {f"public.{name}": own for name, own in self.public.items()}
+        for name, spec in sets.items():
+            if spec.prompt and self.task != "causal_lm":
+                raise ValueError(f"{name}.prompt: it needs task: causal_lm")
+            if spec.chat and self.input_kind != "text":
+                raise ValueError(f"{name}.chat: it needs modality: text")
+            if spec.prompt and spec.prompt.casefold() == (spec.input or "").casefold():
+                raise ValueError(f"{name}.prompt: it is the column of the answers too")
+            if (spec.prompt or spec.chat) and (spec.preset or spec.sent_only):
+                raise ValueError(f"{name}: prompts and chats come in tables, and not as mail")
+        words, classes = self.model.label_words, self.private.classes
+        if not words:
+            if self.model.template != Model.model_fields["template"].default:
+                raise ValueError("model.template: it needs model.label_words")
+            return self
+        if self.task not in ("binary", "multiclass") or not self.model.pretrained:
+            raise ValueError(
+                "model.label_words: they need a binary or multiclass task and a pretrained model"
+            )
+        if not words.keys() >= set(classes) or len(words) != max(len(classes), 2):
+            other = ", and one under any other name for its absence" * (self.task == "binary")
+            raise ValueError(f"model.label_words: give a word for each of {', '.join(classes)}{other}")
+        if self.model.template.count(MASK) != 1:
+            raise ValueError(f"model.template: it must hold {MASK} once")
         return self
 
     @model_validator(mode="after")

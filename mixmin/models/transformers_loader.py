@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 from mixmin.errors import InputError, suggest
 
 if TYPE_CHECKING:
-    from transformers import PreTrainedConfig, PreTrainedModel
+    from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerFast
 
 
 def library() -> ModuleType:
@@ -57,3 +57,7 @@ def read_network(auto_class: Any, folder: Path, config: PreTrainedConfig, **opti
         folder, config=config, use_safetensors=True, trust_remote_code=False, dtype="float32", **options
     )
     return network
+
+
+def read_tokenizer(folder: Path) -> PreTrainedTokenizerFast:
+    return library().AutoTokenizer.from_pretrained(folder, trust_remote_code=False)

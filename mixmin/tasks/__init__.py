@@ -30,6 +30,7 @@ Task = BaseTask[Any, Any]
 MODALITIES = {
     "image": "mixmin.tasks.modalities.image.modality:ImageModality",
     "table": "mixmin.tasks.modalities.table.modality:TableModality",
+    "text": "mixmin.tasks.modalities.text.modality:TextModality",
 }
 OBJECTIVES = {
     "binary": "mixmin.tasks.objectives.classes:Classes",

@@ -4,7 +4,8 @@ from tokenizers import normalizers
 
 from mixmin.config.data import Data, Public
 from mixmin.data.documents import Document, tokens
-from mixmin.data.documents.tokens import RecordWindows, Vocabulary, read_public_tokens, read_texts
+from mixmin.data.documents.tokens import Vocabulary, read_public_tokens, read_texts
+from mixmin.data.documents.windows import RecordWindows
 from mixmin.errors import InputError
 from mixmin.tasks.modalities.text.tokenizer import train_vocabulary
 from proxies.text import PAD

@@ -4,12 +4,15 @@ from __future__ import annotations
 
 import logging
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 
 from mixmin.config.data import Data, Private
 from mixmin.data import cells
-from mixmin.data.lines import cp1252_if_not_utf8, format_suffix, read_text
+from mixmin.data.documents.chats import ASSISTANT, USER, Turns, as_turns, read_turns, up_to_last_answer
+from mixmin.data.documents.plain import document_text
+from mixmin.data.lines import format_suffix, read_text
 from mixmin.data.mail.boxes import is_mail
 from mixmin.data.mail.rows import MAIL_COLUMNS, file_rows, holds_mail, looks_like_mail, message_row
 from mixmin.data.skipped import Skipped
@@ -21,6 +24,8 @@ log = logging.getLogger("mixmin")
 
 _TEXT_SUFFIXES = (".txt", ".text", ".md", ".rst")
 _TEXT_COLUMNS = ("text", "content", "body", "message")
+_ANSWER_COLUMNS = ("completion", "answer", "response", "output", *_TEXT_COLUMNS)
+_LABEL_COLUMNS = ("label", "labels")
 
 
 @dataclass(frozen=True)
@@ -31,33 +36,67 @@ class Document:
     """Its unit's id, or None where the config names no `unit`."""
     attributes: dict[str, str] = field(default_factory=dict)
     """Other columns that were asked for, as text."""
+    turns: Turns = ()
+    """Of a chat."""
+    row: Row | None = field(default=None, compare=False)
+
+    @classmethod
+    def of_turns(cls, turns: Turns) -> Document:
+        """No content holds a carriage return, so other turns give another text."""
+        return cls("\r".join(f"{role}:\n{content}" for role, content in turns), turns=turns)
 
 
-def read_documents(spec: Data, cache: Path, *, keep: Sequence[str] = ()) -> Iterator[Document]:
+def read_documents(
+    spec: Data, cache: Path, *, keep: Sequence[str] = (), label_columns: Sequence[Column] = ()
+) -> Iterator[Document]:
     """The documents that pass `spec.where`, in a fixed order. No more is read or downloaded than is taken."""
     found = empty = 0
     where = cells.folded_filter(spec.where)
-    for row in filter(lambda row: row.matches(where), _text_rows(spec, cache, keep)):
+    for row in filter(lambda row: row.matches(where), _text_rows(spec, cache, keep, label_columns)):
         unit = row.read(spec.unit, cells.unit_id) if spec.unit else None
-        if text := row.read("text", _document_text):
+        if (document := _document(row, spec)).text:
             found += 1
-            yield Document(text, unit, {column: row.read(column, cells.text) for column in keep})
+            attributes = {column: row.read(column, cells.text) for column in keep}
+            yield Document(document.text, unit, attributes, document.turns, row)
         else:
             empty += 1
     if not found + empty:
         raise InputError(f"{spec.path} has no rows" + (f" where {spec.where}" if spec.where else ""))
     if not found:
-        raise InputError(f"{spec.path}: every document is empty")
+        raise InputError(f"{spec.path}: every document is empty" + " or has no answer" * spec.holds_chats)
     if empty:
-        log.warning("%s: left out %d documents that are empty or only quote others", spec.path, empty)
+        reason = "have no answer" if spec.holds_chats else "only quote others"
+        log.warning("%s: left out %d documents that are empty or %s", spec.path, empty, reason)
 
 
-def _text_rows(spec: Data, cache: Path, keep: Sequence[str]) -> Iterator[Row]:
-    """Rows whose column `text` holds the document."""
-    column: Column = spec.input or _TEXT_COLUMNS
-    asked = filter(None, (spec.unit, *keep, *spec.where))
-    required = [column, *(name for name in asked if cells.folded(name) not in MAIL_COLUMNS)]
-    formats = Formats("text files or mail", _is_text, _file_rows, record_columns=("file",), stream=True)
+def _column(spec: Data) -> Column:
+    return spec.input or (_ANSWER_COLUMNS if spec.prompt else "messages" if spec.chat else _TEXT_COLUMNS)
+
+
+def _document(row: Row, spec: Data) -> Document:
+    if spec.prompt:
+        asked = row.read(spec.prompt, partial(as_turns, role=USER))
+        answer = row.read(_column(spec), partial(as_turns, role=ASSISTANT))
+        return Document.of_turns(up_to_last_answer(asked + answer) if answer else ())
+    return row.read(_column(spec), _chat) if spec.holds_chats else Document(row.read("text", document_text))
+
+
+def _chat(cell: object) -> Document:
+    if (turns := read_turns(cell)) is None:
+        return Document(document_text(cell))
+    chat = Document.of_turns(up_to_last_answer(turns))
+    # 0.1.0 took a chat in JSON for plain text, and the ledger knows it by that.
+    return replace(chat, text=document_text(cell)) if chat.turns and isinstance(cell, str) else chat
+
+
+def _text_rows(
+    spec: Data, cache: Path, keep: Sequence[str], label_columns: Sequence[Column]
+) -> Iterator[Row]:
+    """Rows whose column `text` holds the document, unless that is a chat."""
+    column, plain = _column(spec), not spec.holds_chats
+    asked = filter(None, (spec.prompt, spec.unit, *keep, *spec.where))
+    required = [column, *(name for name in asked if cells.folded(name) not in MAIL_COLUMNS), *label_columns]
+    formats = _IN_CLASS_FOLDERS if label_columns else TEXT_FORMATS
     skipped = Skipped(spec)
     found = False
     for row in read_rows(spec, required, cache, formats):
@@ -66,7 +105,7 @@ def _text_rows(spec: Data, cache: Path, keep: Sequence[str]) -> Iterator[Row]:
             if not found and looks_like_mail(cell):
                 log.warning("%s starts like a raw message; if this is mail, set `preset: mail`", row.location)
             found = True
-            yield Row({**row.cells, "text": cell}, row.location, row.folder)
+            yield Row({**row.cells, "text": cell}, row.location, row.folder) if plain else row
         elif message := message_row(row, column, spec, skipped):
             if not found and spec.mail_reader == "legacy" and isinstance(spec, Private):
                 log.warning(
@@ -85,22 +124,21 @@ def _is_text(file: Path) -> bool:
     return format_suffix(file) in _TEXT_SUFFIXES or is_mail(file)
 
 
-def _file_rows(file: Path, root: Path, spec: Data) -> Iterable[Row]:
-    """In ROOT/OWNER/.../FOLDER/NAME.txt, `owner`, `folder` and `file` can serve as the unit."""
-    if format_suffix(file) not in _TEXT_SUFFIXES or spec.preset == "mail":
-        return (row.with_defaults({spec.input or "text": row.cells["text"]}) for row in file_rows(file, root))
+def _file_rows(file: Path, root: Path, spec: Data, *, by_class: bool = False) -> Iterable[Row]:
+    """In ROOT/OWNER/.../FOLDER/NAME.txt, `owner`, `folder` and `file` can serve as the unit. Where labels are
+    read, ROOT holds a folder for each class first."""
     parts = file.relative_to(root).parts
-    names = {"file": "/".join(parts), **folder_cells(file, parts[:-1], spec)}
+    labels = dict.fromkeys(_LABEL_COLUMNS, parts[0] if len(parts) > 1 else None) if by_class else {}
+    if format_suffix(file) not in _TEXT_SUFFIXES or spec.preset == "mail":
+        rows = file_rows(file, root / parts[0] if labels.get("label") else root)
+        return (row.with_defaults({spec.input or "text": row.cells["text"], **labels}) for row in rows)
+    names = {"file": "/".join(parts), **labels, **folder_cells(file, parts[by_class:-1], spec)}
     return [Row({**names, spec.input or "text": read_text(file)}, str(file), root)]
 
 
-def _document_text(cell: object) -> str:
-    if isinstance(cell, list | dict):
-        raise InputError(f"expected text, not {cell!r:.60}")
-    if isinstance(cell, bytes):
-        cell = cp1252_if_not_utf8(cell.decode(errors="surrogateescape"))
-    if not isinstance(cell, str):
-        return cells.text(cell)
-    # JSON can hold half of a surrogate pair, which no tokenizer takes.
-    whole = cell.encode("utf-16", errors="surrogatepass").decode("utf-16", errors="replace")
-    return whole.replace("\r\n", "\n").replace("\r", "\n").strip()
+TEXT_FORMATS = Formats("text files or mail", _is_text, _file_rows, record_columns=("file",), stream=True)
+_IN_CLASS_FOLDERS = replace(
+    TEXT_FORMATS,
+    read_record=partial(_file_rows, by_class=True),
+    record_columns=("file", *_LABEL_COLUMNS, "folder", "owner"),
+)

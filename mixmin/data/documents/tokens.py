@@ -6,17 +6,20 @@ import hashlib
 import re
 import sys
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 from tokenizers import Tokenizer
 
 from mixmin.config.data import Data, Public
 from mixmin.config.in_memory import InMemory
 from mixmin.data.disk_array import Indices, damaged_cache
 from mixmin.data.documents import Document, read_documents
+from mixmin.data.documents.chats import PLAIN_TEMPLATE, ChatTemplate, Turns
 from mixmin.data.files import is_hub_id, named_files
 from mixmin.data.records import Records, string_array
 from mixmin.data.tables.in_memory import contents_digest
@@ -37,15 +40,16 @@ class Vocabulary:
     tokenizer: Tokenizer
     first: int
     last: int
+    own_template: ChatTemplate | None = None
 
     @classmethod
-    def of(cls, serialised: str, first: int, last: int) -> Vocabulary:
+    def of(cls, serialised: str, first: int, last: int, template: ChatTemplate | None = None) -> Vocabulary:
         tokenizer = Tokenizer.from_str(serialised)
         tokenizer.no_padding()
         tokenizer.no_truncation()
         # A text that spells out the closing token is still one text.
         tokenizer.encode_special_tokens = True
-        return cls(tokenizer, first, last)
+        return cls(tokenizer, first, last, template)
 
     @cached_property
     def size(self) -> int:
@@ -55,11 +59,47 @@ class Vocabulary:
     def digest(self) -> str:
         return digest(self.tokenizer.to_str(), self.first, self.last)
 
+    @cached_property
+    def template(self) -> ChatTemplate:
+        first, last = map(self.tokenizer.id_to_token, (self.first, self.last))
+        return self.own_template or ChatTemplate(PLAIN_TEMPLATE, {"bos_token": first, "eos_token": last})
+
+    def digest_for(self, spec: Data) -> str:
+        """All that a set's tokens depend on, beside its text."""
+        return digest(self.digest, self.template.source) if spec.holds_chats else self.digest
+
+    def encode_chat(self, turns: Turns) -> tuple[list[int], NDArray[np.bool_]]:
+        """The tokens up to the end of the last answer, and which of them are part of an answer."""
+        text, answers = self.template.render(turns)
+        encoding = self._with_marks.encode(
+            text[: answers[-1][1]] if answers else text, add_special_tokens=False
+        )
+        starts, stops = np.array(encoding.offsets).T
+        in_answer = np.zeros(len(starts), dtype=np.bool_)
+        for start, stop in answers:
+            in_answer |= (stops > start) & (starts < stop)
+        in_answer[0] = False
+        if encoding.ids[-1] == self.last:
+            return encoding.ids, in_answer
+        return [*encoding.ids, self.last], np.append(in_answer, values=True)
+
+    def encode_question(self, turns: Turns) -> list[int]:
+        text, _ = self.template.render(turns, ask=True)
+        ids: list[int] = self._with_marks.encode(text, add_special_tokens=False).ids
+        return ids
+
+    @cached_property
+    def _with_marks(self) -> Tokenizer:
+        """A template spells its special tokens out."""
+        tokenizer = Tokenizer.from_str(self.tokenizer.to_str())
+        tokenizer.encode_special_tokens = False
+        return tokenizer
+
     def encode(
         self, documents: Iterable[Document], max_tokens: int = sys.maxsize
     ) -> Iterator[tuple[Document, list[int]]]:
         """A long document may end early, once it has `max_tokens`."""
-        for batch in _in_batches(documents):
+        for batch in in_batches(documents):
             pieces = [_pieces(document.text) for document in batch]
             starts = self._ids([next(piece) for piece in pieces])
             for document, start, rest in zip(batch, starts, pieces, strict=True):
@@ -84,6 +124,8 @@ class TokenStore:
             self.tokens = np.memmap(folder / "tokens.bin", header["dtype"], "r", shape=(header["length"],))
             self.bounds: Indices = np.load(folder / "bounds.npy")
             """[documents, 2]: where each starts, and where it stops."""
+            self.answers: Indices | None = np.load(folder / "answers.npy") if header.get("chats") else None
+            """Of chats: where each answer starts and where it stops, in turn."""
         except (OSError, ValueError, EOFError) as error:
             raise damaged_cache(folder) from error
         self.digest: str = header["digest"]
@@ -106,72 +148,42 @@ class TokenStore:
 Texts = Records[TokenStore]
 
 
-@dataclass(frozen=True)
-class RecordWindows:
-    """Each record cut into windows that overlap by a token, so that every token is predicted once.
-
-    No window holds two records, and so none holds two units' text.
-    """
-
-    store: TokenStore
-    length: int
-    records: Indices
-    """For each window, the index of its record."""
-    starts: Indices
-    stops: Indices
-
-    @classmethod
-    def of(cls, records: Texts, length: int) -> RecordWindows:
-        starts, stops = records.store.bounds[records.rows].T
-        counts = -((starts + 1 - stops) // (length - 1))
-        owners = np.repeat(np.arange(len(records)), counts)
-        window_numbers = np.arange(len(owners)) - (np.cumsum(counts) - counts)[owners]
-        firsts = starts[owners] + window_numbers * (length - 1)
-        return cls(records.store, length, owners, firsts, np.minimum(firsts + length, stops[owners]))
-
-    @classmethod
-    def one_of_each(cls, records: Texts, length: int) -> RecordWindows:
-        """A short record whole, and of a longer one a full window, placed by the hash of its own text."""
-        starts, stops = records.store.bounds[records.rows].T
-        hashes = np.array([int(content[:12], 16) for content in records.contents], dtype=np.int64)
-        firsts = starts + hashes % np.maximum(stops - starts - length + 1, 1)
-        return cls(records.store, length, np.arange(len(records)), firsts, np.minimum(firsts + length, stops))
-
-    def __len__(self) -> int:
-        return len(self.records)
-
-    def __getitem__(self, rows: Indices, /) -> Windows:
-        return self.store.read(self.starts[rows], self.stops[rows], self.length)
-
-
 def read_texts(spec: Data, vocabulary: Vocabulary, cache: Path, *, keep: Sequence[str] = ()) -> Texts:
     """Read and check every document, and tokenize them unless `cache` has them."""
+    listed = list_documents(read_documents(spec, cache, keep=keep), spec, keep)
+
+    def build(folder: Path) -> None:
+        _write(folder, unchanged(read_documents(spec, cache), listed, spec), vocabulary, spec)
+
+    name = digest(_CACHE_FORMAT, vocabulary.digest_for(spec), listed.contents.tolist())
+    return replace(listed, store=TokenStore(cached(cache / "tokens" / name, build)))
+
+
+def list_documents(documents: Iterable[Document], spec: Data, keep: Sequence[str]) -> Records[Any]:
+    """Records that have no store yet, and no labels."""
     contents, ids = [], []
     attributes: dict[str, list[str]] = {column: [] for column in keep}
-    for document in read_documents(spec, cache, keep=keep):
+    for document in documents:
         contents.append(content_of(document))
         ids.append(document.unit or "")
         for column, values in attributes.items():
             values.append(document.attributes[column])
-
-    def read_again() -> Iterator[Document]:
-        """A file that changed meanwhile would put one unit's text under another's id."""
-        again = read_documents(spec, cache)
-        for content in contents:
-            if (document := next(again, None)) is None or content_of(document) != content:
-                raise InputError(f"{spec.path} changed while it was being read")
-            yield document
-
-    folder = cache / "tokens" / digest(_CACHE_FORMAT, vocabulary.digest, contents)
-    cached(folder, lambda partial: _write(partial, read_again(), vocabulary))
     return Records(
-        store=TokenStore(folder),
+        store=None,
         rows=np.arange(len(contents)),
         contents=string_array(contents),
         ids=string_array(ids) if spec.unit else None,
         labels=np.empty((len(contents), 0), dtype=np.int8),
         attributes={column: string_array(values) for column, values in attributes.items()},
     )
+
+
+def unchanged(again: Iterator[Document], listed: Records[Any], spec: Data) -> Iterator[Document]:
+    """A file that changed between two readings would put one unit's text under another's id."""
+    for content in listed.contents:
+        if (document := next(again, None)) is None or content_of(document) != content:
+            raise InputError(f"{spec.path} changed while it was being read")
+        yield document
 
 
 def read_public_tokens(
@@ -186,9 +198,9 @@ def read_public_tokens(
         documents = read_documents(spec, cache, keep=[spec.split_by] if spec.split_by else [])
         if without:
             documents = (one for one in documents if without.isdisjoint((one.unit, content_of(one))))
-        _write(folder, documents, vocabulary, spec.max_tokens or sys.maxsize, spec.split_by)
+        _write(folder, documents, vocabulary, spec)
 
-    name = digest(vocabulary.digest, public_version(spec), *sorted(without))
+    name = digest(vocabulary.digest_for(spec), public_version(spec), *sorted(without))
     return TokenStore(cached(cache / "tokens" / name, build))
 
 
@@ -207,19 +219,28 @@ def public_version(spec: Public) -> str:
     return digest(1 if spec.mail_reader == "legacy" else _CACHE_FORMAT, keys, files)
 
 
-def _write(
-    folder: Path,
-    documents: Iterable[Document],
-    vocabulary: Vocabulary,
-    max_tokens: int = sys.maxsize,
-    group_by: str | None = None,
-) -> None:
+def _write(folder: Path, documents: Iterable[Document], vocabulary: Vocabulary, spec: Data) -> None:
+    max_tokens, group_by = (spec.max_tokens, spec.split_by) if isinstance(spec, Public) else (None, None)
+    max_tokens = max_tokens or sys.maxsize
+    answers: list[int] = []
+
+    def chats() -> Iterator[tuple[Document, list[int]]]:
+        for document in documents:
+            if document.turns:
+                tokens, in_answer = vocabulary.encode_chat(document.turns)
+            else:
+                [(_, tokens)] = vocabulary.encode([document], max_tokens)
+                in_answer = np.arange(len(tokens)) > 0
+            answers.extend(length + np.flatnonzero(np.diff(in_answer, prepend=False, append=False)))
+            yield document, tokens
+
+    encoded = chats() if spec.holds_chats else vocabulary.encode(documents, max_tokens)
     dtype = np.dtype("<u2" if vocabulary.size <= 2**16 else "<u4")
     hasher, length, bounds = hashlib.sha256(), 0, []
     groups: dict[str, list[int]] = {}
     with (folder / "tokens.bin").open("wb") as file:
-        for row, (document, tokens) in enumerate(vocabulary.encode(documents, max_tokens)):
-            shared = int(length > 0 and vocabulary.first == vocabulary.last)
+        for row, (document, tokens) in enumerate(encoded):
+            shared = int(length > 0 and vocabulary.first == vocabulary.last and not spec.holds_chats)
             new = np.array(tokens[shared:][: max_tokens - length], dtype)
             file.write(new.tobytes())
             hasher.update(new.tobytes())
@@ -229,11 +250,13 @@ def _write(
             if length >= max_tokens:
                 break
     np.save(folder / "bounds.npy", np.array(bounds, dtype=np.int64).reshape(-1, 2))
-    header = {"format": 1, "dtype": dtype.str, "length": length, "groups": groups}
+    header = {"format": 1, "dtype": dtype.str, "length": length, "groups": groups, "chats": spec.holds_chats}
+    if spec.holds_chats:
+        np.save(folder / "answers.npy", np.array(answers, dtype=np.int64))
     write_json(folder / "header.json", header | {"digest": digest(hasher.digest(), groups)})
 
 
-def _in_batches(documents: Iterable[Document]) -> Iterator[list[Document]]:
+def in_batches(documents: Iterable[Document]) -> Iterator[list[Document]]:
     batch, characters = [], 0
     for document in documents:
         batch.append(document)

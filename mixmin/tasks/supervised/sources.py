@@ -17,6 +17,8 @@ from mixmin.data.sources import MAX_SOURCES, SINGLE_OUTPUT, Sources
 from mixmin.errors import InputError
 
 NO_LABEL = -1
+CLUSTER = ""
+"""The attribute by which a modality puts a set's records in clusters. No column can be asked for by it."""
 
 Labelled = Records[DiskArray]
 """Records whose inputs are arrays of one shape."""
@@ -78,10 +80,11 @@ def label_sources(
 
 
 def _pools(name: str, spec: Public, records: Labelled) -> Iterator[tuple[str, Labelled]]:
-    if spec.split_by is None or splits_by_label(spec):
+    column = CLUSTER if CLUSTER in records.attributes else None if splits_by_label(spec) else spec.split_by
+    if column is None:
         yield name, records
         return
-    written = records.attributes[spec.split_by]
+    written = records.attributes[column]
     groups: dict[str, list[int]] = {}
     for row, value in enumerate(written):
         groups.setdefault(folded(value), []).append(row)

@@ -7,15 +7,23 @@ numbers small enough to be exact. This is why scikit-learn's k-means is not used
 
 from __future__ import annotations
 
+from pathlib import Path
+
 import numpy as np
 from numpy.typing import NDArray
 from scipy import sparse
+from tokenizers import Tokenizer
 
 from mixmin.data.disk_array import Indices
-from mixmin.progress import track
-from mixmin.tasks.modalities.text.pools import Pool
+from mixmin.errors import explained
+from mixmin.progress import log, track
+from mixmin.storage import cached, digest, read_json, write_json
+from mixmin.tasks.modalities.text.pools import Chunks
+from mixmin.tasks.modalities.text.words import typical_words
 from proxies.text import PAD, Windows
 
+_CACHE_FORMAT = 1
+_WORDS_IN_A_NAME = 3
 _FITTED_TOKENS = 2**22
 _ROUNDS = 12
 # Vectors have these norms, so that a dot product stays below 2**24, where float32 is exact.
@@ -23,7 +31,33 @@ _CHUNK_NORM, _CENTRE_NORM = 2**9, 2**14
 _CELLS_AT_ONCE = 2**22
 
 
-def cluster(chunks: Pool, num_clusters: int, vocab_size: int) -> Indices:
+def find_clusters(
+    chunks: Chunks, count: int, tokenizer: Tokenizer, cache: Path, *inputs: object
+) -> tuple[Indices, list[list[str]]]:
+    """Each chunk's cluster, and each cluster's typical words. `inputs` are all that the chunks depend on."""
+
+    def build(partial: Path) -> None:
+        log.info("Clustering %s chunks of public text", f"{len(chunks):,}")
+        labels = cluster(chunks, count, max(tokenizer.get_vocab().values()) + 1)
+        np.save(partial / "labels.npy", labels.astype(np.int32))
+        words = typical_words(chunks, members_of(labels), tokenizer)
+        write_json(partial / "words.json", {"format": 1, "words": words})
+
+    folder = cached(cache / "clusters" / digest(_CACHE_FORMAT, *inputs, count), build)
+    with explained(f"the cache {folder} is damaged; delete it, and it will be made again"):
+        return np.load(folder / "labels.npy"), read_json(folder / "words.json")["words"]
+
+
+def cluster_names(words: list[list[str]]) -> list[str]:
+    """With their words, so that weights for other clusters name unknown sources, and are refused."""
+    return ["-".join([f"cluster{index}", *top[:_WORDS_IN_A_NAME]]) for index, top in enumerate(words)]
+
+
+def members_of(labels: Indices) -> list[Indices]:
+    return np.split(np.argsort(labels, kind="stable"), np.cumsum(np.bincount(labels))[:-1])
+
+
+def cluster(chunks: Chunks, num_clusters: int, vocab_size: int) -> Indices:
     """Each chunk's cluster. Clusters that end up empty are dropped, and the rest numbered from 0."""
     size = min(len(chunks), max(_FITTED_TOKENS // chunks.length, 16 * num_clusters))
     counts = token_counts(chunks[np.arange(size) * len(chunks) // size], vocab_size)

@@ -11,10 +11,17 @@ from torch import nn
 
 from mixmin.config.names import DESCRIPTION, import_factory, local_folder, names_code
 from mixmin.config.schema import Model
+from mixmin.data.documents.chats import PLAIN_TEMPLATE, ChatTemplate
 from mixmin.data.documents.tokens import Vocabulary
 from mixmin.errors import InputError, explained, suggest
 from mixmin.models.stored import SAFETENSORS, StoredModel
-from mixmin.models.transformers_loader import library, read_config, read_network, require_settings
+from mixmin.models.transformers_loader import (
+    library,
+    read_config,
+    read_network,
+    read_tokenizer,
+    require_settings,
+)
 from mixmin.storage import read_json, write_json
 
 if TYPE_CHECKING:
@@ -28,6 +35,8 @@ class LanguageModel(nn.Module):
     def __init__(self, network: PreTrainedModel, tokenizer: PreTrainedTokenizerFast, max_length: int) -> None:
         super().__init__()
         self.network, self.tokenizer, self.max_length = network, tokenizer, max_length
+        self.is_chat = False
+        """Whether it was finetuned to answer, and not to continue."""
 
 
 def locate(spec: Model) -> StoredModel | None:
@@ -51,7 +60,11 @@ def vocabulary_of(tokenizer: PreTrainedTokenizerFast) -> Vocabulary:
     first, last = tokenizer.bos_token_id, tokenizer.eos_token_id
     if last is None or not hasattr(tokenizer, "backend_tokenizer"):
         raise InputError("model.name: its tokenizer needs a tokenizer.json, and a token that ends a text")
-    return Vocabulary.of(tokenizer.backend_tokenizer.to_str(), last if first is None else first, last)
+    own = tokenizer.chat_template and ChatTemplate(
+        tokenizer.get_chat_template(), tokenizer.special_tokens_map
+    )
+    serialised = tokenizer.backend_tokenizer.to_str()
+    return Vocabulary.of(serialised, last if first is None else first, last, own or None)
 
 
 def start_model(spec: Model, stored: StoredModel | None, vocabulary: Vocabulary) -> LanguageModel:
@@ -104,15 +117,20 @@ def new_network(
 
 def save_model(model: LanguageModel, folder: Path) -> None:
     model.network.save_pretrained(folder)
+    if model.is_chat and not model.tokenizer.chat_template:
+        model.tokenizer.chat_template = PLAIN_TEMPLATE
     model.tokenizer.save_pretrained(folder)
-    write_json(folder / DESCRIPTION, {"format": 1, "task": "causal_lm", "max_length": model.max_length})
+    description = {"format": 1, "task": "causal_lm", "max_length": model.max_length}
+    write_json(folder / DESCRIPTION, description | ({"chat": True} if model.is_chat else {}))
 
 
 def load_model(folder: Path) -> LanguageModel:
     description = read_json(folder / DESCRIPTION)
     with explained(f"cannot load the language model in {folder}"):
         network = _network_in(folder, {})
-        return LanguageModel(network.eval(), _tokenizer_in(folder), description["max_length"])
+        model = LanguageModel(network.eval(), read_tokenizer(folder), description["max_length"])
+    model.is_chat = description.get("chat", False)
+    return model
 
 
 def _is_architecture(spec: Model) -> bool:
@@ -140,7 +158,7 @@ def _published_tokenizer(spec: Model, stored: StoredModel | None) -> PreTrainedT
         if stored is None:
             return _from_factory(spec, {})[1]
         with stored.reading() as folder:
-            return _tokenizer_in(folder)
+            return read_tokenizer(folder)
 
 
 def _from_factory(
@@ -168,7 +186,3 @@ def _from_config(architecture: str, settings: Mapping[str, object]) -> PreTraine
 
 def _network_in(folder: Path, args: Mapping[str, object]) -> PreTrainedModel:
     return read_network(library().AutoModelForCausalLM, folder, read_config(folder, args))
-
-
-def _tokenizer_in(folder: Path) -> PreTrainedTokenizerFast:
-    return library().AutoTokenizer.from_pretrained(folder, trust_remote_code=False)

@@ -5,12 +5,24 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Protocol
 
 import numpy as np
 
 from mixmin.data.disk_array import Indices
 from mixmin.data.documents.tokens import TokenStore
 from proxies.text import PAD, Windows
+
+
+class Chunks(Protocol):
+    """Rows of `length` tokens."""
+
+    @property
+    def length(self) -> int: ...
+
+    def __len__(self) -> int: ...
+
+    def __getitem__(self, rows: Indices, /) -> Windows: ...
 
 
 class Corpus:

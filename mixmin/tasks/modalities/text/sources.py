@@ -10,18 +10,12 @@ from pathlib import Path
 import numpy as np
 
 from mixmin.config.schema import Config
-from mixmin.data.disk_array import Indices
 from mixmin.data.documents.tokens import TokenStore, Vocabulary, read_public_tokens
 from mixmin.data.sources import MAX_SOURCES, SINGLE_OUTPUT, Sources, Weights
-from mixmin.errors import InputError, explained
-from mixmin.progress import log
-from mixmin.storage import cached, digest, read_json, write_json
-from mixmin.tasks.modalities.text.clusters import cluster
+from mixmin.errors import InputError
+from mixmin.storage import digest
+from mixmin.tasks.modalities.text.clusters import cluster_names, find_clusters, members_of
 from mixmin.tasks.modalities.text.pools import Corpus, Pool
-from mixmin.tasks.modalities.text.words import typical_words
-
-_CACHE_FORMAT = 1
-_WORDS_IN_A_NAME = 3
 
 
 @dataclass(frozen=True)
@@ -80,17 +74,12 @@ def text_sources(
             f"mixture.clusters: the public text has only {len(starts):,} chunks of {size} tokens; "
             "ask for fewer clusters, or a smaller mixture.chunk_size"
         )
-    labels, words = _clusters(
-        Pool(corpus, starts, starts + size, size),
-        mixture.clusters,
-        vocabulary,
-        cache / "clusters" / digest(_CACHE_FORMAT, contents, size, mixture.clusters),
-    )
-    # Weights that were learned for other clusters then name sources that do not exist, and are refused.
-    names = ["-".join([f"cluster{index}", *top[:_WORDS_IN_A_NAME]]) for index, top in enumerate(words)]
+    chunks = Pool(corpus, starts, starts + size, size)
+    labels, words = find_clusters(chunks, mixture.clusters, vocabulary.tokenizer, cache, contents, size)
+    names = cluster_names(words)
     pools = {
         name: Pool(corpus, starts[members], starts[members] + size, length)
-        for name, members in zip(names, _members(labels), strict=True)
+        for name, members in zip(names, members_of(labels), strict=True)
     }
     identity = digest(contents, length, size, labels.astype("<i4").tobytes())
     return TextSources(sets, pools, identity, dict(zip(names, words, strict=True)))
@@ -105,22 +94,3 @@ def _named_pools(sets: Mapping[str, TokenStore], corpus: Corpus, length: int) ->
     if len(pools) > MAX_SOURCES:
         raise InputError(f"public: split_by gives {len(pools):,} sources, and the limit is {MAX_SOURCES:,}")
     return pools
-
-
-def _clusters(
-    chunks: Pool, count: int, vocabulary: Vocabulary, folder: Path
-) -> tuple[Indices, list[list[str]]]:
-    def build(partial: Path) -> None:
-        log.info("Clustering %s chunks of public text", f"{len(chunks):,}")
-        labels = cluster(chunks, count, vocabulary.size)
-        np.save(partial / "labels.npy", labels.astype(np.int32))
-        words = typical_words(chunks, _members(labels), vocabulary)
-        write_json(partial / "words.json", {"format": 1, "words": words})
-
-    cached(folder, build)
-    with explained(f"the cache {folder} is damaged; delete it, and it will be made again"):
-        return np.load(folder / "labels.npy"), read_json(folder / "words.json")["words"]
-
-
-def _members(labels: Indices) -> list[Indices]:
-    return np.split(np.argsort(labels, kind="stable"), np.cumsum(np.bincount(labels))[:-1])

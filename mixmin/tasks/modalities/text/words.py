@@ -8,23 +8,24 @@ from collections import Counter
 from collections.abc import Sequence
 
 import numpy as np
+from tokenizers import Tokenizer
 
 from mixmin.data.disk_array import Indices
-from mixmin.data.documents.tokens import Vocabulary
-from mixmin.tasks.modalities.text.pools import Pool
+from mixmin.tasks.modalities.text.pools import Chunks
+from proxies.text import PAD
 
 _NUM_WORDS = 10
 _TOKENS_READ = 8192
 _WORD = re.compile(r"[^\W\d_]{3,20}")
 
 
-def typical_words(chunks: Pool, clusters: Sequence[Indices], vocabulary: Vocabulary) -> list[list[str]]:
+def typical_words(chunks: Chunks, clusters: Sequence[Indices], tokenizer: Tokenizer) -> list[list[str]]:
     """For each cluster, the words that add most to its divergence from all clusters together."""
     counts = []
     for members in clusters:
         size = min(len(members), _TOKENS_READ // chunks.length + 1)
         sample = chunks[members[np.arange(size) * len(members) // size]]
-        texts = vocabulary.tokenizer.decode_batch(sample.tolist())
+        texts = tokenizer.decode_batch([row[row != PAD].tolist() for row in sample])
         counts.append(Counter(_WORD.findall(" ".join(texts).casefold())))
     everywhere: Counter[str] = Counter()
     for found in counts:

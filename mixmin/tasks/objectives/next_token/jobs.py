@@ -13,7 +13,8 @@ from torch.nn.utils.rnn import pad_sequence
 from mixmin.config.schema import Config
 from mixmin.data.disk_array import Indices
 from mixmin.data.documents import Document
-from mixmin.data.documents.tokens import RecordWindows, Texts
+from mixmin.data.documents.tokens import Texts
+from mixmin.data.documents.windows import RecordWindows
 from mixmin.data.sources import Weights
 from mixmin.mixture.sampler import MixtureSampler
 from mixmin.privacy.clipping import Batch
@@ -62,6 +63,7 @@ class NextTokenJobs:
         settings, network, seed = self.config.finetune, self.model.network, self.config.seed
         head = network.get_output_embeddings()
         public = self._stand_ins()
+        self.model.is_chat = self.config.private.holds_chats
         finish: Callable[[], object] = lambda: None  # noqa: E731
         if settings.method == "head":
             self._train_only_the_head()
@@ -109,8 +111,9 @@ class NextTokenJobs:
     def _examples(self, records: Texts) -> UnitExamples:
         units, owners = records.units()
         windows = RecordWindows.of(records, self.model.max_length)
-        return UnitExamples(
-            tag_units(units),
-            owners[windows.records],
-            lambda rows, _: {"tokens": torch.from_numpy(windows[rows])},
-        )
+
+        def load(rows: Indices, _: object) -> Batch:
+            targets = {"targets": torch.from_numpy(windows.targets(rows))} if self.model.is_chat else {}
+            return {"tokens": torch.from_numpy(windows[rows]), **targets}
+
+        return UnitExamples(tag_units(units), owners[windows.records], load)

@@ -11,7 +11,8 @@ import torch
 from numpy.typing import NDArray
 
 from mixmin.config.data import Private
-from mixmin.data.documents.tokens import RecordWindows, Texts, TokenStore, read_texts
+from mixmin.data.documents.tokens import Texts, TokenStore, read_texts
+from mixmin.data.documents.windows import RecordWindows
 from mixmin.data.sources import Weights
 from mixmin.errors import InputError
 from mixmin.evaluation.language import LanguageModelling
@@ -55,8 +56,11 @@ class NextTokenTask(BaseTask[LanguageModel, TokenStore]):
         """Of one window of each record. Scored whole, long texts all go to the broadest source."""
         proxies, width = fitted_proxies(self.context, self.public), len(self.sources.names)
         windows = RecordWindows.one_of_each(records, self.config.model.max_length)
-        sums = self._sums(windows, proxies.log_likelihoods, width, "Scoring", _WINDOWS_SCORED_AT_ONCE)
-        return sums[:, None]
+
+        def scores(tokens: Windows, _: Windows) -> Block:
+            return proxies.log_likelihoods(tokens)
+
+        return self._sums(windows, scores, width, "Scoring", _WINDOWS_SCORED_AT_ONCE)[:, None]
 
     @property
     def stored(self) -> StoredModel | None:
@@ -88,11 +92,11 @@ class NextTokenTask(BaseTask[LanguageModel, TokenStore]):
         return NextTokenJobs(self.config, self.public, model, weights).finetuning()
 
     def apply(self, model: LanguageModel, records: Texts) -> Array:
-        """[records, 2]: each text's summed loss in nats, and its number of tokens."""
+        """[records, 2]: the summed loss in nats of each text, or of a chat's answers, and their tokens."""
 
-        def measure(windows: Windows) -> Block:
-            losses = summed_loss(model.network, self._on_device(windows)).cpu().numpy()
-            return np.stack([losses, (windows[:, 1:] != PAD).sum(axis=1)], axis=1)
+        def measure(windows: Windows, targets: Windows) -> Block:
+            losses = summed_loss(model.network, self._on_device(windows), self._on_device(targets))
+            return np.stack([losses.cpu().numpy(), (targets[:, 1:] != PAD).sum(axis=1)], axis=1)
 
         return self._sums(
             self._windows(records), measure, 2, "Measuring", self.config.compute.physical_batch_size
@@ -105,7 +109,7 @@ class NextTokenTask(BaseTask[LanguageModel, TokenStore]):
         return np.stack([losses, losses], axis=1)
 
     def embed(self, model: LanguageModel, records: Texts) -> NDArray[np.float32]:
-        def encode(windows: Windows) -> Block:
+        def encode(windows: Windows, _: Windows) -> Block:
             tokens = self._on_device(windows)
             states = model.network.base_model(input_ids=tokens[:, :-1].clamp(min=0), use_cache=False)[0]
             counted = torch.cat([states, torch.ones_like(states[..., :1])], dim=2)
@@ -144,20 +148,21 @@ class NextTokenTask(BaseTask[LanguageModel, TokenStore]):
     def _sums(
         self,
         windows: RecordWindows,
-        work: Callable[[Windows], Block],
+        work: Callable[[Windows, Windows], Block],
         width: int,
         title: str,
         at_once: int,
     ) -> Array:
-        """[records, width]: what `work` gives for each window, summed over a record's windows."""
+        """[records, width]: what `work` gives for a window and its targets, summed over a record."""
         # Windows of like length go together, which leaves little padding to compute.
         order = np.argsort(windows.starts - windows.stops, kind="stable")
 
         def compute(part: slice) -> tuple[slice, Block]:
-            batch = windows[order[part]]
+            batch, targets = windows[order[part]], windows.targets(order[part])
             # A window's padding follows from its own length, so that no other record can change its result.
             widths = -(-(batch != PAD).sum(axis=1) // _WIDTH_STEP) * _WIDTH_STEP
-            return part, np.concatenate([work(batch[widths == end, :end]) for end in np.unique(widths)[::-1]])
+            cuts = [np.s_[widths == end, :end] for end in np.unique(widths)[::-1]]
+            return part, np.concatenate([work(batch[cut], targets[cut]) for cut in cuts])
 
         sums = np.zeros((windows.records.max(initial=-1) + 1, width))
         for part, values in self.ranks.map(compute, len(windows), at_once, title):

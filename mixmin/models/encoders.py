@@ -1,0 +1,136 @@
+"""A transformers encoder with a head: tokens in, logits out. An export loads with `from_pretrained`."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor, nn
+
+from mixmin.config.names import DESCRIPTION
+from mixmin.config.schema import Model
+from mixmin.errors import InputError, explained
+from mixmin.models.predictor import Predictor
+from mixmin.models.stored import SAFETENSORS, StoredModel
+from mixmin.models.transformers_loader import library, read_config, read_network, read_tokenizer
+from mixmin.storage import read_json
+from proxies.text import PAD
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel, PreTrainedTokenizerFast
+
+_WIDTH_STEP = 8
+_LONGEST_MADE_UP = 32
+_PROBLEM_TYPES = {"multiclass": "single_label_classification", "regression": "regression"}
+
+
+class TextClassifier(Predictor):
+    """Takes [records, max_length] tokens, filled up at the end with `PAD`."""
+
+    def __init__(self, network: PreTrainedModel, tokenizer: PreTrainedTokenizerFast, max_length: int) -> None:
+        super().__init__()
+        self.network, self.tokenizer, self.max_length = network, tokenizer, max_length
+        self.find_head()
+
+    def forward(self, tokens: Tensor) -> Tensor:
+        present = tokens != PAD
+        ids = torch.where(present, tokens.long(), self.tokenizer.pad_token_id)
+        logits: Tensor = self.network(input_ids=ids, attention_mask=present.long()).logits
+        return logits.float()
+
+    def features(self, inputs: Tensor) -> Tensor:
+        """A record's padding follows from its own length, so that no other record can change its result."""
+        widths = -(-(inputs != PAD).sum(dim=1) // _WIDTH_STEP) * _WIDTH_STEP
+        of = super().features
+        parts = [of(inputs[widths == width, :width]) for width in widths.unique().tolist()]
+        return torch.cat(parts)[widths.argsort(stable=True).argsort()]
+
+    def made_up_inputs(self, count: int) -> Tensor:
+        generator, longest = torch.Generator().manual_seed(0), min(self.max_length, _LONGEST_MADE_UP)
+        words = torch.randint(len(self.tokenizer), (count, longest), generator=generator)
+        texts = self.tokenizer.batch_decode([row[: 2 + at * 5 % longest] for at, row in enumerate(words)])
+        rows = torch.full((count, self.max_length), PAD, dtype=torch.int32)
+        for row, text in zip(rows, texts, strict=True):
+            ids = self.tokenizer(text).input_ids[: self.max_length]
+            row[: len(ids)] = torch.tensor(ids)
+        return rows
+
+
+def start_encoder(spec: Model, stored: StoredModel, outputs: tuple[str, ...]) -> TextClassifier:
+    """The model before pretraining. It gets a head of zeros, unless its own has these classes."""
+    with explained(f"model: cannot build {spec.name}"):
+        with stored.reading(*[SAFETENSORS] if spec.pretrained else []) as folder:
+            published, tokenizer = read_config(folder, {}), read_tokenizer(folder)
+            settings = read_config(folder, {"num_labels": len(outputs), **stored.settings(spec.args)})
+            auto = library().AutoModelForSequenceClassification
+            if spec.pretrained:
+                network = read_network(auto, folder, settings, ignore_mismatched_sizes=True)
+            else:
+                network = auto.from_config(settings, trust_remote_code=False, dtype="float32")
+        if tokenizer.pad_token_id is None or not hasattr(tokenizer, "backend_tokenizer"):
+            raise InputError(
+                f"model.name: to classify text it must be an encoder such as BERT, with a tokenizer.json and "
+                f"a padding token, and {spec.name} lacks one of these"
+            )
+        positions = getattr(settings, "max_position_embeddings", spec.max_length)
+        # RoBERTa's first positions are taken by its padding.
+        if (most := min(positions, positions - 2 * (positions == 514))) < spec.max_length:
+            raise InputError(f"model.max_length: it is {spec.max_length}, and the model takes {most} tokens")
+        require_room_for_text(tokenizer, spec.max_length)
+        model = TextClassifier(network, tokenizer, spec.max_length)
+    was_classifier = type(network).__name__ in (published.architectures or ())
+    if spec.pretrained and not was_classifier:
+        _pass_on_the_first_state(model)
+    if spec.pretrained and not (was_classifier and tuple(published.id2label.values()) == outputs):
+        for parameter in model.head.parameters():
+            nn.init.zeros_(parameter)
+    return model
+
+
+def require_room_for_text(tokenizer: PreTrainedTokenizerFast, max_length: int) -> None:
+    if max_length <= (added := tokenizer.num_special_tokens_to_add()):
+        raise InputError(f"model.max_length: it is {max_length}, and {added} tokens are added to every text")
+
+
+def load_encoder(folder: Path) -> TextClassifier:
+    description = read_json(folder / DESCRIPTION)
+    with explained(f"cannot load the model in {folder}"):
+        network = read_network(library().AutoModelForSequenceClassification, folder, read_config(folder, {}))
+        return TextClassifier(network, read_tokenizer(folder), description["max_length"])
+
+
+def export_encoder(
+    model: TextClassifier, task: str, outputs: tuple[str, ...], folder: Path
+) -> dict[str, Any]:
+    """With the `problem_type` by which `pipeline` chooses between a softmax, a sigmoid and neither."""
+    settings = model.network.config
+    settings.id2label = dict(enumerate(outputs))
+    settings.label2id = {name: index for index, name in enumerate(outputs)}
+    settings.problem_type = _PROBLEM_TYPES.get(task, "multi_label_classification")
+    model.network.save_pretrained(folder)
+    model.tokenizer.model_max_length = model.max_length
+    model.tokenizer.save_pretrained(folder)
+    return {"modality": "text", "max_length": model.max_length}
+
+
+@torch.no_grad()
+def _pass_on_the_first_state(model: TextClassifier) -> None:
+    """Most architectures put a square layer between the first token's state and the head. It is new, or was
+    trained for another task, and would scramble a frozen body's features; so it starts as the identity."""
+    between: list[nn.Linear] = []
+
+    def note(layer: nn.Linear, _: object, output: Tensor) -> None:
+        if output.ndim == 2 and layer is not model.head and layer.in_features == layer.out_features:
+            between.append(layer)
+
+    layers = [layer for layer in model.modules() if isinstance(layer, nn.Linear)]
+    hooks = [layer.register_forward_hook(note) for layer in layers]
+    features = model.features(model.made_up_inputs(2))
+    for hook in hooks:
+        hook.remove()
+    for layer in between:
+        nn.init.eye_(layer.weight)
+        if layer.bias is not None:
+            # A ReLU would otherwise drop half of the state, whose entries are mostly within ±1.
+            layer.bias.fill_(float(features.min() >= 0))
