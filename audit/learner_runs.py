@@ -15,7 +15,8 @@ from audit.setting import Setting, made_up_records
 from mixmin.data.records import Records
 from mixmin.learn_weights import planned_learner
 from mixmin.mixture import Likelihood, descend, learner
-from mixmin.mixture.scores import Scores
+from mixmin.mixture.positives import Reference
+from mixmin.mixture.scores import Scores, unit_means
 from mixmin.privacy.plan import LEARN_WEIGHTS
 
 # e⁻⁶⁰ is nothing beside the least weight that a source can have.
@@ -34,6 +35,8 @@ class Cast:
     likelihood: Likelihood
     num_omitted: int = 0
     """Units that were left out of the background to save time. A noisy count still counts them."""
+    reference: Reference | None = None
+    """With one, each unit has its statistics in place of log-likelihoods."""
 
     def presence(self, included: NDArray[np.bool_]) -> NDArray[np.bool_]:
         """Which units are there, when these canaries are."""
@@ -43,8 +46,10 @@ class Cast:
         return self._records.select(self.presence(included)[self._owners])
 
     @cached_property
-    def scores(self) -> Scores:
+    def scores(self) -> Scores | Array:
         """Of all units, there or not, as the attacker knows them."""
+        if self.reference:
+            return unit_means(self._records.store, self._owners)
         return Scores.read(self._records.store, self._owners, offered=self.prior > 0)
 
     @cached_property
@@ -79,7 +84,7 @@ class LearnerRun:
         """
         first, shares = len(cast.ids) - cast.num_canaries, summed.astype(np.float64)
         along, size = np.zeros((2, cast.num_canaries))
-        total_noise, total_own = np.zeros_like(self.weights), np.zeros(())
+        total_noise, total_own = np.zeros_like(self.noisy_sums[0]), np.zeros(())
         for noisy, added in zip(self.noisy_sums, self.contributions(cast), strict=True):
             noise, own = noisy - shares @ added, added[:, first:]
             along += np.einsum("tuk,tk->u", own, noise)
@@ -103,7 +108,7 @@ def run_learner(
     records = setting.run.read_by(LEARN_WEIGHTS, cast.records(included))
     (units, owners), budget = records.units(), setting.budget(LEARN_WEIGHTS, *labels, noisy=noisy)
     settings = planned_learner(
-        setting.run.config, cast.likelihood, cast.prior, budget, len(units) + cast.num_omitted
+        setting.run.config, cast.likelihood, cast.reference, cast.prior, budget, len(units) + cast.num_omitted
     )
     if not noisy:
         settings["mechanism"] = replace(settings["mechanism"], noise_multiplier=0.0)

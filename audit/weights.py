@@ -20,6 +20,7 @@ from audit.options import Options
 from audit.setting import Setting
 from mixmin.data.records import Records
 from mixmin.errors import InputError
+from mixmin.mixture.positives import Reference
 from mixmin.mixture.priors import starting_weights
 from mixmin.privacy.plan import LEARN_WEIGHTS
 from mixmin.progress import track
@@ -78,7 +79,11 @@ def choose_canaries(setting: Setting, scored: Scored) -> dict[str, Array]:
 
     # Among units that are all clipped, one with many records would show clipping by the record.
     by_size = sorted(scored.held_out, key=len, reverse=True)
-    crafted = _explained_by_one_source(run.weights, setting.records_per_canary)
+    crafted = (
+        _positive_for_all(alone.reference, setting.records_per_canary)
+        if alone.reference
+        else _explained_by_one_source(run.weights, setting.records_per_canary)
+    )
     return {NATURAL: scored.held_out[0], LARGEST: largest(by_size), WORST_CASE: largest(crafted)}
 
 
@@ -177,7 +182,14 @@ class _Game:
 def _cast(setting: Setting, scored: Scored, canaries: list[Array]) -> Cast:
     units = [*scored.background, *canaries]
     ids = setting.ids_in(LEARN_WEIGHTS, len(units))
-    return Cast(ids, units, len(canaries), scored.prior, setting.run.task.likelihood, scored.num_omitted)
+    task = setting.run.task
+    return Cast(ids, units, len(canaries), scored.prior, task.likelihood, scored.num_omitted, task.reference)
+
+
+def _positive_for_all(reference: Reference, num_records: int) -> list[Array]:
+    """A unit whose records fill every entry of the sum as far as a value may, which no real record does."""
+    shape = reference.statistics(reference.probabilities[:1], np.ones((1, len(reference.labels)), bool)).shape
+    return [np.ones((num_records, *shape[1:]))]
 
 
 def _explained_by_one_source(weights: Array, num_records: int) -> list[Array]:

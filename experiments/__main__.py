@@ -7,18 +7,8 @@ from mixmin.commands.terminal import choose
 from mixmin.errors import InputError
 
 STUDIES = {
-    "audits": "the published audit, how sharp ours is, and which planted bugs it catches",
-    "advice": "the advice of mixmin check, against the learner and the composition study",
-    "architectures": "seven bodies under a private head, on chest X-rays",
-    "baselines": "every way of choosing a mixture, on chest X-rays or on your own config",
-    "composition": "parallel against sequential composition, by units and share",
+    "audits": "the audits of both weight learners, and which planted bugs the audits catch",
     "enron": "every way of choosing a mixture, on Enron's mail with a guarantee for each sender",
-    "hospitals": "pneumonia, trained at one hospital and tested at the other",
-    "input_shift": "weights from labels alone and from inputs too, on Kermany against NIH",
-    "proxy_budget": "how long a trained proxy has to train",
-    "rare": "rare targets that are not among the sources, on Fashion-MNIST",
-    "recipe": "from the published recipe to our defaults, one departure at a time",
-    "starts": "where to start DP finetuning, and how much of the model to train",
     "learner": "how close the private weights come to the optimum, on Fashion-MNIST, X-rays and mail",
 }
 BENCHMARKS = {
@@ -31,7 +21,9 @@ COMMANDS = LEAGUE | STUDIES | BENCHMARKS | {"tables": "fill the docs' tables fro
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(prog="python -m experiments", epilog="docs/results.md says how they run")
+    parser = argparse.ArgumentParser(
+        prog="python -m experiments", epilog="experiments/README.md says how they run"
+    )
     _, name, arguments = choose(parser, "name", COMMANDS, None)
     package = "studies." if name in STUDIES else "benchmarks." if name in BENCHMARKS else ""
     module = "league.command" if name in LEAGUE else package + name

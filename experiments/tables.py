@@ -5,72 +5,48 @@ from __future__ import annotations
 import argparse
 import json
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 
 from experiments.benchmarks import scale
-from experiments.claims import NOT_RUN, claims
-from experiments.harness.markdown import table
-from experiments.harness.report import Tables
+from experiments.claims import NOT_RUN, Studies, claims
 from experiments.harness.results import RESULTS, ROOT, Results
-from experiments.studies import (
-    architectures,
-    baselines_tables,
-    composition,
-    enron,
-    hospitals,
-    proxy_budget,
-    rare,
-    recipe,
-    starts_tables,
-)
+from experiments.league.command import stored_rows
+from experiments.league.picture import draw
+from experiments.league.table import further_arms, league_table
+from experiments.studies import audits, enron
 
-PAGES = [ROOT / "docs" / name for name in ("results.md", "text.md", "runs.md")]
+PAGES = [ROOT / "docs/results.md", ROOT / "docs/text.md", ROOT / "experiments/README.md"]
+PICTURE = ROOT / "docs/league.png"
 _BLOCK = re.compile(r"<!-- (\w+) -->\n.*?<!-- end -->", re.DOTALL)
-_IMAGE_STUDIES: dict[str, Tables] = {
-    "architectures": architectures.tables,
-    "baselines": baselines_tables.tables,
-    "composition": composition.tables,
-    "hospitals": hospitals.tables,
-    "proxy_budget": proxy_budget.tables,
-    "rare": rare.tables,
-    "recipe": recipe.tables,
-    "starts": starts_tables.tables,
-}
 
 
 def main(argv: list[str]) -> None:
     argparse.ArgumentParser(prog="python -m experiments tables", description=__doc__).parse_args(argv)
     for page in PAGES:
         page.write_text(filled(page.read_text(encoding="utf-8"), read_studies()), encoding="utf-8")
-        print(page)
+    draw(stored_rows(), PICTURE)
+    print(*PAGES, PICTURE, sep="\n")
 
 
 def read_studies() -> dict[str, Results]:
-    return {path.stem: json.loads(path.read_bytes()) for path in sorted(RESULTS.glob("*.json"))}
+    studies = {path.stem: json.loads(path.read_bytes()) for path in sorted(RESULTS.glob("*.json"))}
+    return studies | {row["name"]: row for row in stored_rows()}
 
 
-def filled(page: str, studies: Mapping[str, Results]) -> str:
+def filled(page: str, studies: Studies) -> str:
     blocks = dict(_blocks(studies))
     return _BLOCK.sub(
         lambda found: f"<!-- {found[1]} -->\n{blocks.get(found[1], NOT_RUN)}\n<!-- end -->", page
     )
 
 
-def _blocks(studies: Mapping[str, Results]) -> Iterator[tuple[str, str]]:
+def _blocks(studies: Studies) -> Iterator[tuple[str, str]]:
     yield "claims", claims(studies)
-    yield "commands", _commands(studies)
-    for name, tables in (_IMAGE_STUDIES | {"enron": enron.tables}).items():
+    if rows := [results for results in studies.values() if "scores" in results]:
+        yield "league", league_table(rows)
+        yield "further_arms", further_arms(rows)
+    for name, tables in (("enron", enron.tables), ("audits", audits.tables)):
         if name in studies:
             yield from tables(studies[name]).items()
     if "scale" in studies:
         yield "scale", scale.table(studies["scale"])
-
-
-def _commands(studies: Mapping[str, Results]) -> str:
-    def line(name: str) -> list[str]:
-        results = studies[name]
-        seeds = sorted({len(row["by_seed"]) for row in results.get("rows") or results["heads"]})
-        return [f"`{results['command']}`", " or ".join(map(str, seeds)), results["machine"]["cpu"]]
-
-    ours = [name for name in studies if name in _IMAGE_STUDIES]
-    return table(["Command", "Seeds", "Processor"], map(line, ours))

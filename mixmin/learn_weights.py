@@ -13,6 +13,7 @@ from typing import Any
 from mixmin.config import Config
 from mixmin.data.sources import Weights
 from mixmin.mixture import Likelihood, descend, plan_learner
+from mixmin.mixture.positives import Reference
 from mixmin.mixture.priors import as_table, starting_weights
 from mixmin.privacy.budget import Budget
 from mixmin.privacy.plan import LEARN_WEIGHTS
@@ -42,22 +43,31 @@ def learn_weights(
         with run.stage(stages.WEIGHTS if given is None else stages.weights_from(given), rerun=rerun) as stage:
             if stage.pending:
                 records, sources = stage.records, given_sources or run.task.sources
-                log_likelihoods = run.task.score(records) if given is None else given.store[records.rows]
+                values = run.task.score(records) if given is None else given.store[records.rows]
+                reference = run.task.reference if given is None else None
                 prior, (units, owners) = starting_weights(run.config.mixture, sources), records.units()
                 with stage.charge() as budget:
-                    learner = planned_learner(run.config, run.task.likelihood, prior, budget, len(units))
-                    weights = descend(log_likelihoods, owners, key=budget.key(LEARN_WEIGHTS), **learner)
+                    learner = planned_learner(
+                        run.config, run.task.likelihood, reference, prior, budget, len(units)
+                    )
+                    weights = descend(values, owners, key=budget.key(LEARN_WEIGHTS), **learner)
                     stage.save(as_table(weights, sources))
         return released_table(run)
 
 
 def planned_learner(
-    config: Config, likelihood: Likelihood, prior: Weights, budget: Budget, exact_units: int
+    config: Config,
+    likelihood: Likelihood,
+    reference: Reference | None,
+    prior: Weights,
+    budget: Budget,
+    exact_units: int,
 ) -> dict[str, Any]:
     """The public arguments of `descend`, for the stage and for the audits alike."""
     noise = budget.mechanism(LEARN_WEIGHTS).noise_multiplier
     num_units = budget.expected_units(LEARN_WEIGHTS, exact_units)
     kind: dict[str, Any] = {"likelihood": likelihood, "rule": config.mixture.rule, "num_units": num_units}
+    kind["reference"] = reference
     mu = 1 / noise if noise else math.inf
     mechanism = plan_learner(mu, num_outputs=prior.shape[0], num_sources=prior.shape[1], **kind)
     return kind | {"mechanism": mechanism, "prior": prior}

@@ -30,6 +30,10 @@ class CalibratedProxy:
         self._seed = seed
         self._slope = self._intercept = np.empty(0)
 
+    @property
+    def num_labels(self) -> int:
+        return len(self._slope)
+
     def fit(self, inputs: Inputs, labels: Labels, groups: Indices) -> None:
         """Records of one group, such as one patient's, are held out together."""
         if groups.max() + 1 < NUM_FOLDS:

@@ -1,6 +1,6 @@
 # DP-MixMin's recipe (Chen et al., arXiv:2610.06636), as far as it is known: trained proxies, plain clipped
 # DP-SGD for the weights, a backbone for each finding, and privacy for each image. The models, the step counts
-# and the weights' share are our guesses. docs/results.md measures each way in which our defaults differ.
+# and the weights' share are our guesses.
 # NOT RUN AT THIS SCALE: it is tested on a miniature copy of both layouts. It needs a GPU.
 task: binary
 output: ../../runs/nih_published

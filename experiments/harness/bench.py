@@ -11,21 +11,15 @@ from copy import deepcopy
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 import mixmin
-from experiments.harness.bench_tasks import Shared, quick_task
 from mixmin.config.schema import Config
-from mixmin.evaluation import auroc, macro_auroc
 from mixmin.learn_weights import learn_weights
 from mixmin.pretrain import pretrain
 from mixmin.runs.backbone import pretraining_fingerprint
-from mixmin.runs.folder import BACKBONE, MODEL, STATEMENT, WEIGHTS, public_cache
+from mixmin.runs.folder import BACKBONE, MODEL, STATEMENT, WEIGHTS
 from mixmin.runs.run import Run, open_run
 from mixmin.runs.weights import Table, release_weights, uncapped_table
 from mixmin.storage import cached, digest, read_json, remove, write_json
-from mixmin.tasks.supervised.task import SupervisedTask
-from mixmin.training.ranks import Ranks
 
 Figures = dict[str, Any]
 Changes = Mapping[str, Any]
@@ -63,29 +57,14 @@ def model_of(run: Run, stage: str = MODEL) -> Any:
     return run.task.load(run.folder.release / stage)
 
 
-def judge(run: Run) -> Figures:
-    """`score` is the finished model's macro AUROC on the test units or, for text, its perplexity."""
-    records = run.test_records()
-    outputs = run.task.apply(model_of(run), records)
-    if not isinstance(run.task, SupervisedTask):
-        return {"score": float(np.exp(outputs[:, 0].sum() / outputs[:, 1].sum()))}
-    by_class = [None if np.isnan(value) else value for value in auroc(records.labels, outputs).tolist()]
-    score = macro_auroc(records.labels, outputs)
-    return {
-        "score": None if np.isnan(score) else score,
-        "by_class": dict(zip(run.config.private.classes, by_class, strict=True)),
-    }
-
-
 class Bench:
     """Its runs fix their noise, so nothing in its folder has a guarantee, and each run has its own ledger."""
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder.absolute()
         self.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-        self._shared: Shared | None = None
 
-    def run(self, config: Config, measure: Callable[[Run], Figures] = judge) -> Figures:
+    def run(self, config: Config, measure: Callable[[Run], Figures]) -> Figures:
         """All stages, and what `measure` makes of the result."""
 
         def train_and_measure(run: Run) -> Figures:
@@ -134,14 +113,10 @@ class Bench:
         settings = config.model_dump(exclude={"output": True, "compute": True, "privacy": {"ledger"}})
         folder = self.folder / "running" / digest(json.dumps(settings, default=str))
         config = varied(config, {"output": folder, "privacy.ledger": folder / "ledger.sqlite"})
-        if self._shared is None:
-            self._shared = Shared(Ranks.join(config.compute), public_cache(config), self.folder / "cache")
         with open_run(config) as run:
             if not (link := run.folder.private / "cache").is_symlink():
-                self._shared.private_cache.mkdir(exist_ok=True)
-                link.symlink_to(self._shared.private_cache)
-            if config.input_kind == "image":
-                run.task = quick_task(config, self._shared)
+                (self.folder / "cache").mkdir(exist_ok=True)
+                link.symlink_to(self.folder / "cache")
             yield run
         remove(folder)
 

@@ -25,12 +25,3 @@ def signed(value: float | None, digits: int = 3) -> str:
 def interval(found: Interval, digits: int = 3) -> str:
     value, low, high = (signed(found[part], digits) for part in ("value", "low", "high"))
     return value if found["low"] is None else f"{value} [{low}, {high}]"
-
-
-def interval_unless(is_the_reference: bool, difference: Interval) -> str:
-    return "" if is_the_reference else interval(difference)
-
-
-def budget(epsilon: float | None) -> str:
-    """Results files write no privacy as null."""
-    return "no privacy" if epsilon is None else f"ε = {epsilon:g}"

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 from scipy import stats
@@ -23,11 +23,6 @@ def mean(scores: Scores) -> float | None:
     return rounded(float(np.mean(known))) if known else None
 
 
-def mean_by_seed(groups: Iterable[Scores]) -> list[float | None]:
-    """Over findings or targets, each of which had the same seeds."""
-    return [mean(scores) for scores in zip(*groups, strict=True)]
-
-
 def difference(scores: Scores, baseline: Scores) -> Interval:
     """The mean of the differences, with Student's interval. One seed gives no interval."""
     pairs = zip(scores, baseline, strict=True)
@@ -36,12 +31,3 @@ def difference(scores: Scores, baseline: Scores) -> Interval:
         return {"value": mean(gains), "low": None, "high": None}
     centre, margin = float(np.mean(gains)), stats.t.ppf(0.975, len(gains) - 1) * stats.sem(gains)
     return {"value": rounded(centre), "low": rounded(centre - margin), "high": rounded(centre + margin)}
-
-
-def summary(scores: Scores, **baselines: Scores) -> dict[str, object]:
-    """The mean, each seed's score, and `over_NAME` for each baseline."""
-    return {
-        "score": mean(scores),
-        **{f"over_{name}": difference(scores, baseline) for name, baseline in baselines.items()},
-        "by_seed": [rounded(score) for score in scores],
-    }

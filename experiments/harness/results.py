@@ -67,10 +67,6 @@ def find(rows: Iterable[Row], **wanted: object) -> Row:
     raise MissingRow(wanted)
 
 
-def distinct(rows: Iterable[Row], key: str) -> list[Any]:
-    return list(dict.fromkeys(row[key] for row in rows))
-
-
 def _cpu_name() -> str:
     cpuinfo = Path("/proc/cpuinfo")
     lines = cpuinfo.read_text().splitlines() if cpuinfo.exists() else []

@@ -12,7 +12,6 @@ from experiments.harness.bench import add_bench_options
 from experiments.harness.datasets.fashion import add_fashion_option
 from experiments.harness.paired import rounded
 from experiments.harness.results import RESULTS, Results, as_json, machine
-from experiments.league.picture import draw
 from experiments.league.row import Folders, Row
 from experiments.league.table import further_arms, league_table
 from mixmin.errors import InputError, suggest
@@ -28,7 +27,9 @@ MODULES = [
 def main(argv: list[str]) -> None:
     parser = argparse.ArgumentParser(prog="python -m experiments league", description=__doc__)
     parser.add_argument("--data", type=Path, help="the folder of data sets; see experiments/README.md")
-    parser.add_argument("--rows", nargs="*", help="the rows to run (default: all); none only draws the table")
+    parser.add_argument(
+        "--rows", nargs="*", help="the rows to run (default: all); none only prints the table"
+    )
     parser.add_argument("--arms", nargs="+", help="run only these arms, and keep the others' stored scores")
     parser.add_argument("--first-seed", type=int, default=0, help="to choose constants on other seeds")
     parser.add_argument("--out", type=Path, default=RESULTS, help="the folder for results")
@@ -43,7 +44,6 @@ def main(argv: list[str]) -> None:
         seeds = range(options.first_seed, options.first_seed + (options.seeds or rows[name].seeds))
         play(rows[name], folders, seeds, options.arms, options.out / "league" / f"{name}.json")
     if stored := stored_rows(options.out):
-        draw(stored, options.out / "league.png")
         print(league_table(stored), further_arms(stored), sep="\n\n")
 
 

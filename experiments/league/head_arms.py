@@ -86,13 +86,13 @@ class Problem:
         return varied(Config.model_validate(written), {"pretrain.method": "head"})
 
     def _mixmin(self, *changes: Changes) -> dict[str, float]:
-        with frozen_run(varied(self.config, *changes), self._sets("stages"), self.work) as run:
+        with frozen_run(varied(self.config, *changes), self.sets("stages"), self.work) as run:
             mixmin.run(run.config)
             stages = [MODEL] if self.public is None else [MODEL, BACKBONE]
             return {stage: self.score(self._predictions(model_of(run, stage))) for stage in stages}
 
     def _pretrained(self, readout: str, changes: Changes) -> Any:
-        with frozen_run(varied(self.config, changes), self._sets(readout), self.work) as run:
+        with frozen_run(varied(self.config, changes), self.sets(readout), self.work) as run:
             pretrain(run.config)
             return model_of(run, BACKBONE)
 
@@ -101,7 +101,7 @@ class Problem:
         return np.asarray(head(_features(self.test)))
 
     def _opacus(self, readout: str, *, pretrained: bool) -> float:
-        sets, start = self._sets(readout), None
+        sets, start = self.sets(readout), None
         if pretrained:
             head = self._pretrained(readout, {"mixture.method": "uniform"}).head
             start = torch.cat([head.weight, head.bias[:, None]], dim=1).detach()
@@ -124,7 +124,7 @@ class Problem:
             scores += map(self.score, np.split(fitted, len(_RIDGES), axis=1))
         return max(scores)
 
-    def _sets(self, readout: str) -> Sets:
+    def sets(self, readout: str) -> Sets:
         store = (
             self.train.store
             if readout == "stages"

@@ -15,7 +15,7 @@ import torch
 from numpy.typing import NDArray
 
 from experiments.harness.datasets.fashion import CLASS_NAMES, Classes, choose_sources, read_fashion
-from experiments.league.head_arms import Problem
+from experiments.league.head_arms import OPACUS_ON_STAGES, Problem
 from experiments.league.row import Arms, Folders, Row
 from mixmin.config.schema import Model
 from mixmin.data.disk_array import DiskArray
@@ -31,7 +31,7 @@ RARE_TARGETS: tuple[Classes, ...] = ((0, 6), (2, 4), (5, 7, 9), (1, 3), (3, 8))
 
 _XRAY_FILES = ("cxr/nih_private.parquet", "cxr/nih_public.parquet")
 _PUBLIC_PATIENTS, _TEST_PATIENTS = 1000, 700
-_FASHION_TRAIN, _FASHION_TEST, _FASHION_PUBLIC = 16_000, 8_000, 6_000
+_FASHION_TRAIN, _FASHION_TEST, _FASHION_PUBLIC = 10_000, 5_000, 3_000
 _RARE_RECORDS, _RARE_POSITIVES, _RARE_SOURCES = 2000, 50, 14
 _BATCH_SIZE = 64
 
@@ -46,6 +46,17 @@ def xrays(folders: Folders, seed: int, *, names_known: bool) -> Problem:
     if not names_known:
         public = replace(public, label_names=tuple(f"label {n}" for n in range(len(public.label_names))))
     return Problem("multilabel", train, test, public, "labels", LAST_WIDTH, folders.work, seed)
+
+
+def xray_arms(folders: Folders, seed: int, *, names_known: bool) -> Arms:
+    """Neither Opacus nor the uniform mixture reads a name, so both rows share those scores."""
+    return {**xrays(folders, seed, names_known=names_known).arms(), **_whatever_the_names(folders, seed)}
+
+
+@cache
+def _whatever_the_names(folders: Folders, seed: int) -> Arms:
+    arms = xrays(folders, seed, names_known=True).arms()
+    return {name: cache(arms[name]) for name in ("opacus", "uniform_opacus", "not_private", OPACUS_ON_STAGES)}
 
 
 def rare_target(folders: Folders, seed: int, targets: Sequence[Classes] = RARE_TARGETS) -> Problem:
@@ -143,16 +154,16 @@ def _as_file(pixels: NDArray[np.uint8]) -> bytes:
     return file.getvalue()
 
 
-def _row(name: str, title: str, metric: str, problem: partial[Problem], seeds: int = 5) -> Row:
+def _row(name: str, title: str, metric: str, problem: partial[Problem]) -> Row:
     def arms(folders: Folders, seed: int) -> Arms:
         return problem(folders, seed).arms()
 
-    return Row(name, title, metric, arms, seeds=seeds)
+    return Row(name, title, metric, arms)
 
 
 ROWS = [
-    _row("xrays-known", "X-rays, label names known", "AUROC", partial(xrays, names_known=True)),
-    _row("xrays-hidden", "X-rays, label names hidden", "AUROC", partial(xrays, names_known=False)),
+    Row("xrays-known", "X-rays, label names known", "AUROC", partial(xray_arms, names_known=True)),
+    Row("xrays-hidden", "X-rays, label names hidden", "AUROC", partial(xray_arms, names_known=False)),
     _row("fashion-rare", "Fashion-MNIST, rare targets", "AUROC", partial(rare_target)),
     *(
         _row(

@@ -1,7 +1,4 @@
-"""Repeat the published audit, measure how sharp ours is, and plant bugs for it to catch.
-
-The published audit needs the X-rays and the mail of experiments/configs. The rest runs on the demo's digits.
-"""
+"""Audit both weight learners on real data, and plant bugs for the audits to catch on the demo's digits."""
 
 from __future__ import annotations
 
@@ -15,26 +12,32 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
-import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from audit.bounds import Array
 from audit.options import Options
 from audit.session import run_audit
 from audit.setting import Setting
 from audit.verdict import judge
-from audit.weights import LARGEST, NATURAL, Scored, attack_learner, choose_canaries
+from audit.weights import Scored, attack_learner, choose_canaries
+from experiments.harness.bench import varied
+from experiments.harness.datasets.fashion import DEBIAN_FOLDER
+from experiments.harness.markdown import table
 from experiments.harness.planted_bugs import planted
-from experiments.harness.results import CONFIGS, results_path, study_parser, write_results
+from experiments.harness.results import CONFIGS, Results, machine, results_path, study_parser, write_results
+from experiments.league import images
+from experiments.league.frozen import frozen_run
+from experiments.league.row import Folders
 from mixmin.commands.terminal import print_table
 from mixmin.config import Config, load_config
 from mixmin.demo.digits import write_digits
 from mixmin.privacy.plan import LEARN_WEIGHTS
-from mixmin.runs.run import open_run
+from mixmin.runs.run import Run, open_run
 
-PARTS = ("published", "sharpness", "bugs")
+PARTS = ("xrays", "mail", "bugs")
 
+_FINDING = "Cardiomegaly"
+_SEEN = {"weights alone": "the result", "each step": "the noisy sum"}
 _SMALL_BACKGROUND = 16
 _FIGURES = ("canary", "view", "trials", "bound", "gaussian_dp", "without_noise", "ceiling", "verdict")
 _WEIGHTS = Options(runs=500, each_step=True, background=_SMALL_BACKGROUND)
@@ -45,7 +48,7 @@ _TRIALS = {
     "half the noise": {"weights": replace(_WEIGHTS, runs=2000), "finetune": _FINETUNE},
     "no clipping": {"weights": _WEIGHTS, "finetune": _FINETUNE},
     "clipping per record": {"weights": replace(_WEIGHTS, runs=2000), "finetune": _FINETUNE},
-    "the same noise in every step": {"weights": _WEIGHTS, "finetune": _FINETUNE},
+    "the same noise in every step": {"finetune": _FINETUNE},
     "a unit in both partitions": {"pipeline": _PIPELINE},
 }
 _QUICK = {"proxies.steps": 5, "finetune.steps": 2, "finetune.sample_rate": 1, "privacy.epsilon": 4}
@@ -57,19 +60,22 @@ def main(argv: Sequence[str]) -> None:
     parser = study_parser("audits", __doc__)
     parser.add_argument("--only", choices=PARTS, help="run one part, and keep the others' stored figures")
     parser.add_argument("--work", type=Path, help="keep the run folders here, for their caches")
+    parser.add_argument("--data", type=Path, help="the folder of data sets; see experiments/README.md")
     options = parser.parse_args(argv)
     with TemporaryDirectory() as scratch:
         work = (options.work or Path(scratch)).absolute()
-        for part, study in zip(PARTS, (published, sharpness, bugs), strict=True):
+        for part, study in zip(PARTS, (xrays, mail, bugs), strict=True):
             if options.only in (None, part):
                 started = time.process_time()
                 rows = []
-                for row in study(work, options.quick):
+                for row in study(options, work):
                     rows.append(row)
                     print(*row.values(), sep=", ", file=sys.stderr)
                 seconds = round(time.process_time() - started)
                 _show(part, rows)
-                figures = _stored(options) | {part: {"cpu_seconds": seconds, "rows": rows}}
+                figures = _stored(options) | {
+                    part: {"cpu": machine()["cpu"], "cpu_seconds": seconds, "rows": rows}
+                }
                 print(f"Wrote {write_results('audits', options, figures)}")
 
 
@@ -80,37 +86,29 @@ def _stored(options: argparse.Namespace) -> dict[str, Any]:
     return {part: figures[part] for part in PARTS if part in figures and figures["quick"] == options.quick}
 
 
-def published(work: Path, quick: bool) -> Iterator[Row]:
-    """From the weights alone. Beside the usual canaries, each finding has two that hold no other label."""
-    configs = [_digits(work, quick)] if quick else [_real(work, name) for name in ("nih", "enron")]
-    for config in configs:
-        with open_run(config) as run:
-            setting, outputs = Setting.of(run), run.task.sources.outputs
-            scored = Scored.of(setting, Options.background)
-            canaries = choose_canaries(setting, scored)
-            for index, output in enumerate(outputs if len(outputs) > 1 else ()):
-                known = (np.arange(len(outputs)) == index)[:, None]
-                held_out = [np.where(known, unit, 0.0) for unit in scored.held_out]
-                chosen = choose_canaries(setting, replace(scored, held_out=held_out))
-                canaries |= {f"{name} ({output})": chosen[name] for name in (NATURAL, LARGEST)}
-            for row in _attack(setting, scored, canaries, 10 if quick else 1000, each_step=False):
-                yield {"data": config.private.name} | row
+def xrays(options: argparse.Namespace, work: Path) -> Iterator[Row]:
+    """The sum over the positives. As in the published audit, the learner has one finding and all of ε."""
+    problem = images.xrays(Folders(options.data, DEBIAN_FOLDER, work), 0, names_known=False)
+    finding = problem.train.label_names.index(_FINDING)
+    train, test = (
+        replace(records, labels=records.labels[:, [finding]], label_names=(_FINDING,))
+        for records in (problem.train, problem.test)
+    )
+    problem = replace(problem, task="binary", train=train, test=test)
+    config = varied(problem.config, {"privacy.composition": "parallel", "split.weights": 0.3})
+    with frozen_run(config, problem.sets("stages"), work) as run:
+        yield from _attack(run, options.quick, each_step=True)
 
 
-def sharpness(work: Path, quick: bool) -> Iterator[Row]:
-    with open_run(_digits(work, quick)) as run:
-        setting = Setting.of(run)
-        scored = Scored.of(setting, _SMALL_BACKGROUND)
-        canaries = choose_canaries(setting, scored)
-        for row in _attack(setting, scored, canaries, 10 if quick else 15_000, each_step=True):
-            yield {"game": "weights", "epsilon": run.config.privacy.epsilon} | row
-    options = _shrunk(Options()) if quick else Options()
-    results, _ = run_audit("finetune", _digits(work, quick, {"privacy.epsilon": 4}), options)
-    for row in _rows(results):
-        yield {"game": "finetune", "epsilon": results["claimed_epsilon"]} | row
+def mail(options: argparse.Namespace, work: Path) -> Iterator[Row]:
+    """The descent on likelihoods."""
+    privacy = {"privacy.epsilon": 1, "privacy.composition": "parallel"}
+    with open_run(load_config(CONFIGS / "enron.yaml", _apart(work, "enron") | privacy)) as run:
+        yield from _attack(run, options.quick, each_step=False)
 
 
-def bugs(work: Path, quick: bool) -> Iterator[Row]:
+def bugs(given: argparse.Namespace, work: Path) -> Iterator[Row]:
+    quick = given.quick
     # The pipeline game costs by the step, and ten show a fault of the split as well as fifty.
     config, shorter = _digits(work, quick), _digits(work, quick, {"finetune.steps": 2 if quick else 10})
     for bug, games in _TRIALS.items():
@@ -123,10 +121,30 @@ def bugs(work: Path, quick: bool) -> Iterator[Row]:
             yield {"bug": bug, "game": game, "epsilon": results["claimed_epsilon"]} | best
 
 
-def _attack(
-    setting: Setting, scored: Scored, canaries: dict[str, Array], runs: int, *, each_step: bool
-) -> list[Row]:
-    findings = attack_learner(setting, scored, canaries, runs, each_step)
+def tables(results: Results) -> dict[str, str]:
+    def line(title: str, rows: list[Row]) -> list[str]:
+        bound, control = (max(row[key] for row in rows) for key in ("bound", "without_noise"))
+        verdicts = " and ".join(sorted({row["verdict"] for row in rows}))
+        return [title, f"{bound:.2f}", f"{control:.2f}", verdicts]
+
+    audited = [
+        line(f"{title}, seeing {_SEEN[view]}", rows)
+        for part, title in (("xrays", "The weights on X-rays"), ("mail", "The weights on Enron"))
+        for view in _SEEN
+        if (rows := [row for row in results.get(part, {"rows": []})["rows"] if row["view"] == view])
+    ]
+    planted_rows = results.get("bugs", {"rows": []})["rows"]
+    audited += [line(f"`{row['game']}` on digits", [row]) for row in planted_rows if row["bug"] == "none"]
+    found = {"audits": table(["Audit", "Lower bound on ε", "Without noise", "Verdict"], audited)}
+    caught = [[row["bug"], row["game"], f"{row['bound']:.2f}", row["verdict"]] for row in planted_rows]
+    return found | ({"bugs": table(["Bug", "Game", "Lower bound on ε", "Verdict"], caught)} if caught else {})
+
+
+def _attack(run: Run, quick: bool, *, each_step: bool) -> list[Row]:
+    setting = Setting.of(run)
+    scored = Scored.of(setting, Options.background)
+    canaries = choose_canaries(setting, scored)
+    findings = attack_learner(setting, scored, canaries, 10 if quick else 1000, each_step)
     return _rows(judge(findings, setting.claim([LEARN_WEIGHTS]), Options.confidence))
 
 
@@ -139,12 +157,6 @@ def _rows(results: dict[str, Any]) -> list[Row]:
 
 def _shrunk(options: Options) -> Options:
     return replace(options, runs=5, gradient_canaries=200, input_canaries=min(options.input_canaries, 20))
-
-
-def _real(work: Path, name: str) -> Config:
-    """Under parallel composition the learner has all of ε, as in the published audit."""
-    privacy = {"privacy.epsilon": 1, "privacy.composition": "parallel"}
-    return load_config(CONFIGS / f"{name}.yaml", _apart(work, name) | privacy)
 
 
 def _digits(work: Path, quick: bool, overrides: dict[str, Any] | None = None) -> Config:

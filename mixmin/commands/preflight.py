@@ -37,7 +37,7 @@ def preflight(config: Config) -> None:
             print(membership_risk(statement.trade_off))
         _print_status(run, plan)
         if config.privacy.epsilon and config.public:
-            print("", *advice_in_words(config, sources, task.likelihood), sep="\n")
+            print("", *advice_in_words(config, sources, run.automatic_share), sep="\n")
         print(
             "\nThese parameters have no fast clipping rule, so each unit takes a pass of its own: "
             f"{_some(slow)}"

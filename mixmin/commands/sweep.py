@@ -89,8 +89,9 @@ def _rehearse(candidates: Sequence[Candidate]) -> Candidate:
 
 
 def _on_private(candidates: Sequence[Candidate], *, yes: bool, rerun: bool) -> Candidate:
-    from mixmin.sweep.price import price_of
+    from mixmin.sweep.price import price_of, with_fixed_shares
 
+    candidates = with_fixed_shares(candidates)
     price, config = price_of(candidates), candidates[0].config
     _print_candidates(candidates, (), [()] * len(candidates))
     if config.not_private_because:

@@ -22,7 +22,18 @@ from pydantic import (
 from mixmin.config.data import Private, Public
 from mixmin.config.evaluation import Evaluation
 from mixmin.config.names import names_code
-from mixmin.config.section import Arguments, Count, Epsilon, Fraction, Positive, Section, Share, Text, Weight
+from mixmin.config.section import (
+    Arguments,
+    Count,
+    Epsilon,
+    Fraction,
+    FractionOrAuto,
+    Positive,
+    Section,
+    Share,
+    Text,
+    Weight,
+)
 from mixmin.config.tables import check_table, with_table_defaults
 
 Optimizer = Literal["adam", "sgd"]
@@ -113,8 +124,9 @@ class Privacy(Section):
 
 
 class Split(Section):
-    weights: Fraction = 0.2
-    """The share of the units for learning the weights; under sequential composition, the share of μ²."""
+    weights: FractionOrAuto = 0.2
+    """The share of the units for learning the weights; under sequential composition, the share of μ².
+    `auto` chooses it by a forecast from public data."""
     validation: Share = 0.0
     """The share of the units held out for choosing settings."""
     test: Share = 0.2
@@ -341,8 +353,12 @@ class Config(Section):
         return any(not (own and (own.range or own.categories or own.kind == "category")) for own in declared)
 
     @property
+    def chooses_share(self) -> bool:
+        return self.split.weights == "auto" and self.mixture.method == "learned"
+
+    @property
     def plan_arguments(self) -> dict[str, Any]:
-        """Those of `plan_run`."""
+        """Those of `plan_run`. A run settles an automatic share before it plans."""
         finetune = self.finetune
         return (
             ({"needs_ranges": True} if self.may_lack_ranges else {})
@@ -380,13 +396,16 @@ class Config(Section):
     def _derive_epsilon(self) -> None:
         if (accuracy := self.privacy.attack_accuracy) is None:
             return
-        from mixmin.privacy.attack_accuracy import epsilon_for_accuracy
+        from mixmin.privacy.attack_accuracy import epsilon_for_accuracy, full_batch_epsilon
         from mixmin.privacy.plan import plan_run
 
         planned, privacy = partial(plan_run, **self.plan_arguments), self.privacy.model_copy()
         try:
-            privacy.__dict__["epsilon"] = epsilon_for_accuracy(
-                accuracy, privacy.delta, lambda own: planned(epsilon=own).queries
+            # Until the share is known, so is not what subsampling allows beyond the ε of full batches.
+            privacy.__dict__["epsilon"] = (
+                full_batch_epsilon(accuracy, privacy.delta)
+                if self.chooses_share
+                else epsilon_for_accuracy(accuracy, privacy.delta, lambda own: planned(epsilon=own).queries)
             )
         except ValueError as error:
             raise ValueError(f"privacy.attack_accuracy: {error}") from error
@@ -471,7 +490,8 @@ class Config(Section):
             whose = " (left out, they are all of the preset's)" if self.private.preset else ""
             raise ValueError(f"private.classes: a {self.task} task declares {wanted}{whose}")
         own_units = self.mixture.method == "learned" and self.privacy.composition == "parallel"
-        if not (self.split.weights if own_units else 0) + self.split.validation + self.test_share < 1 - 1e-9:
+        taken = self.split.weights if own_units and self.split.weights != "auto" else 0
+        if not taken + self.split.validation + self.test_share < 1 - 1e-9:
             raise ValueError("split: the shares must add up to less than 1, to leave units for finetune")
         if self.evaluation.release and not (self.private.test or self.split.test):
             raise ValueError("evaluation.release: there are no test units; set split.test or private.test")

@@ -1,11 +1,12 @@
 """What all sections of the config share: strictness, and the types of their values."""
 
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field
 
 from mixmin.config.values import (
     as_list,
+    fraction_or_auto,
     non_negative_or_infinite,
     plain_values,
     require_distinct,
@@ -20,6 +21,7 @@ Count = Annotated[int, Field(ge=1)]
 Positive = Annotated[float, Field(gt=0)]
 Weight = Annotated[float, Field(ge=0)]
 Fraction = Annotated[float, Field(gt=0, lt=1)]
+FractionOrAuto = Annotated[float | Literal["auto"], BeforeValidator(fraction_or_auto)]
 Share = Annotated[float, Field(ge=0, lt=1)]
 Range = Annotated[tuple[float, float], AfterValidator(require_rising)]
 Epsilon = Annotated[float, Field(allow_inf_nan=True), BeforeValidator(non_negative_or_infinite)]

@@ -28,6 +28,18 @@ def require_rising(ends: tuple[float, float]) -> tuple[float, float]:
     return ends
 
 
+def fraction_or_auto(value: Any) -> float | str:
+    if str(value).strip().casefold() == "auto":
+        return "auto"
+    try:
+        number = float(value)
+    except (TypeError, ValueError):
+        number = math.nan
+    if not 0 < number < 1:
+        raise ValueError(f"must be a number between 0 and 1, or auto, not {value!r:.80}")
+    return number
+
+
 def non_negative_or_infinite(value: Any) -> float:
     try:
         number = math.inf if str(value).casefold() == ".inf" else float(value)

@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 import math
-from typing import Literal, Protocol, get_args
+from typing import Literal, Protocol, cast, get_args
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from mixmin.errors import InputError
 from mixmin.mixture.label_rule import LabelRule
+from mixmin.mixture.positives import Reference
+from mixmin.mixture.posterior_rule import PosteriorRule
 from mixmin.mixture.published_rule import PublishedRule
-from mixmin.mixture.scores import Array, Likelihood, Scores, require_likelihood
+from mixmin.mixture.scores import Array, Likelihood, Scores, require_likelihood, unit_means
 from mixmin.mixture.sequence_rule import SequenceRule
 from mixmin.mixture.simplex import normalise
 from mixmin.privacy.accounting import full_batch
@@ -57,11 +59,14 @@ def plan_learner(
     num_sources: int,
     likelihood: Likelihood,
     rule: Rule = "adaptive",
+    reference: Reference | None = None,
 ) -> GaussianMechanism:
     """The full-batch mechanism that spends exactly `mu` of Gaussian DP, chosen from public values alone."""
     kind = _checked_rule(likelihood, rule, num_units)
     if not (mu > 0 and num_outputs >= 1 and num_sources >= 1):
         raise InputError("mu must be above 0, and there must be an output and a source")
+    if reference is not None:
+        return full_batch(mu, 1)
     if mu == math.inf and rule == "adaptive":
         return full_batch(mu, _STEPS_WITHOUT_NOISE)
     return full_batch(mu, kind.num_steps(1 / (mu * num_units), num_outputs, num_sources))
@@ -77,6 +82,7 @@ def descend(
     prior: ArrayLike,
     likelihood: Likelihood,
     rule: Rule = "adaptive",
+    reference: Reference | None = None,
     observer: Observer | None = None,
 ) -> Array:
     """Learn [outputs, k] weights from [records, outputs, k] log-likelihoods.
@@ -90,10 +96,13 @@ def descend(
         num_units: the expected number of units. It sets step sizes only, and may be wrong by a factor of 2.
         prior: [outputs, k] weights to start from. A source with a weight of 0 is not on offer, and keeps it.
         rule: the one that `mechanism` was planned for.
-        observer: gets each step's noisy sum, [outputs, k], to which a unit adds a norm of at most 1.
+        reference: with one, `log_likelihoods` holds its `statistics`, and the result is a posterior mean.
+        observer: gets each step's noisy sum, to which a unit adds a norm of at most 1.
     """
-    state = step_rule(mechanism, num_units=num_units, prior=prior, likelihood=likelihood, rule=rule)
-    scores = Scores.read(log_likelihoods, units, offered=state.weights > 0)
+    state = step_rule(
+        mechanism, num_units=num_units, prior=prior, likelihood=likelihood, rule=rule, reference=reference
+    )
+    scores = read_scores(log_likelihoods, units, state)
     for step in range(mechanism.steps):
         total = np.einsum("tuk->tk", clipped_contributions(scores, state))
         noisy = mechanism.add_noise(total, CLIP_NORM, key, step)
@@ -103,19 +112,30 @@ def descend(
     return state.result()
 
 
-def clipped_contributions(scores: Scores, rule: StepRule) -> Array:
-    """[outputs, units, k]: what each unit adds to the sum at the rule's present weights.
+def read_scores(values: ArrayLike, units: ArrayLike, rule: StepRule | PosteriorRule) -> Scores | Array:
+    if isinstance(rule, PosteriorRule):
+        return unit_means(values, units)
+    return Scores.read(values, units, offered=rule.weights > 0)
+
+
+def clipped_contributions(scores: Scores | Array, rule: StepRule | PosteriorRule) -> Array:
+    """[rows, units, columns]: what each unit adds to the sum at the rule's present weights.
 
     Guarantee: a unit's matrix has a norm of at most `CLIP_NORM`, and depends on no other unit.
     """
+    added = _gradients(scores, cast(StepRule, rule)) if isinstance(scores, Scores) else scores.copy()
+    norms = np.sqrt(np.einsum("tuk,tuk->u", added, added))
+    added *= (CLIP_NORM / np.maximum(norms, CLIP_NORM))[:, None]
+    return added
+
+
+def _gradients(scores: Scores, rule: StepRule) -> Array:
     # The best source on offer has a relative likelihood of 1 and a weight above 0, so this is never 0.
     mixed = scores.relative @ rule.weights[..., None]
     ratios = scores.relative * (scores.shares / mixed)
     gradients = scores.sum_by_unit(ratios)
     gradients -= rule.centre * scores.sum_by_unit(scores.shares)
     gradients *= rule.scale[:, None]
-    norms = np.sqrt(np.einsum("tuk,tuk->u", gradients, gradients))
-    gradients *= (CLIP_NORM / np.maximum(norms, CLIP_NORM))[:, None]
     return gradients
 
 
@@ -126,11 +146,14 @@ def step_rule(
     prior: ArrayLike,
     likelihood: Likelihood,
     rule: Rule = "adaptive",
-) -> StepRule:
+    reference: Reference | None = None,
+) -> StepRule | PosteriorRule:
     """The rule that `descend` starts with. An audit replays the noisy sums through it to follow a run."""
     kind = _checked_rule(likelihood, rule, num_units)
     if mechanism.sample_rate != 1:
         raise InputError("the learner reads every unit at every step, so its mechanism must be a full batch")
+    if reference is not None:
+        return PosteriorRule(_read_prior(prior), mechanism.noise_multiplier * CLIP_NORM, num_units, reference)
     noise_level = max(mechanism.noise_multiplier / math.sqrt(mechanism.steps) / num_units, _MIN_NOISE)
     return kind(_read_prior(prior), noise_level, mechanism.steps)
 

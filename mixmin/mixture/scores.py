@@ -66,6 +66,14 @@ class Scores:
         return csr_array((np.ones(size), np.arange(size), np.append(starts, size)))
 
 
+def unit_means(values: ArrayLike, units: ArrayLike) -> Array:
+    """From [records, rows, columns] to [rows, units, columns]. NaN, or a size above 1, counts as 0."""
+    values = np.asarray(values, dtype=np.float64)
+    _, owners, sizes = np.unique(units, return_inverse=True, return_counts=True)
+    shares = csr_array((1 / sizes[owners], (owners, np.arange(len(owners)))), shape=(len(sizes), len(owners)))
+    return np.stack([shares @ np.where(np.abs(row) <= 1, row, 0.0) for row in values.transpose(1, 0, 2)])
+
+
 def zero_invalid_rows(values: Array) -> Array:
     """Read a row with NaN, +inf or only -inf as an unknown label. Elsewhere -inf is a likelihood of 0."""
     return np.where(np.isfinite(values.max(axis=-1, keepdims=True)), values, 0.0)

@@ -25,6 +25,7 @@ Fingerprint = dict[str, str]
 
 PRIVATE_DATA, PUBLIC_DATA, SCORES = "the private data", "the public data", "the scores file"
 THE_BACKBONE, THE_MODEL, TEST_RECORDS = "the backbone", "the model", "the test records"
+SHARE = "the share that split.weights: auto chose"
 CODE, COMMIT = "the version of mixmin", "the Hub's commit of model.name"
 WHILE_UNFINISHED = (CODE, COMMIT)
 """These could put the same noise on other gradients, which matters only while the key exists."""

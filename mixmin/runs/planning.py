@@ -7,6 +7,7 @@ from typing import Any
 from mixmin.config.schema import Config
 from mixmin.errors import InputError
 from mixmin.privacy.plan import Plan, plan_run, with_test_metrics
+from mixmin.privacy.trade_off import trade_off
 from mixmin.storage import digest
 
 
@@ -16,6 +17,10 @@ def plan_of(config: Config, **known: Any) -> Plan:
         plan = plan_run(**config.plan_arguments | known)
     except ValueError as error:
         raise InputError(f"privacy: {error}") from error
+    accuracy = config.privacy.attack_accuracy
+    # With a share that is given, ε was derived from this very plan.
+    if accuracy and config.chooses_share and not trade_off(plan.queries).accuracy <= accuracy:
+        raise InputError("privacy.attack_accuracy: with these settings it needs a number as split.weights")
     # The metrics change no other query, so they are no part of the plan's name, and may be asked for later.
     releases, privacy = config.evaluation.release, config.privacy
     return with_test_metrics(plan, privacy.full_batch_epsilon, privacy.delta) if releases else plan

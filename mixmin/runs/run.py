@@ -25,6 +25,7 @@ from mixmin.runs.backbone import pretraining_fingerprint
 from mixmin.runs.folder import BACKBONE, MODEL, RunFolder, public_cache
 from mixmin.runs.lineage import Start, read_start
 from mixmin.runs.planning import plan_name, plan_of
+from mixmin.runs.share import automatic_share
 from mixmin.runs.stage import Stage, open_stage
 from mixmin.runs.weights import pinned_start
 from mixmin.storage import digest, read_json, write_json
@@ -84,7 +85,13 @@ class Run:
 
     @property
     def _settled(self) -> dict[str, Any]:
-        return {"needs_ranges": self.task.lacks_ranges} if self.config.may_lack_ranges else {}
+        ranges = {"needs_ranges": self.task.lacks_ranges} if self.config.may_lack_ranges else {}
+        return ranges | ({"weights_share": self.automatic_share} if self.automatic_share else {})
+
+    @cached_property
+    def automatic_share(self) -> float | None:
+        """What `split.weights: auto` comes to. All ranks must ask for it before the leader alone does."""
+        return automatic_share(self) if self.config.chooses_share else None
 
     @property
     def backbone(self) -> Path:

@@ -23,6 +23,8 @@ def scores_of(run: Run, path: Path) -> tuple[Records[Any], Sources]:
     private = run.config.private
     if run.config.mixture.method != "learned":
         raise InputError("--scores needs mixture.method: learned")
+    if run.config.chooses_share:
+        raise InputError("--scores needs a number as split.weights, since auto rests on the public data")
     if private.unit is None:
         raise InputError("--scores needs private.unit, the column by which both files name a record's unit")
     records, sources = read_scores(path, private.unit, run.folder.private / "cache")

@@ -16,6 +16,7 @@ from mixmin.runs.backbone import added_files, changes_since_pretraining
 from mixmin.runs.fingerprint import (
     CODE,
     SCORES,
+    SHARE,
     THE_BACKBONE,
     WHILE_UNFINISHED,
     Fingerprint,
@@ -54,8 +55,9 @@ class Status:
 
 def status(run: Run, spec: StageSpec) -> Status:
     """All ranks call this. It raises where not even `--rerun` may go on."""
+    share = {SHARE: str(run.automatic_share)} if spec.records and run.automatic_share else {}
     charges = run.ranks.from_leader(lambda: _checked_upstream(run, spec))
-    fingerprint = spec.fingerprint(run)
+    fingerprint = spec.fingerprint(run) | share
     if spec.records:
         fingerprint |= {CODE: f"{mixmin.__version__} {source_digest()}"}
     if differing := {key for other in run.ranks.gather(fingerprint) for key in changes(other, fingerprint)}:

@@ -94,7 +94,7 @@ def require_trained(run: Run, charge: Charge | None) -> None:
     if (run.folder.release / SELECTION).exists():
         # A sweep's winner was charged in a folder of its own. The ledger's pins still hold the test units.
         if account.is_private:
-            account.ledger.quote(account.data_set, run.plan_name, ())
+            account.ledger.quote(account.data_set, SELECTION, ())
     elif charge is None:
         if run.config.privacy.insecure_seed is None:
             raise PrivacyRefusal(

@@ -1,4 +1,4 @@
-"""What a sweep on private data costs. All of this follows from the configs alone."""
+"""What a sweep on private data costs. All of this follows from the configs and the public data."""
 
 from __future__ import annotations
 
@@ -12,6 +12,8 @@ from mixmin.privacy.selection import plan_selection
 from mixmin.privacy.split import Interval
 from mixmin.privacy.statement import round_up
 from mixmin.runs.planning import plan_of
+from mixmin.runs.run import open_run
+from mixmin.runs.share import forecast_share
 from mixmin.sweep.grid import Candidate, require_the_same
 
 _GUARANTEE = ("epsilon", "delta", "ledger", "lifetime_epsilon", "lifetime_delta", "insecure_seed")
@@ -24,6 +26,23 @@ class Price:
     num_weights: int
     """How many sets of weights are learned."""
     selection: Plan
+
+
+def with_fixed_shares(candidates: Sequence[Candidate]) -> list[Candidate]:
+    """With a number in place of `split.weights: auto`, since the price depends on it."""
+    shares: dict[str, float] = {}
+
+    def fixed(candidate: Candidate) -> Candidate:
+        config = candidate.config
+        if not config.chooses_share:
+            return candidate
+        if candidate.weights_key not in shares:
+            with open_run(config) as run:
+                shares[candidate.weights_key] = forecast_share(run)
+        split = config.split.model_copy(update={"weights": shares[candidate.weights_key]})
+        return replace(candidate, config=config.model_copy(update={"split": split}))
+
+    return list(map(fixed, candidates))
 
 
 def price_of(candidates: Sequence[Candidate]) -> Price:

@@ -6,6 +6,7 @@ import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Generic, Protocol, TypeVar
 
@@ -21,6 +22,7 @@ from mixmin.data.private import PrivateData, read_private
 from mixmin.data.records import Records
 from mixmin.data.sources import Sources, Weights
 from mixmin.evaluation.measure import Entries, Measure
+from mixmin.mixture.positives import Reference
 from mixmin.mixture.scores import Likelihood
 from mixmin.models.stored import StoredModel
 from mixmin.training.jobs import Finetuning, Pretraining
@@ -96,9 +98,17 @@ class BaseTask(ABC, Generic[Module, Store]):
     def try_proxies(self) -> None:
         """Raise if they cannot be built as the config asks. Nothing is fitted."""
 
+    @cached_property
+    def reference(self) -> Reference | None:
+        """What the learner holds the positives against, where public labels stand in for the outputs."""
+        return None
+
     @abstractmethod
     def score(self, records: Records[Store]) -> Array:
-        """[records, outputs, sources] log-likelihoods under the proxies, which are fitted unless cached."""
+        """[records, outputs, sources] log-likelihoods under the proxies, which are fitted unless cached.
+
+        A task that has a `reference` gives its statistics in their place.
+        """
 
     @property
     @abstractmethod

@@ -31,9 +31,8 @@ def cast_of(setting):
     scored = Scored.of(setting, 10)
     canaries = choose_canaries(setting, scored)
     units = [*scored.background, *(canaries[name] for name in (NATURAL, LARGEST, WORST_CASE))]
-    return Cast(
-        setting.ids_in(LEARN_WEIGHTS, len(units)), units, 3, scored.prior, setting.run.task.likelihood
-    )
+    ids, task = setting.ids_in(LEARN_WEIGHTS, len(units)), setting.run.task
+    return Cast(ids, units, 3, scored.prior, task.likelihood, reference=task.reference)
 
 
 def test_the_crafted_canary_uses_the_whole_clip_norm_and_no_canary_more(setting):

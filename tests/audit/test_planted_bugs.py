@@ -5,28 +5,47 @@ import pytest
 from audit.options import Options
 from audit.session import run_audit
 from experiments.harness.planted_bugs import BUGS, planted
+from mixmin.config.data import Public
 
 SIZES = {
     "weights": Options(runs=100, each_step=True, background=8),
     "finetune": Options(gradient_canaries=20_000, input_canaries=0, background=8),
     "pipeline": Options(runs=70),
 }
-# Among four equal sources no gradient is much longer than the clip norm, so clipping would hardly matter.
-UNEVEN = {"corners/north": 1, "corners/south": 1}
+# Whole sets are judged by likelihoods, in several steps. Among equal sources no gradient would be much longer
+# than the clip norm, and clipping would hardly matter.
+WHOLE_SETS = {
+    "right": {"aliases": {"north": "alpha", "south": "beta"}},
+    "wrong": {"aliases": {"east": "alpha", "west": "beta"}},
+}
+ONE_NOISE = "the same noise in every step"
 BOTH_PARTITIONS = "a unit in both partitions"
 TABLE = [(bug, game) for bug in BUGS if bug != BOTH_PARTITIONS for game in ("weights", "finetune")]
+TABLE.remove((ONE_NOISE, "weights"))  # The sum over the positives is one step.
 
 
 @pytest.mark.parametrize(("bug", "game"), [*TABLE, ("none", "pipeline"), (BOTH_PARTITIONS, "pipeline")])
 def test_a_bug_is_caught_and_the_product_passes(image_file, configure, bug, game):
     with planted(bug):
-        results, _ = run_audit(game, configure(image_file, mixture__prior=UNEVEN), SIZES[game])
+        results, _ = run_audit(game, configure(image_file), SIZES[game])
     assert results["verdict"] == ("pass" if bug == "none" else "violation")
     assert all(row["control_is_caught"] for row in results["rows"])
     if game == "pipeline":
         caught = [row["canary"] for row in results["rows"] if row["verdict"] == "violation"]
         assert caught == ([] if bug == "none" else ["read by learn_weights and finetune"])
         assert max(row["gaussian_dp"] for row in results["rows"]) > 2
+
+
+@pytest.mark.parametrize("bug", ["none", "no clipping", ONE_NOISE])
+def test_the_same_for_the_descent_on_likelihoods(image_file, configure, bug):
+    public = {
+        name: own | {"path": str(image_file.parent / "public.parquet")} for name, own in WHOLE_SETS.items()
+    }
+    config = configure(image_file, mixture__prior={"right": 1})
+    config = config.model_copy(update={"public": {name: Public(**own) for name, own in public.items()}})
+    with planted(bug):
+        results, _ = run_audit("weights", config, SIZES["weights"])
+    assert results["verdict"] == ("pass" if bug == "none" else "violation")
 
 
 @pytest.mark.parametrize("bug", ["none", "clipping per record"])

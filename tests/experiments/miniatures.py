@@ -1,12 +1,9 @@
 """Made-up data in the layouts that the studies read. Each label lights one pixel of a noisy picture."""
 
 import csv
-import gzip
 import json
 
 import numpy as np
-import pyarrow as pa
-import pyarrow.parquet as pq
 
 from mixmin.config.presets import CHEXPERT_FINDINGS, NIH_FINDINGS
 from tests.data.samples import encoded, write
@@ -23,37 +20,6 @@ def scans(count, seed, findings=NIH_FINDINGS, brightest=100):
             encoded(pixels.reshape(8, 8)),
             [name for name, there in zip(findings, present, strict=True) if there],
         )
-
-
-def write_xrays(folder):
-    tables = {
-        "nih_private": scans(240, 0),
-        "nih_public": scans(80, 1),
-        "kermany": scans(60, 2, ["PNEUMONIA"], brightest=250),
-    }
-    for name, rows in tables.items():
-        healthy = "NORMAL" if name == "kermany" else "No Finding"
-        records = [
-            {
-                "image": image,
-                "labels": "|".join(findings) or healthy,
-                "patient_id": f"{name}-{row * 2 // 3}",
-                "sex": "FM"[row % 2],
-                "age": 20 + row % 70,
-            }
-            for row, (image, findings) in enumerate(rows)
-        ]
-        pq.write_table(pa.Table.from_pylist(records), folder / f"{name}.parquet")
-
-
-def write_fashion(folder):
-    rng = np.random.default_rng(0)
-    for split, count in (("train", 400), ("t10k", 200)):
-        classes = (np.arange(count) % 10).astype(np.uint8)
-        pixels = rng.integers(0, 100, (count, 28, 28), dtype=np.uint8)
-        pixels[np.arange(count), 2 * classes] = 255
-        write(folder / f"{split}-images-idx3-ubyte.gz", gzip.compress(bytes(16) + pixels.tobytes()))
-        write(folder / f"{split}-labels-idx1-ubyte.gz", gzip.compress(bytes(8) + classes.tobytes()))
 
 
 def write_nih(folder):

@@ -1,12 +1,11 @@
 """The configs at the published scale, on miniature copies of their data and with a miniature model."""
 
-import json
-
 import pytest
 import yaml
 
+import mixmin
 from experiments.harness.results import CONFIGS
-from experiments.studies import baselines
+from mixmin.storage import read_json
 from tests.experiments import miniatures
 
 SHORT = {"pretrain": {"steps": 2, "batch_size": 4}, "finetune": {"steps": 1, "sample_rate": 1}}
@@ -32,13 +31,10 @@ def shrunk(name, folder, sections):
     return path
 
 
-def run_baselines(path, folder, *methods):
-    options = ["--quick", "--config", str(path), "--work", str(folder / "work"), "--methods", *methods]
-    baselines.main(options)
-    results = folder / "runs" / path.stem / "baselines"
-    return json.loads(results.with_suffix(".json").read_text())["rows"], results.with_suffix(
-        ".md"
-    ).read_text()
+def learned_weights(path):
+    release = mixmin.run(mixmin.load_config(path, {"privacy.insecure_seed": 0}))
+    assert (release / "model").is_dir()
+    return read_json(release / "weights.json")["weights"]
 
 
 @pytest.mark.parametrize("name", ["nih_chexpert", "nih_mimic_cxr", "nih_published"])
@@ -46,15 +42,8 @@ def test_xray_layouts(tmp_path, name):
     miniatures.write_nih(tmp_path / "data/ChestXray-NIHCC")
     miniatures.write_chexpert(tmp_path / "data/CheXpert-v1.0-small")
     miniatures.write_mimic_cxr(tmp_path / "data/mimic-cxr-jpg")
-    path = shrunk(name, tmp_path, SMALL_IMAGES)
-    rows, tables = run_baselines(path, tmp_path, "published", "subspace")
-    scopes = ["all"] if name == "nih_published" else ["all", "Atelectasis"]
-    # Gradient Subspace Distance has nothing to choose from where all sources share their images.
-    assert [(row["scope"], row["method"]) for row in rows] == [
-        (scope, method) for scope in scopes for method in ("uniform", "published")
-    ]
-    assert f"| uniform | {rows[-2]['score']:.3f} |" in tables
-    assert ("| Hernia |" in tables) == (name != "nih_published")
+    weights = learned_weights(shrunk(name, tmp_path, SMALL_IMAGES))
+    assert [len(row) for row in weights.values()] == [14] * (1 if name == "nih_published" else 14)
 
 
 def test_enron_with_the_common_pile(tmp_path):
@@ -64,6 +53,4 @@ def test_enron_with_the_common_pile(tmp_path):
     for seed, name in enumerate(public):
         miniatures.write_texts(tmp_path / f"{name}.jsonl", seed)
     path = shrunk("enron_common_pile", tmp_path, {"public": public, "model": SMALL_TEXT})
-    rows, _ = run_baselines(path, tmp_path, "search", "learned_sequential", "namesake", "subspace")
-    assert [row["method"] for row in rows] == ["uniform", "search", "learned_sequential"]
-    assert all(10 < row["score"] < 1000 for row in rows)
+    assert list(learned_weights(path)["all"]) == list(public)

@@ -8,7 +8,7 @@ from opacus import GradSampleModule
 from opacus.optimizers import DPOptimizer
 from torch.nn import functional
 
-from experiments.league import command, opacus_head
+from experiments.league import command, opacus_head, picture
 from experiments.league.row import Row
 from mixmin.errors import InputError
 
@@ -80,6 +80,7 @@ def test_rows_and_arms_are_run_and_stored_one_at_a_time(tmp_path, monkeypatch, c
     assert "| Up (AUROC) | 0.520 | 0.720 |" in run("--rows", "up", "--arms", "mixmin")
     stored = json.loads((tmp_path / "league/up.json").read_text())["scores"]
     np.testing.assert_allclose(stored["own"], 5 * [0.4])
+    picture.draw(command.stored_rows(tmp_path), tmp_path / "league.png")
     assert (tmp_path / "league.png").read_bytes().startswith(b"\x89PNG")
     with pytest.raises(InputError, match="other seeds"):
         run("--rows", "up", "--arms", "mixmin", "--seeds", "2")

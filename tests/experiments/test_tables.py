@@ -15,7 +15,7 @@ def test_the_page_holds_what_the_results_files_hold(path):
 
 
 def test_no_reported_figure_is_from_a_quick_run():
-    assert not [name for name, results in read_studies().items() if results["quick"]]
+    assert not [name for name, results in read_studies().items() if results.get("quick")]
 
 
 def test_a_figure_without_a_results_file_does_not_stay():

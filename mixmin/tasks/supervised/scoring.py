@@ -12,6 +12,7 @@ from mixmin.config.names import import_factory, names_code
 from mixmin.data.disk_array import Indices
 from mixmin.data.labels import Labels
 from mixmin.errors import explained
+from mixmin.mixture.positives import Reference
 from mixmin.progress import log
 from mixmin.storage import digest
 from mixmin.tasks.base import Array
@@ -29,6 +30,7 @@ PROBE = "probe"
 """The kind of proxy that reads the starting model's features. Every other kind reads the inputs."""
 
 _CHECKED_RECORDS = 6
+_REFERENCE_RECORDS, _FEWEST_OF_A_POOL = 4000, 200
 
 
 def kind_of_proxy(modality: Modality[P]) -> str:
@@ -55,11 +57,30 @@ class Scorer(Generic[P]):
 
     def log_likelihoods(self, inputs: Inputs, labels: Labels) -> Array:
         """[records, outputs, sources], of the labels and, under `mixture.input_shift`, of the inputs too."""
-        pools = self.public.pools
-        predictions = [self._predictions(inputs, self._training_set(pool)) for pool in pools]
+        predictions = [self._predictions(inputs, proxy) for proxy in self._proxies]
         scores = self.objective.log_likelihoods(self.public, predictions, labels)
-        judges_inputs = self.modality.config.mixture.input_shift and len(pools) > 1
+        judges_inputs = self.modality.config.mixture.input_shift and len(self.public.pools) > 1
         return scores + self._input_log_likelihoods(inputs) if judges_inputs else scores
+
+    def probabilities(self, inputs: Inputs) -> Array:
+        """[records, labels], for the labels of all pools side by side."""
+        return np.hstack([self._predictions(inputs, proxy) for proxy in self._proxies])
+
+    def reference(self) -> Reference:
+        pools, generator = self.public.pools, np.random.default_rng(0)
+        size = max(_REFERENCE_RECORDS // len(pools), _FEWEST_OF_A_POOL)
+        samples = [
+            Subset(self._inputs(one), np.sort(generator.permutation(len(one))[:size])) for one in pools
+        ]
+        widths = [len(pool.label_names) for pool in pools]
+        of_records, of_labels = (
+            np.repeat(range(len(pools)), sizes) for sizes in ([*map(len, samples)], widths)
+        )
+        labels = (np.cumsum(widths) - widths)[self.public.sources.pools] + self.public.label_indices.clip(
+            min=0
+        )
+        probabilities = np.vstack([self.probabilities(sample) for sample in samples])
+        return Reference(probabilities, of_records[:, None] == of_labels, labels)
 
     def unfitted(self, num_labels: int) -> CalibratedProxy:
         config = self.modality.config
@@ -72,6 +93,10 @@ class Scorer(Generic[P]):
     def _kind(self) -> str:
         return kind_of_proxy(self.modality)
 
+    @cached_property
+    def _proxies(self) -> list[CalibratedProxy]:
+        return [self._fitted(self._training_set(pool)) for pool in self.public.pools]
+
     @property
     def _shape(self) -> tuple[int, ...]:
         return self.public.pools[0].store.shape[1:]
@@ -82,7 +107,7 @@ class Scorer(Generic[P]):
         sample = PoolSample.draw(pools, [self._inputs(pool) for pool in pools], seed)
         name = digest("origins", [pool.digest() for pool in pools])
         training = _TrainingSet(sample, sample.labels, sample.groups, name)
-        probabilities = self._predictions(inputs, training)
+        probabilities = self._predictions(inputs, self._fitted(training))
         return np.log(sample.balanced(probabilities)[:, None, self.public.sources.pools])
 
     def _training_set(self, pool: Labelled) -> _TrainingSet:
@@ -95,7 +120,7 @@ class Scorer(Generic[P]):
             return Subset(pool.store, pool.rows)
         return self.encoder.cached(pool, self.modality.context.public_cache)
 
-    def _predictions(self, inputs: Inputs, training: _TrainingSet) -> Array:
+    def _fitted(self, training: _TrainingSet) -> CalibratedProxy:
         context, config = self.modality.context, self.modality.config
         proxy = self.unfitted(training.labels.shape[1])
 
@@ -111,15 +136,15 @@ class Scorer(Generic[P]):
         fit_or_load(context, proxy, fit, self._kind, made_from, config.seed, training.digest)
         sample = training.inputs[np.arange(min(len(training.inputs), _CHECKED_RECORDS))]
         require_independence(proxy.probabilities, sample, self._kind, rtol=1e-2, atol=1e-5)
+        return proxy
 
-        rows, at_once = (
-            np.arange(len(inputs)),
-            config.compute.physical_batch_size * (32 if self.encoder else 1),
-        )
+    def _predictions(self, inputs: Inputs, proxy: CalibratedProxy) -> Array:
+        context, rows = self.modality.context, np.arange(len(inputs))
+        at_once = context.config.compute.physical_batch_size * (32 if self.encoder else 1)
         blocks = context.ranks.map(
             lambda part: proxy.probabilities(inputs[rows[part]]), len(inputs), at_once, "Scoring"
         )
-        return np.concatenate([np.empty((0, training.labels.shape[1])), *blocks])
+        return np.concatenate([np.empty((0, proxy.num_labels)), *blocks])
 
     def _new_proxy(self, num_labels: int) -> Proxy:
         config = self.modality.config

@@ -14,9 +14,11 @@ from numpy.typing import NDArray
 from mixmin.config.data import Private, Public
 from mixmin.config.names import DESCRIPTION
 from mixmin.data.disk_array import DiskArray
+from mixmin.data.labels import POSITIVE
 from mixmin.data.sources import Weights
 from mixmin.errors import InputError
 from mixmin.evaluation.measure import Entries
+from mixmin.mixture.positives import Reference
 from mixmin.mixture.scores import Likelihood
 from mixmin.models.stored import StoredModel
 from mixmin.privacy.clipping import check_model
@@ -55,14 +57,23 @@ class SupervisedTask(BaseTask[P, DiskArray]):
         scorer = Scorer(self.modality, self.objective, self.public.labelled)
         scorer.unfitted(len(self.public.pools[0].label_names))
 
+    @cached_property
+    def reference(self) -> Reference | None:
+        mixture, public = self.config.mixture, self.config.public.values()
+        needs_likelihoods = mixture.rule == "published" or (
+            mixture.input_shift and len(self.public.pools) > 1
+        )
+        return (
+            self._scorer.reference() if any(map(splits_by_label, public)) and not needs_likelihoods else None
+        )
+
     def score(self, records: Labelled) -> Array:
-        encoder = None
-        if self._proxy_kind == PROBE:
+        if encoder := self._scorer.encoder:
             self._require_records_kept_apart()
-            encoder = self._untrained_encoder
         inputs = self.features(encoder, records) if encoder else Subset(records.store, records.rows)
-        scorer = Scorer(self.modality, self.objective, self.public.labelled, encoder)
-        return scorer.log_likelihoods(inputs, records.labels)
+        if self.reference:
+            return self.reference.statistics(self._scorer.probabilities(inputs), records.labels == POSITIVE)
+        return self._scorer.log_likelihoods(inputs, records.labels)
 
     def features(self, encoder: Encoder, records: Labelled) -> Inputs:
         """Of private records. A body that pretraining leaves alone serves every stage, so one pass does."""
@@ -164,6 +175,11 @@ class SupervisedTask(BaseTask[P, DiskArray]):
     @cached_property
     def _untrained_encoder(self) -> Encoder:
         return Encoder(self._untrained, self.context)
+
+    @cached_property
+    def _scorer(self) -> Scorer[P]:
+        encoder = self._untrained_encoder if self._proxy_kind == PROBE else None
+        return Scorer(self.modality, self.objective, self.public.labelled, encoder)
 
     def _apply_uncached(self, model: P, records: Labelled) -> Array:
         outputs = model_outputs(model, records, self.ranks, self.config.compute.physical_batch_size)
