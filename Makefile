@@ -2,7 +2,7 @@ PYTHON ?= $(shell command -v python3.11 || command -v python3)
 BIN := .venv/bin
 READY := .venv/.ready
 
-.PHONY: install demo test lint wheel
+.PHONY: install demo docs reference test lint wheel
 
 install: $(READY)
 
@@ -24,6 +24,13 @@ lint: $(READY)
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+docs: $(READY)
+	$(BIN)/sphinx-build --quiet --fresh-env --fail-on-warning docs build/docs
+
+reference: $(READY)
+	$(BIN)/python -m mixmin.config.reference docs/config.md
+	$(BIN)/python docs/write_commands.py > docs/commands.md
 
 wheel: $(READY)
 	.ci/check-wheel

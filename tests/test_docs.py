@@ -1,24 +1,35 @@
 """The manual's commands, configs, code and links, and the shipped configs."""
 
 import argparse
-import json
 import re
 import shlex
+import shutil
+import subprocess
 from pathlib import Path
 
+import numpy as np
+import pyarrow.parquet as pq
 import pytest
 import yaml
 
 import audit.cli
 import experiments.__main__
 import mixmin.cli
+from docs import write_commands
 from mixmin import load_config
 from mixmin.commands import options
 from mixmin.config.reference import as_markdown
-from tests.tiny import write_run
+from tests.tiny import write_private, write_run
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
+BLOCK = re.compile(r"(?:<!-- ((?:needs|run by) [^\n]*) -->\n)?```(\w*)\n(.*?)```", re.DOTALL)
+PROGRAMS = {"mixmin": mixmin.cli.main, "mixmin-audit": audit.cli.main}
+
+
+def runnable(page):
+    found = BLOCK.findall(page.read_text())
+    return [block for reason, language, block in found if language in ("sh", "python") and not reason]
 
 
 def blocks(language):
@@ -90,11 +101,46 @@ def test_an_example_holds_only_known_keys(page, block, tmp_path):
     assert [line for line in complaints if not line.endswith("is required")] == []
 
 
-def test_the_python_example_runs(tmp_path, monkeypatch, capsys):
-    monkeypatch.chdir(write_run(tmp_path).parent)
-    exec(next(block for page, block in blocks("python") if page == "runs.md"), {})
-    stored = json.loads(Path("run/private/evaluation.json").read_text())
-    assert float(capsys.readouterr().out) == stored["macro_auroc"]
+@pytest.fixture(scope="session")
+def trained(tmp_path_factory):
+    """A finished run, with the further columns and files that the pages speak of."""
+    folder = tmp_path_factory.mktemp("trained")
+    config = write_run(folder, proxies={"steps": 3, "args": {"width": 4}}, evaluation={"resamples": 200})
+    table = pq.read_table(folder / "private.parquet")
+    units = np.arange(len(table)) % 300
+    table = table.append_column("sex", [np.where(units % 2, "F", "M")]).append_column(
+        "age", [20 + units % 70]
+    )
+    pq.write_table(table, folder / "private.parquet")
+    write_private(folder / "other_hospital.parquet", num_units=60, seed=2, prefix="other-")
+    mixmin.run(config)
+    return folder
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if runnable(page)], ids=lambda page: page.name)
+def test_a_pages_commands_and_code_run_in_order(page, trained, tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(trained, tmp_path, dirs_exist_ok=True))
+    names = {}
+    for _, language, block in BLOCK.findall(page.read_text()):
+        if language == "yaml" and (named := re.match(r"# (\S+\.yaml)\n", block)):
+            Path(named[1]).write_text(block)
+        elif language == "python" and block in runnable(page):
+            exec(block, names)
+        elif language == "sh" and block in runnable(page):
+            for line in block.replace("\\\n", " ").splitlines():
+                program, *words = shlex.split(line.replace("python -m mixmin.", "mixmin "), comments=True)
+                if program == "cd":
+                    monkeypatch.chdir(*words)
+                elif program in PROGRAMS:
+                    assert PROGRAMS[program](words) == 0, line
+                else:
+                    subprocess.run(line, shell=True, check=True)
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_a_block_that_is_not_run_here_says_why(page):
+    for reason, _, _ in BLOCK.findall(page.read_text()):
+        assert reason in ("", "needs your data") or (ROOT / reason.removeprefix("run by ")).is_file()
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
@@ -110,5 +156,6 @@ def test_links_lead_somewhere(page):
             ]
 
 
-def test_the_config_reference_is_current():
+def test_the_generated_pages_are_current():
+    assert (ROOT / "docs/commands.md").read_text() == write_commands.as_markdown()
     assert (ROOT / "docs/config.md").read_text().endswith(as_markdown())
