@@ -20,8 +20,8 @@ from mixmin.training.preconditioner import Limits
 # The prior of τ, for a new head and for a pretrained one, and its deviation in octaves.
 _SPREAD_OF_NEW, _SPREAD_OF_PRETRAINED, _OCTAVES_IN_DOUBT = 1.5, 0.5, 1.0
 _RIDGE, _SAMPLING, _FLOOR, _HIGHEST_FLOOR = 25.0, 0.04, 3.0, 0.1
-_MOST_GAIN, _NOISE_AT_HALF_GAIN = 1.0, 0.025
-_WITH_NOISE, _WITHOUT_NOISE, _HOPELESS = 0.5, 1.0, 1.0
+_MOST_GAIN, _NOISE_AT_HALF_GAIN = 1.5, 0.025
+_WITH_NOISE, _WITHOUT_NOISE, _HOPELESS = 0.35, 1.0, 1.0
 
 
 def usual_spread(*, is_new: bool) -> float:

@@ -7,13 +7,15 @@ from collections.abc import Callable
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from mixmin.privacy.clipping import Batch, Loss
 from mixmin.privacy.dp_sgd import UnitExamples
 from mixmin.training.steps import PrivateSteps
 
-_LONGEST, _TRIED = 4.0, 6
+_TRIED = np.array([0.3, 0.55, 0.8, 1.15, 1.7, 2.6])
+_CHOICES, _SCALES = np.linspace(0, 4, 401), np.geomspace(0.2, 20, 21)
 _IDENTITY = nn.Identity()
 
 
@@ -31,20 +33,28 @@ def best_stretch(
     One query gives the loss's derivative at several multiples. Each record counts as if its largest change
     were 1, so that little is clipped. Where noise leaves the answer in doubt, it is shrunk to `usual`.
     """
-    roots = torch.linspace(0, 1, _TRIED)
 
     def derivatives(batch: Batch) -> Tensor:
         outputs, change = line(batch)
-        along = change / change.abs().amax(dim=1, keepdim=True).clamp(min=1e-6) / math.sqrt(_TRIED)
-        tried = (residuals(loss, batch, outputs + stretch * change) for stretch in _LONGEST * roots**2)
+        along = change / change.abs().amax(dim=1, keepdim=True).clamp(min=1e-6) / math.sqrt(len(_TRIED))
+        tried = (residuals(loss, batch, outputs + float(stretch) * change) for stretch in _TRIED)
         return torch.stack([(one * along).sum(dim=1) for one in tried], dim=1)
 
-    measured = steps.mean(examples, derivatives, _TRIED, count)
-    fine = np.linspace(0, 1, 201)
-    smooth = np.polyval(np.polyfit(roots.numpy(), measured.numpy(), 3), fine)
-    best = _LONGEST * float(fine[np.argmin(np.cumsum(smooth * fine))]) ** 2
-    slope, variance = max(smooth[-1] - smooth[0], 0) / _LONGEST, 2 * steps.noise(count) ** 2 / _TRIED
-    return float(best + (usual - best) * variance / (variance + (slope * usual) ** 2)) if variance else best
+    curve = _fitted(steps.mean(examples, derivatives, len(_TRIED), count).numpy())
+    best = float(_CHOICES[np.argmin(np.cumsum(curve))])
+    slope = max(float(np.interp(2 * usual, _CHOICES, curve) - np.interp(usual / 2, _CHOICES, curve)), 0.0)
+    variance = 3 * steps.noise(count) ** 2 / len(_TRIED)
+    return best + (usual - best) * variance / (variance + slope**2) if variance else best
+
+
+def _fitted(derivatives: NDArray[np.float32]) -> NDArray[np.float64]:
+    """At each choice. A classifier's derivative levels off, and a regression's is straight."""
+    fits = []
+    for scale in _SCALES:
+        line = np.polyfit(np.exp(-_TRIED / scale), derivatives, 1)
+        misfit = np.square(np.polyval(line, np.exp(-_TRIED / scale)) - derivatives).sum()
+        fits.append((misfit, np.polyval(line, np.exp(-_CHOICES / scale))))
+    return np.asarray(min(fits, key=lambda fit: fit[0])[1])
 
 
 def loss_of_outputs(loss: Loss, batch: Batch, outputs: Tensor) -> Tensor:
