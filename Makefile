@@ -1,8 +1,9 @@
 PYTHON ?= $(shell command -v python3.11 || command -v python3)
 BIN := .venv/bin
+OLDEST := .venv-oldest
 READY := .venv/.ready
 
-.PHONY: install demo docs reference test lint wheel
+.PHONY: install demo docs reference test test-oldest lint wheel
 
 install: $(READY)
 
@@ -18,6 +19,15 @@ demo: $(READY)
 
 test: $(READY)
 	$(BIN)/pytest --numprocesses auto --maxprocesses 4
+
+# The same tests at the lower bounds of pyproject.toml. It downloads another torch, so CI leaves it out.
+test-oldest:
+	$(PYTHON) -m venv --clear $(OLDEST)
+	$(OLDEST)/bin/pip install --quiet uv
+	$(OLDEST)/bin/uv pip install --python $(OLDEST) --resolution lowest-direct --editable '.[medical,onnx]'
+	$(OLDEST)/bin/uv pip install --python $(OLDEST) --editable '.[medical,onnx,dev]'
+	$(OLDEST)/bin/uv pip install --python $(OLDEST) --no-deps dp-accounting
+	$(OLDEST)/bin/pytest $(or $(TESTS),--numprocesses auto --maxprocesses 4)
 
 lint: $(READY)
 	$(BIN)/ruff check

@@ -76,7 +76,7 @@ def _listed(setting: Setting, game: str, stages: list[str], options: Options) ->
     )
     inputs = {name: json.dumps(value) for name, value in asdict(options).items()}
     request = Request(f"{secrets.token_hex(8)}/audit", f"audit_{game}", run.plan_name, False, inputs, queries)
-    charge = run.account.ledger.charge(run.account.data_set, request)
+    charge = run.account.ledger.charge(run.account.data_set, replace(request, folder=str(run.folder.root)))
     yield
     run.account.ledger.finish(charge, digest(inputs))
 

@@ -1,7 +1,7 @@
 import argparse
 import csv
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import nullcontext, suppress
 from pathlib import Path
 
@@ -50,7 +50,8 @@ def main(parser: argparse.ArgumentParser, argv: Sequence[str]) -> None:
             if options.out
             else nullcontext(sys.stdout) as file
         ):
-            for values in (list(rows[0]), *(list(row.values()) for row in rows)):
+            table: list[Iterable[object]] = [rows[0], *(row.values() for row in rows)]
+            for values in table:
                 cells = [
                     f"{value:.6g}" if isinstance(value, float) else spreadsheet_text(str(value))
                     for value in values

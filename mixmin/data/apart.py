@@ -58,12 +58,12 @@ def file_in_common(
                 return path
         else:
             try:
-                theirs, ours = _files_by_identity(Path(other.path)), private_files(Path(path))
+                others, ours = _files_by_identity(Path(other.path)), private_files(Path(path))
             except (InputError, OSError) as error:
                 raise PrivacyRefusal(
                     f"cannot check that {other.path} holds no private file: {error}"
                 ) from error
-            if shared := ours.keys() & theirs.keys():
+            if shared := ours.keys() & others.keys():
                 return str(min(ours[identity] for identity in shared))
     return None
 

@@ -36,8 +36,10 @@ ANY_ORDER = ", in any order"
 PRETRAIN = "pretrain"
 
 # Any key that is not left out here counts, so a new one cannot be forgotten. Files count by their contents.
-_FILES = ("private.path", "private.test.path", "private.image_root", "public.*.path", "public.*.image_root")
-_FILES += ("private.mail_reader", "public.*.mail_reader", "private.exclude")
+_FILES = (
+    *("private.path", "private.test.path", "private.image_root", "private.mail_reader", "private.exclude"),
+    *("public.*.path", "public.*.image_root", "public.*.mail_reader"),
+)
 _ALWAYS_LEFT_OUT = (*_FILES, "output", "compute.*", "evaluation.*", "privacy.ledger", "privacy.lifetime_*")
 # What a stage leaves out either comes after it, or reaches it through the digest of an earlier result.
 _LEFT_OUT = {

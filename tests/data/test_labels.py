@@ -84,7 +84,7 @@ def test_nor_is_it_in_a_column_of_flags(cell):
 def test_none_may_be_declared_to_mean_no_finding(caplog):
     reader(["None"]).warn_of_misspellings(CLASSES)
     assert "the label 'None' is read as unknown" in caplog.text
-    assert reader(["None"], aliases={"None": "No Finding"}).matrix(CLASSES).tolist() == [[0, 0]]
+    assert reader(["None"], aliases={"None": "Normal"}).matrix(CLASSES).tolist() == [[0, 0]]
 
 
 @pytest.mark.parametrize("cell", [1, "2.0", "3|7", [0, 1], "TRUE", "yes"])

@@ -1,9 +1,11 @@
 """Rule 6: charge, then compute."""
 
+import math
 import sqlite3
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 from hypothesis import given, settings
@@ -175,3 +177,13 @@ def test_an_erased_key_is_in_no_file_nor_in_the_blocks_of_a_deleted_journal(ledg
     assert not any(left)
     assert not any(charge.key.material in file.read_bytes() for file in ledger.path.parent.iterdir())
     assert not list(ledger.path.parent.glob("*-journal"))
+
+
+@pytest.mark.parametrize("epsilon", [1, 0.5])
+def test_the_manuals_totals_for_monthly_updates(ledger, epsilon):
+    totals = []
+    for month in range(12):
+        ledger.charge(replace(TERMS, lifetime_epsilon=5), request(str(month), epsilon))
+        totals.append(f"{math.ceil(100 * ledger.total('scans').epsilon - 1e-6) / 100:.2f}")
+    manual = (Path(__file__).parents[2] / "docs/updates.md").read_text(encoding="utf-8")
+    assert f"| {epsilon} | {totals[0]} | {totals[3]} | {totals[11]} |" in manual

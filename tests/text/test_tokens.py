@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 from tokenizers import normalizers
 
-from mixmin.config.data import Data, Public
+from mixmin.config.data import Data, Private, Public
 from mixmin.data.documents import Document, tokens
 from mixmin.data.documents.tokens import Vocabulary, read_public_tokens, read_texts
 from mixmin.data.documents.windows import RecordWindows
@@ -107,3 +107,11 @@ def test_a_long_document_gives_the_same_tokens_in_pieces(vocabulary, marks_its_s
     [(_, start)] = vocabulary.encode([Document(text)], 50)
     assert start[:50] == found[:50]
     assert len(start) < 150 < len(found)
+
+
+def test_a_withdrawn_writers_text_is_not_cached(tmp_path, vocabulary):
+    write_lines(tmp_path / "mail.jsonl", [{"user": user, "text": f"from {user}"} for user in "abac"])
+    (withdrawn := tmp_path / "out.txt").write_text("a")
+    spec = Private(name="mail", path=str(tmp_path / "mail.jsonl"), unit="user", exclude=withdrawn)
+    records = read_texts(spec, vocabulary, tmp_path / "cache")
+    assert (records.ids.tolist(), records.passed_over, len(records.store.bounds)) == (["b", "c"], {"a"}, 2)

@@ -23,6 +23,7 @@ from mixmin.data.documents.chats import PLAIN_TEMPLATE, ChatTemplate, Turns
 from mixmin.data.files import is_hub_id, named_files
 from mixmin.data.records import Records, string_array
 from mixmin.data.tables.in_memory import contents_digest
+from mixmin.data.withdrawn import withdrawn_ids
 from mixmin.errors import InputError
 from mixmin.storage import cached, digest, read_json, write_json
 from proxies.text import PAD, Windows
@@ -163,7 +164,11 @@ def list_documents(documents: Iterable[Document], spec: Data, keep: Sequence[str
     """Records that have no store yet, and no labels."""
     contents, ids = [], []
     attributes: dict[str, list[str]] = {column: [] for column in keep}
+    withdrawn, passed_over = withdrawn_ids(spec), set()
     for document in documents:
+        if document.unit and document.unit in withdrawn:
+            passed_over.add(document.unit)
+            continue
         contents.append(content_of(document))
         ids.append(document.unit or "")
         for column, values in attributes.items():
@@ -175,11 +180,13 @@ def list_documents(documents: Iterable[Document], spec: Data, keep: Sequence[str
         ids=string_array(ids) if spec.unit else None,
         labels=np.empty((len(contents), 0), dtype=np.int8),
         attributes={column: string_array(values) for column, values in attributes.items()},
+        passed_over=frozenset(passed_over),
     )
 
 
 def unchanged(again: Iterator[Document], listed: Records[Any], spec: Data) -> Iterator[Document]:
     """A file that changed between two readings would put one unit's text under another's id."""
+    again = (document for document in again if document.unit not in listed.passed_over)
     for content in listed.contents:
         if (document := next(again, None)) is None or content_of(document) != content:
             raise InputError(f"{spec.path} changed while it was being read")

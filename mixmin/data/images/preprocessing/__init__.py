@@ -12,7 +12,7 @@ from PIL import Image
 from .arrays import is_nifti, is_npy, nifti_pixels, npy_pixels
 from .dicom import dicom_pixels, is_dicom
 from .pictures import picture_pixels
-from .pixels import Pixels, Shape, as_image, package, squeezed
+from .pixels import Pixels, Shape, as_array, as_image, package, squeezed
 
 
 def read_pixels(data: bytes, shape: Shape) -> Pixels:
@@ -34,7 +34,7 @@ def _resized_picture(pixels: Pixels, shape: Shape) -> Pixels:
     if pixels.ndim != 3:
         raise ValueError(f"it has the shape {pixels.shape[:-1]}; a volume needs a 3D model")
     image = as_image(pixels).convert("L" if shape[0] == 1 else "RGB")
-    return np.atleast_3d(image.resize((shape[2], shape[1]), Image.Resampling.BICUBIC)).transpose(2, 0, 1)
+    return as_array(image.resize((shape[2], shape[1]), Image.Resampling.BICUBIC)).transpose(2, 0, 1)
 
 
 def _resized_volume(voxels: Pixels, shape: Shape) -> Pixels:
@@ -45,7 +45,7 @@ def _resized_volume(voxels: Pixels, shape: Shape) -> Pixels:
             "several frames"
         )
     if voxels.shape[-1] not in (1, shape[0]):
-        voxels = np.stack([np.atleast_3d(as_image(frame).convert("L")) for frame in voxels])
+        voxels = np.stack([as_array(as_image(frame).convert("L")) for frame in voxels])
     zoom, factors = package("scipy.ndimage", "a volume").zoom, np.divide(shape[1:], size)
     channels = np.moveaxis(voxels, -1, 0)
     resized = [zoom(channel, factors, order=1, mode="nearest", grid_mode=True) for channel in channels]

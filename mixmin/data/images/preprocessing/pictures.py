@@ -7,7 +7,7 @@ import io
 import numpy as np
 from PIL import Image, ImageOps, PngImagePlugin, TiffImagePlugin, UnidentifiedImageError
 
-from .pixels import Pixels, eight_bits, require_size
+from .pixels import Pixels, as_array, eight_bits, require_size
 from .tiff import has_several_pages, is_plain, tiff_image
 
 _FORMATS = ("PNG", "JPEG", "JPEG2000", "BMP", "GIF", "TIFF", "WEBP", "PPM")
@@ -47,10 +47,10 @@ def _pixels(image: Image.Image) -> Pixels:
     ImageOps.exif_transpose(image, in_place=True)
     # Pillow's own conversion would clip everything above 255 to white.
     if image.mode[0] in "IF":
-        return eight_bits(np.atleast_3d(image))
+        return eight_bits(as_array(image))
     if "transparency" in image.info:
         image = image.convert("RGBA")
-    return np.atleast_3d(image.convert("L" if image.mode in ("1", "L", "LA") else "RGB"))
+    return as_array(image.convert("L" if image.mode in ("1", "L", "LA") else "RGB"))
 
 
 def _deep_png(data: bytes) -> Pixels:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from importlib import import_module
 from types import ModuleType
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -71,3 +72,8 @@ def squeezed(pixels: Pixels, num_axes: int) -> Pixels:
 
 def as_image(pixels: Pixels) -> Image.Image:
     return Image.fromarray(pixels[..., 0] if pixels.shape[-1] == 1 else pixels)
+
+
+def as_array(image: Image.Image) -> NDArray[Any]:
+    """With a last axis of channels, for grey too."""
+    return np.atleast_3d(np.asarray(image))
