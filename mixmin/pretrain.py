@@ -25,6 +25,6 @@ def pretrain(config: ConfigLike, *, rerun: bool = False) -> Path:
     with open_run(config) as run, run.stage(stages.BACKBONE, rerun=rerun) as stage:
         if stage.pending:
             model, weights = run.task.start(), mixture_weights(run)
-            pretrain_model(run, model, weights, steps=run.config.pretrain.steps, checkpoint=stage.checkpoint)
+            pretrain_model(run, model, weights, run.config.pretrain, stage.checkpoint)
             stage.save(model)
     return run.backbone

@@ -83,7 +83,7 @@ class Problem:
         public = {} if self.public is None else {"other": {"path": "public", "split_by": self.split_by}}
         written |= {"task": self.task, "private": private, "public": public}
         written["privacy"] |= {"epsilon": EPSILON, "delta": DELTA, "insecure_seed": self.seed}
-        return varied(Config.model_validate(written), {"pretrain.method": "head"})
+        return varied(Config.model_validate(written), {"pretrain": {"method": "head"}})
 
     def _mixmin(self, *changes: Changes) -> dict[str, float]:
         with frozen_run(varied(self.config, *changes), self.sets("stages"), self.work) as run:

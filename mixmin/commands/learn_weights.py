@@ -2,7 +2,7 @@ import argparse
 from collections.abc import Sequence
 from pathlib import Path
 
-from mixmin.commands.options import add_rerun, parse_with_config
+from mixmin.commands.options import add_rerun, parse_with_config, require_data
 from mixmin.commands.terminal import print_weights
 
 
@@ -15,6 +15,8 @@ def main(parser: argparse.ArgumentParser, argv: Sequence[str]) -> None:
         help="your own log-likelihoods: a table with the unit's column and one for each source",
     )
     config, options = parse_with_config(parser, argv)
+    if options.scores is None:
+        require_data(config, private=config.mixture.method == "learned")
     from mixmin.learn_weights import learn_weights
 
     print_weights(learn_weights(config, scores=options.scores, rerun=options.rerun))

@@ -3,15 +3,18 @@
 from __future__ import annotations
 
 import argparse
+import os
 import textwrap
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from mixmin.config import Config, load_config
+from mixmin.config.data import Data
 from mixmin.config.document import parse_yaml
 from mixmin.config.names import DESCRIPTION
 from mixmin.config.reference import keys
+from mixmin.data.files import files_at
 from mixmin.errors import InputError
 from mixmin.progress import log
 from mixmin.storage import read_json
@@ -52,6 +55,15 @@ def parse_with_overrides(
             raise InputError(f"{flag} needs a value")
         overrides[key] = parse_yaml(value, flag)
     return parser.parse_args(own), overrides
+
+
+def require_data(config: Config, *, private: bool = True) -> None:
+    """Refuse a wrong path before the slow imports."""
+    sets: dict[str, Data] = {"private": config.private} if private and config.privacy.epsilon else {}
+    for key, spec in (sets | {f"public.{name}": own for name, own in config.public.items()}).items():
+        path = Path(spec.path)
+        if path.is_absolute() and not os.path.lexists(path) and next(files_at(path), None) is None:
+            raise InputError(f"{key}.path: {path} does not exist")
 
 
 def add_rerun(

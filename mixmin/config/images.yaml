@@ -34,5 +34,5 @@ model:
   image_size: 128
   readout: stages             # the head also reads earlier stages; with last, the export is a plain timm model
 
-pretrain: {steps: 300, batch_size: 32}
+pretrain: {head_steps: 300, steps: 60, batch_size: 32}    # the head alone, then all; more steps suit larger sets
 finetune: {method: head, steps: 50, sample_rate: 0.25}    # or full, lora; the step size follows from the noise

@@ -51,6 +51,7 @@ _APPLIES_TO = {
     "private.label_range": ("regression",),
     "mixture.input_shift": (*_CLASSES, "regression"),
     "private.columns": ("table",),
+    "pretrain.head_steps": (*_CLASSES, "regression"),
     "model.image_size": ("image",),
     "model.readout": ("image",),
     "pretrain.augmentation": ("image",),
@@ -213,6 +214,8 @@ class Pretrain(Section):
     """Train all parameters, or only the head on cached features."""
     steps: Annotated[int, Field(ge=0)] = 300
     """Training steps. 0 leaves the model as it starts."""
+    head_steps: Annotated[int, Field(ge=0)] = 0
+    """Steps for a linear head alone, on cached features, before `full`, which then needs far fewer."""
     batch_size: Count = 32
     """Records in a step, over all devices."""
     learning_rate: Positive | None = None

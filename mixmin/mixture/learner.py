@@ -3,17 +3,28 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable, Iterator
+from functools import reduce
+from itertools import chain
 from typing import Literal, Protocol, cast, get_args
 
 import numpy as np
-from numpy.typing import ArrayLike
+from numpy.typing import ArrayLike, NDArray
 
 from mixmin.errors import InputError
 from mixmin.mixture.label_rule import LabelRule
 from mixmin.mixture.positives import Reference
 from mixmin.mixture.posterior_rule import PosteriorRule
 from mixmin.mixture.published_rule import PublishedRule
-from mixmin.mixture.scores import Array, Likelihood, Scores, require_likelihood, unit_means
+from mixmin.mixture.scores import (
+    Array,
+    LazyScores,
+    Likelihood,
+    Scores,
+    blocks_of_units,
+    require_likelihood,
+    unit_means,
+)
 from mixmin.mixture.sequence_rule import SequenceRule
 from mixmin.mixture.simplex import normalise
 from mixmin.privacy.accounting import full_batch
@@ -29,6 +40,7 @@ CLIP_NORM = 1.0
 # The rules' settings are powers of the noise level. Without noise they get one too small to matter.
 _MIN_NOISE = 1e-12
 _STEPS_WITHOUT_NOISE = 400
+_NUMBERS_AT_ONCE, _BLOCKS_HELD = 2**21, 16
 
 
 class StepRule(Protocol):
@@ -73,7 +85,7 @@ def plan_learner(
 
 
 def descend(
-    log_likelihoods: ArrayLike,
+    log_likelihoods: ArrayLike | LazyScores,
     units: ArrayLike,
     *,
     mechanism: GaussianMechanism,
@@ -102,14 +114,32 @@ def descend(
     state = step_rule(
         mechanism, num_units=num_units, prior=prior, likelihood=likelihood, rule=rule, reference=reference
     )
-    scores = read_scores(log_likelihoods, units, state)
+    blocks = _streamed(log_likelihoods, np.asarray(units), state, held=_BLOCKS_HELD * (mechanism.steps > 1))
     for step in range(mechanism.steps):
-        total = np.einsum("tuk->tk", clipped_contributions(scores, state))
+        total = reduce(np.add, (np.einsum("tuk->tk", clipped_contributions(one, state)) for one in blocks()))
         noisy = mechanism.add_noise(total, CLIP_NORM, key, step)
         state.update(step, noisy / num_units)
         if observer is not None:
             observer(step, noisy)
     return state.result()
+
+
+def _streamed(
+    values: ArrayLike | LazyScores, units: NDArray[np.int64], rule: StepRule | PosteriorRule, held: int
+) -> Callable[[], Iterator[Scores | Array]]:
+    """Blocks of whole units. The first few are held, and the others are read again at each step."""
+    table = values if isinstance(values, LazyScores) else np.asarray(values)
+    if table[:1].ndim != 3 or units.shape != (len(table),):
+        raise InputError(
+            "expected log-likelihoods of shape [records, outputs, k] and one unit for each record"
+        )
+    blocks = blocks_of_units(units, max(1, _NUMBERS_AT_ONCE // max(table[:1].size, 1)))
+
+    def read(rows: NDArray[np.intp]) -> Scores | Array:
+        return read_scores(table[rows], units[rows], rule)
+
+    first = list(map(read, blocks[:held]))
+    return lambda: chain(first, map(read, blocks[held:]))
 
 
 def read_scores(values: ArrayLike, units: ArrayLike, rule: StepRule | PosteriorRule) -> Scores | Array:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Literal, get_args
@@ -18,6 +19,27 @@ Likelihood = Literal["label", "sequence"]
 
 # A likelihood this far below the best changes no sum, but would make subnormal numbers, which are slow.
 _NEGLIGIBLE_NATS = -100
+
+
+@dataclass(frozen=True)
+class LazyScores:
+    """[records, outputs, k] values that are computed for some records at a time, and never held whole."""
+
+    length: int
+    of_rows: Callable[[NDArray[np.intp]], Array]
+
+    def __len__(self) -> int:
+        return self.length
+
+    def __getitem__(self, rows: slice | NDArray[np.intp] | NDArray[np.bool_]) -> Array:
+        return self.of_rows(np.arange(self.length)[rows])
+
+
+def blocks_of_units(units: ArrayLike, size: int) -> list[NDArray[np.intp]]:
+    """The records in blocks of about `size`, with all of a unit's in one."""
+    order = np.argsort(units, kind="stable")
+    in_order = np.asarray(units)[order]
+    return np.split(order, np.unique(np.searchsorted(in_order, in_order[::size]))[1:])
 
 
 @dataclass(frozen=True, eq=False)

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, Self
 
-from mixmin.config.schema import Finetune
+from mixmin.config.schema import Finetune, Pretrain
 from mixmin.data.records import Records
 from mixmin.data.sources import Weights
 from mixmin.privacy.budget import Budget
@@ -26,10 +26,9 @@ if TYPE_CHECKING:
 
 
 def pretrain_model(
-    run: Run, model: Any, weights: Weights, *, steps: int, checkpoint: Checkpoint | None = None
+    run: Run, model: Any, weights: Weights, settings: Pretrain, checkpoint: Checkpoint | None = None
 ) -> None:
-    if steps and (job := run.task.pretraining(model, weights)):
-        settings = run.config.pretrain.model_copy(update={"steps": steps})
+    if settings.steps and (job := run.task.pretraining(model, weights)):
         train_on_mixture(
             job,
             run.task.sources,

@@ -35,7 +35,8 @@ def try_pretraining(run: Run) -> None:
     """One step. That of a head would first encode all the public data, and is left out."""
     if run.config.pretrain.steps and run.config.pretrain.method != "head":
         with quietly(), explained("pretrain: a step fails with this model and pretrain.batch_size"):
-            pretrain_model(run, run.task.start(), _prior(run), steps=1)
+            one_step = run.config.pretrain.model_copy(update={"steps": 1, "head_steps": 0})
+            pretrain_model(run, run.task.start(), _prior(run), one_step)
 
 
 def _prior(run: Run) -> Weights:

@@ -23,7 +23,7 @@ from mixmin.data.records import Records
 from mixmin.data.sources import Sources, Weights
 from mixmin.evaluation.measure import Entries, Measure
 from mixmin.mixture.positives import Reference
-from mixmin.mixture.scores import Likelihood
+from mixmin.mixture.scores import LazyScores, Likelihood
 from mixmin.models.stored import StoredModel
 from mixmin.training.jobs import Finetuning, Pretraining
 from mixmin.training.ranks import Ranks
@@ -104,7 +104,7 @@ class BaseTask(ABC, Generic[Module, Store]):
         return None
 
     @abstractmethod
-    def score(self, records: Records[Store]) -> Array:
+    def score(self, records: Records[Store]) -> Array | LazyScores:
         """[records, outputs, sources] log-likelihoods under the proxies, which are fitted unless cached.
 
         A task that has a `reference` gives its statistics in their place.

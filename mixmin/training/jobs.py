@@ -39,6 +39,8 @@ class Pretraining(Job):
     num_draws: int = 0
     head_speed_up: float = 1.0
     """A new head on a trained body takes steps this many times longer."""
+    head_first: Callable[[], Pretraining] | None = None
+    """The job of `pretrain.head_steps`."""
 
 
 @dataclass(frozen=True)

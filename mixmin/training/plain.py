@@ -78,6 +78,9 @@ def train_on_mixture(
     ranks: Ranks,
     checkpoint: Checkpoint | None = None,
 ) -> None:
+    if job.head_first and settings.head_steps:
+        first = Pretrain(steps=settings.head_steps, batch_size=settings.batch_size)
+        train_on_mixture(job.head_first(), sources, weights, first, seed=seed, ranks=ranks)
     sampler = MixtureSampler(sources.pool_shares(weights), sources.pool_sizes, settings.batch_size, seed)
 
     def load(step: int, part: slice) -> Batch:

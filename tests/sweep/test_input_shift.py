@@ -34,7 +34,7 @@ def hospitals(tmp_path, write_run):
 
 def scores(config, **changes):
     with open_run(tiny.configure(config, **changes)) as run:
-        return run.task.score(run.private_data.records)
+        return run.task.score(run.private_data.records)[:]
 
 
 # A network is calibrated on a fifth of the images, and from 12 dim ones Platt's method never gets certain.

@@ -9,7 +9,7 @@ from mixmin.pretrain import pretrain
 from mixmin.privacy.dp_sgd import PrivateGradient
 from mixmin.runs.run import open_run
 from tests.text import tiny as text
-from tests.tiny import configure, write_run
+from tests.tiny import MEANING, configure, write_run
 
 STEPS = 30
 
@@ -48,3 +48,21 @@ def test_without_public_sets_text_ends_below_its_starting_loss(tmp_path, taken):
         )
     assert taken == list(range(16))
     assert np.sum(after) < np.sum(before)
+
+
+def test_pretraining_fits_the_head_before_the_body_moves(tmp_path):
+    path = write_run(
+        tmp_path,
+        mixture={"method": "fixed", "prior": {name: {f"corners/{own}": 1} for name, own in MEANING.items()}},
+    )
+    start = pretrain(
+        configure(path, pretrain__steps=0, private__classes=["other"], mixture={"method": "uniform"})
+    )
+    scores = []
+    for count in (0, 100):
+        changes = {"model": {"name": str(start)}, "pretrain": {"steps": 1, "head_steps": count}}
+        with open_run(config := configure(path, **changes, output=tmp_path / f"after-{count}")) as run:
+            records = run.private_data.records
+            predicted = run.task.apply(run.task.load(pretrain(config)), records)
+        scores.append(macro_auroc(records.labels, predicted))
+    assert scores[1] > scores[0] + 0.03

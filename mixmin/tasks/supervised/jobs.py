@@ -64,6 +64,7 @@ class SupervisedJobs(Generic[P]):
             if model.has_linear_head:
                 return self._pretraining_on_features(loss)
             model.train_only_the_head()
+        has_head_first = model.has_linear_head and self.config.model.pretrained
         if not self.config.model.pretrained:
             # Published statistics stay as they are. A new model has yet to collect its own.
             for layer in model.modules():
@@ -74,6 +75,7 @@ class SupervisedJobs(Generic[P]):
             loss=loss,
             learning_rate=self._learning_rate,
             head=model.head_parameters,
+            head_first=partial(self._pretraining_on_features, loss) if has_head_first else None,
             head_speed_up=_HEAD_SPEED_UP if self.config.model.pretrained else 1.0,
             load=partial(self._load, self._inputs),
             num_draws=self.modality.num_draws(settings.augmentation),

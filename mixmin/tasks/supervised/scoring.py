@@ -13,6 +13,7 @@ from mixmin.data.disk_array import Indices
 from mixmin.data.labels import Labels
 from mixmin.errors import explained
 from mixmin.mixture.positives import Reference
+from mixmin.mixture.scores import LazyScores
 from mixmin.progress import log
 from mixmin.storage import digest
 from mixmin.tasks.base import Array
@@ -55,12 +56,17 @@ class Scorer(Generic[P]):
     encoder: Encoder | None = None
     """A probe needs one."""
 
-    def log_likelihoods(self, inputs: Inputs, labels: Labels) -> Array:
+    def log_likelihoods(self, inputs: Inputs, labels: Labels) -> LazyScores:
         """[records, outputs, sources], of the labels and, under `mixture.input_shift`, of the inputs too."""
         predictions = [self._predictions(inputs, proxy) for proxy in self._proxies]
-        scores = self.objective.log_likelihoods(self.public, predictions, labels)
         judges_inputs = self.modality.config.mixture.input_shift and len(self.public.pools) > 1
-        return scores + self._input_log_likelihoods(inputs) if judges_inputs else scores
+        of_inputs = self._input_log_likelihoods(inputs) if judges_inputs else np.zeros((len(inputs), 1, 1))
+
+        def of_rows(rows: Indices) -> Array:
+            own = [one[rows] for one in predictions]
+            return self.objective.log_likelihoods(self.public, own, labels[rows]) + of_inputs[rows]
+
+        return LazyScores(len(inputs), of_rows)
 
     def probabilities(self, inputs: Inputs) -> Array:
         """[records, labels], for the labels of all pools side by side."""

@@ -19,7 +19,7 @@ from mixmin.data.sources import Weights
 from mixmin.errors import InputError
 from mixmin.evaluation.measure import Entries
 from mixmin.mixture.positives import Reference
-from mixmin.mixture.scores import Likelihood
+from mixmin.mixture.scores import LazyScores, Likelihood
 from mixmin.models.stored import StoredModel
 from mixmin.privacy.clipping import check_model
 from mixmin.storage import read_json, write_json
@@ -67,12 +67,15 @@ class SupervisedTask(BaseTask[P, DiskArray]):
             self._scorer.reference() if any(map(splits_by_label, public)) and not needs_likelihoods else None
         )
 
-    def score(self, records: Labelled) -> Array:
+    def score(self, records: Labelled) -> LazyScores:
         if encoder := self._scorer.encoder:
             self._require_records_kept_apart()
         inputs = self.features(encoder, records) if encoder else Subset(records.store, records.rows)
-        if self.reference:
-            return self.reference.statistics(self._scorer.probabilities(inputs), records.labels == POSITIVE)
+        if reference := self.reference:
+            predicted, positive = self._scorer.probabilities(inputs), records.labels == POSITIVE
+            return LazyScores(
+                len(records), lambda rows: reference.statistics(predicted[rows], positive[rows])
+            )
         return self._scorer.log_likelihoods(inputs, records.labels)
 
     def features(self, encoder: Encoder, records: Labelled) -> Inputs:
