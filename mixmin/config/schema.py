@@ -279,6 +279,8 @@ class Compute(Section):
     physical_batch_size: Count = 32
     """Records on a device at once in private training and scoring. It changes memory and speed, not the
     result."""
+    activation_checkpointing: bool = False
+    """Finetuning computes each block's activations twice in place of holding them. It suits `lora`."""
     cache: Path | None = None
     """Where public images, features and proxies are kept. Left out, $MIXMIN_CACHE or your cache folder."""
 

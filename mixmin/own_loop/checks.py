@@ -17,7 +17,6 @@ from mixmin.privacy.clipping import Batch, Loss, check_model
 from mixmin.privacy.clipping.model_loss import ModelLoss, count_records, select
 from mixmin.privacy.clipping.state import parameters_unchanged, refuse_batch_statistics, state_restored
 from mixmin.privacy.dp_sgd import UnitExamples
-from mixmin.progress import log
 
 _UNITS_TRIED, _RECORDS_CHECKED = 64, 4
 
@@ -64,8 +63,8 @@ def _refuse_training_mode(layer: nn.Module, _: object) -> None:
     refuse_batch_statistics(layer)
 
 
-def require_fit(model: nn.Module, loss: Loss, examples: UnitExamples) -> None:
-    """There are no public records here, so a few private ones serve. Only a refusal comes of them."""
+def require_fit(model: nn.Module, loss: Loss, examples: UnitExamples) -> Batch:
+    """There are no public records here, so a few private ones serve, and are returned."""
     if not isinstance(model, nn.Module):
         raise InputError(f"model must be a torch.nn.Module, not a {type(model).__name__}")
     if any(
@@ -74,11 +73,9 @@ def require_fit(model: nn.Module, loss: Loss, examples: UnitExamples) -> None:
         raise InputError("pass the model's .module: under torchrun the ranks' gradients are summed for you")
     refuse_batch_statistics(model)
     with explained("the model and the loss fail on a few records"), dropout_off(model):
-        slow = check_model(model, loss, _some_records(ModelLoss(model, loss), examples)).slow_parameters
-    if slow:
-        log.warning(
-            "Units will be clipped one at a time, which is slow, unless you freeze %s.", ", ".join(slow[:5])
-        )
+        records = _some_records(ModelLoss(model, loss), examples)
+        check_model(model, loss, records)
+    return records
 
 
 def _some_records(model_loss: ModelLoss, examples: UnitExamples) -> Batch:

@@ -26,6 +26,7 @@ from mixmin.runs.in_memory import digests_of
 from mixmin.runs.loop_account import LoopAccount, LoopSettings
 from mixmin.storage import digest
 from mixmin.training.loop import set_gradients, trained_parameters
+from mixmin.training.memory import naming, rehearse
 from mixmin.training.ranks import Ranks
 from mixmin.training.steps import spending
 
@@ -109,10 +110,12 @@ class DPSGD:
         self._examples, loss = as_examples(
             data, loss, units, collate_fn=collate_fn, num_workers=settings.num_workers, batch_size=batch_size
         )
-        require_fit(model, loss, self._examples)
+        records = require_fit(model, loss, self._examples)
         self._model, self._parameters = model, trained_parameters(model)
         limit = settings.clip_norm if settings.epsilon < math.inf else math.inf
         self._clipper = Clipper(model, loss, clip_norm=limit, physical_batch_size=batch_size)
+        with dropout_off(model), naming("physical_batch_size", batch_size):
+            rehearse(self._clipper, records, min(1, 2 * settings.sample_rate) * len(self._examples.owners))
         self._ranks = Ranks.on(next(iter(self._parameters.values())).device)
         self._require_ranks_alike()
         self._account = LoopAccount(settings, model, self._ranks, rerun=rerun)
@@ -181,7 +184,7 @@ class DPSGD:
                     "with the same settings to go on with them"
                 )
             self._account.count_step(step)
-            with dropout_off(self._model):
+            with dropout_off(self._model), naming("physical_batch_size", self._settings.physical_batch_size):
                 set_gradients(parameters, next(gradients))
             yield step
             if step - steps.start == _STEPS_TO_MOVE and watched.grad is None and watched.equal(before):

@@ -33,9 +33,17 @@ class UnitExamples:
     num_draws: int = 0
 
     @cached_property
+    def sizes(self) -> Rows:
+        return np.bincount(self.owners, minlength=len(self.tags))
+
+    @cached_property
+    def in_order(self) -> Rows:
+        """All examples, with each unit's one after another."""
+        return np.argsort(self.owners, kind="stable")
+
+    @cached_property
     def by_unit(self) -> list[Rows]:
-        ends = np.cumsum(np.bincount(self.owners, minlength=len(self.tags)))
-        return np.split(np.argsort(self.owners, kind="stable"), ends)[:-1]
+        return np.split(self.in_order, np.cumsum(self.sizes))[:-1]
 
     def parts(self, rows: Rows, draws: NDArray[np.float64]) -> Iterator[Part]:
         """A step's examples, in groups that can be computed together. A unit's come one after another."""
@@ -105,7 +113,7 @@ class PrivateGradient:
             ahead = host.submit(self._noise, step) if self.peers.rank == 0 and device.type != "cpu" else None
             sampled = self.mechanism.sample(self.examples.tags, self.key, step)
             on_this_rank = self.examples.tags.view("<u8")[:, 0] % self.peers.size == self.peers.rank
-            rows, draws = self._draw(np.flatnonzero(sampled & on_this_rank), step)
+            rows, draws = self._draw(sampled & on_this_rank, step)
             total = self.clipper.sum_parts(self.examples.parts(rows, draws))
         if ahead is not None:
             total += send(ahead.result(), device)
@@ -124,11 +132,14 @@ class PrivateGradient:
         zeros = torch.zeros((), dtype=self.clipper.dtype).expand(self.clipper.size)
         return pinned(self._with_noise(zeros, step), self.clipper.device)
 
-    def _draw(self, units: Rows, step: int) -> tuple[Rows, NDArray[np.float64]]:
+    def _draw(self, is_drawn: NDArray[np.bool_], step: int) -> tuple[Rows, NDArray[np.float64]]:
         """Each unit's examples for this step, and their augmentations, from that unit's own stream."""
-        num_draws = self.examples.num_draws
+        num_draws, sizes = self.examples.num_draws, self.examples.sizes
+        if not num_draws and (self.max_examples is None or (sizes <= self.max_examples).all()):
+            chosen = self.examples.in_order[is_drawn.repeat(sizes)]
+            return chosen, np.empty((len(chosen), 0))
         rows, draws = [np.empty(0, dtype=np.int64)], [np.empty((0, num_draws))]
-        for unit in units:
+        for unit in np.flatnonzero(is_drawn):
             own, tag = self.examples.by_unit[unit], self.examples.tags[unit].tobytes()
             if self.max_examples is not None and len(own) > self.max_examples:
                 own = self.key.generator("examples", step, tag).choice(own, self.max_examples, replace=False)

@@ -10,14 +10,14 @@ from mixmin.config.schema import Finetune, Pretrain
 from mixmin.data.records import Records
 from mixmin.data.sources import Weights
 from mixmin.privacy.budget import Budget
-from mixmin.privacy.clipping import ModelCheck, check_model
+from mixmin.privacy.clipping import ModelCheck
 from mixmin.privacy.dp_sgd import UnitExamples
 from mixmin.privacy.plan import FINETUNE, RANGES, REFIT
 from mixmin.runs.weights import mixture_weights
 from mixmin.training.checkpoint import Checkpoint
 from mixmin.training.jobs import Finetuning
 from mixmin.training.plain import train_on_mixture
-from mixmin.training.private import CheckedJob
+from mixmin.training.private import CheckedJob, check_job
 from mixmin.training.steps import Audit
 
 if TYPE_CHECKING:
@@ -44,7 +44,7 @@ def check_finetuning(run: Run, new_model: Callable[[], Any], weights: Weights) -
     """Refuse, on public records, a model that finetuning or the refit of its head would refuse."""
     phases = [run, _for_refitting(run)] if run.config.finetune.refit_share else [run]
     jobs = (phase.task.finetuning(new_model(), weights) for phase in phases)
-    first, *_ = (check_model(job.module.eval(), job.loss, job.public) for job in jobs)
+    first, *_ = (check_job(job, run.config, run.ranks, run.config.private.num_units or 0) for job in jobs)
     return first
 
 
@@ -60,7 +60,7 @@ class Finetuner:
 
     @classmethod
     def prepare(cls, run: Run, job_of: Callable[[Run], Finetuning], records: Records[Any]) -> Self:
-        trainer = CheckedJob.prepare(job_of(run), run.config, run.ranks)
+        trainer = CheckedJob.prepare(job_of(run), run.config, run.ranks, len(records))
         return cls(run, job_of, records, trainer, trainer.job.examples(records))
 
     @classmethod

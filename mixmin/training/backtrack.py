@@ -8,6 +8,8 @@ import torch
 from torch import Tensor
 
 from mixmin.privacy.clipping import Batch
+from mixmin.privacy.clipping.batches import padded
+from mixmin.privacy.clipping.model_loss import count_records
 from mixmin.training.loop import trained_parameters
 from mixmin.training.steps import Phase, PrivateSteps
 
@@ -30,10 +32,11 @@ def backtrack(phase: Phase, start: list[Tensor], public: Batch, steps: PrivateSt
 
     @torch.no_grad()
     def rises(batch: Batch) -> Tensor:
+        count, batch = count_records(batch), padded(batch, steps.ranks.padding(phase.physical_batch_size))
         batch, losses = {name: value.to(device) for name, value in batch.items()}, []
         for share in _SHARES_KEPT:
             move_to(share)
-            losses.append(phase.loss(phase.module, batch).float().cpu())
+            losses.append(phase.loss(phase.module, batch)[:count].float())
         return torch.stack(losses[1:], dim=1) - losses[0][:, None]
 
     def usual_size() -> float:

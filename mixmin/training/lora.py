@@ -12,6 +12,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -32,7 +33,7 @@ class Adapter(nn.Module):
 
     def __init__(self, weight: Tensor, rank: int, *, transposed: bool) -> None:
         super().__init__()
-        self.transposed = transposed
+        self.transposed, self.dtype = transposed, weight.dtype
         outputs, *inputs = weight.shape[::-1] if transposed else weight.shape
         dtype = torch.promote_types(weight.dtype, torch.float32)
         # Drawn on the CPU, so that a seed gives the same adapters on every device.
@@ -42,7 +43,7 @@ class Adapter(nn.Module):
 
     def forward(self, weight: Tensor) -> Tensor:
         change = self.up @ self.down.flatten(1)
-        return (weight + (change.T if self.transposed else change.view(weight.shape))).to(weight.dtype)
+        return (weight + (change.T if self.transposed else change.view(weight.shape))).to(self.dtype)
 
 
 @dataclass(frozen=True)
@@ -77,6 +78,15 @@ def add_adapters(
         for target in targets:
             _adapt(target, rank)
     return partial(_merge, targets)
+
+
+def keep_bf16(model: nn.Module) -> None:
+    """Hold in bf16, until the merge, each adapted weight that loses nothing by it, as a bf16 checkpoint's."""
+    for weights in model.modules():
+        if isinstance(weights, parametrize.ParametrizationList) and isinstance(weights[-1], Adapter):
+            weight = weights.get_parameter("original")
+            if weight.dtype == torch.float32 and torch.equal(weight.bfloat16().float(), weight):
+                weight.data = weight.data.bfloat16()
 
 
 def _targets(model: nn.Module) -> Iterator[_Target]:
@@ -125,14 +135,23 @@ def _adapt(target: _Target, rank: int) -> None:
     parametrize.register_parametrization(layer, target.attribute, adapter, unsafe=True)
 
 
+def _frozen(function: Callable[..., Tensor], input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """In the weight's own type, since a wider copy of it would be kept for the backward pass."""
+    if input.dtype == weight.dtype or torch.is_autocast_enabled(input.device.type):
+        return function(input, weight, bias)
+    return function(input.to(weight.dtype), weight, None if bias is None else bias.to(weight.dtype)).to(
+        input.dtype
+    )
+
+
 def _linear(layer: nn.Linear, weight: Tensor, adapter: Adapter, input: Tensor) -> Tensor:
-    output = functional.linear(input, weight.T if adapter.transposed else weight, layer.bias)
+    output = _frozen(functional.linear, input, weight.T if adapter.transposed else weight, layer.bias)
     change = functional.linear(functional.linear(input.to(adapter.down.dtype), adapter.down), adapter.up)
     return output + change.to(output.dtype)
 
 
 def _convolution(layer: nn.Conv2d, weight: Tensor, adapter: Adapter, input: Tensor) -> Tensor:
-    output = layer._conv_forward(input, weight, layer.bias)
+    output = _frozen(layer._conv_forward, input, weight, layer.bias)
     reduced = layer._conv_forward(input.to(adapter.down.dtype), adapter.down, None)
     channels = 1 - weight.ndim
     change = functional.linear(reduced.movedim(channels, -1), adapter.up).movedim(-1, channels)
@@ -141,6 +160,8 @@ def _convolution(layer: nn.Conv2d, weight: Tensor, adapter: Adapter, input: Tens
 
 def _merge(targets: list[_Target]) -> None:
     for target in targets:
+        weights: Any = target.layer.get_submodule(f"parametrizations.{target.attribute}")
+        weights.original.data = weights.original.data.to(weights[-1].dtype)  # bf16 would lose the change.
         parametrize.remove_parametrizations(target.layer, target.attribute)
         if getattr(vars(target.layer).get("forward"), "func", None) in (_linear, _convolution):
             del target.layer.forward

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -12,19 +13,47 @@ from torch import Tensor
 
 from mixmin.config.schema import Config
 from mixmin.privacy.budget import Budget
-from mixmin.privacy.clipping import Batch, ModelCheck, check_model
+from mixmin.privacy.clipping import Batch, Clipper, ModelCheck, check_model
 from mixmin.privacy.dp_sgd import Rows, UnitExamples
 from mixmin.training.backtrack import backtrack
 from mixmin.training.checkpoint import Checkpoint
 from mixmin.training.head import HeadFit
 from mixmin.training.jobs import Finetuning
 from mixmin.training.loop import Schedule, trained_parameters
+from mixmin.training.lora import keep_bf16
+from mixmin.training.memory import activation_checkpointing, naming, rehearse
 from mixmin.training.ranks import Ranks
 from mixmin.training.step_size import noise_tolerance, private_learning_rate
 from mixmin.training.steps import Audit, Phase, PrivateSteps
 
 # Shares of the steps.
 _FOR_THE_HEAD, _FOR_BACKTRACKING = 0.6, 0.04
+
+
+def check_job(job: Finetuning, config: Config, ranks: Ranks, num_examples: int) -> ModelCheck:
+    """Refuse, on public records, a model that is unfit for private training or too large for the device."""
+    # Dropout would draw from torch's generator, which is no secret, and BatchNorm would mix records.
+    job.module.eval()
+    if ranks.autocast:
+        keep_bf16(job.module)
+    with _within_memory(job, config):
+        check = check_model(job.module, job.loss, job.public)
+        if not job.linear_head or job.linear_head.encode:
+            size = config.compute.physical_batch_size
+            clipper = Clipper(
+                job.module, job.loss, clip_norm=1, physical_batch_size=size, autocast=ranks.autocast
+            )
+            rehearse(clipper, job.public, num_examples * config.finetune.augmentations)
+    return check
+
+
+@contextmanager
+def _within_memory(job: Finetuning, config: Config) -> Iterator[None]:
+    with ExitStack() as settings:
+        settings.enter_context(naming("compute.physical_batch_size", config.compute.physical_batch_size))
+        if config.compute.activation_checkpointing:
+            settings.enter_context(activation_checkpointing(job.module))
+        yield
 
 
 @dataclass(frozen=True)
@@ -39,9 +68,8 @@ class CheckedJob:
     """The sample of the job's linear head."""
 
     @classmethod
-    def prepare(cls, job: Finetuning, config: Config, ranks: Ranks) -> CheckedJob:
-        # Dropout would draw from torch's generator, which is no secret, and BatchNorm would mix records.
-        check = check_model(job.module.eval(), job.loss, job.public)
+    def prepare(cls, job: Finetuning, config: Config, ranks: Ranks, num_examples: int = 0) -> CheckedJob:
+        check = check_job(job, config, ranks, num_examples)
         return cls(job, config, ranks, check, job.linear_head.sample() if job.linear_head else {})
 
     def train(
@@ -79,7 +107,8 @@ class CheckedJob:
         if head and head.encode and (count := steps.share(_FOR_THE_HEAD)):
             fit = HeadFit(head, job.loss, self.features, steps.part(count))
             fit.run(self._encoded(examples, head.encode), is_made_up=job.is_made_up)
-        self._train_the_module(examples, steps, checkpoint)
+        with _within_memory(job, self.config):
+            self._train_the_module(examples, steps, checkpoint)
 
     def _train_the_module(
         self, examples: UnitExamples, steps: PrivateSteps, checkpoint: Checkpoint | None

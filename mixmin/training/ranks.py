@@ -80,6 +80,10 @@ class Ranks:
     def leads(self) -> bool:
         return self.rank == 0
 
+    def padding(self, batch_size: int) -> int:
+        """What to pad private batches to, so that their number of records does not choose the kernels."""
+        return batch_size if self.autocast or self.device.type != "cpu" else 0
+
     def peak_bytes(self) -> int:
         """The most memory that this process has held on its device."""
         if self.device.type == "cuda":

@@ -1,13 +1,14 @@
 """Adapters train whatever way a model reads its weights, and merging them keeps the function."""
 
+import numpy as np
 import pytest
 import torch
 import transformers
 from torch import nn
 
 from mixmin.errors import InputError
-from mixmin.privacy.clipping import check_model
-from mixmin.training.lora import add_adapters
+from mixmin.privacy.clipping import Clipper, check_model
+from mixmin.training.lora import add_adapters, keep_bf16
 from tests.clipping import reference
 from tests.clipping.families import FAMILIES, UNITS, VIT, from_timm, images, texts
 
@@ -94,3 +95,33 @@ def test_shared_weights_are_named_and_left(caplog):
     with pytest.raises(InputError, match="no layer to which lora"):
         add_adapters(model, loss, batch, rank=2, head=None, seed=0)
     assert "0.weight, 1.weight" in caplog.text
+
+
+@pytest.mark.parametrize("case", ["gpt2", "beit", "unusual"])
+def test_a_bf16_base_is_held_in_bf16_and_merged_without_rounding(case):
+    torch.manual_seed(0)
+    model, loss, batch = CASES[case]()
+    model.bfloat16().float()
+    head = model.get_output_embeddings() if "ids" in batch else None
+    merge = add_adapters(model, loss, batch, rank=2, head=head, seed=0)
+    adapters = {name: one for name, one in model.named_parameters() if one.requires_grad}
+    for name in filter(lambda name: name.endswith(".up"), adapters):
+        nn.init.normal_(adapters[name], std=1e-3)
+    clip_norm, expected = reference.median_clipped_sum(model, loss, batch, UNITS)
+    trained = loss(model, batch)
+
+    keep_bf16(model)
+    assert check_model(model, loss, batch).slow_parameters == ()
+    clipper = Clipper(model, loss, clip_norm=clip_norm, physical_batch_size=8, autocast=True)
+    assert reference.relative_error(clipper.sum(np.array(UNITS), reference.loader(batch)), expected) < 0.05
+    assert {one.dtype for name, one in model.named_parameters() if "original" in name} == {torch.bfloat16}
+    merge()
+    assert {one.dtype for one in model.parameters()} == {torch.float32}
+    torch.testing.assert_close(loss(model, batch), trained)
+
+
+def test_a_base_that_bf16_would_round_is_left_as_it_is():
+    model, loss, batch = images(nn.Linear(3, 3), (3,))
+    add_adapters(model, loss, batch, rank=2, head=None, seed=0)
+    keep_bf16(model)
+    assert {one.dtype for one in model.parameters()} == {torch.float32}

@@ -2,6 +2,7 @@
 
 import warnings
 from contextlib import contextmanager
+from functools import partial
 
 import torch
 
@@ -12,21 +13,24 @@ DEVICE = torch.device("cuda", 0) if torch.cuda.is_available() else played.instal
 torch.backends.cudnn.conv.fp32_precision = "ieee"
 
 
+def _note(found, message, *_):
+    if "called a synchronizing" in str(message):
+        found.append(played.caller())
+
+
 @contextmanager
 def host_waits():
     """Yields a list, which afterwards says where the host waited for the device."""
     found = []
     if DEVICE.type == "cuda":
-        with warnings.catch_warnings(record=True) as caught:
+        with warnings.catch_warnings():
             warnings.simplefilter("always")
+            warnings.showwarning = partial(_note, found)
             torch.cuda.set_sync_debug_mode("warn")
             try:
                 yield found
             finally:
                 torch.cuda.set_sync_debug_mode("default")
-        found += [
-            f"{one.filename}:{one.lineno}" for one in caught if "called a synchronizing" in str(one.message)
-        ]
     else:
         played.waits.clear()
         yield found

@@ -29,6 +29,13 @@ _READS = {
     aten.bincount,
 }
 _INDEXING = {aten.index, aten.index_put, aten.index_put_, aten._index_put_impl_}
+_PASS_CALLS_ON = (
+    "torch.",
+    "warnings",
+    __name__,
+    "tests.device.accelerator",
+    "mixmin.privacy.clipping.tracer",
+)
 _libraries = []
 
 
@@ -46,6 +53,13 @@ class Played(torch.Tensor):
     def __repr__(self):
         return f"Played({self.on_host})"
 
+    def untyped_storage(self):
+        """Libraries that save weights tell tied ones by this."""
+        return self.on_host.untyped_storage()
+
+    def data_ptr(self):
+        return self.on_host.data_ptr()
+
     def tolist(self):
         return self.cpu().tolist()
 
@@ -54,11 +68,16 @@ class Played(torch.Tensor):
         return _compute(operator, *args, **kwargs or {})
 
 
-def _wait(operator):
+def caller():
+    """The line that made the call at hand, seen through whatever only passes calls on."""
     frame = inspect.currentframe()
-    while frame.f_globals["__name__"].partition(".")[0] == "torch" or frame.f_globals is globals():
+    while frame.f_globals["__name__"].startswith(_PASS_CALLS_ON):
         frame = frame.f_back
-    waits.append(f"{operator} at {frame.f_code.co_filename}:{frame.f_lineno}")
+    return f"{frame.f_code.co_filename}:{frame.f_lineno}"
+
+
+def _wait(operator):
+    waits.append(f"{operator} at {caller()}")
 
 
 def _to_host(value):

@@ -4,11 +4,9 @@ import subprocess
 import sys
 from pathlib import Path
 
-import pytest
 
-
-@pytest.mark.parametrize("name", ["on_device_steps.py"])
-def test_on_an_accelerator(name, tmp_path):
-    command = [sys.executable, "-m", "pytest", "-q", "--basetemp", tmp_path, Path(__file__).with_name(name)]
+def test_on_an_accelerator(tmp_path):
+    files = sorted(Path(__file__).parent.glob("on_device_*.py"))
+    command = [sys.executable, "-m", "pytest", "-q", "--basetemp", tmp_path, *files]
     result = subprocess.run(command, capture_output=True, text=True, check=False)
     assert result.returncode == 0, result.stdout + result.stderr

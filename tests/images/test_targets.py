@@ -10,7 +10,7 @@ from torch.nn import functional
 
 from mixmin.config.data import Public
 from mixmin.data.records import Records, string_array
-from mixmin.tasks.modalities.image.augment import augment
+from mixmin.tasks.modalities.image.augment import _grid, augment
 from mixmin.tasks.objectives.classes import Classes, LabelLoss
 from mixmin.tasks.supervised.features import FeatureHead
 from mixmin.tasks.supervised.mixture import MixtureTargets, as_batch
@@ -96,6 +96,13 @@ def test_a_head_on_scaled_features_is_the_same_function(bias):
     nn.init.normal_(stand_in.linear.weight)
     stand_in.write_to(head)
     torch.testing.assert_close(stand_in(features), head(features))
+
+
+@pytest.mark.parametrize("space", [(5, 7), (3, 4, 6)])
+def test_the_grid_is_torchs(space):
+    transform = torch.randn(2, len(space), len(space) + 1)
+    expected = nn.functional.affine_grid(transform, [2, 1, *space], align_corners=False)
+    torch.testing.assert_close(_grid(transform, space), expected)
 
 
 @pytest.mark.parametrize("shape", [(1, 6, 6), (1, 4, 6, 6)])

@@ -58,6 +58,12 @@ def pack_units(units: NDArray[np.int64], physical_batch_size: int, *, pad: bool 
     return packs
 
 
+def padded(batch: Batch, size: int) -> Batch:
+    """The records, repeated until there are at least `size`."""
+    count = count_records(batch)
+    return select(batch, torch.arange(size) % count) if 0 < count < size else batch
+
+
 def prefetch(packs: Sequence[Pack], load: Load, device: torch.device) -> Generator[Batch, None, None]:
     """Each physical batch on `device`. One more is in memory at most."""
 
@@ -65,9 +71,7 @@ def prefetch(packs: Sequence[Pack], load: Load, device: torch.device) -> Generat
         batch = load(indices)
         if count_records(batch) != len(indices):
             raise ValueError("load must return one record for each index that it is given")
-        if padded_to > len(indices):
-            batch = select(batch, torch.arange(padded_to) % len(indices))
-        return {name: pinned(value, device) for name, value in batch.items()}
+        return {name: pinned(value, device) for name, value in padded(batch, padded_to).items()}
 
     batches = [(indices, pack.padded_to) for pack in packs for indices in pack.batches]
     # The thread starts only when there is a second batch, so a step of one batch does not pay for it.

@@ -73,6 +73,9 @@ class Clipper:
         self.size = sum(parameter.numel() for parameter in self._model_loss.parameters)
         """The length of the sum."""
         self._on_cpu = self.device.type == "cpu"
+        self._pads = (
+            not self._on_cpu or autocast or self._model_loss.rounding > torch.finfo(torch.float32).eps
+        )
         self._groups, shares = _clipping_groups(self._model_loss.names, head, head_share)
         self._clip_norms = [math.sqrt(share) * clip_norm for share in shares]
 
@@ -88,22 +91,30 @@ class Clipper:
     def sum_parts(self, parts: Iterable[Part]) -> Tensor:
         """The same for a logical batch that comes in parts, whose tensors may differ in shape."""
         seen: set[object] = set()
+        previous = np.empty(0)
         passed: _Passed = []
         with torch.inference_mode(False), torch.enable_grad(), parameters_unchanged(self._model_loss.model):
             total = ClippedTotal(self._model_loss, self._groups, self._clip_norms)
             for units, load in parts:
-                if not seen.isdisjoint(own := units.tolist()):
+                seen.update(
+                    previous.tolist()
+                )  # A batch of one part may have millions of units, and skips this.
+                if seen and not seen.isdisjoint(units.tolist()):
                     raise ValueError("a unit is in two parts of the batch, and would be clipped twice")
-                seen.update(own)
+                previous = units
                 passed += self._add_part(units, load, total)
                 if self._on_cpu:  # There is nothing to wait for, so the part need not be held.
                     self._add_left_out(passed, total)
             self._add_left_out(passed, total)
             return total.finish()
 
-    def rehearse(self, records: Batch) -> None:
-        """Repeat some public or made-up records into the physical batches that need the most memory."""
+    def rehearse(self, records: Batch, num_records: float = math.inf) -> None:
+        """Repeat some `records` into the physical batches that need the most memory, and drop their sum.
+
+        `num_records` is the most that a logical batch can hold, which matters where nothing is padded.
+        """
         size, count = self._physical_batch_size, count_records(records)
+        size = size if self._pads else int(min(size, num_records))
         # Larger units have larger Gram matrices or formed gradients, and the largest take plain autograd.
         unit_sizes = [1] if self._on_cpu else [*(2**power for power in range((size - 1).bit_length())), size]
         self.sum_parts(
@@ -121,9 +132,7 @@ class Clipper:
         return {name: part.view(p.shape) for name, part, p in zip(names, parts, parameters, strict=True)}
 
     def _add_part(self, units: NDArray[Any], load: Load, total: ClippedTotal) -> _Passed:
-        model_loss, passed = self._model_loss, []
-        pad = not self._on_cpu or model_loss.autocast or model_loss.rounding > torch.finfo(torch.float32).eps
-        packs = pack_units(units, self._physical_batch_size, pad=pad)
+        packs, passed = pack_units(units, self._physical_batch_size, pad=self._pads), []
         with closing(prefetch(packs, load, self.device)) as batches:
             for pack in packs:
                 if len(pack.sizes) == 1 and not pack.padded_to:

@@ -79,10 +79,10 @@ class Convolution:
 
     def _by_convolving(self, inputs: Tensor, outputs: Tensor, num_records: int) -> Tensor:
         """Depthwise: the input convolved with the output's gradient, with stride and dilation swapped."""
-        pixels = functional.pad(inputs.permute(2, 3, 0, 1), [0, 0, 0, 0, *self._pad_widths()]).contiguous()
-        image = pixels.flatten(2)[None].movedim(-1, 1)
+        inputs, padding = self._evenly_padded(inputs)
+        image = inputs.permute(2, 3, 0, 1).contiguous().flatten(2)[None].movedim(-1, 1)
         kernels = outputs.reshape(-1, 1, *outputs.shape[2:])
-        found = functional.conv2d(image, kernels, None, self.dilation, 0, self.stride, image.shape[1])
+        found = functional.conv2d(image, kernels, None, self.dilation, padding, self.stride, image.shape[1])
         found = found[0, :, : self.weight_shape[2], : self.weight_shape[3]]
         by_row = found.view(-1, *self.weight_shape).contiguous()
         if len(inputs) == num_records:
@@ -100,9 +100,7 @@ class Convolution:
         )
 
     def _weight_gradient(self, inputs: Tensor, outputs: Tensor, *, copies: int) -> Tensor:
-        padding = [before for before, _ in self.padding]
-        if any(before != after for before, after in self.padding):
-            inputs, padding = functional.pad(inputs, self._pad_widths()), [0] * len(padding)
+        inputs, padding = self._evenly_padded(inputs)
         weight = inputs.new_empty(copies * self.weight_shape[0], *self.weight_shape[1:])
         geometry = (self.stride, padding, self.dilation, False, [0] * len(padding), copies * self.groups)
         only_weight = (False, True, False)
@@ -110,6 +108,12 @@ class Convolution:
             outputs, inputs, weight, None, *geometry, only_weight
         )
         return cast(Tensor, found)
+
+    def _evenly_padded(self, inputs: Tensor) -> tuple[Tensor, list[int]]:
+        """The inputs, and the padding that is left for torch's kernels, which pad both sides alike."""
+        if all(before == after for before, after in self.padding):
+            return inputs, [before for before, _ in self.padding]
+        return functional.pad(inputs, self._pad_widths()), [0] * len(self.padding)
 
     def _pad_widths(self) -> list[int]:
         return [width for pair in reversed(self.padding) for width in pair]

@@ -12,6 +12,8 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from mixmin.models.predictor import Predictor
+from mixmin.privacy.clipping.batches import padded
+from mixmin.privacy.clipping.transfer import send
 from mixmin.storage import digest
 from mixmin.tasks.base import Context
 from mixmin.tasks.supervised.sources import Labelled
@@ -45,10 +47,11 @@ class Encoder:
 
     @torch.no_grad()
     def __call__(self, inputs: Block) -> NDArray[np.float32]:
-        batches = torch.from_numpy(inputs).split(self._batch_size)
-        return torch.cat(
-            [self._model.features(batch.to(self._ranks.device)).cpu() for batch in batches]
-        ).numpy()
+        size, features = self._ranks.padding(self._batch_size), []
+        for batch in torch.from_numpy(inputs).split(self._batch_size):
+            full = padded({"inputs": batch}, size)["inputs"]
+            features.append(self._model.features(send(full, self._ranks.device))[: len(batch)])
+        return torch.cat(features).cpu().numpy()
 
     def cached(self, records: Labelled, cache: Path, *, whole_store: bool = False) -> Inputs:
         """The records' features.

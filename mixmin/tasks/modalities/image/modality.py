@@ -82,4 +82,4 @@ class ImageModality(Modality[Classifier]):
         return NUM_DRAWS[augmentation]
 
     def augment(self, inputs: Tensor, draws: NDArray[np.float64]) -> Tensor:
-        return augment(inputs, draws)
+        return augment(inputs, draws, self.context.ranks.device)

@@ -1,0 +1,57 @@
+"""A whole run of each modality on an accelerator. `test_device` runs this file in a process of its own."""
+
+import pytest
+
+import mixmin
+from mixmin.evaluate import evaluate
+from mixmin.privacy.dp_sgd import PrivateGradient
+from mixmin.training.ranks import Ranks
+from tests import tiny
+from tests.device.accelerator import DEVICE, host_waits
+from tests.tables import wards
+from tests.text import tiny as tiny_text
+
+FEW = {"pretrain__steps": 1, "finetune__steps": 2, "evaluation__resamples": 100}
+IMAGES = FEW | {"proxies__steps": 1, "finetune__sample_rate": 0.3, "compute__physical_batch_size": 64}
+RUNS = {
+    "image_head": (tiny, IMAGES | {"finetune__method": "head", "finetune__steps": 16}),
+    "image_lora": (
+        tiny,
+        IMAGES
+        | {
+            "mixture__method": "uniform",
+            "finetune__method": "lora",
+            "finetune__steps": 16,
+            "finetune__sample_rate": 0.05,
+            "compute__physical_batch_size": 16,
+            "finetune__augmentation": "jitter",
+        },
+    ),
+    "next_token": (tiny_text, FEW | {"mixture__method": "uniform", "finetune__learning_rate": None}),
+    "table": (wards, {"mixture__method": "uniform", "finetune__steps": 3}),
+}
+
+
+@pytest.mark.parametrize("name", RUNS)
+def test_a_run_waits_twice_a_step(name, tmp_path, monkeypatch):
+    probed, later_steps, take_step = set(), [], PrivateGradient.__call__
+
+    def watched(self, step):
+        with host_waits() as waits:
+            gradient = take_step(self, step)
+        assert gradient.device == DEVICE
+        if self.clipper in probed:
+            # A language model reads its own positions in each forward pass, to look for packed sequences.
+            later_steps.append([wait for wait in waits if "masking_utils" not in wait])
+        probed.add(self.clipper)
+        return gradient
+
+    monkeypatch.setattr(Ranks, "join", lambda compute: Ranks(DEVICE, autocast=DEVICE.type == "cuda"))
+    monkeypatch.setattr(PrivateGradient, "__call__", watched)
+    files, overrides = RUNS[name]
+    config = tiny.configure(files.write_run(tmp_path), **overrides)
+    release = mixmin.run(config)
+    evaluate(config)
+    assert (release / "model" / "mixmin.json").exists()
+    most = max(later_steps, key=len)
+    assert len(most) <= 2, most
