@@ -4,8 +4,10 @@ from tokenizers import normalizers
 
 from mixmin.config.data import Data, Private, Public
 from mixmin.data.documents import Document, tokens
+from mixmin.data.documents.labelled import read_labelled_texts
 from mixmin.data.documents.tokens import Vocabulary, read_public_tokens, read_texts
 from mixmin.data.documents.windows import RecordWindows
+from mixmin.data.labels import LabelReader
 from mixmin.errors import InputError
 from mixmin.tasks.modalities.text.tokenizer import train_vocabulary
 from proxies.text import PAD
@@ -110,8 +112,13 @@ def test_a_long_document_gives_the_same_tokens_in_pieces(vocabulary, marks_its_s
 
 
 def test_a_withdrawn_writers_text_is_not_cached(tmp_path, vocabulary):
-    write_lines(tmp_path / "mail.jsonl", [{"user": user, "text": f"from {user}"} for user in "abac"])
+    write_lines(
+        tmp_path / "mail.jsonl", [{"user": user, "text": f"from {user}", "label": user} for user in "abac"]
+    )
     (withdrawn := tmp_path / "out.txt").write_text("a")
     spec = Private(name="mail", path=str(tmp_path / "mail.jsonl"), unit="user", exclude=withdrawn)
     records = read_texts(spec, vocabulary, tmp_path / "cache")
     assert (records.ids.tolist(), records.passed_over, len(records.store.bounds)) == (["b", "c"], {"a"}, 2)
+    labels = LabelReader(spec, ("b", "c"))
+    labelled = read_labelled_texts(spec, vocabulary.tokenizer, 8, tmp_path / "cache", labels=labels)
+    assert (labelled.ids.tolist(), labelled.labels.tolist()) == (["b", "c"], [[1, 0], [0, 1]])

@@ -42,16 +42,14 @@ def read_labelled_texts(
     """[records, length] tokens, from the start of each text. Without `label_names`, the labels that occur."""
     columns, locations = labels.columns if labels else (), []
 
-    def noted() -> Iterator[Document]:
-        for document in read_documents(spec, cache, keep=keep, label_columns=columns):
-            assert document.row is not None
-            if labels:
-                labels.add(document.row)
-            else:
-                locations.append(document.row.location)
-            yield document
+    def note(document: Document) -> None:
+        assert document.row is not None
+        if labels:
+            labels.add(document.row)
+        else:
+            locations.append(document.row.location)
 
-    listed = list_documents(noted(), spec, keep)
+    listed = list_documents(read_documents(spec, cache, keep=keep, label_columns=columns), spec, keep, note)
 
     def build(folder: Path) -> None:
         again = read_documents(spec, cache, label_columns=columns)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import hashlib
 import re
 import sys
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -160,8 +160,13 @@ def read_texts(spec: Data, vocabulary: Vocabulary, cache: Path, *, keep: Sequenc
     return replace(listed, store=TokenStore(cached(cache / "tokens" / name, build)))
 
 
-def list_documents(documents: Iterable[Document], spec: Data, keep: Sequence[str]) -> Records[Any]:
-    """Records that have no store yet, and no labels."""
+def list_documents(
+    documents: Iterable[Document],
+    spec: Data,
+    keep: Sequence[str],
+    note: Callable[[Document], None] = lambda _: None,
+) -> Records[Any]:
+    """Records that have no store yet, and no labels. `note` sees each document that becomes one."""
     contents, ids = [], []
     attributes: dict[str, list[str]] = {column: [] for column in keep}
     withdrawn, passed_over = withdrawn_ids(spec), set()
@@ -169,6 +174,7 @@ def list_documents(documents: Iterable[Document], spec: Data, keep: Sequence[str
         if document.unit and document.unit in withdrawn:
             passed_over.add(document.unit)
             continue
+        note(document)
         contents.append(content_of(document))
         ids.append(document.unit or "")
         for column, values in attributes.items():
