@@ -53,7 +53,33 @@ def with_table():
     return dicom(355 - WIDE, VOILUTSequence=[table])
 
 
+def table_of(entries, first, bits, kind="US"):
+    table = pydicom.Dataset()
+    table.add_new("LUTDescriptor", kind, [len(entries), first, bits])
+    table.add_new("LUTData", "OW", entries.tobytes())
+    return [table]
+
+
+def with_palette(indices, entries):
+    dataset = dicom(indices, photometric="PALETTE COLOR")
+    for colour in ("Red", "Green", "Blue"):
+        dataset.add_new(
+            f"{colour}PaletteColorLookupTableDescriptor", "US", [len(entries), 0, 8 * entries.itemsize]
+        )
+        dataset.add_new(f"{colour}PaletteColorLookupTableData", "OW", entries.tobytes())
+    return dataset
+
+
+RAMP = np.arange(4096, dtype=np.uint16)
 FORMS = {
+    "a long table of 8 bits": dicom(WIDE * 16, VOILUTSequence=table_of(RAMP // 16, 0, 8)),
+    "a table of bytes": dicom(PICTURE, VOILUTSequence=table_of(RAMP[:256].astype(np.uint8), 0, 8)),
+    "a table of 12 bits that says 16": dicom(TWELVE_BITS, VOILUTSequence=table_of(RAMP, 0, 16)),
+    "a table from -1024, unsigned": dicom(
+        TWELVE_BITS, RescaleSlope=1, RescaleIntercept=-1024, VOILUTSequence=table_of(RAMP, 2**16 - 1024, 12)
+    ),
+    "a modality table": dicom(255 - PICTURE, ModalityLUTSequence=table_of(257 * RAMP[255::-1], 0, 16)),
+    "a long palette of 8 bits": with_palette(WIDE * 16, (RAMP // 16).astype(np.uint8)),
     "8 bits": dicom(PICTURE),
     "12 bits": dicom(TWELVE_BITS, bits=12),
     "16 bits": dicom(WIDE * 257),
@@ -127,6 +153,48 @@ def test_an_enhanced_file_has_its_rescale_and_window_in_functional_groups():
     )
     for dataset in (shared, by_frame):
         assert decode(saved(dataset), (1, 2, 6, 7)).tolist() == [voxels.tolist()]
+
+
+def in_stack(voxels, positions):
+    frames = [pydicom.Dataset() for _ in positions]
+    for frame, position in zip(frames, positions, strict=True):
+        frame.FrameContentSequence = [pydicom.Dataset()]
+        frame.FrameContentSequence[0].InStackPositionNumber = position
+    return decode(saved(dicom(voxels, PerFrameFunctionalGroupsSequence=frames)), (1, *voxels.shape))[
+        0
+    ].tolist()
+
+
+def test_slices_are_stacked_by_their_positions():
+    voxels = picture(1, (4, 6, 7))
+    assert in_stack(voxels[[0, 2, 1, 3]], [1, 3, 2, 4]) == in_stack(voxels, [1] * 4) == voxels.tolist()
+    with pytest.raises(InputError, match="several echoes or times"):
+        in_stack(voxels, [1, 2, 1, 2])
+
+
+def test_a_dark_picture_with_a_palette_stays_dark():
+    assert decode(saved(with_palette(PICTURE // 5, 257 * RAMP[:256])), GREY).tolist() == [
+        (PICTURE // 5).tolist()
+    ]
+
+
+def test_padding_does_not_set_the_range():
+    expected = PICTURE.copy()
+    expected[0, :3] = 0, 0, 255
+    stored = expected.astype(np.int16) * 8 - 1024
+    stored[0, 0] = -32768
+    dataset = dicom(stored)
+    dataset.add_new("PixelPaddingValue", "SS", -32768)
+    assert decode(saved(dataset), GREY).tolist() == [expected.tolist()]
+
+
+@pytest.mark.parametrize("marker", [b"", b"\xff\xee\0\x0eAdobe\0\x64\0\0\0\0\x01"])
+def test_a_jpegs_colours_are_converted_once(marker):
+    colours = picture(1, (8, 8, 3))
+    jpeg = encoded(colours, "JPEG", subsampling=0)
+    dataset = dicom(colours, photometric="YBR_FULL", PixelData=encapsulate([jpeg[:2] + marker + jpeg[2:]]))
+    dataset.file_meta.TransferSyntaxUID = uid.JPEGBaseline8Bit
+    np.testing.assert_allclose(decode(saved(dataset), (3, 8, 8)).astype(int), decode(jpeg, (3, 8, 8)), atol=1)
 
 
 def test_a_colour_clip_is_a_volume():

@@ -96,6 +96,12 @@ def test_each_form_of_volume(form):
     assert decode(VOLUMES[form], VOLUME).tolist() == [VOXELS.tolist()]
 
 
+def test_a_nifti_slice_is_turned_as_a_volume_is_and_may_have_colours():
+    assert decode(nifti(PICTURE.T[::-1], np.diag([-1, 1, 1, 1])), GREY).tolist() == [PICTURE.tolist()]
+    colours = picture(2, (3, SIDE, SIDE))
+    assert decode(nifti(colours.T[:, :, None, None], np.eye(4)), colours.shape).tolist() == colours.tolist()
+
+
 @pytest.mark.parametrize("outside", [np.nan, -np.inf])
 def test_what_lies_outside_a_mask_is_black(outside):
     values, expected = VOXELS.astype(np.float32), VOXELS.copy()

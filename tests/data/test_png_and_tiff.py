@@ -4,9 +4,11 @@ import io
 import struct
 import zlib
 
+import imagecodecs
 import numpy as np
 import pytest
 import tifffile
+from PIL import Image, ImageOps
 from PIL.PngImagePlugin import PngInfo
 
 from mixmin.data.images.decode import decode
@@ -150,13 +152,69 @@ def test_a_tiff_is_turned_as_its_tag_says(bits):
     assert shown(data) == COLOURS.tolist()
 
 
-@pytest.mark.parametrize("bits", [8, 16])
-def test_a_thumbnail_is_not_a_second_page(bits):
+IMAGE, THUMBNAIL = (COLOURS, {}), (COLOURS[::2, ::2], {"subfiletype": 1})
+
+
+@pytest.mark.parametrize(
+    "pages",
+    [
+        [IMAGE, THUMBNAIL],
+        [THUMBNAIL, IMAGE],
+        [(THUMBNAIL[0], {"subfiletype": 1, "subifds": 1}), IMAGE],
+        [IMAGE, (GREYS[..., 0] > 0, {"subfiletype": 4, "photometric": "mask"})],
+    ],
+)
+def test_thumbnails_and_masks_are_passed_over(pages):
     file = io.BytesIO()
-    with tifffile.TiffWriter(file) as pages:
-        pages.write(at_depth(COLOURS, bits), photometric="rgb")
-        pages.write(COLOURS[::2, ::2], photometric="rgb", subfiletype=1)
+    with tifffile.TiffWriter(file) as writer:
+        for values, options in pages:
+            writer.write(values, **{"photometric": "rgb"} | options)
     assert shown(file.getvalue()) == COLOURS.tolist()
+
+
+def test_a_stack_with_one_directory_is_not_read_as_its_first_slice():
+    file = io.BytesIO()
+    tifffile.imwrite(file, picture(0, (5, SIDE, SIDE)), imagej=True, truncate=True)
+    with pytest.raises(InputError, match="several frames"):
+        shown(file.getvalue())
+
+
+def test_no_data_is_black():
+    values = np.where(ALPHA < 50, -9999, GREYS / 255).astype(np.float32)
+    data = tiff(values, "minisblack", extratags=[(42113, "s", 0, "-9999")])
+    assert shown(data) == in_colour(GREYS * (ALPHA >= 50))
+
+
+def jpeg_2000(values, **options):
+    return imagecodecs.jpeg2k_encode(values, reversible=True, **options)
+
+
+WHITE = np.full_like(COLOURS, 255)
+OTHERS = {
+    "webp in tiff": (tiff(COLOURS, "rgb", compression="webp", compressionargs={"lossless": True}), COLOURS),
+    "an 8-bit palette": (tiff(GREYS, "palette", colormap=np.tile(np.arange(256, dtype="u2"), (3, 1))), GREYS),
+    "jpeg 2000, deep white": (jpeg_2000(at_depth(WHITE, 16)), WHITE),
+    "jpeg 2000, 12 bits in 16": (jpeg_2000(at_depth(COLOURS, 12)), COLOURS),
+    "jpeg 2000, dark": (jpeg_2000(at_depth(GREYS // 5, 12)[..., 0], bitspersample=12), GREYS // 5),
+    "ppm, 12 bits in 16": (b"P6 8 8 65535 " + at_depth(COLOURS, 12).astype(">u2").tobytes(), COLOURS),
+    "pgm, dark": (b"P5 8 8 4095 " + at_depth(GREYS // 5, 12).astype(">u2").tobytes(), GREYS // 5),
+    "png with empty exif": (png(GREYS, 8, 0, eXIf=bytes(16)), GREYS),
+}
+
+
+@pytest.mark.parametrize("form", OTHERS)
+def test_other_deep_or_odd_files(form):
+    data, expected = OTHERS[form]
+    assert shown(data) == in_colour(expected)
+
+
+@pytest.mark.parametrize("kind", ["PNG", "TIFF"])
+@pytest.mark.parametrize("orientation", range(1, 9))
+def test_each_orientation_agrees_with_pillow(orientation, kind):
+    exif = Image.Exif()
+    exif[274] = orientation
+    expected = ImageOps.exif_transpose(Image.open(io.BytesIO(encoded(COLOURS, exif=exif))))
+    assert shown(encoded(COLOURS, kind, exif=exif)) == np.asarray(expected).tolist()
 
 
 def test_channels_that_are_not_colours_are_refused():

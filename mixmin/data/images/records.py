@@ -32,7 +32,7 @@ Images = Records[DiskArray]
 MAX_FILE_BYTES = 2**31
 _DECODED_AT_ONCE = 64
 _BYTES_AT_ONCE = 2**27
-_CACHE_FORMAT = 3
+_CACHE_FORMAT = 4
 
 
 def read_images(

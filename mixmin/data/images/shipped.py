@@ -9,7 +9,7 @@ PREPROCESSING = "preprocessing.py"
 
 # Each after those that it imports.
 _MODULES = ("pixels", "arrays", "dicom", "tiff", "pictures", "__init__", "inputs")
-_JOINED_IMPORT = re.compile(r"^from (\.\w*|__future__) import .*\n", re.MULTILINE)
+_JOINED_IMPORT = re.compile(r"^from (\.\w*|__future__) import (\([^)]*\)|.*)\n", re.MULTILINE)
 _START = '''"""From an image file to this model's input, as in training. Call `transform` or `preprocess`."""
 
 from __future__ import annotations

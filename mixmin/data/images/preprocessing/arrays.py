@@ -50,9 +50,13 @@ def nifti_pixels(data: bytes) -> Pixels:
     nibabel = package("nibabel", "NIfTI")
     image = getattr(nibabel, str(_nifti_class(data))).from_stream(_unpacked(data))
     require_size(image.shape)
-    values = np.asarray((nibabel.as_closest_canonical(image) if image.ndim > 2 else image).dataobj).T
-    is_colour = values.dtype.names is not None
-    return eight_bits(structured_to_unstructured(values)[..., :3] if is_colour else values[..., None])
+    turn = nibabel.io_orientation(image.affine)
+    values = nibabel.apply_orientation(np.atleast_3d(image.dataobj), turn).T
+    if values.dtype.names:
+        return eight_bits(structured_to_unstructured(values)[..., :3])
+    # The fifth axis holds each voxel's vector, and ITK writes colours there.
+    is_colour = values.ndim == 5 and len(values) in _CHANNELS
+    return eight_bits(np.moveaxis(values[:3], 0, -1) if is_colour else values[..., None])
 
 
 def _nifti_class(data: bytes) -> str | None:

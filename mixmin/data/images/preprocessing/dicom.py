@@ -9,8 +9,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 import numpy as np
+from numpy.typing import NDArray
 
-from .pixels import Pixels, Values, eight_bits, package, require_size, stretched
+from .pixels import Pixels, Values, eight_bits, of_depth, outside_as_nan, package, require_size, stretched
 
 if TYPE_CHECKING:
     from pydicom import Dataset, FileDataset
@@ -19,6 +20,7 @@ MAGIC_BYTES = 132
 # Older archives leave out the preamble. Such a file starts with a tag of group 2 or 8, in either byte order,
 # and then its type or its length.
 _BARE_START = re.compile(rb"[\x02\x08]\0.\0([A-Z]{2}|.\0\0\0)|\0\x08\0.[A-Z]{2}", re.DOTALL)
+_ADOBE_YCBCR = re.compile(rb"\xff\xee\0\x0eAdobe.{6}\x01", re.DOTALL)
 
 
 def is_dicom(start: bytes) -> bool:
@@ -43,13 +45,27 @@ def dicom_pixels(data: bytes) -> Pixels:
     num_frames = int(dataset.get("NumberOfFrames") or 1)
     size = (*([num_frames] if num_frames > 1 else []), dataset.Rows, dataset.Columns)
     require_size(size)
-    stored, sense = _stored_values(dataset), dataset.PhotometricInterpretation
+    pixels = _displayed(_stored_values(dataset), dataset)
+    return pixels[_slice_order(dataset, num_frames)] if num_frames > 1 else pixels
+
+
+def _displayed(stored: Values, dataset: Dataset) -> Pixels:
+    sense = dataset.PhotometricInterpretation
     if sense == "PALETTE COLOR":
-        return eight_bits(package("pydicom.pixels", "DICOM").apply_color_lut(stored, dataset)[..., :3])
+        return _palette_colours(stored, dataset)
     if dataset.SamplesPerPixel > 1:
         return eight_bits(stored)
-    grey = _grey(stored.reshape(-1, *size[-2:]), dataset).reshape(*stored.shape, 1)
+    grey = _grey(stored.reshape(-1, dataset.Rows, dataset.Columns), dataset).reshape(*stored.shape, 1)
     return ~grey if sense == "MONOCHROME1" or dataset.get("PresentationLUTShape") == "INVERSE" else grey
+
+
+def _slice_order(dataset: Dataset, num_frames: int) -> list[int]:
+    """An enhanced file may store its slices in any order. Frames that are all in one place are a clip."""
+    contents = _by_frame(dataset, "FrameContentSequence", num_frames)
+    places = [(str(one.get("StackID")), one.get("InStackPositionNumber") or 0) for one in contents]
+    if 1 < len(set(places)) < num_frames:
+        raise ValueError("it has several echoes or times for a slice; save the volume that is meant")
+    return sorted(range(num_frames), key=places.__getitem__)
 
 
 def _stored_values(dataset: FileDataset) -> Values:
@@ -70,9 +86,11 @@ def _stored_values(dataset: FileDataset) -> Values:
             f"reading DICOM in {syntax.name} needs a decoder; install `pylibjpeg[libjpeg,openjpeg]`, or "
             "mixmin's extra `medical`"
         )
-    if syntax == pydicom.uid.JPEGBaseline8Bit:
+    if syntax in (pydicom.uid.JPEGBaseline8Bit, pydicom.uid.JPEGExtended12Bit) and "pillow" in plugins:
         # Decoders of lossy JPEG round differently, and Pillow is the one that everybody has.
-        dataset.pixel_array_options(decoding_plugin="pillow")
+        # After Adobe's marker it converts the colours itself.
+        is_converted = _ADOBE_YCBCR.search(dataset.PixelData)
+        dataset.pixel_array_options(decoding_plugin="pillow", as_rgb=not is_converted)
     return dataset.pixel_array
 
 
@@ -86,7 +104,12 @@ def _grey(stored: Values, dataset: Dataset) -> Pixels:
         return np.stack(windowed)
     if stored.dtype.kind == "u" and dataset.BitsStored < 16 and all(map(np.array_equal, values, stored)):
         return stretched(stored, 0, 2**dataset.BitsStored - 1)
-    return eight_bits(np.stack(values))
+    if (padding := dataset.get("PixelPaddingValue")) is None:
+        return eight_bits(np.stack(values))
+    limit = dataset.get("PixelPaddingRangeLimit")
+    # Writers often give these the wrong sign's type.
+    low, high = np.sort(np.array([padding, padding if limit is None else limit]).astype(stored.dtype))
+    return eight_bits(outside_as_nan(np.stack(values), (low <= stored) & (stored <= high)))
 
 
 def _by_frame(dataset: Dataset, group: str, num_frames: int) -> list[Dataset]:
@@ -100,7 +123,8 @@ def _by_frame(dataset: Dataset, group: str, num_frames: int) -> list[Dataset]:
 
 def _rescaled(stored: Values, tags: Dataset) -> Values:
     if tags.get("ModalityLUTSequence"):
-        return np.asarray(package("pydicom.pixels", "DICOM").apply_modality_lut(stored, tags))
+        table, index, _ = _look_up(stored, tags.ModalityLUTSequence[0], "LUT")
+        return table[index]
     slope, intercept = (_first(tags, name) for name in ("RescaleSlope", "RescaleIntercept"))
     if slope is None and intercept is None:
         return stored
@@ -109,8 +133,8 @@ def _rescaled(stored: Values, tags: Dataset) -> Values:
 
 def _windowed(values: Values, tags: Dataset) -> Pixels | None:
     if tags.get("VOILUTSequence"):
-        looked_up = package("pydicom.pixels", "DICOM").apply_voi(np.rint(values).astype(np.int32), tags)
-        return stretched(looked_up, 0, 2 ** tags.VOILUTSequence[0].LUTDescriptor[2] - 1)
+        table, index, bits = _look_up(values, tags.VOILUTSequence[0], "LUT")
+        return of_depth(table, bits)[index]
     centre, width = (_first(tags, name) for name in ("WindowCenter", "WindowWidth"))
     if centre is None or width is None or width <= 1e-6:
         return None
@@ -122,6 +146,30 @@ def _windowed(values: Values, tags: Dataset) -> Pixels | None:
         return stretched(np.tanh(2 * (values - centre) / width), -1, 1)
     exact = function == "LINEAR_EXACT" or width <= 1
     return stretched(values, centre - width / 2, centre + width / 2 - (0 if exact else 1))
+
+
+def _palette_colours(stored: Values, dataset: Dataset) -> Pixels:
+    if "RedPaletteColorLookupTableData" not in dataset:
+        segmented = package("pydicom.pixels", "DICOM").apply_color_lut(stored, dataset)[..., :3]
+        return stretched(segmented, 0, np.iinfo(segmented.dtype).max)
+    found = [
+        _look_up(stored, dataset, f"{colour}PaletteColorLookupTable") for colour in ("Red", "Green", "Blue")
+    ]
+    return eight_bits(np.stack([table for table, _, _ in found], axis=-1))[found[0][1]]
+
+
+def _look_up(values: Values, tags: Dataset, name: str) -> tuple[Values, NDArray[np.int32], int]:
+    """A table, each value's place in it, and its depth. pydicom's places wrap around in a table of bytes."""
+    (length, first, bits), entries = tags[f"{name}Descriptor"].value, tags[f"{name}Data"].value
+    length = length % 2**16 or 2**16
+    if isinstance(entries, bytes):
+        word = ">u2" if tags.original_encoding[1] is False else "<u2"
+        entries = np.frombuffer(entries, word if len(entries) >= 2 * length else "u1", length)
+    # A file without types does not say that this number is negative.
+    if first >= 2**15 and values.max() < first:
+        first -= 2**16
+    index = (np.rint(values).astype(np.int32) - first).clip(0, length - 1)
+    return np.atleast_1d(entries).astype(np.uint16), index, bits
 
 
 def _first(tags: Dataset, keyword: str) -> float | None:

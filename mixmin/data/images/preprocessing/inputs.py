@@ -44,5 +44,5 @@ def _file_bytes(image: ImageLike) -> bytes:
     if getattr(image, "tile", None) and (name := getattr(image, "filename", None)):
         return Path(name).read_bytes()
     file = io.BytesIO()
-    ImageOps.exif_transpose(image).save(file, "TIFF")
+    ImageOps.exif_transpose(image).save(file, "TIFF", compression="raw")
     return file.getvalue()

@@ -59,6 +59,27 @@ def eight_bits(values: Values) -> Pixels:
     return stretched(values, low, high)
 
 
+def of_depth(values: Values, bits: int) -> Pixels:
+    """A depth such as 12 says where white is. One of whole bytes may be only the container's."""
+    return stretched(values, 0, 2**bits - 1) if bits % 8 and values.dtype.kind == "u" else eight_bits(values)
+
+
+def outside_as_nan(values: Values, is_outside: NDArray[np.bool_]) -> Values:
+    """A value that stands for no data would set the range."""
+    return (
+        np.where(is_outside, np.float32("nan"), values)
+        if is_outside.any() and not is_outside.all()
+        else values
+    )
+
+
+def turned(pixels: Pixels, orientation: object) -> Pixels:
+    """As the tag of EXIF and TIFF says."""
+    if orientation in (5, 6, 7, 8):
+        pixels = pixels.swapaxes(0, 1)
+    return pixels[:: -1 if orientation in (3, 4, 7, 8) else 1, :: -1 if orientation in (2, 3, 6, 7) else 1]
+
+
 def stretched(values: Values, black: float, white: float) -> Pixels:
     scaled = (values.astype(np.float32) - black) * (255 / (white - black or 1))
     return np.asarray(np.rint(scaled.clip(0, 255, out=scaled), out=scaled), dtype=np.uint8)
