@@ -24,12 +24,14 @@ from mixmin.data.disk_array import DiskArray
 from mixmin.evaluation import macro_auroc
 from mixmin.pretrain import pretrain
 from mixmin.runs.folder import BACKBONE, MODEL
+from mixmin.storage import digest
 from mixmin.tasks.supervised.sources import Labelled
 
 NOT_LEARNED, BACKBONE_ALONE = "mixmin, with the mixture left at its prior", "mixmin, before finetuning"
 OPACUS_ON_STAGES = "Opacus at its best, on the same stages as mixmin"
 
 _PRIOR: Changes = {"mixture.method": "fixed", "mixture.prior": "by_name"}
+_PRETRAINED: dict[str, Any] = {}
 _RIDGES = (1e-2, 1e-1, 1, 10, 100)
 
 
@@ -92,9 +94,16 @@ class Problem:
             return {stage: self.score(self._predictions(model_of(run, stage))) for stage in stages}
 
     def _pretrained(self, readout: str, changes: Changes) -> Any:
-        with frozen_run(varied(self.config, changes), self.sets(readout), self.work) as run:
-            pretrain(run.config)
-            return model_of(run, BACKBONE)
+        """Seeds that share their public records share this too."""
+        config, sets = varied(self.config, changes), self.sets(readout)
+        key = digest(
+            sets["public"].digest(), sets["public"].store.folder.name, self.train.label_names, changes
+        )
+        if key not in _PRETRAINED:
+            with frozen_run(config, sets, self.work) as run:
+                pretrain(run.config)
+                _PRETRAINED[key] = model_of(run, BACKBONE)
+        return _PRETRAINED[key]
 
     @torch.no_grad()
     def _predictions(self, head: torch.nn.Module) -> np.ndarray:
