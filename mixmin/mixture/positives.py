@@ -15,10 +15,10 @@ from scipy.special import logit
 
 from mixmin.mixture.scores import Array
 
-# The shares of a record's norm that count it, and that find the mean of all records. Both need little: a
-# count is one number, and every unit adds to the mean.
-COUNT_WEIGHT, MEAN_WEIGHT = 0.2, 0.1
+COUNT_WEIGHT = 0.2
+"""What counts a record, beside its direction of length 1. A count is one number, and needs little."""
 _MAX_DIRECTIONS = 64
+_LARGEST_FALL, _RIDGE = 10, 0.003
 _TINY = 1e-9
 
 
@@ -36,10 +36,10 @@ class Reference:
     def statistics(self, probabilities: Array, positive: NDArray[np.bool_]) -> Array:
         """[records, outputs + 1, directions + 1], each record's from its own row of both arguments.
 
-        A record's direction and a 1 stand in the row of each output for which it is positive. The last row
-        has them for every record, so that a shift in all private scores can be taken out.
+        A record's direction and its count stand in the row of each output for which it is positive, or else
+        in the last row. All rows together thus show how the private records differ from the public ones.
         """
-        rows = np.column_stack([positive, np.full(len(positive), MEAN_WEIGHT)])
+        rows = np.column_stack([positive, ~positive.any(axis=1)])
         columns = np.column_stack([self.directions(probabilities), np.full(len(positive), COUNT_WEIGHT)])
         return rows[:, :, None] * columns[:, None]
 
@@ -58,6 +58,11 @@ class Reference:
     def rates(self) -> Array:
         return np.asarray(self.num_positives / self.own.sum(axis=0))
 
+    def rates_at(self, mean: Array) -> Array:
+        """What the proxies would predict for records with this mean direction, by a linear fit."""
+        moved = self.rates + (mean - self.mean) @ self._slopes
+        return np.asarray(moved.clip(self.rates / _LARGEST_FALL, 1))
+
     @cached_property
     def shifts(self) -> Array:
         """[labels, directions]: the mean direction of a label's positives, less that of its whole pool.
@@ -74,6 +79,12 @@ class Reference:
     @cached_property
     def variances(self) -> Array:
         return np.asarray(self._public_directions.var(axis=0) + _TINY)
+
+    @cached_property
+    def _slopes(self) -> Array:
+        centred = self._public_directions - self.mean
+        covariance = centred.T @ centred + _RIDGE * len(centred) * np.eye(len(self.mean))
+        return np.linalg.solve(covariance, centred.T @ self.probabilities)
 
     @cached_property
     def _public_directions(self) -> Array:

@@ -12,19 +12,20 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy.special import logsumexp, softmax
 
-from mixmin.mixture.positives import COUNT_WEIGHT, MEAN_WEIGHT, Reference
+from mixmin.mixture.positives import COUNT_WEIGHT, Reference
 from mixmin.mixture.scores import Array
 from mixmin.mixture.simplex import normalise
 
 KEPT_BY_CLIPPING = 0.6
 """About how much of a positive record is left in the sum, after the mean over its unit and clipping."""
+RATE_SPREAD = 1.0
+"""How far the logarithm of an output's rate may be from what its source's proxy predicts."""
 
 _LARGEST_UNION, _UNIONS_EXTENDED = 4, 12
-_ODDS_OF_ONE_MORE = 0.3
 _COUNTS_TRIED = 12
-# How far private data may be from a hypothesis: in the logarithm of the rate, in the length of the shift as
-# a share of it, and in the shift as a share of the records' variance.
-_RATE_SPREAD, _LENGTH_SPREAD, _MISFIT = 1.0, 0.3, 0.005
+# How far private data may be from a hypothesis: along the shift, as a share of its length, and in any
+# direction, as a share of the records' variance.
+_LENGTH_SPREAD, _MISFIT = 0.3, 0.005
 # A proxy's probabilities vary less than labels do, so a shift is known as well as from twice the positives.
 _ERROR_OF_A_POSITIVE = 0.5
 
@@ -39,7 +40,7 @@ class PosteriorRule:
 
     def update(self, step: int, noisy_mean: Array) -> None:
         total, reference = noisy_mean * self._num_units, self._reference
-        evidence = Evidence(reference, self._noise, self._num_units, *self._centre(total[-1]))
+        evidence = Evidence(reference, self._noise, self._num_units, *self._centre(total))
         counts, weights = total[:-1, -1] / COUNT_WEIGHT, np.zeros_like(self.weights)
         for output, offered in enumerate(self.weights > 0):
             labels, prior = reference.labels[output, offered], self.weights[output, offered]
@@ -49,10 +50,11 @@ class PosteriorRule:
     def result(self) -> Array:
         return self.weights
 
-    def _centre(self, row: Array) -> tuple[Array, float]:
+    def _centre(self, total: Array) -> tuple[Array, float]:
         """The mean direction of the private records, shrunk to that of the public ones, and its variance."""
-        counted = MEAN_WEIGHT * max(row[-1] / COUNT_WEIGHT / MEAN_WEIGHT, self._num_units / 4)
-        away, variance = row[:-1] / counted - self._reference.mean, (self._noise / counted) ** 2
+        counted = max(total[:, -1].sum() / COUNT_WEIGHT, self._num_units / 4)
+        away = total[:, :-1].sum(axis=0) / counted - self._reference.mean
+        variance = len(total) * (self._noise / counted) ** 2
         trust = 1 - variance * len(away) / max(away @ away, variance * len(away), 1e-300)
         return self._reference.mean + trust * away, trust * variance
 
@@ -65,6 +67,7 @@ class Evidence:
     ) -> None:
         self._reference, self._noise, self._num_units = reference, noise, num_units
         self._centre, self._centre_error = centre, centre_error
+        self._rates = reference.rates_at(centre)
 
     def weights(
         self,
@@ -86,7 +89,6 @@ class Evidence:
                     unions[np.argsort(-log_posteriors[-1])[:_UNIONS_EXTENDED]], len(labels)
                 )
             log_prior = np.log(prior[unions]).sum(axis=1) + math.lgamma(size + 1)
-            log_prior += (size - 1) * math.log(_ODDS_OF_ONE_MORE)
             tried.append(unions)
             log_posteriors.append(log_prior + self._log_likelihoods(row, count, labels[unions]))
         posterior, weights = softmax(np.concatenate(log_posteriors)), np.zeros(len(labels))
@@ -117,8 +119,8 @@ class Evidence:
         )
         deviance += ((count - counts[..., 0]) / count_noise) ** 2
         # The prior on the logarithm of the count is Student's, with 4 degrees of freedom.
-        expected = KEPT_BY_CLIPPING * self._num_units * rates.sum(axis=1)
-        deviance += 5 * np.log1p((np.log(counts[..., 0] / expected) / _RATE_SPREAD) ** 2 / 4)
+        expected = KEPT_BY_CLIPPING * self._num_units * self._rates[unions].sum(axis=1)
+        deviance += 5 * np.log1p((np.log(counts[..., 0] / expected) / RATE_SPREAD) ** 2 / 4)
         return np.asarray(logsumexp(-deviance / 2, axis=0))
 
 

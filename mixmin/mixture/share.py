@@ -7,10 +7,10 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
-from scipy.special import ndtr
+from scipy.special import ndtr, ndtri
 
 from mixmin.mixture.positives import COUNT_WEIGHT, Reference
-from mixmin.mixture.posterior_rule import KEPT_BY_CLIPPING, Evidence
+from mixmin.mixture.posterior_rule import KEPT_BY_CLIPPING, RATE_SPREAD, Evidence
 from mixmin.mixture.scores import Array, Likelihood
 from mixmin.privacy.plan import Composition
 
@@ -103,7 +103,9 @@ def by_rehearsal(prior: Array, reference: Reference) -> Forecast:
     quantiles = generator.permutation(np.linspace(0, 1, 2 * _REHEARSALS + 1)[1::2])
     truths = reference.labels[outputs, (prior[outputs].cumsum(axis=1) > quantiles[:, None]).argmax(axis=1)]
     draws = generator.normal(size=(_REHEARSALS, len(reference.mean) + 1))
-    rates = reference.rates[truths]
+    # Private labels may be rarer or commoner than the public ones, and the rare ones have most to gain.
+    factors = np.exp(RATE_SPREAD * ndtri(generator.permutation(quantiles)))
+    rates = np.minimum(reference.rates[truths] * factors, 0.5)
     residuals = len(prior) * np.mean(rates * (1 - rates))
 
     def separation(scores: Array, label: int) -> float:
@@ -112,11 +114,12 @@ def by_rehearsal(prior: Array, reference: Reference) -> Forecast:
         covariance = np.mean(scores[own] * (reference.probabilities[own, label] - rate))
         return float((max(covariance, 0) / (rate * (1 - rate))) ** 2 / (scores[own].var() + 1e-18))
 
-    def learned(learner: Allowance, output: int, label: int, draw: Array) -> Array:
-        count, offered = KEPT_BY_CLIPPING * learner.num_units * reference.rates[label], prior[output] > 0
+    def learned(learner: Allowance, output: int, label: int, rate: float, draw: Array) -> Array:
+        count, offered = KEPT_BY_CLIPPING * learner.num_units * rate, prior[output] > 0
         noise, labels = 1 / learner.mu, reference.labels[output, offered]
-        row = count * reference.shifts[label] + draw[1:] * np.sqrt(noise**2 + count * reference.variances)
-        evidence = Evidence(reference, noise, learner.num_units, np.zeros_like(row))
+        row = count * (reference.mean + reference.shifts[label])
+        row += draw[1:] * np.sqrt(noise**2 + count * reference.variances)
+        evidence = Evidence(reference, noise, learner.num_units, reference.mean)
         weights = evidence.weights(
             row, count + draw[0] * noise / COUNT_WEIGHT, labels, prior[output, offered], 1
         )
@@ -125,7 +128,7 @@ def by_rehearsal(prior: Array, reference: Reference) -> Forecast:
     best = (1 + _HEADROOM) * np.array([separation(reference.probabilities[:, one], one) for one in truths])
 
     def forecast(learner: Allowance, finetuning: Allowance) -> float:
-        cases = zip(outputs, truths, draws, strict=True)
+        cases = zip(outputs, truths, rates, draws, strict=True)
         start = np.array([separation(learned(learner, *case), case[1]) for case in cases])
         positives = rates * finetuning.num_units
         noise = _DIRECTIONS_OF_A_HEAD**2 * residuals / (finetuning.mu * positives * (1 - rates)) ** 2
