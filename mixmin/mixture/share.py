@@ -34,7 +34,9 @@ _COST_OF_NOISE = 0.5
 _REHEARSALS = 56
 # A head on frozen features has about this many directions to learn, and the private data holds about this
 # much more than the best public proxy has found, in squared separation.
-_DIRECTIONS_OF_A_HEAD, _HEADROOM = 30, 0.3
+_DIRECTIONS_OF_A_HEAD, _HEADROOM = 40, 0.3
+# An output is seldom exactly one source. A union of two shows each of them this strongly.
+_SHIFT_KEPT = 0.7
 
 
 class Allowance(NamedTuple):
@@ -106,7 +108,8 @@ def by_rehearsal(prior: Array, reference: Reference) -> Forecast:
     # Private labels may be rarer or commoner than the public ones, and the rare ones have most to gain.
     factors = np.exp(RATE_SPREAD * ndtri(generator.permutation(quantiles)))
     rates = np.minimum(reference.rates[truths] * factors, 0.5)
-    residuals = len(prior) * np.mean(rates * (1 - rates))
+    # The clip norm must admit a positive's whole residual, however rare positives are.
+    residuals = max(len(prior) * np.mean(rates * (1 - rates)), 1)
 
     def separation(scores: Array, label: int) -> float:
         """The squared distance of the label's positives from its negatives, in standard deviations."""
@@ -117,7 +120,7 @@ def by_rehearsal(prior: Array, reference: Reference) -> Forecast:
     def learned(learner: Allowance, output: int, label: int, rate: float, draw: Array) -> Array:
         count, offered = KEPT_BY_CLIPPING * learner.num_units * rate, prior[output] > 0
         noise, labels = 1 / learner.mu, reference.labels[output, offered]
-        row = count * (reference.mean + reference.shifts[label])
+        row = count * (reference.mean + _SHIFT_KEPT * reference.shifts[label])
         row += draw[1:] * np.sqrt(noise**2 + count * reference.variances)
         evidence = Evidence(reference, noise, learner.num_units, reference.mean)
         weights = evidence.weights(
