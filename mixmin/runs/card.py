@@ -19,8 +19,8 @@ if TYPE_CHECKING:
     from mixmin.runs.run import Run
 
 WITHDRAWAL = (
-    "Any ids on a list of withdrawals were left out of the data; that does not change earlier models, nor "
-    "a model or mixture weights that this one started from."
+    "Any ids on a list of withdrawals were left out of the data; that does not change earlier models or "
+    "metrics, nor a model or mixture weights that this one started from."
 )
 _LISTED_SOURCES = 5
 

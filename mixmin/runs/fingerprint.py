@@ -27,7 +27,8 @@ PRIVATE_DATA, PUBLIC_DATA, SCORES = "the private data", "the public data", "the 
 THE_BACKBONE, THE_MODEL, TEST_RECORDS = "the backbone", "the model", "the test records"
 SHARE = "the share that split.weights: auto chose"
 CODE, COMMIT = "the version of mixmin", "the Hub's commit of model.name"
-WHILE_UNFINISHED = (CODE, COMMIT)
+PUBLIC_ORDER = "the order of the public data"
+WHILE_UNFINISHED = (CODE, COMMIT, PUBLIC_ORDER)
 """These could put the same noise on other gradients, which matters only while the key exists."""
 
 ANY_ORDER = ", in any order"

@@ -56,6 +56,8 @@ def planned_statement(run: Run) -> Statement:
 def restating(run: Run, statement: Statement, *, replacing: StageSpec | None) -> Iterator[None]:
     """What is replaced goes first, then comes the statement, then what the block adds, and last the card."""
     if replacing is not None:
+        for name in (CARD, SUMMARY):
+            run.folder.withdraw(name)
         _withdraw_from(run, replacing)
     with run.folder.writing(STATEMENT) as partial:
         write_json(partial, statement.as_json())

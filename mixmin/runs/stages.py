@@ -92,6 +92,8 @@ MODEL = StageSpec(
         settings(run.config, FINETUNE)
         | _private_data(run)
         | {fingerprint.THE_BACKBONE: digest_files(run.backbone)}
+        # The backbone serves the public rows in any order, but finetuning samples them by position.
+        | {fingerprint.PUBLIC_ORDER: run.task.public.digest}
     ),
     check=upstream.check_for_model,
     trial=backbone.keep_backbone,

@@ -6,6 +6,7 @@ import math
 import shutil
 import sys
 
+import pyarrow.parquet as pq
 import pytest
 from safetensors.torch import load_file
 from sklearn.metrics import precision_score, roc_auc_score
@@ -169,3 +170,15 @@ def test_a_rerun_in_a_copy_of_a_killed_folder_leaves_the_original_its_key(fresh,
     mixmin.run(configure(fresh, output=copy, mixture__method="uniform", finetune__steps=3), rerun=True)
     mixmin.run(configure(fresh, mixture__method="uniform"))
     assert [charge.state for charge in charges()] == ["finished"] * 2
+
+
+def test_an_unfinished_finetuning_needs_the_public_rows_in_their_order(fresh):
+    config = configure(fresh, mixture__method="uniform")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(Finetuner, "train", lambda *_, **__: sys.exit())
+        with pytest.raises(SystemExit):
+            mixmin.run(config)
+    public = fresh.parent / "public.parquet"
+    pq.write_table(pq.read_table(public)[::-1], public)
+    with pytest.raises(mixmin.PrivacyRefusal, match="the order of the public data"):
+        mixmin.run(config)

@@ -10,6 +10,7 @@ import pytest
 import mixmin
 from mixmin.errors import Outdated
 from mixmin.privacy.ledger import Ledger
+from tests.runs.test_statement import card
 from tests.tiny import configure
 
 QUICK = {"pretrain__steps": 0, "finetune__steps": 1}
@@ -49,7 +50,8 @@ def assert_stated(release):
         names = {mechanism["name"] for mechanism in statement["mechanisms"]}
         assert "finetune" in names or not (release / "model").exists()
     if (release / "README.md").exists():
-        assert f"ε = {statement['epsilon']:g}," in (release / "README.md").read_text(encoding="utf-8")
+        assert (release / "model").exists() == ("# A multilabel model" in card(release))
+        assert f"ε = {statement['epsilon']:g}," in card(release)
 
 
 @pytest.mark.parametrize(
