@@ -5,14 +5,14 @@ from __future__ import annotations
 import argparse
 from collections.abc import Sequence
 from dataclasses import fields
-from pathlib import Path
 from typing import Any
 
-from audit.options import GAMES, Options
+from audit.options import GAMES, OWN_LOOP_GAMES, Options
 from mixmin.commands.options import parse_with_config
 from mixmin.commands.terminal import REFUSED, choose, exit_status, print_table
 
 _PIPELINE_RUNS = 300
+_OWN_LOOP_BUDGET = {"epsilon": 1.0, "delta": 1e-5, "steps": 4, "sample_rate": 0.5}
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -21,19 +21,39 @@ def main(argv: Sequence[str] | None = None) -> int:
         description="Attack the code that a run uses, and hold what leaks against the ε that it claims.",
         epilog="exit status: 0 no violation found, 2 bad input, 3 a violation",
     )
-    return exit_status(lambda: _audit(*choose(parser, "game", GAMES, argv)))
+    return exit_status(lambda: _audit(*choose(parser, "game", GAMES | OWN_LOOP_GAMES, argv)))
 
 
 def _audit(parser: argparse.ArgumentParser, game: str, argv: Sequence[str]) -> int:
+    results = (_audit_own_loop if game in OWN_LOOP_GAMES else _audit_run)(parser, game, argv)
+    from audit.verdict import VIOLATION
+
+    return REFUSED if results["verdict"] == VIOLATION else 0
+
+
+def _audit_own_loop(parser: argparse.ArgumentParser, game: str, argv: Sequence[str]) -> dict[str, Any]:
+    for name, default in _OWN_LOOP_BUDGET.items():
+        flag = f"--{name.replace('_', '-')}"
+        parser.add_argument(flag, type=type(default), default=default, help=f"as for DPSGD [{default}]")
+    _add_options(parser, game)
+    budget = vars(parser.parse_args(argv))
+    options = Options(gradient_canaries=budget.pop("gradient_canaries"), confidence=budget.pop("confidence"))
+    from audit.own_loop import play
+
+    _print(results := play(game, budget, options))
+    return results
+
+
+def _audit_run(parser: argparse.ArgumentParser, game: str, argv: Sequence[str]) -> dict[str, Any]:
     _add_options(parser, game)
     config, given = parse_with_config(parser, argv)
     options = Options(**{one.name: getattr(given, one.name) for one in fields(Options) if one.name in given})
     from audit.session import run_audit
-    from audit.verdict import VIOLATION
 
     results, path = run_audit(game, config, options)
-    _print(results, path)
-    return REFUSED if results["verdict"] == VIOLATION else 0
+    _print(results)
+    print(f"Results: {path}, and {path.with_suffix('.png').name} beside it")
+    return results
 
 
 def _add_options(parser: argparse.ArgumentParser, game: str) -> None:
@@ -46,9 +66,11 @@ def _add_options(parser: argparse.ArgumentParser, game: str) -> None:
     elif game == "finetune":
         count("--gradient-canaries", Options.gradient_canaries, "canaries that are judged from each step")
         count("--input-canaries", Options.input_canaries, "canaries that are judged from the final model")
+    elif game in OWN_LOOP_GAMES:
+        count("--gradient-canaries", Options.gradient_canaries, "canaries that are judged from each step")
     else:
         count("--runs", _PIPELINE_RUNS, "runs of both stages, each with many canaries")
-    if game != "pipeline":
+    if game in ("weights", "finetune"):
         count("--background", Options.background, "the most real units to train on beside the canaries")
         parser.add_argument(
             "--stand-in",
@@ -64,7 +86,7 @@ def _add_options(parser: argparse.ArgumentParser, game: str) -> None:
     )
 
 
-def _print(results: dict[str, Any], path: Path) -> None:
+def _print(results: dict[str, Any]) -> None:
     rows = results["rows"]
     columns = {
         "bound": "ε at least",
@@ -96,7 +118,6 @@ def _print(results: dict[str, Any], path: Path) -> None:
         print("No violation was found. That is evidence, and no proof.")
     else:
         print("VIOLATION: an attack made fewer errors than the claim allows. Release nothing from this code.")
-    print(f"Results: {path}, and {path.with_suffix('.png').name} beside it")
 
 
 def _is_weak(row: dict[str, Any]) -> bool:

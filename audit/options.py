@@ -11,6 +11,10 @@ GAMES = {
     "finetune": "attack finetune, with many canaries in one run",
     "pipeline": "attack both stages and the split together, on a small made-up model",
 }
+OWN_LOOP_GAMES = {
+    "loop": "attack mixmin.DPSGD, on made-up data and without a config",
+    "trainer": "attack mixmin.PrivateTrainer in the same way",
+}
 
 
 @dataclass(frozen=True)

@@ -4,6 +4,9 @@ import pytest
 
 # Tests run side by side, and their tensors are too small to gain from threads.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
+# The commands set these, which in this process would be after transformers has read them.
+os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
+os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
 
 
 @pytest.fixture(autouse=True, scope="session")

@@ -36,6 +36,9 @@ def exit_status(command: Callable[[], int | None]) -> int:
     """Run `command` with progress on stderr, and turn what users can mend into a message without a
     traceback."""
     keep_freed_memory()
+    # A new head is what was asked for, and needs no table of missing weights.
+    os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
+    os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     log, handler = logging.getLogger("mixmin"), logging.StreamHandler()
     handler.setFormatter(_Formatter())
     level, propagate = log.level, log.propagate

@@ -14,7 +14,7 @@ from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
 from mixmin.config.document import read_document
-from mixmin.config.in_memory import InMemory, is_table
+from mixmin.config.in_memory import InMemory, is_table, module_in
 from mixmin.config.names import DESCRIPTION
 from mixmin.config.reference import ANY_NAME, keys
 from mixmin.config.schema import Config
@@ -49,8 +49,8 @@ def load_config(
         *sections, last = place = tuple(dotted.split("."))
         section = settings
         for name in sections:
-            if not isinstance(section.get(name), dict):
-                section[name] = {}
+            if not isinstance(found := section.get(name), dict):
+                section[name] = {} if module_in(found) is None else {"name": found}
             section = section[name]
         section[last] = _anchored(value, place, Path.cwd())
     try:

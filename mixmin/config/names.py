@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import importlib
 import importlib.util
 import sys
@@ -9,6 +10,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from mixmin.config.in_memory import InMemory, model_identity
 from mixmin.errors import InputError, suggest
 from mixmin.storage import digest, digest_files
 
@@ -39,6 +41,8 @@ def public_name(name: str) -> str:
 
 def identity(name: str) -> str:
     """Changes when a named file or folder changes, and not when it moves."""
+    if isinstance(name, InMemory):
+        return model_identity(name)
     module, _, factory = name.rpartition(":")
     if names_code(name) and (file := _source_file(module)):
         return f"{factory} {digest_files(file)}"
@@ -48,6 +52,8 @@ def identity(name: str) -> str:
 
 def import_factory(name: str, key: str) -> Callable[..., Any]:
     """Run the user's own module, which the config names under `key`."""
+    if isinstance(name, InMemory):
+        return lambda **_: copy.deepcopy(name.value)
     module_name, _, attribute = name.rpartition(":")
     try:
         module = (

@@ -21,6 +21,7 @@ from pydantic import (
 
 from mixmin.config.data import Private, Public
 from mixmin.config.evaluation import Evaluation
+from mixmin.config.in_memory import InMemory, NameOrModule, module_in
 from mixmin.config.names import names_code
 from mixmin.config.section import (
     Arguments,
@@ -156,9 +157,9 @@ class Mixture(Section):
 
 
 class Model(Section):
-    name: Text
+    name: NameOrModule
     """A timm or transformers model, its folder, `resnet9`, `resnet9_3d`, a text architecture (`gpt2`), for a
-    table `additive` or `mlp`, or `module:factory`."""
+    table `additive` or `mlp`, or `module:factory`. From Python, also an `nn.Module`."""
     pretrained: bool | None = None
     """Start from the named model's weights. Left out, true for a folder, a Hub id or a timm name with a
     tag."""
@@ -192,10 +193,20 @@ class Model(Section):
     @model_validator(mode="before")
     @classmethod
     def _named_weights_are_meant(cls, keys: Any) -> Any:
+        keys = keys if module_in(keys) is None else {"name": keys}
         if isinstance(keys, dict) and keys.get("pretrained") is None:
-            name = str(keys.get("name"))
-            return keys | {"pretrained": not names_code(name) and ("/" in name or "." in name)}
+            name = keys.get("name")
+            is_stored = isinstance(name, str) and not names_code(name) and ("/" in name or "." in name)
+            return keys | {"pretrained": is_stored}
         return keys
+
+    @model_validator(mode="after")
+    def _a_module_is_built_already(self) -> Self:
+        if isinstance(self.name, InMemory) and (self.args.keys() - {"in_chans"} or self.vocab_size):
+            raise ValueError(
+                "a module in memory is built already, so it takes no vocab_size, and of args only in_chans"
+            )
+        return self
 
 
 class Proxies(Section):

@@ -1,4 +1,4 @@
-"""Classifiers that neither timm nor transformers knows. An export carries its one source file."""
+"""Classifiers that neither timm nor transformers knows. An export carries its source file, if any."""
 
 from __future__ import annotations
 
@@ -11,7 +11,8 @@ from typing import Any
 from safetensors.torch import load_file, load_model, save_model
 from torch import nn
 
-from mixmin.config.names import DESCRIPTION, import_factory, names_code
+from mixmin.config.in_memory import InMemory
+from mixmin.config.names import DESCRIPTION, identity, import_factory, names_code
 from mixmin.config.schema import Model
 from mixmin.errors import InputError
 from mixmin.models import resnet9
@@ -44,7 +45,7 @@ def build(spec: Model, num_outputs: int) -> Classifier:
     channels = spec.args.get("in_chans", convolutions[0].in_channels if convolutions else 3)
     axes = len(convolutions[0].kernel_size) if convolutions else 2
     form = InputForm.of((channels, *[spec.image_size or DEFAULT_IMAGE_SIZE] * axes))
-    return _classifier(network, form, spec.name.rpartition(":")[2], factory, spec.args)
+    return _classifier(network, form, spec.name, factory, spec.args)
 
 
 def restart(spec: Model, stored: StoredModel, description: dict[str, Any], num_outputs: int) -> Classifier:
@@ -69,16 +70,25 @@ def rebuild(description: dict[str, Any], form: InputForm, num_outputs: int, name
     """The model of an export, without its weights. Shipped code is never run: ours, or the config's, is."""
     name, args = description["factory"], description["args"]
     if named is not None and names_code(named):
-        name, factory = named.rpartition(":")[2], import_factory(named, "model.name")
+        name, factory = named, import_factory(named, "model.name")
     elif description["built_in"]:
         factory = BUILT_IN[name]
     else:
+        require_code(description)
         raise InputError(
             f"this model is defined by its own {SOURCE}, and mixmin runs only code that a config names; read "
             f"that file, then use a config whose model.name is PATH/{SOURCE}:{name}, with "
             "model.pretrained: true to start from its weights"
         )
     return _classifier(_create(factory, num_outputs, args), form, name, factory, args)
+
+
+def require_code(description: dict[str, Any]) -> None:
+    if description.get("in_memory"):
+        raise InputError(
+            f"this model was a {description['factory']} in memory, and its code is not shipped; build one "
+            "in Python, and give it as model.name or load it as the model card shows"
+        )
 
 
 def load_weights(model: Classifier, folder: Path) -> None:
@@ -94,8 +104,11 @@ def export(
     folder: Path,
 ) -> dict[str, Any]:
     save_model(model.network, str(folder / WEIGHTS))
-    (folder / SOURCE).write_text(model.code(), encoding="utf-8")
-    return {"family": "source", "factory": name, "built_in": factory in BUILT_IN.values(), "args": args}
+    described = {"family": "source", "factory": name, "built_in": factory in BUILT_IN.values(), "args": args}
+    if not (code := model.code()):
+        return described | {"in_memory": True}
+    (folder / SOURCE).write_text(code, encoding="utf-8")
+    return described
 
 
 def _create(factory: Callable[..., nn.Module], num_outputs: int, args: dict[str, Any]) -> nn.Module:
@@ -106,9 +119,15 @@ def _create(factory: Callable[..., nn.Module], num_outputs: int, args: dict[str,
 
 
 def _classifier(
-    network: nn.Module, form: InputForm, name: str, factory: Callable[..., nn.Module], args: dict[str, Any]
+    network: nn.Module, form: InputForm, named: str, factory: Callable[..., nn.Module], args: dict[str, Any]
 ) -> Classifier:
+    name = named.rpartition(":")[2]
     model = Classifier(network, form, partial(export, name, factory, args))
+    if isinstance(
+        named, InMemory
+    ):  # A notebook's other cells are no part of the model, so no code is shipped.
+        model.origin = identity(named)
+        return model
     file = Path(inspect.getfile(factory))
     model.origin = digest(digest_files(file), name, args)
     is_ours = factory in BUILT_IN.values()

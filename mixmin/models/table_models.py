@@ -13,6 +13,7 @@ import torch
 from safetensors.torch import load_model, save_model
 from torch import Tensor
 
+from mixmin.config.in_memory import InMemory
 from mixmin.config.names import DESCRIPTION, identity, import_factory, names_code
 from mixmin.data.tables import values
 from mixmin.data.tables.inputs import Code
@@ -20,7 +21,7 @@ from mixmin.errors import InputError, explained
 from mixmin.models import table_network
 from mixmin.models.predictor import Predictor
 from mixmin.models.shipped_code import model_code
-from mixmin.models.source_models import SOURCE, WEIGHTS
+from mixmin.models.source_models import SOURCE, WEIGHTS, require_code
 from mixmin.models.table_network import BUILT_IN, Column, TableNetwork, coder
 from mixmin.storage import digest, read_json
 
@@ -44,7 +45,7 @@ class TableModel(Predictor):
         if self.num_outputs != num_outputs:
             raise InputError(f"model: it gives {self.num_outputs} outputs, and the task has {num_outputs}")
         self.origin = digest(identity(name), args)
-        if name not in BUILT_IN:
+        if name not in BUILT_IN and not isinstance(name, InMemory):
             self.code = cache(lambda: model_code(factory, name.rpartition(":")[2]))
 
     @classmethod
@@ -53,6 +54,7 @@ class TableModel(Predictor):
         described = read_json(folder / DESCRIPTION)
         name = described["factory"] if described["built_in"] else named or ""
         if not described["built_in"] and not names_code(name):
+            require_code(described)
             raise InputError(
                 f"this model is defined by its own {SOURCE}, and mixmin runs only code that a config names; "
                 f"read that file, then use a config whose model.name is PATH/{SOURCE}:{described['factory']}"
@@ -67,8 +69,8 @@ class TableModel(Predictor):
         save_model(self.table, str(folder / WEIGHTS))
         shutil.copyfile(table_network.__file__, folder / "table.py")
         shutil.copyfile(values.__file__, folder / "values.py")
-        if self.name not in BUILT_IN:
-            (folder / SOURCE).write_text(self.code(), encoding="utf-8")
+        if code := self.code():
+            (folder / SOURCE).write_text(code, encoding="utf-8")
         return {
             "modality": "table",
             "factory": self.name.rpartition(":")[2],
@@ -76,7 +78,7 @@ class TableModel(Predictor):
             "args": self.args,
             "decimal": self.decimal,
             "columns": self.columns,
-        }
+        } | ({"in_memory": True} if isinstance(self.name, InMemory) else {})
 
     def forward(self, cells: Tensor) -> Tensor:
         outputs: Tensor = self.table(cells)

@@ -171,12 +171,16 @@ def coder(column: Column, values: Mapping[str, Any], decimal: str) -> Callable[[
 
 
 class Loaded:
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, network: nn.Module | None) -> None:
         self.description = described = json.loads((folder / "mixmin.json").read_bytes())
         self._values = runpy.run_path(str(folder / "values.py"))
-        factories = BUILT_IN if described["built_in"] else runpy.run_path(str(folder / "model.py"))
+        if network is not None:
+            factories: Mapping[str, Any] = {described["factory"]: lambda **_: network}
+        else:
+            factories = BUILT_IN if described["built_in"] else runpy.run_path(str(folder / "model.py"))
         arguments = described["columns"], len(described["classes"]), factories[described["factory"]]
         self.network = TableNetwork(*arguments, **described["args"]).eval()
+        self.network(torch.zeros(1, len(described["columns"])))  # Lazy layers learn their sizes.
         load_model(self.network, folder / "model.safetensors")
 
     @torch.no_grad()
@@ -199,5 +203,6 @@ class Loaded:
         return (outputs.softmax(dim=1) if task == "multiclass" else outputs.sigmoid()).tolist()
 
 
-def load(folder: str | Path) -> Loaded:
-    return Loaded(Path(folder))
+def load(folder: str | Path, network: nn.Module | None = None) -> Loaded:
+    """`network` is for a model that was a module in memory, and whose code is therefore not here."""
+    return Loaded(Path(folder), network)

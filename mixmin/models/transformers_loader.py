@@ -15,11 +15,8 @@ if TYPE_CHECKING:
 
 
 def library() -> ModuleType:
-    """Quiet, since a new head is what was asked for, and needs no table of missing weights."""
     import transformers
 
-    transformers.logging.set_verbosity_error()
-    transformers.logging.disable_progress_bar()
     return transformers  # type: ignore[no-any-return]
 
 

@@ -9,7 +9,6 @@ import numpy as np
 import torch
 from torch import nn
 from torch.autograd.graph import get_gradient_edge
-from torch.nn.modules.batchnorm import _BatchNorm
 
 from mixmin.errors import InputError, PrivacyRefusal, explained
 from mixmin.own_loop.data import concatenate, form_of
@@ -40,27 +39,45 @@ def dropout_off(model: nn.Module) -> Iterator[None]:
 
 @contextmanager
 def only_noisy_updates(model: nn.Module) -> Iterator[None]:
-    """Refuse the two habits of a plain loop that would put records into the model without noise."""
-
-    def refuse_backward(_: object) -> None:
+    """For the caller's turn between two steps, in which habits of a plain loop could put records into the
+    model without noise: `backward()`, and a forward pass that updates running statistics."""
+    saved = {
+        name: (buffer, buffer.clone())
+        for name, buffer in model.state_dict(keep_vars=True).items()
+        if isinstance(buffer, torch.Tensor) and not isinstance(buffer, nn.Parameter)
+    }
+    # A node lives only while it is held, and runs when .grad is written.
+    nodes = [get_gradient_edge(one).node for one in model.parameters() if one.requires_grad]
+    try:
+        with ExitStack() as hooks:
+            for node in nodes:
+                hooks.enter_context(node.register_prehook(_refuse_backward))
+            yield
+    finally:
+        moved = [name for name, (now, old) in saved.items() if not now.nan_to_num().equal(old.nan_to_num())]
+        for name in moved:
+            saved[name][0].data = saved[name][1]
+    if moved:
         raise PrivacyRefusal(
-            "backward() would add a gradient without noise to the one that DPSGD has left in .grad. Only "
-            "call optimizer.step(); put a penalty on the weights into the optimizer's weight_decay"
+            f"the buffer {moved[0]} changed inside the loop, and would be released without noise. It has "
+            "been put back; call model.eval() before a forward pass of your own"
         )
 
-    # A node lives only while it is held. It runs when .grad is written, which clipping never does.
-    nodes = [get_gradient_edge(one).node for one in model.parameters() if one.requires_grad]
-    with ExitStack() as hooks:
-        for node in nodes:
-            hooks.enter_context(node.register_prehook(refuse_backward))
-        for layer in model.modules():
-            if isinstance(layer, _BatchNorm):
-                hooks.enter_context(layer.register_forward_pre_hook(_refuse_training_mode))
-        yield
+
+def _refuse_backward(_: object) -> None:
+    raise PrivacyRefusal(
+        "backward() would add a gradient without noise to the one that DPSGD has left in .grad. Only call "
+        "optimizer.step(); put a penalty on the weights into the optimizer's weight_decay"
+    )
 
 
-def _refuse_training_mode(layer: nn.Module, _: object) -> None:
-    refuse_batch_statistics(layer)
+def require_no_gradient_hooks(model: nn.Module) -> None:
+    for name, parameter in model.named_parameters():
+        if parameter.requires_grad and parameter._backward_hooks:
+            raise PrivacyRefusal(
+                f"{name} has a hook on its gradient, as from wandb.watch, which would see it without noise; "
+                "remove the hook, and read .grad instead"
+            )
 
 
 def require_fit(model: nn.Module, loss: Loss, examples: UnitExamples) -> Batch:
@@ -72,6 +89,7 @@ def require_fit(model: nn.Module, loss: Loss, examples: UnitExamples) -> Batch:
     ):
         raise InputError("pass the model's .module: under torchrun the ranks' gradients are summed for you")
     refuse_batch_statistics(model)
+    require_no_gradient_hooks(model)
     with explained("the model and the loss fail on a few records"), dropout_off(model):
         records = _some_records(ModelLoss(model, loss), examples)
         check_model(model, loss, records)

@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 from torch.utils.data import DataLoader, Dataset, IterableDataset, TensorDataset, default_collate
 
-from mixmin.errors import InputError, explained, suggest
+from mixmin.errors import InputError, PrivacyRefusal, explained, suggest
 from mixmin.privacy.clipping import Batch, Loss, Part
 from mixmin.privacy.clipping.model_loss import count_records, select
 from mixmin.privacy.dp_sgd import Rows, UnitExamples
@@ -62,7 +62,22 @@ def as_examples(
         first = reader.collate([data[0]])
     if not isinstance(first, Mapping):
         loss = partial(_on_tensor if isinstance(first, Tensor) else _on_tuple, loss)
-    return _ReadByUnit(tags, owners, reader, 1, num_workers=num_workers, batch_size=batch_size), loss
+    examples = _ReadByUnit(tags, owners, reader, 1, num_workers=num_workers, batch_size=batch_size)
+    _require_repeatable(examples)
+    return examples, loss
+
+
+def _require_repeatable(examples: UnitExamples) -> None:
+    """A Dataset or collator with a state of its own lets one unit shift what all later ones are given."""
+    with explained("the data cannot be read and collated"), _generators_restored():
+        for rows in examples.by_unit[:_UNITS_A_TASK]:
+            first, second = (examples.load(rows[:2], np.array([[1 / (rows[0] + 2)]])) for _ in range(2))
+            if any(not first[name].nan_to_num().equal(second[name].nan_to_num()) for name in first):
+                raise PrivacyRefusal(
+                    "the Dataset or collate_fn has a generator or another state of its own, so one unit "
+                    "would change how others are read. Draw from the global generator of torch, numpy or "
+                    "random, which is seeded in secret for each unit, or seed yours from it for each item"
+                )
 
 
 def _without_column(data: Any, column: str) -> tuple[Any, Any]:
@@ -132,8 +147,8 @@ def _generators_restored() -> Iterator[None]:
 
 @dataclass(frozen=True, kw_only=True)
 class _ReadByUnit(UnitExamples):
-    """Guarantee: `load` is never shown two units at once, so whatever a Dataset's transforms or a collate_fn
-    do (pad to the longest, mix up, normalise), one unit cannot change another's tensors."""
+    """Guarantee: `load` is never shown two units at once, so a collate_fn that pads to the longest, mixes
+    up or normalises lets no unit change another's tensors. An item of the Dataset must read no other."""
 
     num_workers: int
     batch_size: int

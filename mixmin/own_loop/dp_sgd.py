@@ -14,7 +14,7 @@ from pydantic import ValidationError
 from torch import nn
 
 from mixmin.errors import InputError, PrivacyRefusal
-from mixmin.own_loop.checks import dropout_off, only_noisy_updates, require_fit
+from mixmin.own_loop.checks import dropout_off, only_noisy_updates, require_fit, require_no_gradient_hooks
 from mixmin.own_loop.data import AnyLoss, Collate, as_examples
 from mixmin.privacy.accounting import epsilon_spent
 from mixmin.privacy.clipping import Clipper
@@ -49,7 +49,8 @@ class DPSGD:
     Args:
         model: it is neither wrapped nor changed. Dropout is off while a gradient is computed.
         loss: `loss(model, batch)` gives one loss a record. It sees private data, so it must keep none.
-        data: a dict of tensors with the records first, a torch `Dataset` or a `datasets.Dataset`.
+        data: a dict of tensors with the records first, a torch `Dataset` or a `datasets.Dataset`. Item i
+            must read no record but i.
         epsilon: `math.inf` trains without clipping or noise, as a baseline.
         sample_rate: the chance that a unit takes part in a step.
         name: how the ledger knows this data set, as `private.name` in a config.
@@ -119,13 +120,13 @@ class DPSGD:
         self._ranks = Ranks.on(next(iter(self._parameters.values())).device)
         self._require_ranks_alike()
         self._account = LoopAccount(settings, model, self._ranks, rerun=rerun)
-        self._first_step, self._has_begun = self._account.steps_taken, False
+        self._has_begun = False
         if self._ranks.leads:
             _warn_of_sizes(settings, len(self._examples.tags))
 
     def __len__(self) -> int:
         """The number of steps that iterating gives: `steps`, less those of the loop that this one resumes."""
-        return self._settings.steps - self._first_step
+        return self._settings.steps - self._account.first_step
 
     def __iter__(self) -> Generator[int]:
         if self._has_begun:
@@ -164,17 +165,16 @@ class DPSGD:
             self._clipper,
             budget.expected_units(FINETUNE, len(self._examples.tags)),
             self._ranks,
-            steps_taken=self._first_step,
+            steps_taken=self._account.first_step,
             max_examples=settings.max_records_per_unit,
         )
         try:
-            with only_noisy_updates(self._model):
-                yield from self._hand_out(gradients, spending(budget.mechanism(FINETUNE), settings.delta))
+            yield from self._hand_out(gradients, spending(budget.mechanism(FINETUNE), settings.delta))
         finally:
             account.note_weights()
 
     def _hand_out(self, gradients: Iterator[torch.Tensor], status: Status) -> Iterator[int]:
-        parameters, steps = self._parameters.values(), range(self._first_step, self._settings.steps)
+        parameters, steps = self._parameters.values(), range(self._account.first_step, self._settings.steps)
         watched = min(parameters, key=torch.numel)
         before = watched.detach().clone()
         for step in track(steps, "DP-SGD", status) if self._ranks.leads else steps:
@@ -183,10 +183,12 @@ class DPSGD:
                     "other parameters require a gradient than when the model was checked; make a new DPSGD "
                     "with the same settings to go on with them"
                 )
-            self._account.count_step(step)
+            require_no_gradient_hooks(self._model)
+            self._model.zero_grad()  # A frozen parameter may still hold a gradient without noise.
             with dropout_off(self._model), naming("physical_batch_size", self._settings.physical_batch_size):
-                set_gradients(parameters, next(gradients))
-            yield step
+                set_gradients(parameters, self._account.counted(step, gradients.__next__))
+            with only_noisy_updates(self._model):
+                yield step
             if step - steps.start == _STEPS_TO_MOVE and watched.grad is None and watched.equal(before):
                 log.warning("Steps are being spent and the weights stay put. Is zero_grad() before step()?")
 

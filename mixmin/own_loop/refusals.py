@@ -47,6 +47,7 @@ METHODS = {
     "_get_train_sampler": _SAMPLES,
     "hyperparameter_search": _CHOOSES,
     "push_to_hub": _UPLOADS,
+    "create_model_card": "it would write metrics that have no noise beside the model",
 }
 
 

@@ -99,6 +99,26 @@ class PrivateTrainer(Trainer):  # type: ignore[misc]
     def push_to_hub(self, *arguments: Any, **named: Any) -> NoReturn:
         raise PrivacyRefusal(f"push_to_hub: {METHODS['push_to_hub']}")
 
+    def create_model_card(self, *arguments: Any, **named: Any) -> NoReturn:
+        raise PrivacyRefusal(f"create_model_card: {METHODS['create_model_card']}")
+
+    def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
+        """Write the weights, the model's config, the tokenizer, privacy.json and lineage.json."""
+        origin, folder = self._begun()._account.origin, Path(output_dir or self.args.output_dir)
+        for checkpoint in folder.glob("checkpoint-*"):
+            is_own = (checkpoint / LINEAGE).exists() and read_lineage(checkpoint / LINEAGE)[0] == origin
+            if not is_own or self.eval_dataset is not None:
+                raise PrivacyRefusal(
+                    f"the statement would not cover {checkpoint}, which is of another training or holds "
+                    "metrics without noise; give save_model a folder of its own"
+                )
+        super().save_model(output_dir, _internal_call)
+
+    def _load_from_checkpoint(self, resume_from_checkpoint: str, model: Any = None) -> None:
+        """The lineage comes first, so that no weights are loaded without it."""
+        note_training(self.model, {}, read_lineage(Path(resume_from_checkpoint) / LINEAGE))
+        super()._load_from_checkpoint(resume_from_checkpoint, model)
+
     def _inner_training_loop(
         self,
         batch_size: int,
@@ -123,7 +143,7 @@ class PrivateTrainer(Trainer):  # type: ignore[misc]
         with closing(training.__iter__()) as steps:
             while training.steps_taken < max_steps and not self.control.should_training_stop:
                 self._take_epoch(steps, ignore_keys_for_eval)
-        metrics = {"train_runtime": round(time.monotonic() - started, 2), "epsilon": training.epsilon_spent()}
+        metrics = {"train_runtime": round(time.monotonic() - started, 2), "epsilon": self._epsilon()}
         self.log(dict(metrics))
         self._tell("on_train_end")
         self.is_in_train = False
@@ -132,12 +152,18 @@ class PrivateTrainer(Trainer):  # type: ignore[misc]
     def _new_training(self, steps: int, checkpoint: str | None) -> DPSGD:
         if self.train_dataset is None:
             raise InputError("training needs a train_dataset")
+        if (
+            self._training is None
+            and not checkpoint
+            and self.optimizer is not None
+            and _has_stepped(self.optimizer)
+        ):
+            raise PrivacyRefusal("the optimizer remembers gradients of an earlier training; pass a new one")
         ranks = Ranks.on(self.args.device)
         if ranks.size > 1:  # As DistributedDataParallel does, since a new head is drawn on each rank.
             for parameter in self.model.parameters():
                 ranks.sum(parameter.data if ranks.leads else parameter.data.zero_())
         saved = read_lineage(Path(checkpoint) / LINEAGE) if checkpoint else ()
-        note_training(self.model, {}, saved)
         config = getattr(self.model, "config", None)
         collate = self._get_collator_with_removed_columns(self.data_collator, "training")
         if getattr(self.processing_class, "padding_side", "right") == "right":
@@ -201,12 +227,16 @@ class PrivateTrainer(Trainer):  # type: ignore[misc]
 
     def _log_evaluate_save(self, learning_rate: float, ignore_keys_for_eval: Any) -> None:
         if self.control.should_log:
-            self.log({"epsilon": self._begun().epsilon_spent(), "learning_rate": learning_rate})
+            self.log({"epsilon": self._epsilon(), "learning_rate": learning_rate})
         if self.control.should_evaluate:
             self._evaluate(None, ignore_keys_for_eval, skip_scheduler=True)
         if self.control.should_save:
             self._save_checkpoint(self.model, None)
             self._tell("on_save")
+
+    def _epsilon(self) -> float:
+        """As in the statement, with what the model had cost the same data before."""
+        return self._begun()._account.earlier_epsilon + self._begun().epsilon_spent()
 
     def _tell(self, event: str) -> None:
         self.control: Any = getattr(self.callback_handler, event)(self.args, self.state, self.control)
@@ -216,16 +246,22 @@ class PrivateTrainer(Trainer):  # type: ignore[misc]
         training, folder = self._begun(), Path(output_dir or self.args.output_dir)
         if not self.args.should_save:
             return
+        statement = training.statement()
         # Until all is written, an empty lineage marks the folder as damaged, and nothing is stated of it.
         write_lineage(folder, ())
         (folder / STATEMENT).unlink(missing_ok=True)
         super()._save(str(folder), state_dict)
         (folder / TRAINING_ARGS_NAME).unlink()
-        write_json(folder / STATEMENT, training.statement())
-        write_lineage(folder, training._account.lineage)
+        write_json(folder / STATEMENT, statement)
+        write_lineage(folder, training._account.lineage())
         training._account.note_weights()
 
     def _begun(self) -> DPSGD:
         if self._training is None or self._training._account.origin is None:
             raise InputError("nothing has been trained yet; call train() first")
         return self._training
+
+
+def _has_stepped(optimizer: torch.optim.Optimizer) -> bool:
+    """Adagrad has a state from the start, with a step of 0."""
+    return any(state and state.get("step", 1) for state in optimizer.state.values())

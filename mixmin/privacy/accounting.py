@@ -9,10 +9,12 @@ imported only when it is needed.
 
 from __future__ import annotations
 
+import logging
 import math
 import warnings
 from collections.abc import Callable, Iterable
-from functools import lru_cache
+from functools import cache, lru_cache
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -139,6 +141,18 @@ def renyi_epsilon(
     return np.maximum(0, divergence + np.log1p(-1 / alpha) - np.log(delta * alpha) / (alpha - 1))
 
 
+@cache
+def _opacus() -> Any:
+    """Its import calls `logging.basicConfig`, which leaves the host's logging alone if it finds a handler."""
+    root, handler = logging.getLogger(), logging.NullHandler()
+    root.addHandler(handler)
+    try:
+        from opacus import accountants
+    finally:
+        root.removeHandler(handler)
+    return accountants
+
+
 def _require_budget(epsilon: float, delta: float) -> None:
     if not epsilon > 0:
         raise ValueError(f"epsilon must be above 0, not {epsilon}")
@@ -190,8 +204,6 @@ def _step_divergence(noise: float, rate: float, order: float) -> float:
     Its series for a fractional order stops at the first small term, which at a high order is the very first.
     The divergence rises with the order, and times (order − 1) it is convex (van Erven and Harremoës, 2014).
     """
-    from opacus.accountants.analysis.rdp import compute_rdp
-
     if order == 1:
         return 0.0
     whole, fraction = divmod(order, 1)
@@ -203,7 +215,9 @@ def _step_divergence(noise: float, rate: float, order: float) -> float:
         low = float(np.logaddexp(math.log1p(-(rate**2)), 2 * math.log(rate) + noise**-2))
         high = order / (2 * noise**2)
     try:
-        found = float(compute_rdp(q=rate, noise_multiplier=noise, steps=1, orders=float(order)))
+        found = float(
+            _opacus().analysis.rdp.compute_rdp(q=rate, noise_multiplier=noise, steps=1, orders=float(order))
+        )
     except (ValueError, ArithmeticError):
         return high
     rounding = _RENYI_ROUNDING * (1 + low)
@@ -222,9 +236,7 @@ def _prv_epsilon(mechanisms: tuple[GaussianMechanism, ...], delta: float, bracke
         return None
     if 2 * (2 * bracket + 3) / error * math.sqrt(steps * math.log(12 / delta_error) / 2) > _PRV_MAX_GRID:
         return None
-    from opacus.accountants import PRVAccountant
-
-    accountant = PRVAccountant()
+    accountant = _opacus().PRVAccountant()
     accountant.history = [(one.noise_multiplier, one.sample_rate, one.steps) for one in sampled]
     try:
         with warnings.catch_warnings(), np.errstate(all="ignore"):

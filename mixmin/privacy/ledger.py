@@ -198,21 +198,22 @@ class Ledger:
                     (data_set.lifetime_epsilon, data_set.lifetime_delta, data_set.name),
                 )
 
-    def swap(self, old: Charge, fingerprint: dict[str, str]) -> bool:
+    def swap(self, old: Charge, fingerprint: dict[str, str], digests: Sequence[str], lineage: str) -> bool:
         """Replace the fingerprint of `old`, if the ledger still has it. Of several callers with the same
-        `old` only one succeeds, so a count that is kept this way never gives a step out twice."""
+        `old` only one succeeds, so a count that is kept this way never gives a step out twice.
+        The same transaction does what `note_model` does."""
         with self._transaction() as database:
+            _note_model(database, digests, lineage)
             swapped = database.execute(
                 "UPDATE charges SET inputs = ? WHERE id = ? AND run = ? AND inputs = ?",
                 (json.dumps(fingerprint), old.id, old.run, json.dumps(old.fingerprint)),
             )
             return swapped.rowcount == 1
 
-    def note_model(self, digests: Iterable[str], lineage: str) -> None:
+    def note_model(self, digests: Sequence[str], lineage: str) -> None:
         """Keep the digests of trained tensors, with what they owe to private data."""
         with self._transaction() as database:
-            database.execute(_MODELS)
-            database.execute("INSERT INTO models VALUES (?, ?)", (" ".join(sorted(digests)), lineage))
+            _note_model(database, digests, lineage)
 
     def lineages_of(self, digests: Iterable[str]) -> list[str]:
         """Of the noted models that have one of these tensors, newest first."""
@@ -316,6 +317,19 @@ def _register(database: sqlite3.Connection, name: str) -> sqlite3.Row:
     )
     row: sqlite3.Row = database.execute("SELECT * FROM data_sets WHERE name = ?", (name,)).fetchone()
     return row
+
+
+def _note_model(database: sqlite3.Connection, digests: Sequence[str], lineage: str) -> None:
+    """A loop notes a few at every step, so they join the last row until that fills a page."""
+    if digests:
+        database.execute(_MODELS)
+        values = " " + " ".join(sorted(digests)), lineage
+        if not database.execute(
+            "UPDATE models SET digests = digests || ? WHERE lineage = ? AND length(digests) < 3000 "
+            "AND rowid = (SELECT max(rowid) FROM models)",
+            values,
+        ).rowcount:
+            database.execute("INSERT INTO models VALUES (?, ?)", values)
 
 
 def _admit(database: sqlite3.Connection, data_set: DataSet, runs: Sequence[Planned]) -> Total:

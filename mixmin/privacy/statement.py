@@ -32,6 +32,10 @@ _IN_MEMORY = (
     "What the starting model had learned, beyond the starts that are stated. It was a module in memory, "
     "which has no lineage file, and was taken as public."
 )
+_OWN_LOOP = (
+    "What the caller's own code took from the private data: a Dataset whose item reads other records, an "
+    "optimizer's state from earlier training, and whatever a loss, a hook or a callback kept or printed."
+)
 _FPR = 0.01
 _PARTITIONS = (
     "Units are placed in partitions by a keyed hash of their id, or are in a fixed test set that was "
@@ -89,10 +93,12 @@ class Statement:
     after_what_ifs: bool = False
     """Whether the ledger lists training on this data outside the total."""
     starts_in_memory: bool = False
+    in_own_loop: bool = False
 
     @property
     def not_covered(self) -> tuple[str, ...]:
-        return (_WHAT_IFS,) * self.after_what_ifs + NOT_COVERED + (_IN_MEMORY,) * self.starts_in_memory
+        further = (_OWN_LOOP,) * self.in_own_loop + (_IN_MEMORY,) * self.starts_in_memory
+        return (_WHAT_IFS,) * self.after_what_ifs + NOT_COVERED + further
 
     days: tuple[str, ...] = ()
     """On which the mechanisms were charged."""

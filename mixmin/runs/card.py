@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 import yaml
 
 import mixmin
+from mixmin.config.in_memory import InMemory
 from mixmin.config.names import names_code, public_name
 from mixmin.evaluation.wording import METRIC_NAMES, with_range
 from mixmin.privacy.statement import Statement
@@ -56,6 +57,7 @@ def _training(run: Run) -> str:
         weights = "with its weights" + (f" at commit {_plain(pin['commit'])}" if pin else "")
     else:
         weights = "as that code builds it" if names_code(name) else "with random weights"
+        weights = "as it was in memory" if isinstance(name, InMemory) else weights
     pretraining = (
         "pretrained on the public mixture below"
         if run.config.pretrain.steps

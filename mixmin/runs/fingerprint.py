@@ -63,8 +63,9 @@ def settings(config: Config, stage: str) -> Fingerprint:
     left_out, kept = (*_ALWAYS_LEFT_OUT, *_LEFT_OUT[stage]), _EXCEPT.get(stage, ())
     if stage == LEARN_WEIGHTS and config.privacy.composition == "sequential":
         kept = _CALIBRATED_WITH_THE_WEIGHTS
+    names = {"model.name": config.model.name, "proxies.kind": str(config.proxies.kind)}
     return {
-        key: json.dumps(identity(str(value)) if key in ("model.name", "proxies.kind") else value, default=str)
+        key: json.dumps(identity(names[key]) if key in names else value, default=str)
         for key, value in flattened(config.model_dump(exclude_defaults=True))
         if _matches(key, kept) or not _matches(key, left_out)
     }

@@ -11,15 +11,20 @@ import json
 from collections.abc import Iterable, Iterator
 from dataclasses import asdict
 from pathlib import Path
+from typing import cast
 
 import torch
 from safetensors import safe_open
 from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
+from mixmin.config import Config
+from mixmin.config.in_memory import InMemory, module_in
+from mixmin.errors import PrivacyRefusal
 from mixmin.models.stored import StoredModel
 from mixmin.privacy.ledger import Ledger
-from mixmin.runs.lineage import Lineage, Origin, stored_lineage
+from mixmin.runs.folder import ledger_path
+from mixmin.runs.lineage import Lineage, Origin, Start, stored_lineage
 
 Digests = dict[str, str]
 """By parameter name."""
@@ -53,18 +58,45 @@ def lineage_of(model: nn.Module, now: Digests, ledger: Ledger) -> Lineage:
     return tuple(dict.fromkeys(found))
 
 
+def start_in_memory(config: Config) -> Start:
+    """Guarantee: a private run does not start from a module that we know was trained without privacy."""
+    module = module_in(cast(InMemory, config.model.name).value)
+    lineage = lineage_of(module, digests_of(module), Ledger(ledger_path(config)))
+    if config.not_private_because is None:
+        require_private(lineage)
+    return Start(lineage, bool(config.model.pretrained), None, None)
+
+
+def require_private(lineage: Lineage) -> None:
+    if any(origin.epsilon is None for origin in lineage):
+        raise PrivacyRefusal(
+            "this model has been trained without privacy, so no guarantee can be stated for it"
+        )
+
+
 def note_training(model: nn.Module, before: Digests, lineage: Lineage) -> None:
-    """What the model's trained parameters will owe, once they differ from `before`."""
+    """What a parameter will owe once it differs from `before`. An adapter may be merged into a frozen one."""
     for name, parameter in model.named_parameters():
-        if parameter.requires_grad:
-            owed = dict.fromkeys(reversed(lineage), before.get(name))
-            _TRAINED[parameter] = owed | _TRAINED.get(parameter, {})
+        earlier = _TRAINED.get(parameter, {}).items()
+        still = {origin: then for origin, then in earlier if then != before.get(name)}
+        _TRAINED[parameter] = dict.fromkeys(reversed(lineage), before.get(name, "unknown")) | still
 
 
 def note_trained(ledger: Ledger, before: Iterable[str], after: Iterable[str], lineage: Lineage) -> None:
     """Have the ledger know the tensors that a training changed, wherever they are loaded later."""
-    if lineage and (changed := [one for one in set(after) - set(before) if not one.startswith(_CONSTANT)]):
-        ledger.note_model(changed, to_json(lineage))
+    if lineage and (digests := changed(before, after)):
+        ledger.note_model(digests, to_json(lineage))
+
+
+def changed(before: Iterable[str], after: Iterable[str]) -> list[str]:
+    return [one for one in set(after) - set(before) if not one.startswith(_CONSTANT)]
+
+
+def some_digests(model: nn.Module) -> list[str]:
+    """Cheap enough for every step: of the smallest trained tensor, and of one that a new head would spare."""
+    trained = [one for one in model.parameters() if one.requires_grad and one.numel() > 1]
+    halves = trained[: len(trained) // 2], trained[len(trained) // 2 :]
+    return [_digest(min(half, key=torch.numel)) for half in halves if half]
 
 
 def to_json(lineage: Lineage) -> str:
@@ -83,6 +115,8 @@ def _loaded_from(layer: nn.Module) -> str | None:
 
 def _digest(tensor: Tensor) -> str:
     """Of the values, whatever their shape and device. Unrelated models may share a constant tensor."""
+    if nn.parameter.is_lazy(tensor):
+        return _CONSTANT
     values = tensor.detach().reshape(-1)
     if len(values) < 2 or (values[1] == values[0] and (values == values[0]).all()):
         return _CONSTANT + str(values[:1].tolist())

@@ -9,12 +9,14 @@ from __future__ import annotations
 
 import math
 import secrets
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from dataclasses import replace
 from pathlib import Path
 from typing import Annotated
 
 from pydantic import Field
-from torch import nn
+from torch import Tensor, nn
 
 from mixmin.config.section import Count, Epsilon, Fraction, Positive, Section, Text
 from mixmin.errors import PrivacyRefusal, explained
@@ -26,7 +28,18 @@ from mixmin.privacy.statement import Statement
 from mixmin.progress import log
 from mixmin.runs.account import LOOP, has_what_ifs, origin_of, own_ids, require_charged
 from mixmin.runs.folder import ledger_path
-from mixmin.runs.in_memory import digests_of, from_json, lineage_of, note_trained, note_training, to_json
+from mixmin.runs.in_memory import (
+    Digests,
+    changed,
+    digests_of,
+    from_json,
+    lineage_of,
+    note_trained,
+    note_training,
+    require_private,
+    some_digests,
+    to_json,
+)
 from mixmin.runs.lineage import Lineage, Origin, inherited_guarantees
 from mixmin.storage import digest
 from mixmin.training.ranks import Ranks
@@ -53,8 +66,8 @@ class LoopSettings(Section):
 class LoopAccount:
     """Making one decides whether a loop resumes, is new or is refused, and charges nothing.
 
-    Guarantee: however many loops, threads or processes take up one charge, `count_step` returns at most
-    `steps` times for it. All ranks make it, and call `pay` and `count_step`, together.
+    Guarantee: however many loops, threads or processes take up one charge, `counted` returns at most
+    `steps` times for it. All ranks make it, and call `pay` and `counted` together.
     """
 
     def __init__(self, settings: LoopSettings, model: nn.Module, ranks: Ranks, *, rerun: bool) -> None:
@@ -73,6 +86,7 @@ class LoopAccount:
         self._identity = digest(self._plan, settings.unit, shapes)
         self._digests = digests_of(model)
         self._charge, self.queries, self._start, self._total = ranks.from_leader(lambda: self._open(rerun))
+        self.first_step = self.steps_taken
         self.origin = ranks.from_leader(lambda: self._charge and self._lineage_in(self._charge)[0])
         """This loop's entry in the lineage, once it has been charged."""
         self._ids = ranks.from_leader(lambda: own_ids(self._ledger, settings.name))
@@ -83,9 +97,13 @@ class LoopAccount:
         return _steps_taken(self._charge) if self._charge else 0
 
     @property
+    def earlier_epsilon(self) -> float:
+        """What the model had cost the same data when the loop began."""
+        return sum(origin.epsilon or 0 for origin in self._start if origin.data_set in self._ids)
+
     def lineage(self) -> Lineage:
-        """Of the model, as this loop leaves it."""
-        return (self.origin, *self._start) if self.origin else self._start
+        """Of the model as it is now, which other loops may have trained since this one began."""
+        return self._lineage_at(digests_of(self._model))
 
     def pay(self, num_units: int) -> Budget:
         """Charge, unless the loop resumes. `num_units` is the exact count, which is used only with noise."""
@@ -93,32 +111,51 @@ class LoopAccount:
         self._start = self._ranks.from_leader(lambda: self._start_with(self._start, self._charge))
         self._charge, self.origin, self._total, budget = self._ranks.from_leader(lambda: self._pay(num_units))
         self._ids = self._ranks.from_leader(lambda: own_ids(self._ledger, self._settings.name))
-        note_training(self._model, self._digests, self.lineage)
+        note_training(self._model, self._digests, (self.origin, *self._start))
         return budget
 
-    def count_step(self, step: int) -> None:
+    def counted(self, step: int, compute: Callable[[], Tensor]) -> Tensor:
+        """The step's gradient, once the ledger has counted it. It is computed while the disk is busy."""
         if step != self.steps_taken:
             raise PrivacyRefusal(f"step {step} has been taken already, by a copy of this loop")
-        self._charge = self._ranks.from_leader(lambda: self._note({STEPS_TAKEN: str(step + 1)}))
+        moved = changed(self._digests.values(), some_digests(self._model))  # A caller may save any step.
+        with ThreadPoolExecutor(1, thread_name_prefix="mixmin-ledger") as writer:
+            noted: Future[Charge] = Future()
+            if self._ranks.leads:
+                noted = writer.submit(self._note, {STEPS_TAKEN: str(step + 1)}, moved)
+                if self._settings.num_workers and step == self.first_step:
+                    wait([noted])  # Workers are forked in the first step, when no thread may hold a lock.
+            gradient = compute()
+        self._charge = self._ranks.from_leader(noted.result)
+        return gradient
 
     def note_weights(self) -> None:
         """So that the weights, as they are now, bring their lineage to whatever starts from a copy."""
         if self._ranks.leads:
-            note_trained(self._ledger, self._digests.values(), digests_of(self._model).values(), self.lineage)
+            now = digests_of(self._model)
+            note_trained(self._ledger, self._digests.values(), now.values(), self._lineage_at(now))
 
     def statement(self) -> Statement:
-        """One rank may ask by itself. The total is that of the moment at which the loop began."""
+        """One rank may ask by itself. Only the leader's knows what has happened since the loop began."""
+        start = tuple(origin for origin in self.lineage() if origin != self.origin)
+        if self._is_private:
+            require_private(start)
         return Statement(
             self._settings.epsilon,
             self._settings.delta,
             self._settings.unit,
             self.queries,
-            all_runs=self._total,
+            all_runs=(self._charge and self._ranks.leads and self._total_now()) or self._total,
             not_private_because=None if self._is_private else "epsilon is inf",
-            inherited=inherited_guarantees(self._start, self._ids),
+            inherited=inherited_guarantees(start, self._ids),
             after_what_ifs=self._is_private and self._after_what_ifs,
             starts_in_memory=True,
+            in_own_loop=True,
         )
+
+    def _lineage_at(self, digests: Digests) -> Lineage:
+        since = lineage_of(self._model, digests, self._ledger) if self._ranks.leads else ()
+        return tuple(dict.fromkeys(filter(None, (self.origin, *since, *self._start))))
 
     def _open(self, rerun: bool) -> tuple[Charge | None, tuple[Query, ...], Lineage, Total | None]:
         settings = self._settings
@@ -142,8 +179,8 @@ class LoopAccount:
         own, *earlier = self._lineage_in(resumed) if resumed else (None,)
         found = dict.fromkeys((*lineage_of(self._model, self._digests, self._ledger), *known, *earlier))
         start = tuple(origin for origin in found if origin is not None and origin != own)
-        if self._is_private and any(origin.epsilon is None for origin in start):
-            raise PrivacyRefusal("this model has been trained without privacy, so start from another")
+        if self._is_private:
+            require_private(start)
         return start
 
     def _calibrate(self) -> tuple[Query, ...]:
@@ -185,10 +222,11 @@ class LoopAccount:
         budget = replace(budget, num_units=int(self._charge.fingerprint[_UNITS]))
         return self._charge, self._lineage_in(self._charge)[0], self._total_now(), budget
 
-    def _note(self, changes: dict[str, str]) -> Charge:
+    def _note(self, changes: dict[str, str], digests: Sequence[str] = ()) -> Charge:
         assert self._charge is not None
         noted = replace(self._charge, fingerprint=self._charge.fingerprint | changes)
-        if not self._ledger.swap(self._charge, noted.fingerprint):
+        lineage = to_json(tuple(filter(None, (self.origin, *self._start))))
+        if not self._ledger.swap(self._charge, noted.fingerprint, digests, lineage):
             raise PrivacyRefusal(
                 f"the charge for this loop has changed in the ledger {self._ledger.path}. If another loop "
                 "with the same settings is taking its steps, pass rerun=True to give each a charge of its own"

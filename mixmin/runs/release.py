@@ -10,6 +10,7 @@ from contextlib import contextmanager
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
+from mixmin.config.in_memory import InMemory
 from mixmin.errors import Outdated
 from mixmin.privacy.ledger import Charge
 from mixmin.privacy.statement import Statement
@@ -42,6 +43,7 @@ def statement_of(run: Run, charges: Sequence[Charge], starts: Iterable[Origin]) 
         all_runs=account.ledger.total(config.private.name) if account.is_private else None,
         not_private_because=config.not_private_because,
         inherited=account.inherited(starts),
+        starts_in_memory=isinstance(config.model.name, InMemory),
         after_what_ifs=account.is_private and has_what_ifs(account.ledger, config.private.name),
         days=tuple(sorted({charge.charged_at.partition("T")[0] for charge in charges})),
     )

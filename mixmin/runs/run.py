@@ -13,7 +13,10 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar, overload
 
+import torch
+
 from mixmin.config import Config, load_config
+from mixmin.config.in_memory import InMemory
 from mixmin.data.private import PrivateData
 from mixmin.data.records import Records
 from mixmin.privacy.keys import SecretKey
@@ -23,6 +26,7 @@ from mixmin.progress import log
 from mixmin.runs.account import Account
 from mixmin.runs.backbone import pretraining_fingerprint
 from mixmin.runs.folder import BACKBONE, MODEL, RunFolder, public_cache
+from mixmin.runs.in_memory import start_in_memory
 from mixmin.runs.lineage import Start, read_start
 from mixmin.runs.planning import plan_name, plan_of
 from mixmin.runs.share import automatic_share
@@ -64,6 +68,8 @@ class Run:
 
     @cached_property
     def start(self) -> Start:
+        if isinstance(self.config.model.name, InMemory):
+            return start_in_memory(self.config)
         return read_start(self.config, self.task.stored)
 
     @cached_property
@@ -180,6 +186,7 @@ def open_run(config: ConfigLike, make: Callable[[Config, RunFolder, Ranks], Run]
         if not run.ranks.leads:
             cleanup.callback(log.setLevel, log.level)
             log.setLevel(logging.ERROR)
+        cleanup.enter_context(torch.random.fork_rng(devices=[]))  # Building a model draws from the host's.
         cleanup.callback(_current.reset, _current.set(run))
         yield run
 

@@ -7,10 +7,12 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from mixmin.config.in_memory import InMemory, module_in
 from mixmin.data.records import Records
 from mixmin.privacy.plan import FINETUNE, LEARN_WEIGHTS, SELECT, TEST_METRICS
 from mixmin.runs import backbone, fingerprint, folder, trial, upstream, weights
 from mixmin.runs.fingerprint import PRETRAIN, PRIVATE_DATA, Fingerprint, of_public, of_records, settings
+from mixmin.runs.in_memory import digests_in, digests_of, note_trained
 from mixmin.runs.lineage import write_lineage
 from mixmin.storage import digest_files, write_json
 
@@ -45,6 +47,17 @@ def _write_model(stage: Stage, model: Any, path: Path) -> None:
     stage.run.task.save(model, path)
     write_json(path / folder.STATEMENT, stage.statement().as_json())
     write_lineage(path, stage.lineage())
+    _note_tensors(stage, path)
+
+
+def _note_tensors(stage: Stage, model: Path) -> None:
+    """So that a module into which they are loaded brings their lineage."""
+    run, ledger = stage.run, stage.run.account.ledger
+    pretrained = set(digests_in(run.backbone))
+    if isinstance(name := run.config.model.name, InMemory):
+        start = digests_of(module_in(name.value)).values()
+        note_trained(ledger, start, pretrained, weights.backbone_lineage(run))
+    note_trained(ledger, pretrained, digests_in(model), stage.lineage())
 
 
 def _private_data(run: Run) -> Fingerprint:

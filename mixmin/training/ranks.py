@@ -44,7 +44,7 @@ class Ranks:
             raise InputError("compute.device is cuda, and torch finds no CUDA device")
         cuda = compute.device != "cpu" and torch.cuda.is_available()
         device = torch.device("cuda", local_rank) if cuda else torch.device("cpu")
-        if cuda:
+        if cuda and "LOCAL_RANK" in os.environ:  # Alone, the host's current device stays as it is.
             torch.cuda.set_device(device)
         has_bf16 = cuda and torch.cuda.is_bf16_supported(including_emulation=False)
         autocast = has_bf16 if compute.precision == "auto" else compute.precision == "bf16"

@@ -180,6 +180,24 @@ def test_a_loop_that_was_left_early_is_known_by_weights_that_are_loaded_late():
     assert training.statement()["epsilon"] == 2
 
 
+def test_the_weights_of_any_step_bring_their_lineage():
+    model, saved = new_model(), []
+    for _ in dpsgd(model, epsilon=8):
+        torch.optim.SGD(model.parameters(), 0.1).step()
+        saved.append(copy.deepcopy(model))
+    assert [dpsgd(one).statement()["epsilon"] for one in saved] == [9] * 5
+
+
+def test_a_statement_is_of_the_model_as_it_is_now():
+    first = train(model := new_model())
+    train(model, epsilon=8)
+    assert first.statement()["epsilon"] == 9
+    assert first.statement()["all_runs"]["epsilon"] >= ledger().total("ward").epsilon
+    train(model, epsilon=math.inf)
+    with pytest.raises(PrivacyRefusal, match="without privacy"):
+        first.statement()
+
+
 def test_two_ranks_equal_one(tmp_path, fixed_key):
     from tests.own_loop.on_two_ranks import both
 

@@ -124,6 +124,27 @@ def test_no_collator_or_transform_lets_one_unit_change_another(fixed_key, no_noi
     assert torch.dist(total([1000, *range(40)]), total(range(40))) == pytest.approx(0.01, rel=1e-3)
 
 
+def test_a_dataset_with_a_generator_of_its_own_is_refused():
+    own = torch.Generator()
+    with pytest.raises(PrivacyRefusal, match="state of its own"):
+        dpsgd(
+            data=as_rows(new_data()),
+            collate_fn=lambda rows: default_collate(rows) | {"x": torch.rand(len(rows), 6, generator=own)},
+        )
+
+
+def test_no_gradient_without_noise_is_left_or_shown():
+    model = new_model()
+    loss(model, new_data()).mean().backward()
+    model[0].requires_grad_(False)
+    steps = iter(dpsgd(model))
+    next(steps)
+    assert model[0].weight.grad is None
+    model[3].bias.register_hook(print)
+    with pytest.raises(PrivacyRefusal, match=r"3\.bias has a hook"):
+        next(steps)
+
+
 def test_the_host_is_left_as_it_was():
     def state():
         return (
@@ -156,9 +177,11 @@ def test_pretrained_batchnorm_trains_once_it_is_in_eval_mode():
     model = nn.Sequential(nn.Linear(6, 3), nn.BatchNorm1d(3))
     with pytest.raises(PrivacyRefusal, match=r"1 \(BatchNorm1d\).*model\.eval\(\)"):
         dpsgd(model)
-    for _ in dpsgd(model.eval()):
-        with pytest.raises(PrivacyRefusal, match="training mode"):
-            model.train()(new_data()["x"])
+    steps = iter(dpsgd(model.eval()))
+    next(steps)
+    model.train()(new_data()["x"])
+    with pytest.raises(PrivacyRefusal, match="running_mean changed inside the loop"):
+        next(steps)
     assert model[1].weight.grad.any()
     assert not model[1].running_mean.any()
 

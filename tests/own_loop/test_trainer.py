@@ -1,5 +1,6 @@
 import copy
 import json
+import math
 
 import peft
 import pytest
@@ -123,6 +124,27 @@ def test_steps_after_the_last_checkpoint_stay_spent(tmp_path, case):
     with pytest.raises(PrivacyRefusal, match="no steps left"):
         trainer().train(resume_from_checkpoint=True)
     assert counts() == [5]
+
+
+def test_nothing_of_a_baseline_gets_into_a_private_model(tmp_path):
+    model = with_lora(language_model())
+    baseline = new_trainer(tmp_path, model, epsilon=math.inf, max_steps=1, **for_language())
+    baseline.train()
+    with pytest.raises(PrivacyRefusal, match="without privacy"):
+        new_trainer(tmp_path, with_lora(model.merge_and_unload()), **for_language()).train()
+    with pytest.raises(PrivacyRefusal, match="optimizer remembers"):
+        new_trainer(tmp_path, optimizers=(baseline.optimizer, None)).train()
+
+    (tmp_path / "checkpoint-1" / "lineage.json").unlink()
+    trainer = new_trainer(tmp_path, max_steps=2)
+    with pytest.raises(InputError, match=r"lineage\.json is missing"):
+        trainer.train(resume_from_checkpoint=True)
+    trainer.train()
+    with pytest.raises(PrivacyRefusal, match=r"would not cover .*checkpoint-1"):
+        trainer.save_model()
+    further = new_trainer(tmp_path / "further", trainer.model, max_steps=1)
+    assert further.train().metrics["epsilon"] == pytest.approx(2, abs=0.01)
+    further.save_model()
 
 
 class OwnLoss(mixmin.PrivateTrainer):

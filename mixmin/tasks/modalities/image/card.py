@@ -26,8 +26,11 @@ def model_card(folder: Path) -> ModelCard:
     else:
         arguments = {"num_classes": len(description["classes"])} | description["args"]
         imports = ["from safetensors.torch import load_model"]
+        factory = description["factory"]
         loading = [
-            f'model = runpy.run_path("{name}/model.py")[{description["factory"]!r}](**{arguments!r}).eval()',
+            f"model = {factory}(...).eval()  # Its code is not shipped."
+            if description.get("in_memory")
+            else f'model = runpy.run_path("{name}/model.py")[{factory!r}](**{arguments!r}).eval()',
             f'load_model(model, "{name}/model.safetensors")',
         ]
     if not (folder / PREPROCESSING).exists():

@@ -10,6 +10,7 @@ import numpy as np
 import torch
 
 from mixmin.config.data import Data, Private, Public
+from mixmin.config.names import DESCRIPTION
 from mixmin.config.schema import Config
 from mixmin.data.labels import LabelReader
 from mixmin.data.overlap import Overlap
@@ -20,7 +21,7 @@ from mixmin.privacy.clipping import Loss
 from mixmin.privacy.keys import SecretKey, tag_units
 from mixmin.privacy.mechanism import GaussianMechanism
 from mixmin.privacy.ranges import distributions, noisy_histogram
-from mixmin.storage import digest
+from mixmin.storage import digest, read_json
 from mixmin.tasks.base import ModelCard
 from mixmin.tasks.modalities.table.columns import Known, survey
 from mixmin.tasks.modalities.table.curves import column_curves
@@ -36,7 +37,7 @@ _USE = """\
 import csv
 import runpy
 
-model = runpy.run_path("{name}/table.py")["load"]("{name}")
+model = runpy.run_path("{name}/table.py")["load"]("{name}"{network})
 # With `rows = csv.DictReader(open("new.csv"))`, `model.predict(rows)` gives each row's predictions.
 # `model.logits(rows)` gives the outputs before that."""
 
@@ -77,7 +78,10 @@ class TableModality(Modality[TableModel]):
 
     def model_card(self, folder: Path) -> ModelCard:
         kind = "regression" if self.config.task == "regression" else "classification"
-        return {"library_name": "pytorch", "pipeline_tag": f"tabular-{kind}"}, _USE.format(name=folder.name)
+        described = read_json(folder / DESCRIPTION)
+        network = f", {described['factory']}(...)" if described.get("in_memory") else ""
+        use = _USE.format(name=folder.name, network=network)
+        return {"library_name": "pytorch", "pipeline_tag": f"tabular-{kind}"}, use
 
     def proxy(self, kind: str, shape: tuple[int, ...], num_labels: int) -> AdditiveProxy:
         return AdditiveProxy(self._for_proxies, num_labels, **self.config.proxies.args)

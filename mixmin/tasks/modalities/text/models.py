@@ -168,7 +168,7 @@ def _from_factory(
     made = import_factory(spec.name, "model.name")(**sizes, **spec.args)
     if isinstance(made, tuple) == bool(sizes):
         raise InputError(
-            "model.name: a factory returns (model, tokenizer), or with model.vocab_size the model alone"
+            "model.name: give or return (model, tokenizer); with model.vocab_size a factory returns the model"
         )
     network, tokenizer = (made, None) if sizes else made
     if type(network) is not getattr(library(), type(network).__name__, None):
