@@ -15,7 +15,7 @@ from experiments.league.picture import draw
 from experiments.league.table import further_arms, league_table
 from experiments.studies import audits, enron
 
-PAGES = [ROOT / "docs/results.md", ROOT / "docs/text.md", ROOT / "experiments/README.md"]
+PAGES = [ROOT / "docs/results.md", ROOT / "experiments/README.md"]
 PICTURE = ROOT / "docs/league.png"
 _BLOCK = re.compile(r"<!-- (\w+) -->\n.*?<!-- end -->", re.DOTALL)
 

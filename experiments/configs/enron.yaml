@@ -1,5 +1,5 @@
 # A small language model for Enron's mail, with a guarantee for all that one sender wrote.
-# The files are not part of the project: docs/text.md says what they hold. Point the paths at your own.
+# The files are not part of the project: experiments/README.md says what they hold. Point the paths at your own.
 task: causal_lm
 output: ../../runs/enron
 private:

@@ -19,7 +19,6 @@ from experiments.harness.bench import (
     Changes,
     Figures,
     add_bench_options,
-    fixed_at,
     model_of,
     seeded,
     varied,
@@ -28,7 +27,6 @@ from experiments.harness.datasets.enron import add_text_option, enron_configs
 from experiments.harness.mixtures.methods import Mixtures
 from experiments.harness.paired import rounded
 from experiments.harness.results import Results, Row, study_parser, write_results
-from mixmin.config.schema import Config
 from mixmin.evaluation.bootstrap import bootstrap
 from mixmin.runs.run import Run
 
@@ -48,6 +46,7 @@ class Arm:
 # The first arm of each choice of senders is its baseline.
 ARMS = {
     "uniform over the ten sets": Arm("uniform", _WHOLE_SETS),
+    "learned over tokens": Arm("tokens", _WHOLE_SETS),
     "learned over clusters": Arm("learned_sequential"),
     "in proportion to size": Arm("natural", _WHOLE_SETS),
     "uniform over the clusters": Arm("uniform"),
@@ -58,8 +57,6 @@ ARMS = {
     "learned over the ten sets": Arm("learned_sequential", _WHOLE_SETS, seeds=1),
     "random search over the ten sets": Arm("search", {**_WHOLE_SETS, "split.weights": 0.04}, seeds=1),
 }
-_STEP_SIZES = (0.004, None, 0.016)
-"""None is the default, which follows from the noise."""
 
 
 def main(argv: list[str]) -> None:
@@ -76,13 +73,16 @@ def main(argv: list[str]) -> None:
     rows: list[Figures] = []
     baselines: dict[str, list[Figures]] = {}
     for name, arm in ARMS.items():
+        is_baseline = arm.senders not in baselines and arm.senders in {
+            ARMS[one].senders for one in options.arms
+        }
+        if name not in options.arms and not is_baseline:
+            continue
         runs = list(runs_of(arm))
         rows.append({"arm": name} | _summary(runs, baselines.setdefault(arm.senders, runs)[: len(runs)]))
-        write_results("enron", options, {"rows": rows})
+        path = write_results("enron", options, {"rows": rows})
         print(name, rows[-1]["by_seed"], flush=True)
-    results = {"rows": rows, "step_sizes_on_validation": list(_step_sizes(bench, configs["tuning"]))}
-    path = write_results("enron", options, results)
-    print(*tables(results).values(), path, sep="\n\n")
+    print(_table(rows), path, sep="\n\n")
 
 
 def by_user(run: Run) -> Figures:
@@ -94,10 +94,7 @@ def by_user(run: Run) -> Figures:
 
 
 def tables(results: Results) -> dict[str, str]:
-    found = {"enron": _table(results["rows"])}
-    if grid := results.get("step_sizes_on_validation"):
-        found["enron_step_sizes"] = _step_size_table(grid)
-    return found
+    return {"enron": _table(results["rows"])}
 
 
 def _table(rows: list[Row]) -> str:
@@ -108,15 +105,6 @@ def _table(rows: list[Row]) -> str:
         return [row["arm"], markdown.plain(row["perplexity"], 1), by_seed, against]
 
     return markdown.table(["Mixture", "Perplexity", "By seed", "Against uniform, %"], map(line, rows))
-
-
-def _step_size_table(rows: list[Row]) -> str:
-    found = {(row["mixture"], row["learning_rate"]): row["perplexity"] for row in rows}
-    mixtures, rates = (dict.fromkeys(part) for part in zip(*found, strict=True))
-    return markdown.table(
-        ["Mixture", *(f"{rate:g}" if rate else "default" for rate in rates)],
-        ([mixture, *(markdown.plain(found[mixture, rate], 1) for rate in rates)] for mixture in mixtures),
-    )
 
 
 def _summary(runs: list[Figures], baseline: list[Figures]) -> Figures:
@@ -137,18 +125,11 @@ def _summary(runs: list[Figures], baseline: list[Figures]) -> Figures:
     }
 
 
-def _step_sizes(bench: Bench, config: Config) -> Iterator[Figures]:
-    """Both sides get one grid, on the validation users. The weights are held fixed, to pretrain once."""
-    config = varied(config, seeded(0))
-    uniform = {**_WHOLE_SETS, "mixture.method": "uniform"}
-    for mixture, changes in (("uniform", uniform), ("learned", fixed_at(bench.weights(config)))):
-        for rate in _STEP_SIZES:
-            found = bench.run(varied(config, changes, {"finetune.learning_rate": rate}), by_user)
-            yield {"mixture": mixture, "learning_rate": rate, "perplexity": round(found["perplexity"], 2)}
-
-
 def _parser() -> argparse.ArgumentParser:
     parser = study_parser("enron", __doc__)
     add_bench_options(parser)
     add_text_option(parser)
+    parser.add_argument(
+        "--arms", nargs="+", choices=ARMS, default=list(ARMS), metavar="ARM", help="these, and their baseline"
+    )
     return parser

@@ -142,9 +142,10 @@ class Mixture(Section):
     prior: Literal["uniform", "by_name"] | WeightTable = "by_name"
     """Where learning starts: `by_name` (favour the public labels of a class's name; uniform where there are
     none), `uniform`, or weights by source, or by class and source."""
-    rule: Literal["adaptive", "published"] = "adaptive"
+    rule: Literal["adaptive", "published", "tokens"] = "adaptive"
     """The learner's steps: `adaptive` follows the noise level; `published` is plain clipped DP-SGD, for
-    comparison."""
+    comparison. For `causal_lm`, `tokens` learns how often each token occurs, and pretrains on the public
+    windows that match."""
     input_shift: bool = False
     """Judge a source also by how like the private images its own are, and not by its labels alone."""
     max_repeats: Positive | None = None
@@ -478,6 +479,9 @@ class Config(Section):
                 raise ValueError(f"{name}.prompt: it is the column of the answers too")
             if (spec.prompt or spec.chat) and (spec.preset or spec.sent_only):
                 raise ValueError(f"{name}: prompts and chats come in tables, and not as mail")
+        mixture = self.mixture
+        if mixture.rule == "tokens" and (self.task != "causal_lm" or mixture.clusters):
+            raise ValueError("mixture.rule: tokens needs task: causal_lm, and takes the place of clusters")
         words, classes = self.model.label_words, self.private.classes
         if not words:
             if self.model.template != Model.model_fields["template"].default:

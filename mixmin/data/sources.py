@@ -30,6 +30,8 @@ class Sources:
     pools: NDArray[np.int64]
     """Each source's pool. A pool is a set of records, which several sources may share."""
     pool_sizes: NDArray[np.int64]
+    frequencies: NDArray[np.float64] | None = None
+    """Where the sources are tokens, their shares of the public text."""
 
     @classmethod
     def unsized(cls, outputs: Sequence[str], names: Sequence[str], offered: NDArray[np.bool_]) -> Sources:

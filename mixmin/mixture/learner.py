@@ -27,12 +27,13 @@ from mixmin.mixture.scores import (
 )
 from mixmin.mixture.sequence_rule import SequenceRule
 from mixmin.mixture.simplex import normalise
+from mixmin.mixture.token_rule import TokenRule
 from mixmin.privacy.accounting import full_batch
 from mixmin.privacy.keys import SecretKey
 from mixmin.privacy.mechanism import GaussianMechanism, Observer
 
-Rule = Literal["adaptive", "published"]
-"""How to step: with settings that follow from the noise level, or by the published recipe."""
+Rule = Literal["adaptive", "published", "tokens"]
+"""How to step: with settings that follow from the noise level, by the published recipe, or once on tokens."""
 
 CLIP_NORM = 1.0
 """The most that a unit adds to a step's sum. A rule clips harder or softer by choosing its `scale`."""
@@ -193,9 +194,11 @@ def _checked_rule(likelihood: Likelihood, rule: Rule, num_units: float) -> type[
     if not 0 < num_units < math.inf:
         raise InputError(f"num_units must be finite and above 0, not {num_units}")
     if rule not in get_args(Rule):
-        raise InputError(f"rule must be 'adaptive' or 'published', not {rule!r}")
+        raise InputError(f"rule must be 'adaptive', 'published' or 'tokens', not {rule!r}")
     if rule == "published":
         return PublishedRule
+    if rule == "tokens":
+        return TokenRule
     return LabelRule if likelihood == "label" else SequenceRule
 
 

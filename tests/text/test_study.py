@@ -32,7 +32,7 @@ def test_the_quick_study_compares_each_arm_with_its_baseline(tmp_path):
     results = json.loads((tmp_path / "enron.json").read_text())
     uniform, learned, *_ = rows = results["rows"]
     assert [row["arm"] for row in rows] == list(enron.ARMS)
-    assert all(1 < row["perplexity"] < math.inf for row in [*rows, *results["step_sizes_on_validation"]])
+    assert all(1 < row["perplexity"] < math.inf for row in rows)
     assert learned["change"]["value"] == pytest.approx(
         learned["perplexity"] / uniform["perplexity"] - 1, abs=1e-3
     )

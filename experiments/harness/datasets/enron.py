@@ -1,4 +1,4 @@
-"""The configs of the Enron study: configs/enron.yaml with a smaller model, on three choices of senders."""
+"""The configs of the Enron study: configs/enron.yaml with a smaller model, on two choices of senders."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ from mixmin import load_config
 from mixmin.config.schema import Config
 from mixmin.errors import InputError
 
-_TEST_BELOW, _VALIDATION_BELOW = 0.1, 0.25
+_TEST_BELOW = 0.1
 _NUM_BUSIEST = 150
 
 _SMALL: Changes = {
@@ -28,6 +28,7 @@ _SMALL: Changes = {
     "finetune.steps": 20,
     "finetune.sample_rate": 0.05,
     "finetune.max_records_per_unit": 1,
+    "compute.physical_batch_size": 128,
 }
 _FOR_FEW_USERS: Changes = {
     "private.num_units": _NUM_BUSIEST,
@@ -55,17 +56,21 @@ def add_text_option(parser: argparse.ArgumentParser) -> None:
     )
 
 
+def public_sets(folder: Path, *, quick: bool) -> dict[str, dict[str, object]]:
+    limit = {"max_tokens": _QUICK_TOKENS} if quick else {}
+    specs = load_config(CONFIGS / "enron.yaml").public
+    return {
+        name: {"path": str(folder / "public" / Path(one.path).name), **limit} for name, one in specs.items()
+    }
+
+
 def enron_configs(options: argparse.Namespace, bench: Bench) -> dict[str, Config]:
-    """`all` and `busiest` are judged on the test senders, and `tuning` never reads those."""
+    """`all` and `busiest` are judged on the same test senders."""
     config = load_config(CONFIGS / "enron.yaml")
     folder = (options.text or Path(config.private.path).parent).absolute()
     if not (folder / "enron.parquet").is_file():
-        raise InputError(f"--text: {folder} has no enron.parquet; docs/text.md says what it holds")
-    public = {
-        name: {"path": str(folder / "public" / Path(spec.path).name)}
-        | ({"max_tokens": _QUICK_TOKENS} if options.quick else {})
-        for name, spec in config.public.items()
-    }
+        raise InputError(f"--text: {folder} has no enron.parquet; experiments/README.md says what it holds")
+    public = public_sets(folder, quick=options.quick)
     mail = pq.read_table(folder / "enron.parquet")
     mail = mail[:: len(mail) // _QUICK_EMAILS] if options.quick else mail
     senders = mail["user_id"].to_pylist()
@@ -76,7 +81,6 @@ def enron_configs(options: argparse.Namespace, bench: Bench) -> dict[str, Config
     choices = {
         "all": (np.ones_like(test), test, {"private.num_units": 6600}),
         "busiest": (test | [sender in busiest for sender in senders], test, _FOR_FEW_USERS),
-        "tuning": (~test, hashes < _VALIDATION_BELOW, {"private.num_units": 5500}),
     }
     configs = {}
     for name, (kept, held_out, changes) in choices.items():

@@ -19,6 +19,7 @@ _CHANGES: dict[str, Changes] = {
     "none": {"mixture.method": "uniform", "pretrain.steps": 0},
     "uniform": {"mixture.method": "uniform"},
     "natural": {"mixture.method": "natural"},
+    "tokens": {"mixture.rule": "tokens", "mixture.prior": "by_name", "privacy.composition": "sequential"},
     "learned_sequential": _SEQUENTIAL,
 }
 

@@ -19,6 +19,7 @@ from mixmin.progress import log
 from mixmin.tasks.base import Context
 from mixmin.tasks.modalities.text import models
 from mixmin.tasks.modalities.text.pools import Pool
+from mixmin.tasks.modalities.text.selection import Selection
 from mixmin.tasks.modalities.text.sources import TextSources, text_sources
 from mixmin.tasks.modalities.text.tokenizer import train_vocabulary
 
@@ -51,6 +52,13 @@ class PublicText:
     @property
     def pools(self) -> Mapping[str, Pool]:
         return self._sources.pools
+
+    def pools_for(self, weights: Weights) -> list[Pool]:
+        return self._sources.pools_for(weights)
+
+    @property
+    def selection(self) -> Selection | None:
+        return self._sources.selection
 
     @property
     def sources(self) -> Sources:

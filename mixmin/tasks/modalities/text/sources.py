@@ -16,6 +16,7 @@ from mixmin.errors import InputError
 from mixmin.storage import digest
 from mixmin.tasks.modalities.text.clusters import cluster_names, find_clusters, members_of
 from mixmin.tasks.modalities.text.pools import Corpus, Pool
+from mixmin.tasks.modalities.text.selection import Selection
 
 
 @dataclass(frozen=True)
@@ -26,19 +27,27 @@ class TextSources:
     digest: str
     words: Mapping[str, list[str]] = field(default_factory=dict)
     """Of each cluster."""
+    selection: Selection | None = None
+    """In place of `pools`, where the sources are tokens."""
+
+    def pools_for(self, weights: Weights) -> list[Pool]:
+        return [self.selection.pool(weights)] if self.selection else list(self.pools.values())
 
     @cached_property
     def sources(self) -> Sources:
+        if self.selection:
+            return self.selection.sources
         offered = np.ones((1, len(self.pools)), dtype=np.bool_)
         sizes = np.array([len(pool) for pool in self.pools.values()])
         return replace(Sources.unsized([SINGLE_OUTPUT], list(self.pools), offered), pool_sizes=sizes)
 
     def describe(self, weights: Weights) -> dict[str, object]:
-        if not self.pools:
+        if not self.sets:
             return {}
-        tokens = np.array([pool.tokens_by_set for pool in self.pools.values()])
+        tokens = np.array([pool.tokens_by_set for pool in self.pools_for(weights)])
         shares = tokens / tokens.sum(axis=1, keepdims=True)
-        by_set = {"by_set": dict(zip(self.sets, (weights[0] @ shares).tolist(), strict=True))}
+        by_pool = np.bincount(self.sources.pools, weights[0])
+        by_set = {"by_set": dict(zip(self.sets, (by_pool @ shares).tolist(), strict=True))}
         clusters = {
             name: {"words": words, "tokens": int(tokens[row].sum()), "sets": self._origins(shares[row])}
             for row, (name, words) in enumerate(self.words.items())
@@ -63,6 +72,10 @@ def text_sources(
     }
     corpus = Corpus(list(sets.values()))
     contents = digest(vocabulary.digest, {name: store.digest for name, store in sets.items()})
+    # A mixture that is not learned is a baseline, and stays one of the sets.
+    if sets and mixture.rule == "tokens" and mixture.method in ("learned", "fixed"):
+        selection = Selection(corpus, vocabulary, config)
+        return TextSources(sets, {}, digest(contents, length, "tokens"), selection=selection)
     if mixture.clusters is None:
         return TextSources(sets, _named_pools(sets, corpus, length), digest(contents, length))
 

@@ -97,14 +97,15 @@ class NextTokenJobs:
     def _stand_ins(self) -> Batch:
         """Windows like the private ones: from the mixture, or else made up."""
         if self.config.public:
-            sizes, seed = self.public.sources.pool_sizes, self.config.seed + 1
-            return self._load(*MixtureSampler(self.weights[0], sizes, _PUBLIC_WINDOWS, seed).batch(0))
+            sources, seed = self.public.sources, self.config.seed + 1
+            shares = sources.pool_shares(self.weights)
+            return self._load(*MixtureSampler(shares, sources.pool_sizes, _PUBLIC_WINDOWS, seed).batch(0))
         encoded = self.public.vocabulary.encode(map(Document, _MADE_UP_TEXTS))
         windows = [torch.tensor(tokens[: self.model.max_length]) for _, tokens in encoded]
         return {"tokens": pad_sequence(windows, batch_first=True, padding_value=PAD)}
 
     def _load(self, pools: Indices, indices: Indices, _draws: NDArray[np.float64] | None = None) -> Batch:
-        sources = list(self.public.pools.values())
+        sources = self.public.pools_for(self.weights)
         windows = [sources[pool][indices[row : row + 1]] for row, pool in enumerate(pools)]
         return {"tokens": torch.from_numpy(np.concatenate(windows))}
 
