@@ -134,6 +134,20 @@ def test_a_unit_with_zero_gradient_moves_nothing_under_autocast(family):
     assert moved < 1e-5
 
 
+@pytest.mark.parametrize("count", [4, 32])
+def test_a_record_that_is_not_finite_moves_nothing_though_it_is_the_first_to_be_probed(count):
+    def total(x):
+        model, _, _ = perceptron()
+        clipper = Clipper(
+            model, lambda m, b: m(b["x"])[:, 0], clip_norm=1, physical_batch_size=32, autocast=True
+        )
+        return clipper.sum(np.arange(len(x)), reference.loader({"x": x}))
+
+    x = torch.randn(count, 200, generator=torch.Generator().manual_seed(1))
+    x[0] = torch.nan
+    assert (total(x) - total(x[1:])).norm() < 1e-5
+
+
 @pytest.mark.parametrize("physical_batch_size", [1, 8])
 def test_the_head_and_the_rest_are_clipped_to_their_shares(physical_batch_size):
     model, loss, batch = perceptron()

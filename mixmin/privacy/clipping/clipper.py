@@ -42,7 +42,8 @@ class Clipper:
     them, which is then shown one unit at a time.
 
     On an accelerator, or below single precision, the size of a batch chooses kernels that round differently.
-    There physical batches are padded to one size, so that no unit changes how the others are computed.
+    There physical batches are padded to one size, so that no unit changes how the others are computed,
+    unless the model itself takes a branch by what the whole batch holds.
 
     With `head_share`, the parameters named in `head` are clipped to sqrt(head_share) × clip_norm and the
     rest to sqrt(1 - head_share) × clip_norm. With `autocast`, the forward pass is in bf16; norms and sums

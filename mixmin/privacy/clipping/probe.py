@@ -29,6 +29,7 @@ from mixmin.privacy.clipping.tracer import SiteKey, Tap, Trace
 REORDERS = "a layer orders its rows by the data, as a mixture of experts does"
 _NOT_FINITE = "a record that was probed has a gradient that is not finite"
 _MAX_NAMED = 4
+_MAX_RETRIES = 8
 
 
 @dataclass(frozen=True)
@@ -39,13 +40,15 @@ class Probe:
     uncovered: frozenset[int]
     """The parameters with a use that no rule covers. If there is one, units are clipped one at a time."""
     paths: set[int]
-    """The `Trace.path` of each probed batch."""
+    """The `Trace.path` of the records that were probed, and of each batch that they came from."""
     conclusive: bool = True
     """False if other records might give another answer."""
     reorders: bool = False
     """Whether a layer's rows may come in an order that depends on the data, as they do for experts."""
     fresh: bool = True
     """Whether the batch at hand is the one that was probed."""
+    not_finite: tuple[int, ...] = ()
+    """Which of the `probe_records` have a gradient that is not finite."""
     obstacle: str | None = None
     """Why units must be clipped one at a time, if they must."""
 
@@ -104,6 +107,7 @@ def _try_taps(model_loss: ModelLoss, records: Batch, excluded: set[SiteKey]) -> 
     # A gradient may be held until the end of the pass, so nothing further back may write to it.
     misplaced = {tap.key for tap, gradient, version in calls if gradient._version != version}
     confirmations: Counter[int] = Counter()
+    not_finite = tuple(place for place in range(3) if any(rows[place] for rows in arrivals))
     finite = not any(rows.any() for rows in arrivals)
     for marked in torch.eye(num_records, dtype=torch.bool) if finite else ():
         _, arrivals = backward_nan(marked)
@@ -115,12 +119,12 @@ def _try_taps(model_loss: ModelLoss, records: Batch, excluded: set[SiteKey]) -> 
     # One record would not do: the middle one keeps its index when the order is reversed.
     unconfirmed = [tap.key.sources for tap in taps if confirmations[id(tap)] < 2]
     uncovered = uncovered.union(*unconfirmed)
-    probe = Probe(trace.layout, frozenset(uncovered), set(), not unconfirmed, trace.reordered)
+    probe = Probe(trace.layout, frozenset(uncovered), {trace.path}, not unconfirmed, trace.reordered)
     if uncovered:
         names = [model_loss.names[index] for index in sorted(uncovered)]
         listed = ", ".join(names[:_MAX_NAMED]) + ", ..." * (len(names) > _MAX_NAMED)
         cause = "no rule covers the way that some parameters are used" if finite else _NOT_FINITE
-        probe = replace(probe, obstacle=f"{cause} ({listed})")
+        probe = replace(probe, not_finite=not_finite, obstacle=f"{cause} ({listed})")
     return probe, misplaced
 
 
@@ -136,7 +140,7 @@ def probes_for(model_loss: ModelLoss, batch: Batch) -> Iterator[Probe]:
         if cached.uncovered:
             return
 
-    probe = run_probe(model_loss, batch)
+    probe, batch = _probe_finite_records(model_loss, batch)
     if not probe.uncovered and (layer := find_mixing(model_loss, batch)) is not None:
         if not probe.reorders:
             yield probe.without_taps(model_loss, f"one record's output depends on another's ({layer})")
@@ -151,10 +155,38 @@ def probes_for(model_loss: ModelLoss, batch: Batch) -> Iterator[Probe]:
     yield probe
 
 
+def _probe_finite_records(model_loss: ModelLoss, batch: Batch) -> tuple[Probe, Batch]:
+    """A record that is not finite shows nothing, and must not send all other units another way.
+
+    Returns the probe and the records that are left. It vouches only for the path that they took.
+    """
+    probe = run_probe(model_loss, batch)
+    for _ in range(_MAX_RETRIES):
+        if not probe.not_finite:
+            break
+        chosen = probe_records(batch)
+        copies = [_equal_to(batch, chosen[place]) for place in probe.not_finite]
+        others = (~torch.stack(copies).any(0)).nonzero().flatten()
+        if len(others) < 2 or not _is_varied(rest := select(batch, others)):
+            break
+        probe, batch = replace(run_probe(model_loss, rest), fresh=False), rest
+    return probe, batch
+
+
+def _equal_to(batch: Batch, record: int) -> Tensor:
+    same = [(value == value[record]) | (value.isnan() & value[record].isnan()) for value in batch.values()]
+    return torch.stack([entries.reshape(len(entries), -1).all(1) for entries in same]).all(0)
+
+
+def _is_varied(batch: Batch) -> bool:
+    first, other, _ = probe_records(batch)
+    return first != other
+
+
 def _is_informative(batch: Batch) -> bool:
     """Records that are all alike, or not finite, cannot show how others would be mixed."""
     chosen = probe_records(batch)
-    return chosen[0] != chosen[1] and all(value[chosen].isfinite().all() for value in batch.values())
+    return _is_varied(batch) and all(value[chosen].isfinite().all() for value in batch.values())
 
 
 def _cache_key(model_loss: ModelLoss, batch: Batch) -> Hashable:
