@@ -8,6 +8,7 @@ from mixmin.errors import InputError
 
 STUDIES = {
     "audits": "the audits of both weight learners, and which planted bugs the audits catch",
+    "budgets": "accuracy and calibration from ε = 0.1 to ∞ with no public set, by backbone and method",
     "enron": "every way of choosing a mixture, on Enron's mail with a guarantee for each sender",
     "learner": "how close the private weights come to the optimum, on Fashion-MNIST, X-rays and mail",
 }

@@ -13,7 +13,7 @@ from experiments.harness.results import RESULTS, ROOT, Results
 from experiments.league.command import stored_rows
 from experiments.league.picture import draw
 from experiments.league.table import further_arms, league_table
-from experiments.studies import audits, enron
+from experiments.studies import audits, budgets, enron
 
 PAGES = [ROOT / "docs/results.md", ROOT / "experiments/README.md"]
 PICTURE = ROOT / "docs/league.png"
@@ -45,7 +45,7 @@ def _blocks(studies: Studies) -> Iterator[tuple[str, str]]:
     if rows := [results for results in studies.values() if "scores" in results]:
         yield "league", league_table(rows)
         yield "further_arms", further_arms(rows)
-    for name, tables in (("enron", enron.tables), ("audits", audits.tables)):
+    for name, tables in (("enron", enron.tables), ("audits", audits.tables), ("budgets", budgets.tables)):
         if name in studies:
             yield from tables(studies[name]).items()
     if "scale" in studies:

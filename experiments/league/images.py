@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import io
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import cache, partial
@@ -14,7 +13,7 @@ import pyarrow.parquet as pq
 import torch
 from numpy.typing import NDArray
 
-from experiments.harness.datasets.fashion import CLASS_NAMES, Classes, choose_sources, read_fashion
+from experiments.harness.datasets.fashion import CLASS_NAMES, Classes, as_file, choose_sources, read_fashion
 from experiments.league.head_arms import OPACUS_ON_STAGES, Problem
 from experiments.league.row import Arms, Folders, Row
 from mixmin.config.schema import Model
@@ -107,7 +106,7 @@ def _fashion(folders: Folders) -> tuple[Labelled, Labelled]:
         np.concatenate([first[:_FASHION_TRAIN], second[:_FASHION_TEST]])
         for first, second in zip(train, test, strict=True)
     )
-    store = encoded(folders.work, list(map(_as_file, pixels)), 64)
+    store = encoded(folders.work, list(map(as_file, pixels)), 64)
     records = _records(store, classes[:, None] == np.arange(len(CLASS_NAMES)), CLASS_NAMES)
     return records.select(records.rows < _FASHION_TRAIN), records.select(records.rows >= _FASHION_TRAIN)
 
@@ -146,12 +145,6 @@ def _unions(records: Labelled, unions: Sequence[Classes]) -> Labelled:
     labels = np.stack([records.labels[:, union].max(axis=1) for union in unions], axis=1)
     names = tuple(" or ".join(CLASS_NAMES[index] for index in union) for union in unions)
     return replace(records, labels=labels, label_names=names)
-
-
-def _as_file(pixels: NDArray[np.uint8]) -> bytes:
-    file = io.BytesIO()
-    np.save(file, pixels)
-    return file.getvalue()
 
 
 def _row(name: str, title: str, metric: str, problem: partial[Problem]) -> Row:

@@ -10,6 +10,7 @@ from torch import Tensor
 from mixmin.privacy.clipping import Batch
 from mixmin.privacy.clipping.batches import padded
 from mixmin.privacy.clipping.model_loss import count_records
+from mixmin.privacy.clipping.state import left_as_it_was
 from mixmin.training.loop import trained_parameters
 from mixmin.training.steps import Phase, PrivateSteps
 
@@ -36,7 +37,8 @@ def backtrack(phase: Phase, start: list[Tensor], public: Batch, steps: PrivateSt
         batch, losses = {name: value.to(device) for name, value in batch.items()}, []
         for share in _SHARES_KEPT:
             move_to(share)
-            losses.append(phase.loss(phase.module, batch)[:count].float())
+            with left_as_it_was(phase.module):
+                losses.append(phase.loss(phase.module, batch)[:count].float())
         return torch.stack(losses[1:], dim=1) - losses[0][:, None]
 
     def usual_size() -> float:

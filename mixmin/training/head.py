@@ -24,7 +24,7 @@ from mixmin.training.loop import Schedule
 from mixmin.training.preconditioner import Preconditioner, from_sample
 from mixmin.training.private_features import corrected
 from mixmin.training.steps import VECTORS_AT_ONCE, Phase, PrivateSteps
-from mixmin.training.stretch import best_stretch, loss_of_outputs, residuals
+from mixmin.training.stretch import SHORTEST_STRETCH, best_stretch, loss_of_outputs, residuals
 
 # Shares of the steps.
 _FOR_BASE_RATES, _FOR_THE_START, _FOR_THE_FIRST_GRADIENT, _FOR_THE_SEARCH = 0.02, 0.04, 0.1, 0.06
@@ -60,6 +60,8 @@ class HeadFit:
         constant = min(math.sqrt(mapping.variances.max()), _LARGEST_BIAS_INPUT) * self._has_bias
         examples = _in_memory(self._prepared(examples, mapping, constant), layer.in_features)
 
+        # A checkpoint holds no measurement, and one that was taken again could differ by rounding.
+        checkpoint = checkpoint if steps.left == len(steps.numbers) else None
         change = steps.zeros(layer.out_features, layer.in_features + 1)
         leverages = None
         if learning_rate:
@@ -108,7 +110,7 @@ class HeadFit:
                 return at_centre, (batch["inputs"] - centre) @ self._weight.T
 
             stretch = best_stretch(steps, examples, self._loss, line, usual=1.0, count=count)
-            self._weight = self._weight * max(stretch, 0.1)
+            self._weight = self._weight * max(stretch, SHORTEST_STRETCH)
         self._bias = at_centre - self._weight @ centre
 
     def _prepared(self, examples: UnitExamples, mapping: Preconditioner, constant: float) -> UnitExamples:

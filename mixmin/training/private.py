@@ -18,16 +18,17 @@ from mixmin.privacy.dp_sgd import Rows, UnitExamples
 from mixmin.training.backtrack import backtrack
 from mixmin.training.checkpoint import Checkpoint
 from mixmin.training.head import HeadFit
-from mixmin.training.jobs import Finetuning
+from mixmin.training.jobs import Finetuning, LinearHead
 from mixmin.training.loop import Schedule, trained_parameters
 from mixmin.training.lora import keep_bf16
 from mixmin.training.memory import activation_checkpointing, naming, rehearse
 from mixmin.training.ranks import Ranks
 from mixmin.training.step_size import noise_tolerance, private_learning_rate
 from mixmin.training.steps import Audit, Phase, PrivateSteps
+from mixmin.training.stretch import calibrate
 
 # Shares of the steps.
-_FOR_THE_HEAD, _FOR_BACKTRACKING = 0.6, 0.04
+_FOR_THE_HEAD, _FOR_BACKTRACKING, _FOR_THE_TEMPERATURE = 0.6, 0.04, 0.04
 
 
 def check_job(job: Finetuning, config: Config, ranks: Ranks, num_examples: int) -> ModelCheck:
@@ -85,8 +86,8 @@ class CheckedJob:
         """Train the job's module in place. The caller then calls the job's `finish`.
 
         Guarantee: that of the budget's mechanism `name`, for the trained module, the checkpoints and all that
-        `audit` sees, provided that `expected_units` is public. A resumed run takes the steps before its
-        checkpoint's phase again, with the same noise on the same questions.
+        `audit` sees, provided that `expected_units` is public. A resumed run keeps a step's old answer or
+        asks for it again, and never both.
         """
         job, head = self.job, self.job.linear_head
         steps = PrivateSteps(
@@ -105,13 +106,32 @@ class CheckedJob:
             fit.run(examples, is_made_up=job.is_made_up, learning_rate=rate, checkpoint=checkpoint)
             return
         if head and head.encode and (count := steps.share(_FOR_THE_HEAD)):
-            fit = HeadFit(head, job.loss, self.features, steps.part(count))
-            fit.run(self._encoded(examples, head.encode), is_made_up=job.is_made_up)
+            encoded = self._encoded(examples, head.encode)
+            self._fit_the_head_first(head, encoded, steps.part(count), checkpoint)
+        calibrating = (
+            steps.share(_FOR_THE_TEMPERATURE) if head and not self.config.finetune.learning_rate else 0
+        )
         with _within_memory(job, self.config):
-            self._train_the_module(examples, steps, checkpoint)
+            self._train_the_module(examples, steps, checkpoint, spare=calibrating)
+        if head and head.encode and calibrating:
+            calibrate(head.layer, job.loss, self._encoded(examples, head.encode), steps)
+
+    def _fit_the_head_first(
+        self, head: LinearHead, examples: UnitExamples, steps: PrivateSteps, checkpoint: Checkpoint | None
+    ) -> None:
+        """The result is stored, since the body's checkpoint follows from this very head."""
+        stored = checkpoint and replace(checkpoint, path=checkpoint.path.with_suffix(".head"))
+        if stored and (saved := stored.load()):
+            head.layer.load_state_dict(saved[1])
+            return
+        if checkpoint:
+            self.ranks.from_leader(lambda: checkpoint.path.unlink(missing_ok=True))
+        HeadFit(head, self.job.loss, self.features, steps).run(examples, is_made_up=self.job.is_made_up)
+        if stored and stored.writes:
+            stored.save(len(steps.numbers), head.layer.state_dict())
 
     def _train_the_module(
-        self, examples: UnitExamples, steps: PrivateSteps, checkpoint: Checkpoint | None
+        self, examples: UnitExamples, steps: PrivateSteps, checkpoint: Checkpoint | None, spare: int
     ) -> None:
         job, settings = self.job, self.config.finetune
         phase = Phase(
@@ -124,7 +144,7 @@ class CheckedJob:
             autocast=self.ranks.autocast,
         )
         searching = 0 if settings.learning_rate else steps.share(_FOR_BACKTRACKING)
-        count = steps.left - searching
+        count = steps.left - searching - spare
         schedule = Schedule(
             count,
             settings.learning_rate or self._learning_rate(steps.noise(1), count),
@@ -137,7 +157,7 @@ class CheckedJob:
         start = [one.detach().clone() for one in trained_parameters(job.module).values() if searching]
         steps.train(phase, schedule, checkpoint)
         if searching:
-            backtrack(phase, start, job.public, steps)
+            backtrack(phase, start, job.public, steps.part(searching))
 
     def _learning_rate(self, noise: float, count: int) -> float:
         job, settings = self.job, self.config.finetune

@@ -15,7 +15,7 @@ from mixmin.config.schema import Optimizer
 from mixmin.training.jobs import Finetuning, Job
 from mixmin.training.loop import MOMENTUM, trained_parameters
 
-_MEASURED_RISE = 0.1
+_MEASURED_RISE, _MEASURED_DRIFT = 0.1, 0.5
 _DIRECTIONS = 2
 _SEARCH_STEPS = 6
 # In a quadratic model the best drift grows in proportion to the signal-to-noise ratio, units × μ. At this
@@ -50,15 +50,20 @@ def noise_tolerance(job: Finetuning, seed: int) -> float:
     originals = [parameter.clone() for parameter in parameters]
     batch = {name: value.to(parameters[0].device) for name, value in job.public.items()}
 
+    # Made-up labels say nothing, so there the noise may move the outputs by a fixed amount.
+    outputs = job.module(batch["inputs"]) if job.is_made_up and job.linear_head else None
+
     def loss_at(scale: float, direction: int) -> float:
         generator = torch.Generator().manual_seed(seed + direction)
         for parameter, original in zip(parameters, originals, strict=True):
             parameter.copy_(original + scale * torch.randn(original.shape, generator=generator).to(original))
+        if outputs is not None:
+            return float((job.module(batch["inputs"]) - outputs).square().mean())
         return float(job.loss(job.module, batch).float().mean())
 
     start = loss_at(0.0, 0)
     # A start that fits its public records very well would otherwise bear no noise at all.
-    wanted = _MEASURED_RISE * max(start, 0.2)
+    wanted = _MEASURED_RISE * max(start, 0.2) if outputs is None else _MEASURED_DRIFT**2
     scale = 5 * job.learning_rate
     for _ in range(_SEARCH_STEPS):
         # Opposite directions cancel the gradient's share, which is luck, and leave the curvature's.

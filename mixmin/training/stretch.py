@@ -9,10 +9,14 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
+from torch.nn import functional
 
 from mixmin.privacy.clipping import Batch, Loss
 from mixmin.privacy.dp_sgd import UnitExamples
 from mixmin.training.steps import PrivateSteps
+
+SHORTEST_STRETCH = 0.1
+"""Of a whole head, which then still ranks records as it did."""
 
 _TRIED = np.array([0.3, 0.55, 0.8, 1.15, 1.7, 2.6])
 _CHOICES, _SCALES = np.linspace(0, 4, 401), np.geomspace(0.2, 20, 21)
@@ -45,6 +49,19 @@ def best_stretch(
     slope = max(float(np.interp(2 * usual, _CHOICES, curve) - np.interp(usual / 2, _CHOICES, curve)), 0.0)
     variance = 3 * steps.noise(count) ** 2 / len(_TRIED)
     return best + (usual - best) * variance / (variance + slope**2) if variance else best
+
+
+@torch.no_grad()
+def calibrate(head: nn.Linear, loss: Loss, examples: UnitExamples, steps: PrivateSteps) -> None:
+    """Give the head its best temperature with the steps that are left. Clipping leaves a model too sure."""
+    parameters = [parameter.detach().float().cpu() for parameter in head.parameters()]
+
+    def line(batch: Batch) -> tuple[Tensor, Tensor]:
+        return torch.zeros(()), functional.linear(batch["inputs"], *parameters)
+
+    stretch = best_stretch(steps, examples, loss, line, usual=1.0, count=steps.left)
+    for parameter in head.parameters():
+        parameter.mul_(max(stretch, SHORTEST_STRETCH))
 
 
 def _fitted(derivatives: NDArray[np.float32]) -> NDArray[np.float64]:

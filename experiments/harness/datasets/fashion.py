@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import gzip
+import io
 import itertools
 from pathlib import Path
 from typing import Literal
@@ -32,6 +33,12 @@ def read_fashion(
     """[images, 28, 28] pixels, and each image's class. "train" has 60,000 images and "t10k" 10,000."""
     pixels = _read_idx(folder / f"{split}-images-idx3-ubyte.gz", header_bytes=16).reshape(-1, 28, 28)
     return pixels, _read_idx(folder / f"{split}-labels-idx1-ubyte.gz", header_bytes=8)
+
+
+def as_file(pixels: NDArray[np.uint8]) -> bytes:
+    file = io.BytesIO()
+    np.save(file, pixels)
+    return file.getvalue()
 
 
 def choose_sources(count: int, exclude: tuple[Classes, ...], seed: int) -> list[Classes]:

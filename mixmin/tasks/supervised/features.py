@@ -13,6 +13,7 @@ from torch.nn import functional
 
 from mixmin.models.predictor import Predictor
 from mixmin.privacy.clipping.batches import padded
+from mixmin.privacy.clipping.state import left_as_it_was
 from mixmin.privacy.clipping.transfer import send
 from mixmin.storage import digest
 from mixmin.tasks.base import Context
@@ -50,7 +51,8 @@ class Encoder:
         size, features = self._ranks.padding(self._batch_size), []
         for batch in torch.from_numpy(inputs).split(self._batch_size):
             full = padded({"inputs": batch}, size)["inputs"]
-            features.append(self._model.features(send(full, self._ranks.device))[: len(batch)])
+            with left_as_it_was(self._model):
+                features.append(self._model.features(send(full, self._ranks.device))[: len(batch)])
         return torch.cat(features).cpu().numpy()
 
     def cached(self, records: Labelled, cache: Path, *, whole_store: bool = False) -> Inputs:
