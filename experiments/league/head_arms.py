@@ -12,7 +12,6 @@ from typing import Any
 import numpy as np
 import torch
 import yaml
-from sklearn.linear_model import Ridge
 
 import mixmin
 from experiments.harness.bench import Changes, model_of, varied
@@ -28,11 +27,12 @@ from mixmin.storage import digest
 from mixmin.tasks.supervised.sources import Labelled
 
 NOT_LEARNED, BACKBONE_ALONE = "mixmin, with the mixture left at its prior", "mixmin, before finetuning"
+WITHOUT_NOISE = "mixmin at ε = ∞"
 OPACUS_ON_STAGES = "Opacus at its best, on the same stages as mixmin"
 
 _PRIOR: Changes = {"mixture.method": "fixed", "mixture.prior": "by_name"}
 _PRETRAINED: dict[str, Any] = {}
-_RIDGES = (1e-2, 1e-1, 1, 10, 100)
+_RIDGES = (1e-3, 1e-2, 0.1, 0.3, 1, 3, 10, 30, 100)
 
 
 @dataclass(frozen=True)
@@ -53,7 +53,8 @@ class Problem:
         arms: dict[str, Callable[[], float]] = {
             "opacus": partial(self._opacus, "last", pretrained=False),
             "mixmin": lambda: ours()[MODEL],
-            "not_private": lambda: max(self._mixmin({"privacy.epsilon": np.inf})[MODEL], self._ridge()),
+            "not_private": self._ridge,
+            WITHOUT_NOISE: lambda: self._mixmin({"privacy.epsilon": np.inf})[MODEL],
             OPACUS_ON_STAGES: partial(self._opacus, "stages", pretrained=self.public is not None),
         }
         if self.public is None:
@@ -124,13 +125,17 @@ class Problem:
         choices = [[self.train]]
         if self.public is not None and self.public.label_names == self.train.label_names:
             choices.append([self.train, self.public])
-        scores, test, width = [], _features(self.test).numpy(), self.train.labels.shape[1]
+        scores = []
         for parts in choices:
-            features = torch.cat([_features(part) for part in parts]).numpy()
-            labels = np.tile(np.concatenate([part.labels for part in parts]), len(_RIDGES))
-            penalties = np.repeat(_RIDGES, width) * features.var(axis=0).sum()
-            fitted = Ridge(penalties, solver="svd").fit(features, labels).predict(test)
-            scores += map(self.score, np.split(fitted, len(_RIDGES), axis=1))
+            features = torch.cat([_features(part) for part in parts])
+            labels = torch.from_numpy(np.concatenate([part.labels for part in parts])).float()
+            centred, test = features - features.mean(dim=0), _features(self.test) - features.mean(dim=0)
+            # One decomposition serves every penalty.
+            values, axes = torch.linalg.eigh(centred.T @ centred)
+            test, along = test @ axes, axes.T @ (centred.T @ labels)
+            for penalty in _RIDGES:
+                head = along / (values + penalty * values.sum() / len(features))[:, None]
+                scores.append(self.score((test @ head + labels.mean(dim=0)).numpy()))
         return max(scores)
 
     def sets(self, readout: str) -> Sets:
