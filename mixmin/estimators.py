@@ -16,9 +16,11 @@ from sklearn.base import BaseEstimator, ClassifierMixin, RegressorMixin
 from sklearn.utils.validation import check_is_fitted
 
 from mixmin.config import load_config
-from mixmin.errors import InputError
+from mixmin.errors import InputError, PrivacyRefusal
 from mixmin.pipeline import run
+from mixmin.progress import log
 from mixmin.runs.folder import MODEL, STATEMENT
+from mixmin.runs.run import Run, open_run
 from mixmin.storage import free_name
 from mixmin.tasks.modalities.table.predict import predict_rows
 
@@ -61,11 +63,14 @@ class _PrivateEstimator(BaseEstimator):  # type: ignore[misc]
                 "output": folder,
                 "private": keys | {"num_units": self.num_units},
                 "public": sets,
-                "privacy": {"epsilon": self.epsilon, "delta": self.delta, "ledger": self.ledger},
-                "split": {"test": 0},
+                "privacy": {"epsilon": self.epsilon, "delta": self.delta, "ledger": self.ledger}
+                | {"composition": "sequential"},
+                "split": {"weights": "auto", "test": 0},
             }
             config = load_config(settings, {**(self.settings or {}), "output": folder})
-            release = run(config)
+            with open_run(config) as opened:
+                _require_public_apart(opened)
+                release = run(config)
             files = (file for file in release.rglob("*") if file.is_file())
             self._files = {file.relative_to(release).as_posix(): file.read_bytes() for file in files}
         self._network = config.model.name
@@ -208,6 +213,15 @@ class PrivateRegressor(RegressorMixin, _PrivateEstimator):  # type: ignore[misc]
     def _labelled(self, y: Any, taken: Sequence[str]) -> tuple[str, Keys, Keys]:
         name = free_name("prediction", taken)
         return "regression", {"labels": name, "label_range": self.label_range}, {name: y}
+
+
+def _require_public_apart(opened: Run) -> None:
+    """The frames have been copied, so it takes their rows to tell. Some rows may agree by chance."""
+    records = opened.private_data.records
+    for overlap in opened.task.public.overlaps(records):
+        if len(overlap.records) == len(records):
+            raise PrivacyRefusal(f"public[{overlap.public!r}] holds every row of X, and nothing protects it")
+        log.warning("%s", overlap)
 
 
 def _frame(X: Any, names: Sequence[str] = ()) -> pd.DataFrame:

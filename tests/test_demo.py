@@ -27,5 +27,5 @@ def test_the_demo_deletes_nothing_of_anyone_elses(tmp_path):
 def test_the_table_demo_finds_out_the_hospitals_that_mislead(tmp_path, capsys):
     assert not main(["demo", "--data", "table", "--output", str(tmp_path)])
     weights = json.loads((tmp_path / "learned/release/weights.json").read_text())["weights"]["septic"]
-    assert weights["hospital/east"] < 0.2
+    assert weights["hospital/east"] + weights["hospital/west"] < 0.2
     assert "report.html" in capsys.readouterr().out

@@ -7,7 +7,6 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Any
 
 import numpy as np
@@ -18,8 +17,7 @@ from sklearn import ensemble, metrics
 import mixmin
 from experiments.league.row import DELTA, EPSILON, Arms
 from mixmin.pretrain import pretrain
-from mixmin.runs.folder import WEIGHTS
-from mixmin.runs.run import open_run
+from mixmin.runs.folder import MODEL, WEIGHTS
 from mixmin.storage import read_json
 from mixmin.tasks.modalities.table.predict import predict_rows
 
@@ -56,15 +54,13 @@ class TableProblem:
         return self.with_weights(overrides)[0]
 
     def with_weights(self, overrides: Mapping[str, Any]) -> tuple[float, dict[str, float]]:
-        with TemporaryDirectory() as folder, open_run(self._config(Path(folder), overrides)) as run:
-            mixmin.run(run.config)
-            weights = read_json(run.folder.release / WEIGHTS)["weights"]
-            return self._score(self._predictions(run.model)), next(iter(weights.values()), {})
+        release = mixmin.run(self._config("run", overrides), rerun=True)
+        weights = next(iter(read_json(release / WEIGHTS)["weights"].values()), {})
+        return self._score(self._predictions(release / MODEL)), weights
 
     def public(self) -> float:
-        """mixmin's start on the uniform mixture. It is the same at every seed, so its folder is kept."""
-        config = self._config(self.work / "public", {"privacy.epsilon": 0, "seed": 0})
-        return self._score(self._predictions(pretrain(config)))
+        """mixmin's start on the uniform mixture."""
+        return self._score(self._predictions(pretrain(self._config("public", {"privacy.epsilon": 0}))))
 
     def dp_ebm(self) -> float:
         """It protects rows, so it gets one of each unit. A missing number is the public median."""
@@ -147,33 +143,30 @@ class TableProblem:
             )
         return rows[~is_test], rows[is_test]
 
-    def _config(self, output: Path, overrides: Mapping[str, Any]) -> mixmin.Config:
+    def _config(self, folder: str, overrides: Mapping[str, Any]) -> mixmin.Config:
+        """Seeds share their folders, so that what rests on public data alone is fitted once."""
         sites, private, public = self.sites, self.work / "private.parquet", self.work / "public.parquet"
         self.work.mkdir(parents=True, exist_ok=True)
         self._parts[0].to_parquet(private)
+        sets = {}
         if sites.public is not None:
             sites.public.to_parquet(public)
+            split_by = "site" if sites.public["site"].nunique() > 1 else None
+            sets["site"] = {"path": public, "split_by": split_by, "unit": sites.unit}
         labels = {"labels": sites.label, "classes": [sites.label] * (sites.task == "binary")}
         settings = {
             "task": sites.task,
             "modality": "table",
-            "output": output,
-            "seed": self.seed,
+            "output": self.work / folder,
             "private": {"name": "league", "path": private, "columns": sites.inputs, "unit": sites.unit}
             | labels,
-            "public": {}
-            if sites.public is None
-            else {"site": {"path": public, "split_by": "site", "unit": sites.unit}},
-            "privacy": {
-                "epsilon": EPSILON,
-                "delta": DELTA,
-                "insecure_seed": self.seed,
-                "ledger": output / "ledger",
-            },
-            "split": {"test": 0},
+            "public": sets,
+            "privacy": {"epsilon": EPSILON, "delta": DELTA, "insecure_seed": self.seed}
+            | {"composition": "sequential"},
+            "split": {"weights": "auto", "test": 0},
             "compute": {"cache": self.work / "cache"},
         }
-        return mixmin.load_config(settings, overrides)
+        return mixmin.load_config(settings, {"privacy.ledger": self.work / "ledger.sqlite", **overrides})
 
     def _predictions(self, model: Path) -> NDArray[np.float64]:
         self._parts[1].to_parquet(self.work / "test.parquet")

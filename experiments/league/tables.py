@@ -12,7 +12,8 @@ import pandas as pd
 from experiments.league.row import Arms, Folders, Row
 from experiments.league.table_arms import Sites, TableProblem
 
-_ROWS_OF_A_PUBLIC_STATE = 4000
+_ROWS_OF_A_PUBLIC_STATE = 2000
+_STATES = {"MA": "Massachusetts", "NV": "Nevada", "ND": "North Dakota"}
 _ACS_CODES = ("COW", "MAR", "OCCP", "POBP", "RELP", "SEX", "RAC1P")
 _ADULT_RANGES = {
     "age": (17, 90),
@@ -35,10 +36,9 @@ def sepsis(folders: Folders, hospital: str, *, hourly: bool = False) -> Sites:
 def acs(folders: Folders, state: str) -> Sites:
     rows = _read(folders, "acs_income/acs_income_2018")
     inputs = _all_but(rows, "state", "income_over_50k") | {code: {"kind": "category"} for code in _ACS_CODES}
-    sites = _sites(rows, "state", state, "income_over_50k", inputs)
-    assert sites.public is not None
-    public = sites.public.sample(frac=1, random_state=0).groupby("site").head(_ROWS_OF_A_PUBLIC_STATE)
-    return replace(sites, public=public)
+    others = rows[~rows["state"].isin(list(_STATES))].sample(frac=1, random_state=0)
+    public = others.groupby("state").head(_ROWS_OF_A_PUBLIC_STATE).rename(columns={"state": "site"})
+    return Sites(rows[rows["state"] == state], public, "income_over_50k", inputs)
 
 
 def heart(folders: Folders, hospital: str) -> Sites:
@@ -107,18 +107,25 @@ def _sites(
     return Sites(rows[is_private], rows[~is_private].assign(site=rows[column]), label, inputs, unit)
 
 
-def _row(name: str, title: str, sites: Callable[[Folders], Sites], seeds: int, metric: str = "AUROC") -> Row:
+def _row(
+    name: str,
+    title: str,
+    sites: Callable[[Folders], Sites],
+    seeds: int,
+    metric: str = "AUROC",
+    shared: str | None = None,
+) -> Row:
     made = cache(sites)
 
     def arms(folders: Folders, seed: int) -> Arms:
-        return TableProblem(made(folders), folders.work / name, seed).arms()
+        return TableProblem(made(folders), folders.work / (name if shared is None else shared), seed).arms()
 
     return Row(name, title, metric, arms, seeds=seeds)
 
 
 ROWS = [
     *(
-        _row(f"stays-{own}", f"Sepsis stays, hospital {own}", partial(sepsis, hospital=own), 8)
+        _row(f"stays-{own}", f"Sepsis stays, hospital {own}", partial(sepsis, hospital=own), 5)
         for own in "AB"
     ),
     *(
@@ -126,8 +133,8 @@ ROWS = [
         for own in "AB"
     ),
     *(
-        _row(f"acs-{state}", f"ACS income, {name}", partial(acs, state=state), 3)
-        for state, name in (("MA", "Massachusetts"), ("NV", "Nevada"), ("ND", "North Dakota"))
+        _row(f"acs-{state}", f"ACS income, {name}", partial(acs, state=state), 3, shared="acs")
+        for state, name in _STATES.items()
     ),
     *(
         _row(f"heart-{site}", f"Heart disease, {name}", partial(heart, hospital=site), 5)

@@ -22,6 +22,10 @@ def with_table_defaults(keys: dict[str, Any]) -> dict[str, Any]:
     private, public = keys.get("private"), keys.get("public")
     if isinstance(private, dict) and private.get("labels") and isinstance(public, dict):
         filled["public"] = {name: _under(own, {"labels": private["labels"]}) for name, own in public.items()}
+    sets = list(public.values()) if isinstance(public, dict) else []
+    if len(sets) == 1 and isinstance(sets[0], dict) and not sets[0].get("split_by"):
+        # One source has all the weight, and nothing need be spent to learn that.
+        filled["mixture"] = _under(keys.get("mixture", {}), {"method": "uniform"})
     return filled
 
 

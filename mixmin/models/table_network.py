@@ -17,6 +17,8 @@ from safetensors.torch import load_model
 from torch import Tensor, nn
 
 MOST_TREES, TREE_DEPTH = 100, 5
+MISSING = 1.5
+"""The flag of a missing value. Whether something was measured often says more than one ramp of it."""
 
 Column = Mapping[str, Any]
 """`name`; `ramps` for a number; or `categories`, of which the first `flags` have a feature of their own."""
@@ -69,7 +71,7 @@ class Encoding(nn.Module):
         ramps = ((numbers - self.lows) / widths).clamp(0, 1)
         parts = [
             ramps.where(numbers.isfinite() & (widths > 0), math.nan),
-            cells.isnan().float().where(~cells.isinf(), math.nan),
+            (MISSING * cells.isnan()).where(~cells.isinf(), math.nan),
         ]
         if with_categories:
             codes = cells[:, self.flag_columns]

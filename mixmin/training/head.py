@@ -21,7 +21,7 @@ from mixmin.training.checkpoint import Checkpoint
 from mixmin.training.head_rate import Problem, limits_of, usual_spread
 from mixmin.training.jobs import LinearHead
 from mixmin.training.loop import Schedule
-from mixmin.training.preconditioner import Preconditioner, from_sample
+from mixmin.training.preconditioner import Limits, Preconditioner, from_sample
 from mixmin.training.private_features import corrected
 from mixmin.training.steps import VECTORS_AT_ONCE, Phase, PrivateSteps
 from mixmin.training.stretch import SHORTEST_STRETCH, best_stretch, loss_of_outputs, residuals
@@ -40,6 +40,7 @@ class HeadFit:
 
     def __init__(self, head: LinearHead, loss: Loss, sample: Batch, steps: PrivateSteps) -> None:
         self._head, self._loss, self._sample, self._steps = head, loss, sample, steps
+        self._is_far = head.is_new or head.sites_differ
         self._has_bias = "bias" in dict(head.layer.named_parameters())
         self._weight = head.layer.weight.detach().float().cpu()
         self._bias = head.layer.bias.detach().float().cpu() if self._has_bias else 0 * self._weight[:, 0]
@@ -84,8 +85,10 @@ class HeadFit:
 
     def _preconditioner(self, examples: UnitExamples, *, is_made_up: bool) -> Preconditioner:
         steps, features, centred = self._steps, self._sample["inputs"], self._has_bias
-        slope = usual_spread(is_new=self._head.is_new) * float(self._curvatures(features).mean())
+        slope = usual_spread(is_new=self._is_far) * float(self._curvatures(features).mean())
         limits = limits_of(steps.noise(steps.left), steps.expected_units, slope)
+        if self._head.sites_differ and not is_made_up:
+            limits = Limits(limits.ridge, floor=0.0)
         if is_made_up:
             start = from_sample(features, centred=False, limits=None)
             return corrected(start, steps, examples, limits, centred=centred, guess=features.mean(dim=0))
@@ -161,7 +164,7 @@ class HeadFit:
         """The first gradient shows how far there is to go, and so sets the steps. Returns the leverages."""
         steps, settings, head = self._steps, self._steps.config.finetune, self._head
         first, count = steps.share(_FOR_THE_FIRST_GRADIENT), steps.left - steps.share(_FOR_THE_SEARCH)
-        problem = Problem(variances, curvatures, steps.expected_units, steps.noise(1), head.is_new)
+        problem = Problem(variances, curvatures, steps.expected_units, steps.noise(1), self._is_far)
         # The loss is scaled to the clip norm, which then has no bearing on the result.
         gain = problem.gain(count, is_softmax=head.is_softmax)
         phase, problem = (
@@ -202,7 +205,7 @@ class HeadFit:
             pull = residuals(self._loss, batch, start + change).renorm(2, 0, 1.0)
             return start, change + influence[:, None] * leverages * pull
 
-        usual = _USUAL_STRETCH_OF_NEW if self._head.is_new else _USUAL_STRETCH_OF_PRETRAINED
+        usual = _USUAL_STRETCH_OF_NEW if self._is_far else _USUAL_STRETCH_OF_PRETRAINED
         return best_stretch(self._steps, examples, self._loss, line, usual=usual, count=self._steps.left)
 
 

@@ -64,6 +64,8 @@ class LinearHead:
     """From inputs to features. It is None if the job trains `layer` alone, on examples that are features."""
     is_new: bool
     """Whether nothing has trained it yet."""
+    sites_differ: bool = False
+    """Whether the private features may vary where the sample's do not, and call for quite another head."""
     is_softmax: bool
     base_rates: BaseRates | None = None
 

@@ -51,6 +51,11 @@ def test_declared_classes_and_categories_count_and_a_frames_levels_do_not(tmp_pa
     assert "CCU" not in (model.save(tmp_path / "release") / "model" / "mixmin.json").read_text()
 
 
+def test_the_private_rows_are_no_public_set():
+    with pytest.raises(PrivacyRefusal, match="every row of X"):
+        PrivateClassifier(**BUDGET, classes=[0, 1]).fit(ROWS[COLUMNS], ROWS.septic, public={"all": ROWS})
+
+
 @pytest.mark.parametrize(
     ("arguments", "fitted", "complaint"),
     [

@@ -107,6 +107,15 @@ def test_one_row_changes_neither_the_encoding_nor_how_the_others_are_read(tmp_pa
     assert after.split_ids[1:].tolist() == before.split_ids.tolist()
 
 
+def test_neighbouring_long_codes_are_different_data(tmp_path):
+    config = configure(write_run(tmp_path, count=60, private={"columns": {"ward": {"kind": "category"}}}))
+    digests = set()
+    for code in (195967001, 195967002):
+        stays(60, 0).assign(ward=code).to_csv(tmp_path / "private.csv")
+        digests.add(private_records(config)[0].digest())
+    assert len(digests) == 2
+
+
 def test_a_rows_partition_does_not_depend_on_the_public_sets(tmp_path):
     path = write_run(tmp_path, count=60, private={"unit": None})
     before = private_records(configure(path))[0].split_ids.tolist()

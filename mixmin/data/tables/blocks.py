@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from itertools import groupby, islice
+from itertools import compress, groupby, islice
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +21,7 @@ from mixmin.data.tables.row import Column, Row, Value
 from mixmin.errors import InputError, explained
 
 _ROWS_AT_ONCE = 8192
+_UNUSED = 2**62
 
 Distinct = tuple[list[Any], Indices]
 """Different cells, and for each row the place of its own among them."""
@@ -68,8 +69,10 @@ class Block(Row):
     def _distinct(self, column: Column) -> tuple[str, list[Any], Indices, Indices]:
         name = self.read(column, str)
         cells, places = self.fetch(column)
-        used, first, places = np.unique(places[self.rows], return_index=True, return_inverse=True)
-        return name, [cells[place] for place in used.tolist()], self.rows[first], places
+        places, first = places[self.rows], np.full(len(cells), _UNUSED)
+        np.minimum.at(first, places, self.rows)
+        is_used = first != _UNUSED
+        return name, list(compress(cells, is_used.tolist())), first[is_used], (is_used.cumsum() - 1)[places]
 
 
 def read_blocks(spec: Data, columns: Sequence[Column], cache: Path) -> Iterator[Block]:

@@ -79,7 +79,8 @@ def read_table(
     """Read and check every row. `codes` has the inputs, in the model's order.
 
     Guarantee: all that is read of a row depends on that row's cells and on `codes` alone. Its `contents`,
-    which place it in a partition, do not depend on `codes`, on the columns' order or on the file's format.
+    which place it in a partition if there is no unit, depend on which columns are inputs, and not on how
+    they are coded, on their order or on the file's format.
     """
     text = ({spec.unit: cells.unit_id} if spec.unit else {}, dict.fromkeys(keep, cells.text))
     label_columns = labels.columns if labels else []
@@ -142,8 +143,10 @@ def _parse(rows: TableRows, code: Code, cell: object) -> tuple[float, bytes]:
         raise InputError(str(error)) from None
     if isinstance(value, str):
         return coded, hashlib.blake2b(value.encode(errors="surrogatepass"), digest_size=8).digest()
-    # In single precision, since a table may be saved in either.
-    return coded, bytes(8) if math.isnan(value) else struct.pack("<ff", value, 1)
+    if math.isnan(value):
+        return coded, bytes(8)
+    # A table may be saved in single precision, but a long code must stay apart from its neighbours.
+    return coded, struct.pack("<d", value) if abs(value) >= 2**24 else struct.pack("<ff", value, 1)
 
 
 def _hashes(keys: np.ndarray) -> list[str]:

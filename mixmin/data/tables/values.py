@@ -10,6 +10,7 @@ import re
 import unicodedata
 from datetime import UTC, datetime
 from decimal import Decimal
+from functools import lru_cache
 from numbers import Real
 from typing import Any
 
@@ -24,12 +25,14 @@ _SLASHED_DATE = re.compile(r"\d\d?[-/]\d\d?[-/]\d\d(\d\d)?( \d.*)?")
 _ANY_NUMBER = re.compile(r"[+-]?\d*[.,]\d+(e[+-]?\d+)?")
 _EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 _LARGEST = 1e30
+_NUMBERS = (float, int, Decimal, Real)
 
 
 def plain(cell: object) -> str:
     """How names are compared: case, width, spacing and underscores do not matter."""
     written = cell.decode("utf-8", "backslashreplace") if isinstance(cell, bytes) else str(cell)
-    written = unicodedata.normalize("NFKC", written).translate(_INVISIBLE).replace("\N{MINUS SIGN}", "-")
+    if not written.isascii() or "\0" in written:
+        written = unicodedata.normalize("NFKC", written).translate(_INVISIBLE).replace("\N{MINUS SIGN}", "-")
     written = " ".join(written.replace("_", " ").casefold().split())
     return match[1] if (match := _SPREADSHEET_TEXT.fullmatch(written)) else written
 
@@ -39,9 +42,13 @@ def read_cell(cell: object, decimal: str = ".") -> float | str:
 
     A missing value is NaN, yes and no are 1 and 0, and a date is its days since 1970.
     """
-    if isinstance(cell, Real | Decimal):
+    if isinstance(cell, _NUMBERS):
         return _bounded(cell)
-    written = "" if cell is None else plain(cell)
+    return _read_text("" if cell is None else plain(cell), decimal)
+
+
+@lru_cache(maxsize=2**16)
+def _read_text(written: str, decimal: str) -> float | str:
     if _MISSING.fullmatch(written):
         return math.nan
     if written in _FLAGS:
@@ -76,7 +83,9 @@ def near_miss(text: str) -> str | None:
 
 def _bounded(number: Any) -> float:
     """Far inside what single precision holds. Adding 0 makes -0 the same as 0."""
-    return math.nan if number != number else float(max(-_LARGEST, min(number, _LARGEST))) + 0.0
+    if number != number:
+        return math.nan
+    return float(number) + 0.0 if abs(number) < _LARGEST else _LARGEST if number > 0 else -_LARGEST
 
 
 def _days(written: str) -> float | None:

@@ -38,6 +38,8 @@ class Modality(ABC, Generic[P]):
 
     proxy_kinds: ClassVar[tuple[str, ...]] = ()
     """Proxies that read the inputs themselves. The first is the default unless the model is pretrained."""
+    sites_differ: ClassVar[bool] = False
+    """As in `LinearHead`. A table's sites measure different things, so a public flag may never vary."""
     has_cheap_body: ClassVar[bool] = False
     """Whether the features of all public records cost next to nothing."""
 

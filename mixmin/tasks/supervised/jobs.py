@@ -142,6 +142,7 @@ class SupervisedJobs(Generic[P]):
             sample=self._sample_of_features,
             encode=encode,
             is_new=not (is_trained and layer.weight.any()),
+            sites_differ=self.modality.sites_differ,
             is_softmax=self.objective.exclusive,
             base_rates=self.objective.base_rates,
         )

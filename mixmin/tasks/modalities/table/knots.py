@@ -8,6 +8,7 @@ import numpy as np
 import torch
 
 from mixmin.models.table_models import TableModel
+from mixmin.models.table_network import MISSING
 from mixmin.tasks.base import Array
 
 _TAIL = 0.005
@@ -26,7 +27,7 @@ def place(model: TableModel, column: int, values: Array, weights: Array) -> None
     ramps, flags = (
         np.flatnonzero(own.cpu() == column) for own in (encoding.ramp_columns, encoding.flag_columns)
     )
-    means = {len(encoding.lows) + column: share_missing}
+    means = {len(encoding.lows) + column: MISSING * share_missing}
     if len(ramps):
         knots = _knots(distinct, masses, len(ramps))
         placed = torch.from_numpy(knots).to(encoding.lows)

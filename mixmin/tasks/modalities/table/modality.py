@@ -44,11 +44,14 @@ model = runpy.run_path("{name}/table.py")["load"]("{name}"{network})
 
 class TableModality(Modality[TableModel]):
     proxy_kinds = ("additive",)
-    has_cheap_body = True
+    has_cheap_body = sites_differ = True
 
     def start(self, outputs: tuple[str, ...]) -> TableModel:
-        config = self.config
-        return self._encoded(len(outputs), config.model.name, self._network_args)
+        settings, placed = self.config.model, self._pooled
+        args = {key: value for key, value in settings.args.items() if key != "trees"}
+        model = TableModel(placed.columns, len(outputs), settings.name, args, placed.decimal)
+        model.table.encoding.load_state_dict(placed.table.encoding.state_dict())
+        return model
 
     def read(
         self, spec: Private | Public, model: TableModel, cache: Path, labels: LabelReader, keep: Sequence[str]
@@ -84,7 +87,7 @@ class TableModality(Modality[TableModel]):
         return {"library_name": "pytorch", "pipeline_tag": f"tabular-{kind}"}, use
 
     def proxy(self, kind: str, shape: tuple[int, ...], num_labels: int) -> AdditiveProxy:
-        return AdditiveProxy(self._for_proxies, num_labels, **self.config.proxies.args)
+        return AdditiveProxy(self._pooled, num_labels, **self.config.proxies.args)
 
     @property
     def from_public(self) -> Description:
@@ -92,8 +95,8 @@ class TableModality(Modality[TableModel]):
 
     @cached_property
     def encoding(self) -> str:
-        state = self._for_proxies.table.encoding.state_dict().values()
-        return digest(self._for_proxies.columns, *(values.numpy().tobytes() for values in state))
+        state = self._pooled.table.encoding.state_dict().values()
+        return digest(self._pooled.columns, *(values.numpy().tobytes() for values in state))
 
     def fit(self, model: TableModel, mixture: MixtureTargets, loss: Loss) -> bool:
         device, table = model.table.start.bias.device, model.cpu().table
@@ -147,16 +150,11 @@ class TableModality(Modality[TableModel]):
         return survey(self.config, self.context.public_cache)
 
     @cached_property
-    def _for_proxies(self) -> TableModel:
-        return self._encoded(1, "additive", {})
-
-    @property
-    def _network_args(self) -> dict[str, object]:
-        return {key: value for key, value in self.config.model.args.items() if key != "trees"}
-
-    def _encoded(self, num_outputs: int, name: str, args: dict[str, object]) -> TableModel:
-        columns = [known.column for known in self._known]
-        model = TableModel(columns, num_outputs, name, args, self.config.private.decimal)
+    def _pooled(self) -> TableModel:
+        """A model whose encoding suits all public rows together."""
+        model = TableModel(
+            [known.column for known in self._known], 1, "additive", {}, self.config.private.decimal
+        )
         for at, known in enumerate(self._known):
             place(model, at, known.values, known.weights)
         return model

@@ -4,22 +4,27 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
+from copy import deepcopy
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 import torch
+from scipy import sparse
+from scipy.optimize import minimize
 from sklearn.tree import DecisionTreeRegressor
 from torch import Tensor, nn
 
 from mixmin.models.table_network import MOST_TREES, TREE_DEPTH, Encoding, Start
 from mixmin.privacy.clipping import Batch, Loss
+from mixmin.tasks.base import Array
 
-_PENALTIES = (100.0, 30.0, 10.0, 3.0, 1.0)
-_USUAL_CURVATURE = 0.15
-_ITERATIONS = 30
+_PENALTIES = (100.0, 20.0, 4.0, 0.8)
+_PENALTY_OF_THE_BIAS, _USUAL_CURVATURE = 0.01, 0.15
+_ITERATIONS = 20
 _TREE_ROWS, _LEAST_LEAF, _LEAF_PENALTY, _SHRINKAGE, _PATIENCE = 12_000, 30, 20.0, 0.25, 6
+_COLUMNS_TRIED = 8
 # In standard errors on the held-out rows. Another site repays a closer fit less than these rows do.
 _FOR_A_SMALLER_PENALTY, _FOR_TREES = 1.0, 3.0
 
@@ -52,49 +57,54 @@ class Rows:
 def fit_start(start: Start, rows: Rows, held_out: Tensor, *, trees: bool, seed: int) -> None:
     """The penalty and the number of trees are chosen on the `held_out` rows."""
     training, held = rows.select(~held_out), rows.select(held_out)
-    chosen, best = _PENALTIES[0], None
+    chosen, best, state = _PENALTIES[0], None, {}
     for penalty in _PENALTIES:
         fit_additive(start, training, penalty)
         losses = held.losses(start(held.cells, held.features))
         if best is not None and not _is_better(losses, best, _FOR_A_SMALLER_PENALTY):
-            fit_additive(start, training, chosen)
+            start.load_state_dict(state)
             break
-        chosen, best = penalty, losses
+        chosen, best, state = penalty, losses, deepcopy(start.state_dict())
     if not (trees and _boost(start, training, held, seed)):
         fit_additive(start, rows, chosen)
 
 
 def fit_additive(start: Start, rows: Rows, penalty: float) -> None:
     """Minimise the summed loss plus `penalty` × ‖slopes, effects‖² / 2 by L-BFGS, from where they stand."""
-    features, categories, weights = rows.features, start.categories(rows.cells), rows.weights
-    counts = torch.bincount(
-        categories.flatten(), weights.repeat_interleave(categories.shape[1]), len(start.effects)
-    )
-    # Dividing by the root of its curvature lets a rare category converge as fast as a common one.
-    squares = weights @ features.square(), counts.float(), weights.sum()[None]
-    scales = [(_USUAL_CURVATURE * own[:, None] + penalty).rsqrt() for own in squares]
+    features, weights, categories = rows.features, rows.weights, start.categories(rows.cells).numpy()
+    ends = categories.shape[1] * np.arange(len(categories) + 1)
+    known = (categories > 0).astype(np.float32).ravel()
+    one_hot = sparse.csr_array((known, categories.ravel(), ends), shape=(len(categories), len(start.effects)))
     fitted = start.slopes, start.effects, start.bias[None]
-    scaled = [(own / scale).requires_grad_() for own, scale in zip(fitted, scales, strict=True)]
-    scales[1][0] = 0
-    optimizer = torch.optim.LBFGS(
-        scaled, max_iter=_ITERATIONS, history_size=10, line_search_fn="strong_wolfe"
-    )
+    sizes = [len(own) for own in fitted]
+    penalties = torch.full((sum(sizes), 1), penalty)
+    penalties[-1] = _PENALTY_OF_THE_BIAS
 
-    def objective() -> Tensor:
-        optimizer.zero_grad()
-        slopes, effects, bias = (own * scale for own, scale in zip(scaled, scales, strict=True))
-        of_categories = sum(effects.index_select(0, column) for column in categories.T)
-        total = rows.losses(bias + features @ slopes + of_categories).sum(dtype=torch.float64)
-        total = (
-            total
-            + (penalty * (slopes.square().sum() + effects.square().sum()) + 0.01 * bias.square().sum()) / 2
+    def transposed(inputs: Tensor, by_row: Tensor) -> Tensor:
+        return torch.cat(
+            [(by_row.T @ inputs).T, torch.from_numpy(one_hot.T @ by_row.numpy()), by_row.sum(0)[None]]
         )
-        total.backward()
-        return total
 
-    optimizer.step(objective)
-    for own, found, scale in zip(fitted, scaled, scales, strict=True):
-        own.copy_(found.detach() * scale)
+    # Dividing by the root of its curvature lets a rare category converge as fast as a common one.
+    scales = (_USUAL_CURVATURE * transposed(features.square(), weights[:, None]) + penalties).rsqrt()
+
+    def unscaled(scaled: Array) -> Tensor:
+        return torch.from_numpy(scaled).float().view(len(scales), -1) * scales
+
+    def objective(scaled: Array) -> tuple[float, Array]:
+        values = unscaled(scaled)
+        slopes, effects, bias = values.split(sizes)
+        outputs = (bias + features @ slopes + torch.from_numpy(one_hot @ effects.numpy())).requires_grad_()
+        with torch.enable_grad():
+            loss = rows.losses(outputs).sum(dtype=torch.float64)
+        gradient = transposed(features, torch.autograd.grad(loss, outputs)[0]) + penalties * values
+        total = loss.item() + (penalties * values.square()).sum().item() / 2
+        return total, (gradient * scales).double().flatten().numpy()
+
+    first = (torch.cat(fitted) / scales).double().flatten().numpy()
+    found = minimize(objective, first, jac=True, method="L-BFGS-B", options={"maxiter": _ITERATIONS})
+    for own, values in zip(fitted, unscaled(found.x).split(sizes), strict=True):
+        own.copy_(values)
 
 
 def _boost(start: Start, training: Rows, held: Rows, seed: int) -> bool:
@@ -105,12 +115,13 @@ def _boost(start: Start, training: Rows, held: Rows, seed: int) -> bool:
     ordered, held_ordered = start.ordered(training.cells), start.ordered(held.cells)
     without = best = held.losses(held_outputs)
     generator, num_trees = np.random.default_rng(seed), 0
+    tried = min(math.ceil(ordered.shape[1] / 2), _COLUMNS_TRIED)
     for tree in range(MOST_TREES):
         gradients, curvatures = _derivatives(training.losses, outputs, generator)
         some = generator.permutation(len(ordered))[:_TREE_ROWS]
         weights = training.weights[some]
         grown = DecisionTreeRegressor(
-            max_depth=TREE_DEPTH, min_samples_leaf=_LEAST_LEAF, max_features=0.5, random_state=tree
+            max_depth=TREE_DEPTH, min_samples_leaf=_LEAST_LEAF, max_features=tried, random_state=tree
         ).fit(ordered[some].numpy(), (gradients[some] / weights[:, None]).numpy(), weights.numpy())
         _copy_splits(grown.tree_, start.splits[tree], start.thresholds[tree])
         leaves = start.leaf(tree, ordered)
