@@ -11,11 +11,13 @@ STUDIES = {
     "budgets": "accuracy and calibration from ε = 0.1 to ∞ with no public set, by backbone and method",
     "enron": "every way of choosing a mixture, on Enron's mail with a guarantee for each sender",
     "learner": "how close the private weights come to the optimum, on Fashion-MNIST, X-rays and mail",
+    "sites": "whether the weights find out public sites with turned labels or other units",
 }
 BENCHMARKS = {
     "quotes": "how much quoted mail is left in replies, and how much of their own text is lost",
     "scale": "time and peak memory of a whole run, on ten times the images and the emails",
     "speed": "the time and memory of a private step, beside a plain one and Opacus's",
+    "table_scale": "time and peak memory of a whole run on 898,610 rows of a table, and on a tenth",
 }
 LEAGUE = {"league": "mixmin beside public data alone, tuned Opacus and no privacy, on every task"}
 COMMANDS = LEAGUE | STUDIES | BENCHMARKS | {"tables": "fill the docs' tables from the results files"}

@@ -7,13 +7,13 @@ import json
 import re
 from collections.abc import Iterator
 
-from experiments.benchmarks import scale
+from experiments.benchmarks import scale, table_scale
 from experiments.claims import NOT_RUN, Studies, claims
 from experiments.harness.results import RESULTS, ROOT, Results
 from experiments.league.command import stored_rows
 from experiments.league.picture import draw
 from experiments.league.table import further_arms, league_table
-from experiments.studies import audits, budgets, enron
+from experiments.studies import audits, budgets, enron, sites
 
 PAGES = [ROOT / "docs/results.md", ROOT / "experiments/README.md"]
 PICTURE = ROOT / "docs/league.png"
@@ -48,5 +48,6 @@ def _blocks(studies: Studies) -> Iterator[tuple[str, str]]:
     for name, tables in (("enron", enron.tables), ("audits", audits.tables), ("budgets", budgets.tables)):
         if name in studies:
             yield from tables(studies[name]).items()
-    if "scale" in studies:
-        yield "scale", scale.table(studies["scale"])
+    for name, module in (("scale", scale), ("table_scale", table_scale), ("sites", sites)):
+        if name in studies:
+            yield name, module.table(studies[name])

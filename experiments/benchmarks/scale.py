@@ -62,19 +62,21 @@ def _measure(write: Write, count: int, num_units: int) -> dict[str, Any]:
         }
         settings["private"] |= {"name": "made-up", "num_units": num_units}
         (folder / "run.yaml").write_text(yaml.safe_dump(settings), encoding="utf-8")
-        started = time.perf_counter()
-        with subprocess.Popen(
-            [sys.executable, "-m", "mixmin", "run", "--config", folder / "run.yaml"]
-        ) as job:
-            _, status, usage = os.wait4(job.pid, 0)
-        if status:
-            raise SystemExit(f"the run on {count:,} records failed")
-        return {
-            "records": count,
-            "seconds": round(time.perf_counter() - started, 1),
-            "cpu_seconds": round(usage.ru_utime + usage.ru_stime, 1),
-            "peak_megabytes": round(usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024) / 1e6),
-        }
+        return measure_run(folder / "run.yaml", count)
+
+
+def measure_run(config: Path, count: int) -> dict[str, Any]:
+    started = time.perf_counter()
+    with subprocess.Popen([sys.executable, "-m", "mixmin", "run", "--config", config]) as job:
+        _, status, usage = os.wait4(job.pid, 0)
+    if status:
+        raise SystemExit(f"the run on {count:,} records failed")
+    return {
+        "records": count,
+        "seconds": round(time.perf_counter() - started, 1),
+        "cpu_seconds": round(usage.ru_utime + usage.ru_stime, 1),
+        "peak_megabytes": round(usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024) / 1e6),
+    }
 
 
 def _images(folder: Path, count: int) -> dict[str, Any]:

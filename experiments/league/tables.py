@@ -15,6 +15,8 @@ from experiments.league.table_arms import Sites, TableProblem
 _ROWS_OF_A_PUBLIC_STATE = 2000
 _STATES = {"MA": "Massachusetts", "NV": "Nevada", "ND": "North Dakota"}
 _ACS_CODES = ("COW", "MAR", "OCCP", "POBP", "RELP", "SEX", "RAC1P")
+ACS, ACS_LABEL = "acs_income/acs_income_2018", "income_over_50k"
+ACS_INPUTS = dict.fromkeys(("AGEP", "SCHL", "WKHP")) | {code: {"kind": "category"} for code in _ACS_CODES}
 _ADULT_RANGES = {
     "age": (17, 90),
     "education-num": (1, 16),
@@ -27,22 +29,21 @@ _PAYERS = ("MC", "HM", "SP", "BC", "MD")
 
 
 def sepsis(folders: Folders, hospital: str, *, hourly: bool = False) -> Sites:
-    rows = _read(folders, "sepsis2019/hours" if hourly else "sepsis2019/stays")
+    rows = read(folders, "sepsis2019/hours" if hourly else "sepsis2019/stays")
     label = "SepsisLabel" if hourly else "sepsis_later"
     inputs = _all_but(rows, "hospital", "patient_id", "hours_recorded", label)
     return _sites(rows, "hospital", hospital, label, inputs, unit="patient_id")
 
 
 def acs(folders: Folders, state: str) -> Sites:
-    rows = _read(folders, "acs_income/acs_income_2018")
-    inputs = _all_but(rows, "state", "income_over_50k") | {code: {"kind": "category"} for code in _ACS_CODES}
+    rows = read(folders, ACS)
     others = rows[~rows["state"].isin(list(_STATES))].sample(frac=1, random_state=0)
     public = others.groupby("state").head(_ROWS_OF_A_PUBLIC_STATE).rename(columns={"state": "site"})
-    return Sites(rows[rows["state"] == state], public, "income_over_50k", inputs)
+    return Sites(rows[rows["state"] == state], public, ACS_LABEL, ACS_INPUTS)
 
 
 def heart(folders: Folders, hospital: str) -> Sites:
-    rows = _read(folders, "heart4/heart4")
+    rows = read(folders, "heart4/heart4")
     rows = rows.assign(chol=rows["chol"].replace(0, np.nan))
     codes = {code: {"kind": "category"} for code in ("cp", "restecg", "slope", "thal")}
     return _sites(rows, "site", hospital, "disease", _all_but(rows, "site", "num", "disease") | codes)
@@ -50,7 +51,7 @@ def heart(folders: Folders, hospital: str) -> Sites:
 
 def diabetes(folders: Folders, payer: str) -> Sites:
     """The data names no hospitals, so a patient's first payer stands for the site."""
-    rows = _read(folders, "diabetes130/diabetes130")
+    rows = read(folders, "diabetes130/diabetes130")
     rows = rows[~rows["discharge_disposition_id"].isin(_DEATH_OR_HOSPICE)].sort_values("encounter_id")
     payers = rows["payer_code"].where(rows["payer_code"].isin(_PAYERS), "other")
     rows = rows.assign(payer_code=payers.groupby(rows["patient_nbr"]).transform("first"))
@@ -61,7 +62,7 @@ def diabetes(folders: Folders, payer: str) -> Sites:
 
 def adult(folders: Folders) -> Sites:
     """The categories are those of the data set's description, and the test set is the official one."""
-    rows = _read(folders, "adult/adult")
+    rows = read(folders, "adult/adult")
     inputs = {
         name: {"range": _ADULT_RANGES[name]}
         if name in _ADULT_RANGES
@@ -72,7 +73,7 @@ def adult(folders: Folders) -> Sites:
 
 
 def income(folders: Folders, excerpt: str) -> Sites:
-    rows = _read(folders, "acs_nist/acs_nist")
+    rows = read(folders, "acs_nist/acs_nist")
     rows = rows[rows["PINCP"] > 0].assign(log_income=lambda own: np.log(own["PINCP"]))
     codes = (
         "SEX",
@@ -92,7 +93,7 @@ def income(folders: Folders, excerpt: str) -> Sites:
 
 
 @cache
-def _read(folders: Folders, name: str) -> pd.DataFrame:
+def read(folders: Folders, name: str) -> pd.DataFrame:
     return pd.read_parquet(folders.file(f"tables/{name}.parquet"))
 
 
