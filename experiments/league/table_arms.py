@@ -21,7 +21,7 @@ from mixmin.runs.folder import MODEL, WEIGHTS
 from mixmin.storage import read_json
 from mixmin.tasks.modalities.table.predict import predict_rows
 
-_TEST_SHARE, _TAIL, _MOST_CATEGORIES = 0.25, 0.005, 250
+_FOLDS, _TAIL, _MOST_CATEGORIES = 4, 0.005, 250
 
 
 @dataclass(frozen=True)
@@ -133,14 +133,14 @@ class TableProblem:
 
     @cached_property
     def _parts(self) -> tuple[pd.DataFrame, pd.DataFrame]:
-        """Units are drawn within each class, so that a small hospital's test set has both."""
+        """Seeds take turns over the folds of the units, which are dealt within each class."""
         rows, is_test = self.sites.private, self.sites.is_test
         if is_test is None:
             units = rows[self.sites.unit] if self.sites.unit else pd.Series(rows.index, rows.index)
             strata = rows[self.sites.label].groupby(units).max() * (self.sites.task == "binary")
-            is_test = units.isin(
-                strata.groupby(strata).sample(frac=_TEST_SHARE, random_state=self.seed).index
-            )
+            shuffled = strata.sample(frac=1, random_state=self.seed // _FOLDS)
+            folds = shuffled.groupby(shuffled).cumcount() % _FOLDS
+            is_test = units.isin(folds.index[folds == self.seed % _FOLDS])
         return rows[~is_test], rows[is_test]
 
     def _config(self, folder: str, overrides: Mapping[str, Any]) -> mixmin.Config:

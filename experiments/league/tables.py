@@ -126,19 +126,19 @@ def _row(
 
 ROWS = [
     *(
-        _row(f"stays-{own}", f"Sepsis stays, hospital {own}", partial(sepsis, hospital=own), 5)
+        _row(f"stays-{own}", f"Sepsis stays, hospital {own}", partial(sepsis, hospital=own), 4)
         for own in "AB"
     ),
     *(
-        _row(f"hours-{own}", f"Sepsis hours, hospital {own}", partial(sepsis, hospital=own, hourly=True), 3)
+        _row(f"hours-{own}", f"Sepsis hours, hospital {own}", partial(sepsis, hospital=own, hourly=True), 2)
         for own in "AB"
     ),
     *(
-        _row(f"acs-{state}", f"ACS income, {name}", partial(acs, state=state), 3, shared="acs")
+        _row(f"acs-{state}", f"ACS income, {name}", partial(acs, state=state), 2, shared="acs")
         for state, name in _STATES.items()
     ),
     *(
-        _row(f"heart-{site}", f"Heart disease, {name}", partial(heart, hospital=site), 5)
+        _row(f"heart-{site}", f"Heart disease, {name}", partial(heart, hospital=site), 4)
         for site, name in (
             ("cleveland", "Cleveland"),
             ("hungarian", "Budapest"),
@@ -146,7 +146,7 @@ ROWS = [
             ("va", "Long Beach"),
         )
     ),
-    _row("diabetes", "Diabetes-130, Medicare patients", partial(diabetes, payer="MC"), 3),
-    _row("adult", "Adult, no public set", adult, 3),
-    _row("log-income", "Log income, Massachusetts", partial(income, excerpt="massachusetts"), 3, "R²"),
+    _row("diabetes", "Diabetes-130, Medicare patients", partial(diabetes, payer="MC"), 2),
+    _row("adult", "Adult, no public set", adult, 2),
+    _row("log-income", "Log income, Massachusetts", partial(income, excerpt="massachusetts"), 2, "R²"),
 ]
