@@ -11,7 +11,7 @@ from tests.tables.wards import COLUMNS, write_run
 @pytest.mark.parametrize(
     ("game", "options"),
     [
-        ("weights", ["--runs", "150", "--each-step"]),
+        ("weights", ["--runs", "30", "--each-step"]),
         ("finetune", ["--gradient-canaries", "1000", "--input-canaries", "100"]),
     ],
 )

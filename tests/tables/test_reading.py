@@ -7,6 +7,7 @@ from datetime import date, datetime
 import numpy as np
 import pandas as pd
 import pytest
+from openpyxl.utils.datetime import to_excel
 
 import mixmin
 from mixmin import InputError, load_config
@@ -16,7 +17,7 @@ from mixmin.runs.run import open_run
 from tests.tables.wards import COLUMNS, stays, write_run
 from tests.tiny import configure
 
-DAY = (date(2024, 3, 9) - date(1970, 1, 1)).days
+DAY = to_excel(date(2024, 3, 9))
 
 
 @pytest.mark.parametrize(
@@ -27,10 +28,14 @@ DAY = (date(2024, 3, 9) - date(1970, 1, 1)).days
         ([-3, "\N{MINUS SIGN}3", "-3."], ".", -3),
         ([True, "TRUE", "yes", "1", "1.0"], ".", 1),
         ([False, "False", "NO", "-0"], ".", 0),
-        ([date(2024, 3, 9), datetime(2024, 3, 9), "2024-03-09", "2024/3/9", "9.3.2024"], ",", DAY),
+        (
+            [date(2024, 3, 9), datetime(2024, 3, 9), "2024-03-09", "2024/3/9", "9.3.2024", "09-Mar-2024"],
+            ",",
+            DAY,
+        ),
         (["2024-03-09 6:00", "2024-03-09T07:00:00+01:00", pd.Timestamp("2024-03-09 06:00")], ".", DAY + 0.25),
         ([None, math.nan, "", " ", "NA", "n/a", "?", "#N/A", "NULL", ".", pd.NA, pd.NaT], ".", math.nan),
-        (["Med ICU", "med_icu ", "MED  ICU"], ".", "med icu"),
+        (["Med ICU", "med_icu ", "MED  ICU."], ".", "med icu"),
         (["None"], ".", "none"),
         ([math.inf, "inf", "1e999", 10**400], ".", 1e30),
     ],

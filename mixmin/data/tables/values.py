@@ -21,26 +21,29 @@ _INVISIBLE = dict.fromkeys(map(ord, "\0\N{ZERO WIDTH SPACE}\N{ZERO WIDTH NO-BREA
 _SPREADSHEET_TEXT = re.compile(r'="(.*)"')
 _ISO_DATE = re.compile(r"(\d{4})[-/](\d\d?)[-/](\d\d?)([ t]\d.*)?")
 _DOTTED_DATE = re.compile(r"(\d\d?)\.(\d\d?)\.(\d{4})( \d.*)?")
+_MONTHS = ("jan", "feb", "mar", "apr", "may", "jun", "jul", "aug", "sep", "oct", "nov", "dec")
+_NAMED_DATE = re.compile(rf"(\d\d?)[ -]?({'|'.join(_MONTHS)})[a-z]*[ -]?(\d{{4}})( \d.*)?")
 _SLASHED_DATE = re.compile(r"\d\d?[-/]\d\d?[-/]\d\d(\d\d)?( \d.*)?")
 _ANY_NUMBER = re.compile(r"[+-]?\d*[.,]\d+(e[+-]?\d+)?")
-_EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
+# A spreadsheet's, so that a date which lost its format is still the same number.
+_EPOCH = datetime(1899, 12, 30, tzinfo=UTC)
 _LARGEST = 1e30
 _NUMBERS = (float, int, Decimal, Real)
 
 
 def plain(cell: object) -> str:
-    """How names are compared: case, width, spacing and underscores do not matter."""
+    """How names are compared: case, width, spacing, underscores and a full stop do not matter."""
     written = cell.decode("utf-8", "backslashreplace") if isinstance(cell, bytes) else str(cell)
     if not written.isascii() or "\0" in written:
         written = unicodedata.normalize("NFKC", written).translate(_INVISIBLE).replace("\N{MINUS SIGN}", "-")
-    written = " ".join(written.replace("_", " ").casefold().split())
+    written = " ".join(written.replace("_", " ").casefold().split()).removesuffix(".")
     return match[1] if (match := _SPREADSHEET_TEXT.fullmatch(written)) else written
 
 
 def read_cell(cell: object, decimal: str = ".") -> float | str:
     """A number if the cell holds one, and otherwise its `plain` text.
 
-    A missing value is NaN, yes and no are 1 and 0, and a date is its days since 1970.
+    A missing value is NaN, yes and no are 1 and 0, and a date is a number of days.
     """
     if isinstance(cell, _NUMBERS):
         return _bounded(cell)
@@ -93,6 +96,8 @@ def _days(written: str) -> float | None:
         year, month, day, time = match.groups()
     elif match := _DOTTED_DATE.fullmatch(written):
         day, month, year, time = match.groups()
+    elif match := _NAMED_DATE.fullmatch(written):
+        day, month, year, time = match[1], str(_MONTHS.index(match[2]) + 1), match[3], match[4]
     else:
         return None
     time = re.sub(r"^.(\d:)", r" 0\1", time or "").upper()
