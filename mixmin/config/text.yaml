@@ -23,6 +23,7 @@ privacy:
 
 split: {weights: 0.2, test: 0.2}      # the weights' share of the budget, and the test set's share of the users
 mixture: {method: learned, clusters: 128}     # whole sets are too coarse; clusters of their chunks are the sources
+# mixture: {method: learned, rule: tokens}    # finer still, and better with thousands of users
 
 model:                        # or a pretrained model with its tokenizer: {name: distilbert/distilgpt2}
   name: gpt2                  # a transformers architecture

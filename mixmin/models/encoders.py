@@ -41,6 +41,9 @@ class TextClassifier(Predictor):
 
     def features(self, inputs: Tensor) -> Tensor:
         """A record's padding follows from its own length, so that no other record can change its result."""
+        if inputs.device.type != "cpu":
+            # A GPU's kernel, and so its rounding, depends on how many records have the same width.
+            return super().features(inputs)
         widths = -(-(inputs != PAD).sum(dim=1) // _WIDTH_STEP) * _WIDTH_STEP
         of = super().features
         parts = [of(inputs[widths == width, :width]) for width in widths.unique().tolist()]
