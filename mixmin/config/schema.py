@@ -247,10 +247,9 @@ class Finetune(Section):
     sample_rate: Annotated[float, Field(gt=0, le=1)] = 0.25
     """The chance that a unit is in a step's batch."""
     learning_rate: Positive | None = None
-    """The step size. Left out, it follows from the noise and from how much noise the model bears on
-    public data."""
+    """The step size. Left out, it follows from the noise, and a line search checks the result."""
     optimizer: Optimizer = "adam"
-    """`adam`, or `sgd` with momentum."""
+    """`adam`, or `sgd` with momentum. Without a `learning_rate`, a linear head takes `sgd`."""
     clip_norm: Positive = 1.0
     """The largest norm of one unit's gradient."""
     averaging: Annotated[float, Field(ge=0, le=1)] = 0.5
