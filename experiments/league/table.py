@@ -25,13 +25,15 @@ def league_table(rows: Sequence[Results]) -> str:
 
     def line(row: Results) -> list[str]:
         scores = [plain(mean(row["scores"].get(column, []))) for column in columns]
-        return [f"{row['title']} ({row['metric']})", *scores, _least_lead(row, ["opacus"]), _least_lead(row)]
+        leads = _least_lead(row, ["opacus"]), _least_lead(row)
+        return [f"{row['title']} ({row['metric']})", *scores, *leads, str(len(row["seeds"]))]
 
     header = [
         "Task",
         *(COLUMNS[column] for column in columns),
         "Lead over Opacus",
         "Lead over the best rival",
+        "Seeds",
     ]
     return table(header, map(line, rows))
 
