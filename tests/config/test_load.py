@@ -103,8 +103,8 @@ def test_overrides_beat_the_file_and_keep_their_siblings(load):
     [
         ("privacy.epsilom", 1, "unknown key; did you mean 'epsilon'"),
         ("public.near.split-by", "a", "unknown key; did you mean 'split_by'"),
-        ("privacy.epsilon", "nan", "must be a number above 0"),
-        ("privacy.epsilon", 0, "must be a number above 0"),
+        ("privacy.epsilon", "nan", "must be 0, a number above that, or inf"),
+        ("privacy.epsilon", -1, "must be 0, a number above that, or inf"),
         ("privacy.delta", math.nan, "must be"),
         ("privacy.delta", 1, "must be less than 1"),
         ("finetune.clip_norm", "inf", "must be a finite number"),

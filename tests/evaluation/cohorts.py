@@ -25,7 +25,7 @@ def cohort(rng, num_units, separations=(1.0,), rate=0.3, most_records=1):
 
 
 def measure_of(scored, exclusive=False):
-    return Classification(tuple("abcdefgh"[: scored.labels.shape[1]]), exclusive, apply_to_public=None)
+    return Classification(tuple("abcdefgh"[: scored.labels.shape[1]]), exclusive)
 
 
 def covers(found, truth):

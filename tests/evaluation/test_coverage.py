@@ -107,7 +107,7 @@ def test_geometry_covers():
 
 
 def test_perplexity_covers_exactly_and_with_noise():
-    publish = LanguageModelling().publisher(None, None, None)
+    publish = LanguageModelling().publisher(None, None)
 
     def trial(rng):
         owners = np.repeat(np.arange(1000), rng.integers(1, 5, 1000))

@@ -47,6 +47,8 @@ def test_every_metric_agrees_with_scikit_learn(decimals):
                 "accuracy": reference.accuracy_score(truth, chance >= threshold),
                 "sensitivity": reference.recall_score(truth, chance >= threshold),
                 "specificity": reference.recall_score(truth, chance >= threshold, pos_label=0),
+                "ppv": reference.precision_score(truth, chance >= threshold),
+                "npv": reference.precision_score(truth, chance >= threshold, pos_label=0),
                 "brier": reference.brier_score_loss(truth, chance),
                 "ece": sum(errors),
             }
