@@ -63,7 +63,10 @@ def _with_norm(start: Preconditioner, steps: PrivateSteps, examples: UnitExample
         return torch.cat([angles.cos(), angles.sin()], dim=1) / math.sqrt(len(speeds))
 
     mean = steps.mean(
-        examples, lambda batch: on_circles(start(batch["inputs"]).norm(dim=1).log2()), 2 * len(speeds), count
+        examples,
+        lambda batch: on_circles(start(batch["inputs"]).norm(dim=1).clamp(min=1e-20).log2()),
+        2 * len(speeds),
+        count,
     )
     octaves = torch.linspace(-30, 30, 1201)
     doubt = (steps.noise(count) ** 2 + 1e-4) * (octaves / _OCTAVES_IN_DOUBT).abs()
