@@ -115,7 +115,7 @@ def origin_of(charge: Charge, ledger: Ledger, name: str, epsilon: float, delta: 
     if not charge.released:
         return Origin(non_private_id(name), "", None, delta, unit)
     key = ledger.split_key(name)
-    return Origin(keyed_id(key), keyed_id(key, _name(charge)), epsilon, delta, unit)
+    return Origin(keyed_id(key), keyed_id(key, _name(charge)), epsilon, delta if epsilon else 0.0, unit)
 
 
 def own_ids(ledger: Ledger, name: str) -> set[str]:

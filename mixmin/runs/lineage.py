@@ -14,7 +14,7 @@ from pydantic import Field, TypeAdapter, ValidationError
 
 from mixmin.config.names import DESCRIPTION, names_code
 from mixmin.config.schema import Config
-from mixmin.config.section import Fraction, Text
+from mixmin.config.section import Share, Text
 from mixmin.errors import InputError, PrivacyRefusal, explained
 from mixmin.models.stored import StoredModel
 from mixmin.privacy.keys import SecretKey
@@ -35,7 +35,8 @@ class Origin:
     """Tells apart two runs that are otherwise alike, so that each counts, and none counts twice."""
     epsilon: Annotated[float, Field(ge=0, allow_inf_nan=False)] | None
     """None without a guarantee, and then `charge` is empty."""
-    delta: Fraction
+    delta: Share
+    """0 where ε is, and nowhere else."""
     unit: Text
 
 
@@ -151,6 +152,8 @@ def _read_origins(path: Path) -> Lineage:
         raise InputError(
             f"{path} is damaged: its lineage has an ε without a charge, or a charge without an ε"
         )
+    if any((origin.epsilon == 0) != (origin.delta == 0) for origin in lineage):
+        raise InputError(f"{path} is damaged: its lineage has a run with only one of ε and δ at 0")
     return lineage
 
 

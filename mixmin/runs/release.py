@@ -91,7 +91,9 @@ def publish(stage: Stage) -> None:
         else:
             _withdraw_from(run, stages.METRICS)
     last = status.result if spec.result in (WEIGHTS, MODEL) else run.model
-    statement = statement_of(run, charges, read_lineage(last / LINEAGE if last.is_dir() else last)[1:])
+    starts = read_lineage(last / LINEAGE if last.is_dir() else last)[1:]
+    # Runs without privacy have one entry between them, so a stored lineage cannot tell a run from its start.
+    statement = statement_of(run, charges, starts if run.account.is_private else run.start.lineage)
     with restating(run, statement, replacing=None if status.is_published else spec):
         if not status.is_published:
             run.folder.publish(spec.result, status.result)

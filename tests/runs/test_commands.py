@@ -93,7 +93,7 @@ def test_budget_lists_charges_and_the_total(finished, capsys):
     assert main(["budget", "--config", str(finished)]) == 0
     printed = capsys.readouterr().out
     assert "tiny: ε = 0.999" in printed
-    assert printed.count("finished") == 2
+    assert printed.count(" finished\n") == 2
 
 
 def test_predict_takes_files_folders_and_tables(finished, capsys):

@@ -239,7 +239,7 @@ def test_a_damaged_lineage_is_refused(finished, tmp_path, damage):
     for part in ("model", "backbone"):
         edit(release / part / "lineage.json", DAMAGE[damage])
         with pytest.raises(mixmin.InputError, match=r"lineage\.json is damaged"):
-            pretrain(configure(finished, output=tmp_path / "next", **starting_at(release / part)))
+            learn_weights(configure(finished, output=tmp_path / "next", **starting_at(release / part)))
     edit(release / "weights.json", DAMAGE[damage])
     with pytest.raises(mixmin.InputError, match=r"weights\.json is damaged"):
         read_lineage(release / "weights.json")
