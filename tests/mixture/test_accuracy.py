@@ -88,9 +88,11 @@ def test_the_published_rule_is_exponentiated_descent_on_clipped_gradients():
 
 @pytest.mark.parametrize("measured", [-0.03, 0.0, 0.01, 0.09])
 def test_shrinkage_is_the_posterior_mean(measured, monkeypatch):
-    monkeypatch.setattr(shrinkage, "_FITTING_ROUNDS", 0)
+    monkeypatch.setattr(shrinkage, "_EM_STEPS", 0)
     masses = np.geomspace(1e-10, 1, 20_001)
-    density = stats.expon.pdf(masses[:, None], scale=0.01 * shrinkage._MULTIPLES) @ shrinkage._FIRST_GUESS
+    density = (
+        stats.expon.pdf(masses[:, None], scale=0.01 * shrinkage._MULTIPLES) @ shrinkage._PRIOR_FREQUENCIES
+    )
     posterior = density * stats.norm.pdf(measured, masses, 0.01)
     expected = integrate.trapezoid(masses * posterior, masses) / integrate.trapezoid(posterior, masses)
     found = shrinkage.expected_masses(np.array([[measured]]), 0.01, np.array([[0.01]]))
