@@ -9,6 +9,7 @@ from mixmin.errors import InputError
 STUDIES = {
     "audits": "the audits of both weight learners, and which planted bugs the audits catch",
     "budgets": "accuracy and calibration from ε = 0.1 to ∞ with no public set, by backbone and method",
+    "e2e": "the perplexity and BLEU of a small model's answers, with and without privacy",
     "enron": "every way of choosing a mixture, on Enron's mail with a guarantee for each sender",
     "learner": "how close the private weights come to the optimum, on Fashion-MNIST, X-rays and mail",
     "sites": "whether the weights find out public sites with turned labels or other units",

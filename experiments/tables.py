@@ -13,7 +13,7 @@ from experiments.harness.results import RESULTS, ROOT, Results
 from experiments.league.command import stored_rows
 from experiments.league.picture import draw
 from experiments.league.table import further_arms, league_table
-from experiments.studies import audits, budgets, enron, sites
+from experiments.studies import audits, budgets, e2e, enron, sites
 
 PAGES = [ROOT / "docs/results.md", ROOT / "experiments/README.md"]
 PICTURE = ROOT / "docs/league.png"
@@ -45,7 +45,8 @@ def _blocks(studies: Studies) -> Iterator[tuple[str, str]]:
     if rows := [results for results in studies.values() if "scores" in results]:
         yield "league", league_table(rows)
         yield "further_arms", further_arms(rows)
-    for name, tables in (("enron", enron.tables), ("audits", audits.tables), ("budgets", budgets.tables)):
+    makers = {"enron": enron.tables, "e2e": e2e.tables, "audits": audits.tables, "budgets": budgets.tables}
+    for name, tables in makers.items():
         if name in studies:
             yield from tables(studies[name]).items()
     for name, module in (("scale", scale), ("table_scale", table_scale), ("sites", sites)):

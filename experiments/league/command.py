@@ -20,6 +20,7 @@ from mixmin.progress import quietly
 MODULES = [
     "experiments.league.images",
     "experiments.league.tables",
+    "experiments.league.text",
 ]
 """Each has `ROWS`. The table keeps this order."""
 

@@ -32,6 +32,7 @@ from mixmin.tasks.supervised.task import SupervisedTask
 
 _HEAD_FILE = "head.safetensors"
 
+State = Mapping[str, Tensor]
 Sets = Mapping[str, Labelled]
 """Records whose inputs are features, by the name of the file that a config gives for them."""
 
@@ -55,12 +56,15 @@ class Head(Predictor):
 
 
 class FrozenModality(Modality[Head]):
-    def __init__(self, context: Context, sets: Sets) -> None:
+    def __init__(self, context: Context, sets: Sets, start: State | None) -> None:
         super().__init__(context)
-        self._sets = sets
+        self._sets, self._start = sets, start
 
     def start(self, outputs: tuple[str, ...]) -> Head:
-        return Head(next(iter(self._sets.values())).store.shape[1], len(outputs))
+        model = Head(next(iter(self._sets.values())).store.shape[1], len(outputs))
+        if self._start:
+            model.linear.load_state_dict(self._start)
+        return model
 
     def read(
         self, spec: Private | Public, model: Head, cache: Path, labels: LabelReader, keep: Sequence[str]
@@ -87,13 +91,13 @@ class FrozenModality(Modality[Head]):
 
 
 @contextmanager
-def frozen_run(config: Config, sets: Sets, work: Path) -> Iterator[Run]:
+def frozen_run(config: Config, sets: Sets, work: Path, start: State | None = None) -> Iterator[Run]:
     """A run in a folder of its own, with its own ledger. The config's paths are the names in `sets`."""
 
     class FrozenRun(Run):
         def new_task(self, private_cache: Path) -> Task:
             context = Context(self.config, self.ranks, public_cache(self.config), private_cache)
-            return SupervisedTask(context, FrozenModality(context, sets), Classes(self.config))
+            return SupervisedTask(context, FrozenModality(context, sets, start), Classes(self.config))
 
     work.mkdir(parents=True, exist_ok=True)
     with TemporaryDirectory(dir=work) as name:

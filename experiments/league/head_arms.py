@@ -15,7 +15,7 @@ import yaml
 
 import mixmin
 from experiments.harness.bench import Changes, model_of, varied
-from experiments.league.frozen import Sets, frozen_run, stored_array
+from experiments.league.frozen import Sets, State, frozen_run, stored_array
 from experiments.league.opacus_head import Examples, tuned_opacus
 from experiments.league.row import DELTA, EPSILON, Arms
 from mixmin.config.schema import Config
@@ -47,6 +47,8 @@ class Problem:
     last_width: int
     work: Path
     seed: int
+    start: State | None = None
+    """mixmin's head before any training, where it is not zero."""
 
     def arms(self) -> Arms:
         ours = cache(self._mixmin)
@@ -89,7 +91,7 @@ class Problem:
         return varied(Config.model_validate(written), {"pretrain": {"method": "head"}})
 
     def _mixmin(self, *changes: Changes) -> dict[str, float]:
-        with frozen_run(varied(self.config, *changes), self.sets("stages"), self.work) as run:
+        with frozen_run(varied(self.config, *changes), self.sets("stages"), self.work, self.start) as run:
             mixmin.run(run.config)
             stages = [MODEL] if self.public is None else [MODEL, BACKBONE]
             return {stage: self.score(self._predictions(model_of(run, stage))) for stage in stages}
