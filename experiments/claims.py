@@ -76,7 +76,7 @@ _CLAIMS: tuple[tuple[str, str, str, Callable[[Studies], str]], ...] = (
 
 def claims(studies: Studies) -> str:
     rows = ([claim, theirs, _figure(read, studies), f"`{name}`"] for claim, theirs, name, read in _CLAIMS)
-    return table(["Claim", "Published", "Ours", "Command"], rows)
+    return table(["Claim", "Published", "Ours", "Command"], (row for row in rows if NOT_RUN not in row))
 
 
 def _figure(read: Callable[[Studies], str], studies: Studies) -> str:

@@ -24,7 +24,8 @@ def main(argv: list[str]) -> None:
     argparse.ArgumentParser(prog="python -m experiments tables", description=__doc__).parse_args(argv)
     for page in PAGES:
         page.write_text(filled(page.read_text(encoding="utf-8"), read_studies()), encoding="utf-8")
-    draw(stored_rows(), PICTURE)
+    if rows := stored_rows():
+        draw(rows, PICTURE)
     print(*PAGES, PICTURE, sep="\n")
 
 

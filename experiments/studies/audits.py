@@ -135,9 +135,7 @@ def tables(results: Results) -> dict[str, str]:
     ]
     planted_rows = results.get("bugs", {"rows": []})["rows"]
     audited += [line(f"`{row['game']}` on digits", [row]) for row in planted_rows if row["bug"] == "none"]
-    found = {"audits": table(["Audit", "Lower bound on ε", "Without noise", "Verdict"], audited)}
-    caught = [[row["bug"], row["game"], f"{row['bound']:.2f}", row["verdict"]] for row in planted_rows]
-    return found | ({"bugs": table(["Bug", "Game", "Lower bound on ε", "Verdict"], caught)} if caught else {})
+    return {"audits": table(["Audit", "Lower bound on ε", "Without noise", "Verdict"], audited)}
 
 
 def _attack(run: Run, quick: bool, *, each_step: bool) -> list[Row]:

@@ -40,24 +40,29 @@ def learn_from(probabilities, positive, **settings):
     return learn(values, np.arange(len(values)), num_units=len(values), **settings)
 
 
+def of_positives(weights):
+    """Each source's share of the soft labels. A much rarer source may keep some weight, and adds little."""
+    return weights * RATES / (weights @ RATES)[:, None]
+
+
 @pytest.mark.parametrize("shift", [0.0, np.array([1, 0, 0, -1, 0, 0])], ids=["alike", "shifted"])
 def test_each_output_ends_on_its_own_source(shift):
     probabilities, labels = population(3000, seed=1, shift=shift)
     weights = learn_from(probabilities, labels[:, [4, 2, 3]])
-    assert (weights[[0, 1, 2], [4, 2, 3]] > 0.9).all()
+    assert weights.argmax(axis=1).tolist() == [4, 2, 3]
+    assert (of_positives(weights)[[0, 1, 2], [4, 2, 3]] > 0.9).all()
 
 
 def test_a_rare_output_finds_a_common_source_and_not_the_rarest():
     probabilities, labels = population(6000, seed=2)
     thinned = labels[:, [5]] & (np.random.default_rng(0).random((6000, 1)) < 0.05)
-    positives = learn_from(probabilities, thinned)[0] * RATES
-    assert positives[5] / positives.sum() > 0.9
+    assert of_positives(learn_from(probabilities, thinned))[0, 5] > 0.9
 
 
 def test_a_union_of_sources_is_shared_among_them():
     probabilities, labels = population(10_000, seed=3)
     weights = learn_from(probabilities, labels[:, 2:4].any(axis=1, keepdims=True))
-    np.testing.assert_allclose(weights[0], [0, 0, 0.5, 0.5, 0, 0], atol=0.1)
+    np.testing.assert_allclose(of_positives(weights)[0], [0, 0, 1 / 3, 2 / 3, 0, 0], atol=0.05)
 
 
 def test_noise_leaves_a_good_prior_and_evidence_overturns_a_bad_one():
