@@ -81,8 +81,9 @@ class Evidence:
 
         Otherwise a common label would outweigh a rare one that is just as likely to be the output.
         """
-        unions = np.arange(len(labels))[:, None]
-        tried, log_posteriors = [], []
+        unions: NDArray[np.intp] = np.arange(len(labels))[:, None]
+        tried: list[NDArray[np.intp]] = []
+        log_posteriors: list[Array] = []
         for size in range(1, min(largest_union, len(labels)) + 1):
             if size > 1:
                 unions = _with_one_more(
@@ -94,7 +95,7 @@ class Evidence:
         posterior, weights = softmax(np.concatenate(log_posteriors)), np.zeros(len(labels))
         for unions, share in zip(tried, np.split(posterior, np.cumsum([*map(len, tried)])), strict=False):
             np.add.at(weights, unions, (share / self._reference.rates[labels[unions]].sum(axis=1))[:, None])
-        return weights / weights.sum()
+        return np.asarray(weights / weights.sum())
 
     def _log_likelihoods(self, row: Array, count: float, unions: NDArray[np.int64]) -> Array:
         """Of each union of labels, with the true count of positives summed out."""
