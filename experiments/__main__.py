@@ -15,6 +15,7 @@ STUDIES = {
     "sites": "whether the weights find out public sites with turned labels or other units",
 }
 BENCHMARKS = {
+    "loop": "the time and accuracy of a whole loop with DPSGD, beside Opacus's",
     "quotes": "how much quoted mail is left in replies, and how much of their own text is lost",
     "scale": "time and peak memory of a whole run, on ten times the images and the emails",
     "speed": "the time and memory of a private step, beside a plain one and Opacus's",

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import os
+import sys
 from collections.abc import Generator, Iterator
 from dataclasses import replace
 from pathlib import Path
@@ -168,10 +169,12 @@ class DPSGD:
             steps_taken=self._account.first_step,
             max_examples=settings.max_records_per_unit,
         )
+        is_finalizing = sys.is_finalizing  # An unfinished loop may be closed when the modules have gone.
         try:
             yield from self._hand_out(gradients, spending(budget.mechanism(FINETUNE), settings.delta))
         finally:
-            account.note_weights()
+            if not is_finalizing():
+                account.note_weights()
 
     def _hand_out(self, gradients: Iterator[torch.Tensor], status: Status) -> Iterator[int]:
         parameters, steps = self._parameters.values(), range(self._account.first_step, self._settings.steps)

@@ -1,0 +1,22 @@
+"""The benchmark of a whole loop, at its quick size."""
+
+import json
+
+from experiments.benchmarks import loop
+from experiments.harness.results import RESULTS, ROOT
+
+
+def test_each_method_trains_and_the_faster_mode_goes_on(data, tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr(loop, "get_noise_multiplier", lambda **_: 2.0)  # It takes ten seconds.
+    loop.main(["--quick", "--cases", "cnn", "--seeds", "2", "--fashion", str(data), "--out", str(tmp_path)])
+    case = json.loads((tmp_path / "loop.json").read_text())["cases"]["cnn"]
+    faster = min(case["rows"][1:3], key=lambda row: row["seconds"])["method"]
+    assert [row["method"] for row in case["rows"]] == ["mixmin", "hooks", "ghost", "mixmin", faster]
+    assert "| small CNN | 2 × 50 |" in capsys.readouterr().out
+
+
+def test_the_manual_has_the_stored_figures():
+    assert (
+        loop.as_table(json.loads((RESULTS / "loop.json").read_text()))
+        in (ROOT / "docs/python.md").read_text()
+    )
