@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import json
 import math
 from pathlib import Path
 
@@ -14,7 +15,7 @@ from experiments.harness.bench import Bench, Changes, Figures, add_bench_options
 from experiments.harness.datasets.fashion import CLASS_NAMES, add_fashion_option, as_file, read_fashion
 from experiments.harness.markdown import plain, table
 from experiments.harness.paired import mean
-from experiments.harness.results import Results, study_parser, write_results
+from experiments.harness.results import Results, results_path, study_parser, write_results
 from mixmin.config.schema import Config
 from mixmin.runs.run import Run
 
@@ -40,7 +41,9 @@ def main(argv: list[str]) -> None:
     parser = study_parser("budgets", __doc__)
     add_bench_options(parser)
     add_fashion_option(parser)
-    parser.add_argument("--arms", nargs="+", choices=_ARMS, default=list(_ARMS), help="left out, all")
+    parser.add_argument(
+        "--arms", nargs="+", choices=_ARMS, default=list(_ARMS), help="these replace their stored rows"
+    )
     options = parser.parse_args(argv)
     bench, base, rows = Bench(options.work), _config(options), []
     for arm in options.arms:
@@ -52,6 +55,9 @@ def main(argv: list[str]) -> None:
             figures = {name: [run[name] for run in runs] for name in ("accuracy", "ece")}
             rows.append(what | {"pixels": config.model.image_size, "epsilon": f"{epsilon:g}"} | figures)
             print(rows[-1], flush=True)
+    path, ran = results_path("budgets", options), {(row["model"], row["method"]) for row in rows}
+    stored = json.loads(path.read_bytes())["rows"] if path.exists() else []
+    rows = [row for row in stored if (row["model"], row["method"]) not in ran] + rows
     print(*tables({"rows": rows}).values(), write_results("budgets", options, {"rows": rows}), sep="\n")
 
 
