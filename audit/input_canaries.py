@@ -51,7 +51,7 @@ def input_canaries(setting: Setting, ids: list[str], spare: Records[Any]) -> Inp
 
 
 def _far_numbers(records: Records[Any], spare: Records[Any]) -> tuple[Labels, Losses]:
-    low, middle, high = np.nanquantile(spare.labels, [0, 0.5, 1])
+    low, middle, high = (float(np.nanquantile(spare.labels, level)) for level in (0, 0.5, 1))
     labels = np.where(records.labels > middle, low, high)
     return labels, lambda predictions: np.abs(predictions - labels)[:, 0]
 

@@ -56,6 +56,7 @@ class _PrivateEstimator(BaseEstimator):  # type: ignore[misc]
         sets = {name: {"path": self._public(name, own, y, names)} for name, own in (public or {}).items()}
         columns = [name for name in names if name != unit] if self.columns is None else self.columns
         keys |= {"name": self.name, "path": private, "unit": unit, "columns": columns}
+        budget: Keys = {"epsilon": self.epsilon, "delta": self.delta, "ledger": self.ledger}
         with TemporaryDirectory() as folder:
             settings = {
                 "task": task,
@@ -63,8 +64,7 @@ class _PrivateEstimator(BaseEstimator):  # type: ignore[misc]
                 "output": folder,
                 "private": keys | {"num_units": self.num_units},
                 "public": sets,
-                "privacy": {"epsilon": self.epsilon, "delta": self.delta, "ledger": self.ledger}
-                | {"composition": "sequential"},
+                "privacy": budget | {"composition": "sequential"},
                 "split": {"weights": "auto", "test": 0},
             }
             config = load_config(settings, {**(self.settings or {}), "output": folder})

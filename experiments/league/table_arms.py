@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -16,6 +16,7 @@ from sklearn import ensemble, metrics
 
 import mixmin
 from experiments.league.row import DELTA, EPSILON, Arms
+from mixmin.config import Config
 from mixmin.pretrain import pretrain
 from mixmin.runs.folder import MODEL, WEIGHTS
 from mixmin.storage import read_json
@@ -44,9 +45,13 @@ class TableProblem:
     seed: int
 
     def arms(self) -> Arms:
-        arms = {"dp_ebm": self.dp_ebm, "mixmin": self.mixmin, "not_private": self.not_private}
+        arms: dict[str, Callable[[], float]] = {
+            "dp_ebm": self.dp_ebm,
+            "mixmin": self.mixmin,
+            "not_private": self.not_private,
+        }
         if self.sites.public is not None:
-            return {"public": self.public} | arms
+            return {"public": self.public, **arms}
         unranged = {name: None if "range" in own else own for name, own in self.sites.inputs.items()}
         return arms | {"ranges not declared": lambda: self.mixmin({"private.columns": unranged})}
 
@@ -70,7 +75,8 @@ class TableProblem:
         if self.sites.unit:
             train = train.sample(frac=1, random_state=self.seed).drop_duplicates(self.sites.unit)
         known = self.sites.public
-        bounds, fills = {}, {}
+        bounds: dict[str, Any] = {}
+        fills: dict[str, Any] = {}
         for name, declared in self.sites.inputs.items():
             if name in self._categorical:
                 continue
@@ -143,7 +149,7 @@ class TableProblem:
             is_test = units.isin(folds.index[folds == self.seed % _FOLDS])
         return rows[~is_test], rows[is_test]
 
-    def _config(self, folder: str, overrides: Mapping[str, Any]) -> mixmin.Config:
+    def _config(self, folder: str, overrides: Mapping[str, Any]) -> Config:
         """Seeds share their folders, so that what rests on public data alone is fitted once."""
         sites, private, public = self.sites, self.work / "private.parquet", self.work / "public.parquet"
         self.work.mkdir(parents=True, exist_ok=True)

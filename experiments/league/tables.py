@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import replace
 from functools import cache, partial
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -16,7 +17,9 @@ _ROWS_OF_A_PUBLIC_STATE = 2000
 _STATES = {"MA": "Massachusetts", "NV": "Nevada", "ND": "North Dakota"}
 _ACS_CODES = ("COW", "MAR", "OCCP", "POBP", "RELP", "SEX", "RAC1P")
 ACS, ACS_LABEL = "acs_income/acs_income_2018", "income_over_50k"
-ACS_INPUTS = dict.fromkeys(("AGEP", "SCHL", "WKHP")) | {code: {"kind": "category"} for code in _ACS_CODES}
+ACS_INPUTS: dict[str, Any] = dict.fromkeys(("AGEP", "SCHL", "WKHP")) | {
+    code: {"kind": "category"} for code in _ACS_CODES
+}
 _ADULT_RANGES = {
     "age": (17, 90),
     "education-num": (1, 16),
@@ -63,7 +66,7 @@ def diabetes(folders: Folders, payer: str) -> Sites:
 def adult(folders: Folders) -> Sites:
     """The categories are those of the data set's description, and the test set is the official one."""
     rows = read(folders, "adult/adult")
-    inputs = {
+    inputs: dict[str, Any] = {
         name: {"range": _ADULT_RANGES[name]}
         if name in _ADULT_RANGES
         else {"categories": sorted(rows[name].dropna().unique())}
@@ -97,12 +100,12 @@ def read(folders: Folders, name: str) -> pd.DataFrame:
     return pd.read_parquet(folders.file(f"tables/{name}.parquet"))
 
 
-def _all_but(rows: pd.DataFrame, *others: str) -> dict[str, object]:
+def _all_but(rows: pd.DataFrame, *others: str) -> dict[str, Any]:
     return {name: None for name in rows.columns if name not in others}
 
 
 def _sites(
-    rows: pd.DataFrame, column: str, own: str, label: str, inputs: dict[str, object], unit: str | None = None
+    rows: pd.DataFrame, column: str, own: str, label: str, inputs: dict[str, Any], unit: str | None = None
 ) -> Sites:
     is_private = rows[column] == own
     return Sites(rows[is_private], rows[~is_private].assign(site=rows[column]), label, inputs, unit)

@@ -93,7 +93,7 @@ class Number(Objective):
     @staticmethod
     def activate(outputs: Tensor, description: Description) -> Array:
         own = LabelScale(**description["label"])
-        return np.clip(own.centre + own.scale * outputs.double().numpy(), own.low, own.high)
+        return np.asarray((own.centre + own.scale * outputs.double()).clamp(own.low, own.high))
 
     @staticmethod
     def activation_in_words(description: Description, file: str) -> str:

@@ -21,23 +21,23 @@ def place(model: TableModel, column: int, values: Array, weights: Array) -> None
     distinct, places = np.unique(values[filled].astype(np.float32), return_inverse=True)
     if len(distinct) < 2:
         return
-    masses, missing = np.bincount(places, weights[filled]), weights[np.isnan(values)].sum()
+    masses = np.bincount(places, weights[filled]).astype(np.float64)
+    missing = weights[np.isnan(values)].sum()
     share_missing = missing / (missing + masses.sum())
     masses /= masses.sum()
     ramps, flags = (
-        np.flatnonzero(own.cpu() == column) for own in (encoding.ramp_columns, encoding.flag_columns)
+        (own == column).nonzero().flatten().tolist() for own in (encoding.ramp_columns, encoding.flag_columns)
     )
     means = {len(encoding.lows) + column: MISSING * share_missing}
     if len(ramps):
-        knots = _knots(distinct, masses, len(ramps))
+        knots = _knots(distinct.astype(np.float64), masses, len(ramps))
         placed = torch.from_numpy(knots).to(encoding.lows)
         encoding.lows[ramps], encoding.highs[ramps] = placed[:-1], placed[1:]
-        for ramp, ends in zip(ramps.tolist(), pairwise(knots), strict=True):
+        for ramp, ends in zip(ramps, pairwise(knots), strict=True):
             means[ramp] = masses @ np.interp(distinct, ends, [0, 1])
-    for index, flag in enumerate(flags.tolist()):
-        means[len(encoding.lows) + len(model.columns) + flag] = (1 - share_missing) * masses[
-            distinct == index
-        ].sum()
+    first_flag = len(encoding.lows) + len(model.columns)
+    for index, flag in enumerate(flags):
+        means[first_flag + flag] = (1 - share_missing) * masses[distinct == index].sum()
     encoding.means[list(means)] = torch.tensor([*means.values()]).to(encoding.means)
 
 

@@ -44,7 +44,8 @@ model = runpy.run_path("{name}/table.py")["load"]("{name}"{network})
 
 class TableModality(Modality[TableModel]):
     proxy_kinds = ("additive",)
-    has_cheap_body = sites_differ = True
+    has_cheap_body = True
+    sites_differ = True
 
     def start(self, outputs: tuple[str, ...]) -> TableModel:
         settings, placed = self.config.model, self._pooled
@@ -103,10 +104,8 @@ class TableModality(Modality[TableModel]):
         rows, held_out = self._sample(model, mixture, loss)
         for at, known in enumerate(self._known):
             if len(known.values):
-                values, declared = (
-                    rows.cells[:, at].numpy(),
-                    self.config.private.columns[known.column["name"]],
-                )
+                values = rows.cells[:, at].numpy()
+                declared = self.config.private.columns[known.column["name"]]
                 if declared and declared.range:
                     values = np.where(np.isfinite(values), values.clip(*declared.range), values)
                 place(model, at, values, rows.weights.double().numpy())
@@ -163,9 +162,7 @@ class TableModality(Modality[TableModel]):
         """No row comes twice. A small pool's rows weigh more, and the weights sum to the effective size."""
         pools, shares = mixture.public.pools, mixture.shares
         generator = np.random.default_rng(self.config.seed)
-        sizes = np.minimum(np.ceil(_MOST_PUBLIC_ROWS * shares), [len(pool) for pool in pools]).astype(
-            np.int64
-        )
+        sizes = np.minimum(np.ceil(_MOST_PUBLIC_ROWS * shares).astype(np.int64), list(map(len, pools)))
         owners = np.repeat(np.arange(len(pools)), sizes)
         indices = np.concatenate(
             [generator.permutation(len(pool))[:n] for pool, n in zip(pools, sizes, strict=True)]
@@ -175,10 +172,8 @@ class TableModality(Modality[TableModel]):
         cells = by_pool(owners, indices, lambda pool, rows: pools[pool].store[pools[pool].rows[rows]])
         ids = by_pool(owners, indices, lambda pool, rows: pools[pool].split_ids[rows])
         batch = {"inputs": torch.from_numpy(cells), **mixture(owners, indices)}
-        held_out = tag_units(ids)[:, 0] < 256 * _HELD_OUT_SHARE
-        return Rows(batch, torch.from_numpy(weights).float(), loss, model.table.encoding), torch.from_numpy(
-            held_out
-        )
+        held_out = torch.from_numpy(tag_units(ids)[:, 0] < 256 * _HELD_OUT_SHARE)
+        return Rows(batch, torch.from_numpy(weights).float(), loss, model.table.encoding), held_out
 
 
 def _asking_for_categories(code: Code, name: str, cell: object) -> float:
