@@ -1,6 +1,6 @@
 # One run of mixmin. Paths start from this file's folder. `mixmin run --help` explains every key.
 
-task: multilabel              # binary, multiclass or multilabel
+task: multilabel              # binary, multiclass, multilabel or regression
 output: runs/first            # release/ in it is safe to publish; private/ is not
 
 private:

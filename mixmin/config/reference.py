@@ -63,7 +63,7 @@ def _default(field: FieldInfo) -> str:
         return "required"
     if field.default in (None, {}, ()) or isinstance(field.default, Section):
         return ""
-    return str(field.default).lower()
+    return str(field.default).lower() if isinstance(field.default, bool) else str(field.default)
 
 
 if __name__ == "__main__":

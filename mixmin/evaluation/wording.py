@@ -96,7 +96,7 @@ def what_it_bought(evaluation: Mapping[str, Any]) -> str:
     verdict = {
         "better": "Finetuning made the model better",
         "worse": "Finetuning made the model WORSE",
-        "unclear": "Finetuning bought nothing that this test set can tell from chance",
+        "unclear": "Finetuning made no change, for better or worse, that this test set can tell from chance",
     }[before["verdict"]]
     ends = f" (95% interval {ends})" if (ends := as_range(change, signed=True)) else ""
     start, end = (plain(one["metrics"][key]["value"]) for one in (before, evaluation))

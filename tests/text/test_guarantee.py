@@ -119,7 +119,7 @@ def test_a_long_record_changes_no_other_records_padding(tmp_path):
         ) as run:
             windows = run.task._windows(run.private_data.records)
             return run.task._sums(
-                windows, lambda batch: np.full((len(batch), 1), batch.shape[1]), 1, "", 1000
+                windows, lambda batch, _: np.full((len(batch), 1), batch.shape[1]), 1, "", 1000
             )
 
     assert (padded_widths([{"user": "wordy", "text": "onion " * 200}])[:-1] == padded_widths([])).all()
