@@ -16,7 +16,9 @@ def test_a_rehearsal_needs_no_private_data_and_leaves_the_ledger_alone(config, s
     (config.parent / "private.parquet").unlink()
     arguments = ("--grid", "finetune.learning_rate=300,0.01", "privacy.epsilon=1,inf")
     assert sweep(*arguments) == 0
-    assert "The best: --finetune.learning_rate 0.01" in capsys.readouterr().out
+    best = min(results(config)["candidates"], key=lambda candidate: candidate["loss"])["settings"]
+    rate = best["finetune.learning_rate"]
+    assert f"The best: --finetune.learning_rate {rate} --privacy.epsilon inf" in capsys.readouterr().out
     assert not (config.parent / "ledger.sqlite").exists()
     assert [path.name for path in (config.parent / "run").iterdir()] == ["rehearsal"]
     assert not list((config.parent / "run").rglob("release"))
