@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping
 from statistics import geometric_mean
 
+from experiments.benchmarks.speed_tables import ratio
 from experiments.harness.markdown import interval, table
 from experiments.harness.results import Results, find
 from experiments.league.head_arms import NOT_LEARNED
@@ -47,9 +48,8 @@ def _audit(studies: Studies) -> str:
 
 
 def _speed(studies: Studies) -> str:
-    ratios = [
-        case["ours"]["seconds"] / case["plain"]["seconds"] for case in studies["speed"]["cases"].values()
-    ]
+    cases = studies["speed"]["cases"].values()
+    ratios = [ratio(case, "step") for case in cases if case["plain"]["step"]]
     return f"{geometric_mean(ratios):.2f} times for a step ({min(ratios):.2f} to {max(ratios):.2f})"
 
 

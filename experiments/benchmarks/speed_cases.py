@@ -1,11 +1,12 @@
-"""The models that `speed` times, each with a logical batch of made-up records."""
+"""The models that `speed` times, each with made-up records."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
+import peft
 import timm
 import torch
 from numpy.typing import NDArray
@@ -14,19 +15,42 @@ from torch.nn import functional
 from transformers import GPT2Config, GPT2LMHeadModel
 
 from mixmin.privacy.clipping import Batch, Loss
+from mixmin.privacy.clipping.transfer import send
 
-NUM_CLASSES = 10
-IMAGE_SIZE = 64
+Indices = NDArray[np.intp]
+
+_NUM_CLASSES = 10
+_SMALL_RESNET = {"channels": (32,) * 4, "layers": (1,) * 4}
+_SMALL_CONVNEXT = {"dims": (8,) * 4, "depths": (1,) * 4}
+_SMALL_VIT = {"depth": 1, "embed_dim": 24}
 
 
 @dataclass(frozen=True)
 class Case:
     model: nn.Module
     loss: Loss
-    physical_batch_size: int
-    units: NDArray[np.intp]
-    """For each record of the logical batch."""
-    load: Callable[[NDArray[np.intp]], Batch]
+    records: Batch
+    """One physical batch, which a larger logical batch repeats."""
+    units: Callable[[int], Indices] = np.arange
+    """The unit of each of so many records."""
+
+    @property
+    def physical_batch_size(self) -> int:
+        return len(next(iter(self.records.values())))
+
+    @property
+    def device(self) -> torch.device:
+        return next(self.model.parameters()).device
+
+    def on(self, device: torch.device) -> Self:
+        """A GPU computes in bf16, as it does in a run."""
+        loss = self.loss if device.type == "cpu" else torch.autocast(device.type, torch.bfloat16)(self.loss)
+        return replace(self, model=self.model.to(device).eval(), loss=loss)
+
+    def load(self, positions: Indices) -> Batch:
+        return {
+            name: send(value[positions % len(value)], self.device) for name, value in self.records.items()
+        }
 
 
 def class_loss(model: nn.Module, batch: Batch) -> Tensor:
@@ -42,47 +66,91 @@ def text_loss(model: nn.Module, batch: Batch) -> Tensor:
     return losses.view_as(targets).mean(1)
 
 
-def _in_memory(**tensors: Tensor) -> Callable[[NDArray[np.intp]], Batch]:
-    """The records repeat after 256, so that a larger logical batch does not hold more of them."""
-    return lambda positions: {name: value[positions % len(value)] for name, value in tensors.items()}
+def _classifier(model: nn.Module, shape: tuple[int, ...], quick: bool) -> Case:
+    count = 4 if quick else 32
+    records = {"inputs": torch.randn(count, *shape), "labels": torch.randint(_NUM_CLASSES, (count,))}
+    return Case(model, class_loss, records)
 
 
-def _users(num_records: int) -> NDArray[np.intp]:
+def _timm(name: str, size: int, small: dict[str, Any], quick: bool, **args: Any) -> Case:
+    size = 64 if quick else size
+    args |= (small if quick else {}) | ({"img_size": size} if name.startswith("vit") else {})
+    return _classifier(timm.create_model(name, num_classes=_NUM_CLASSES, **args), (3, size, size), quick)
+
+
+def _gpt2(length: int, vocabulary: int, width: int, depth: int, quick: bool) -> Case:
+    if quick:
+        length, vocabulary, width, depth = 16, 512, 64, 1
+    sizes = {"n_embd": width, "n_layer": depth, "n_head": width // 64, "n_positions": length}
+    no_dropout = dict.fromkeys(["attn_pdrop", "embd_pdrop", "resid_pdrop"], 0.0)
+    config = GPT2Config(bos_token_id=0, eos_token_id=0, vocab_size=vocabulary, **sizes, **no_dropout)
+    tokens = torch.randint(vocabulary, (4 if quick else 16, length + 1))
+    return Case(GPT2LMHeadModel(config), text_loss, {"tokens": tokens})
+
+
+def _encoder(quick: bool) -> Case:
+    layer = nn.TransformerEncoderLayer(256, 4, 1024, dropout=0, batch_first=True)
+    encoder = nn.TransformerEncoder(layer, 1 if quick else 2, enable_nested_tensor=False)
+    model = nn.Sequential(nn.Linear(32, 256), encoder, nn.Flatten(), nn.Linear(64 * 256, _NUM_CLASSES))
+    return _classifier(model, (64, 32), quick)
+
+
+def _stack(
+    layer: Callable[[int, int], nn.Module], activation: Callable[[int], nn.Module], size: int, quick: bool
+) -> Case:
+    widths = [(128, 128), (128, 64), (64, 32)]
+    layers = [part for pair in widths for part in (layer(*pair), activation(pair[1]))]
+    model = nn.Sequential(*layers, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(32, _NUM_CLASSES))
+    return _classifier(model, (128, size, size), quick)
+
+
+def _checkpointed(quick: bool) -> Case:
+    case = _timm("vit_tiny_patch16_224", 64, _SMALL_VIT, quick, patch_size=8, depth=3)
+    model: Any = case.model
+    model.set_grad_checkpointing()
+    return case
+
+
+def _users(num_records: int) -> Indices:
     """Units of 1 to 8 records, most of them small."""
     sizes = np.minimum(np.random.default_rng(0).geometric(0.3, num_records), 8)
     return np.repeat(np.arange(num_records), sizes)[:num_records]
 
 
-def _images(name: str, small: dict[str, Any], num_records: int, quick: bool, **args: Any) -> Case:
-    model = timm.create_model(name, num_classes=NUM_CLASSES, **args, **(small if quick else {}))
-    inputs, labels = torch.randn(256, 3, IMAGE_SIZE, IMAGE_SIZE), torch.randint(NUM_CLASSES, (256,))
-    load = _in_memory(inputs=inputs, labels=labels)
-    return Case(model, class_loss, 4 if quick else 32, np.arange(num_records), load)
+def _with_lora(make: Callable[[bool], Case], targets: list[str], quick: bool) -> Case:
+    """peft's adapters, since Opacus can train those too."""
+    case = make(quick)
+    return replace(
+        case, model=peft.inject_adapter_in_model(peft.LoraConfig(r=8, target_modules=targets), case.model)
+    )
 
 
-def _texts(units: Callable[[int], NDArray[np.intp]], num_records: int, quick: bool) -> Case:
-    length, vocabulary, width, depth = (16, 512, 16, 1) if quick else (128, 8192, 256, 4)
-    sizes = {"n_embd": width, "n_layer": depth, "n_head": 4, "n_positions": length, "vocab_size": vocabulary}
-    no_dropout = dict.fromkeys(["attn_pdrop", "embd_pdrop", "resid_pdrop"], 0.0)
-    model = GPT2LMHeadModel(GPT2Config(bos_token_id=0, eos_token_id=0, **sizes, **no_dropout))
-    load = _in_memory(tokens=torch.randint(vocabulary, (256, length + 1)))
-    return Case(model, text_loss, 8 if quick else 16, units(num_records), load)
+Cases = dict[str, Callable[[bool], Case]]
+"""Each is told whether to be quick."""
 
-
-def head_only(num_records: int) -> Case:
-    """One linear layer on the cached features of uneven units, in one physical batch."""
-    features, labels = torch.randn(num_records, 512), torch.randint(NUM_CLASSES, (num_records,))
-    load = _in_memory(inputs=features, labels=labels)
-    return Case(nn.Linear(512, NUM_CLASSES), class_loss, num_records, _users(num_records), load)
-
-
-CASES: dict[str, Callable[[int, bool], Case]] = {
-    "resnet18": partial(
-        _images, "resnet18", {"channels": (32,) * 4, "layers": (1,) * 4}, norm_layer="groupnorm"
-    ),
-    "convnext_atto": partial(_images, "convnext_atto", {"dims": (8,) * 4, "depths": (1,) * 4}),
-    "vit_tiny": partial(_images, "vit_tiny_patch16_224", {"depth": 1}, img_size=IMAGE_SIZE, patch_size=8),
-    "gpt2": partial(_texts, np.arange),
-    "gpt2_users": partial(_texts, _users),
+MODELS: Cases = {
+    "resnet18": partial(_timm, "resnet18", 64, _SMALL_RESNET, norm_layer="groupnorm"),
+    "convnext_atto": partial(_timm, "convnext_atto", 64, _SMALL_CONVNEXT),
+    "vit_tiny": partial(_timm, "vit_tiny_patch16_224", 64, _SMALL_VIT, patch_size=8),
+    "gpt2_4_layers": partial(_gpt2, 128, 8192, 256, 4),
 }
-"""From the number of records and whether to be quick."""
+LAYERS: Cases = {
+    "transformer_encoder": _encoder,
+    "transposed_convolution": partial(
+        _stack, partial(nn.ConvTranspose2d, kernel_size=4, stride=2, padding=1), lambda _: nn.ReLU(), 4
+    ),
+    "prelu": partial(_stack, partial(nn.Conv2d, kernel_size=3, padding=1), nn.PReLU, 16),
+    "checkpointed_vit": _checkpointed,
+    "convnext_uneven_units": lambda quick: replace(MODELS["convnext_atto"](quick), units=_users),
+}
+LARGE: Cases = {
+    "resnet50": partial(_timm, "resnet50", 224, _SMALL_RESNET, norm_layer="groupnorm"),
+    "vit_base": partial(_timm, "vit_base_patch16_224", 224, _SMALL_VIT),
+    "gpt2": partial(_gpt2, 512, 50257, 768, 12),
+}
+LARGE |= {
+    "resnet50_lora": partial(_with_lora, LARGE["resnet50"], ["conv1", "conv2", "conv3"]),
+    "vit_base_lora": partial(_with_lora, LARGE["vit_base"], ["qkv", "attn.proj", "fc1", "fc2"]),
+    "gpt2_lora": partial(_with_lora, LARGE["gpt2"], ["c_attn", "c_proj", "c_fc"]),
+}
+CASES = MODELS | LAYERS | LARGE
