@@ -102,7 +102,7 @@ class _PrivateEstimator(BaseEstimator):  # type: ignore[misc]
         raise NotImplementedError
 
     def _public(self, name: str, given: Any, y: Any, taken: Sequence[str]) -> pd.DataFrame:
-        columns = list(y.columns) if isinstance(y, pd.DataFrame) else getattr(y, "name", None)
+        columns: Any = list(y.columns) if isinstance(y, pd.DataFrame) else getattr(y, "name", None)
         if isinstance(given, pd.DataFrame) and all(one in given for one in np.atleast_1d(columns)):
             given = given.drop(columns=columns), given[columns]
         if not (isinstance(given, tuple | list) and len(given) == 2):
@@ -178,10 +178,10 @@ class PrivateClassifier(ClassifierMixin, _PrivateEstimator):  # type: ignore[mis
             task, columns = "multilabel", dict(zip(self.classes, flags.T, strict=True))
         else:
             classes, is_known = np.unique(self._declared).tolist(), ~pd.isna(cells)
-            flags = np.stack([np.where(is_known, cells, None) == one for one in classes])
+            flags = np.stack([np.where(is_known, cells, np.array(None)) == one for one in classes])
             if (unlisted := np.flatnonzero(is_known & ~flags.any(axis=0))).size:
                 raise InputError(f"y, row {unlisted[0] + 1}: {cells[unlisted[0]]!r} is not among {classes}")
-            pairs = list(zip(classes, np.where(is_known, flags, None), strict=True))
+            pairs = list(zip(classes, np.where(is_known, flags, np.array(None)), strict=True))
             task, columns = ("binary", dict(pairs[1:])) if len(classes) == 2 else ("multiclass", dict(pairs))
         named = {free_name(f"class {name}", taken): values for name, values in columns.items()}
         return task, {"labels": list(named), "classes": list(named)}, named

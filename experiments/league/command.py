@@ -7,6 +7,7 @@ import json
 from collections.abc import Sequence
 from importlib import import_module
 from pathlib import Path
+from typing import Any
 
 from experiments.harness.bench import add_bench_options
 from experiments.harness.datasets.fashion import add_fashion_option
@@ -58,7 +59,9 @@ def stored_rows(results: Path = RESULTS) -> list[Results]:
 
 
 def play(row: Row, folders: Folders, seeds: Sequence[int], only: Sequence[str] | None, file: Path) -> None:
-    before = json.loads(file.read_bytes()) if only and file.exists() else {"seeds": list(seeds), "scores": {}}
+    before: dict[str, Any] = (
+        json.loads(file.read_bytes()) if only and file.exists() else {"seeds": list(seeds), "scores": {}}
+    )
     if before["seeds"] != list(seeds):
         raise InputError(f"--arms: {file} has other seeds, so its scores would not pair with the new ones")
     scores: dict[str, list[float | None]] = {}

@@ -60,7 +60,7 @@ class TableProblem:
 
     def with_weights(self, overrides: Mapping[str, Any]) -> tuple[float, dict[str, float]]:
         release = mixmin.run(self._config("run", overrides), rerun=True)
-        weights = next(iter(read_json(release / WEIGHTS)["weights"].values()), {})
+        weights: dict[str, float] = next(iter(read_json(release / WEIGHTS)["weights"].values()), {})
         return self._score(self._predictions(release / MODEL)), weights
 
     def public(self) -> float:

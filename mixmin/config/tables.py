@@ -8,7 +8,7 @@ if TYPE_CHECKING:
     from mixmin.config.schema import Config
 
 # A row is a few dozen numbers, so many go in a batch.
-_DEFAULTS = {
+_DEFAULTS: dict[str, dict[str, Any]] = {
     "model": {"name": "additive"},
     "pretrain": {"batch_size": 256},
     "compute": {"physical_batch_size": 8192},

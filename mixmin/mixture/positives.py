@@ -41,7 +41,7 @@ class Reference:
         """
         rows = np.column_stack([positive, ~positive.any(axis=1)])
         columns = np.column_stack([self.directions(probabilities), np.full(len(positive), COUNT_WEIGHT)])
-        return rows[:, :, None] * columns[:, None]
+        return np.asarray(rows[:, :, None] * columns[:, None], dtype=np.float64)
 
     def directions(self, probabilities: Array) -> Array:
         """The standardised logits on their principal axes, at length 1."""
@@ -84,7 +84,7 @@ class Reference:
     def _slopes(self) -> Array:
         centred = self._public_directions - self.mean
         covariance = centred.T @ centred + _RIDGE * len(centred) * np.eye(len(self.mean))
-        return np.linalg.solve(covariance, centred.T @ self.probabilities)
+        return np.asarray(np.linalg.solve(covariance, centred.T @ self.probabilities), dtype=np.float64)
 
     @cached_property
     def _public_directions(self) -> Array:

@@ -131,7 +131,7 @@ def by_rehearsal(prior: Array, reference: Reference) -> Forecast:
     best = (1 + _HEADROOM) * np.array([separation(reference.probabilities[:, one], one) for one in truths])
 
     def forecast(learner: Allowance, finetuning: Allowance) -> float:
-        cases = zip(outputs, truths, rates, draws, strict=True)
+        cases = zip(map(int, outputs), truths, rates, draws, strict=True)
         start = np.array([separation(learned(learner, *case), case[1]) for case in cases])
         positives = rates * finetuning.num_units
         noise = _DIRECTIONS_OF_A_HEAD**2 * residuals / (finetuning.mu * positives * (1 - rates)) ** 2

@@ -91,7 +91,8 @@ class TableModel(Predictor):
         """Of a number, on the CPU. There is only one while its range is unknown."""
         encoding = self.table.encoding
         own = encoding.ramp_columns == column
-        return torch.cat([encoding.lows[own], encoding.highs[own]]).unique().cpu()
+        ends: Tensor = torch.cat([encoding.lows[own], encoding.highs[own]]).unique()
+        return ends.cpu()
 
     def made_up_inputs(self, count: int) -> Tensor:
         """Columns are independent, and a number is as likely to lie between any two neighbouring knots."""
@@ -103,7 +104,8 @@ class TableModel(Predictor):
                 knots = self.knots(at)
                 places = cells[:, at] * (len(knots) - 1)
                 cells[:, at] = knots[places.long()].lerp(knots[places.ceil().long()], places.frac())
-        return cells.masked_fill(missing < _MISSING_AMONG_MADE_UP, math.nan)
+        inputs: Tensor = cells.masked_fill(missing < _MISSING_AMONG_MADE_UP, math.nan)
+        return inputs
 
     @property
     def preprocessing(self) -> object:

@@ -136,7 +136,8 @@ class Start(nn.Module):
         for _ in range(TREE_DEPTH):
             values = ordered.gather(1, self.splits[tree].index_select(0, nodes)[:, None])[:, 0]
             nodes = torch.add(values > self.thresholds[tree].index_select(0, nodes), nodes, alpha=2)
-        return nodes - 2**TREE_DEPTH
+        leaves: Tensor = nodes - 2**TREE_DEPTH
+        return leaves
 
 
 class TableNetwork(nn.Module):
@@ -201,7 +202,8 @@ class Loaded:
         outputs, task = self.logits(rows, decimal).double(), self.description["task"]
         if task == "regression":
             label = self.description["label"]
-            return (label["centre"] + label["scale"] * outputs).clamp(label["low"], label["high"]).tolist()
+            numbers: Tensor = label["centre"] + label["scale"] * outputs
+            return numbers.clamp(label["low"], label["high"]).tolist()
         return (outputs.softmax(dim=1) if task == "multiclass" else outputs.sigmoid()).tolist()
 
 

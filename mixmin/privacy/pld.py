@@ -147,7 +147,8 @@ def _gaussian(mechanism: GaussianMechanism) -> tuple[LossDistribution, LossDistr
 
 def _normal_masses(edges: NDArray[np.float64]) -> NDArray[np.float64]:
     """Each from the nearer tail, where small masses keep their precision."""
-    return np.where(edges[1:] < 0, np.diff(ndtr(edges)), -np.diff(ndtr(-edges))).clip(min=0)
+    masses = np.where(edges[1:] < 0, np.diff(ndtr(edges)), -np.diff(ndtr(-edges)))
+    return np.asarray(np.maximum(0, masses), dtype=np.float64)
 
 
 def _from_bins(

@@ -37,9 +37,9 @@ def noisy_histogram(
     for counts, column in zip(parts, values.T, strict=True):
         known = np.isfinite(column)
         counts += np.bincount(_places(column[known].astype(np.float64)), shares[known], len(counts))
-    parts = parts.reshape(len(parts), _NUM_BINS, _PARTS)
+    by_bin = parts.reshape(len(parts), _NUM_BINS, _PARTS)
     scales = _scales(len(parts))
-    counts = np.concatenate([parts.sum(axis=2, keepdims=True), parts], axis=2)
+    counts = np.concatenate([by_bin.sum(axis=2, keepdims=True), by_bin], axis=2)
     return np.asarray(mechanism.add_noise(counts * scales, 1.0, key, 0) / scales)
 
 
@@ -62,7 +62,7 @@ def distributions(histogram: Array, mechanism: GaussianMechanism) -> Iterator[tu
 
 
 def _scales(num_columns: int) -> Array:
-    return np.repeat(_WEIGHTS, [1, _PARTS]) / math.sqrt(num_columns)
+    return np.asarray(np.repeat(_WEIGHTS, [1, _PARTS]) / math.sqrt(num_columns), dtype=np.float64)
 
 
 def _places(values: Array) -> NDArray[np.intp]:
@@ -72,4 +72,4 @@ def _places(values: Array) -> NDArray[np.intp]:
     )
     fractions, powers = np.frexp(sizes)
     octaves = _NUM_OCTAVES + np.sign(values) * (powers - _LOWEST_POWER)
-    return (octaves * _PARTS + np.floor((2 * fractions - 1) * _PARTS)).astype(np.intp)
+    return np.asarray(octaves * _PARTS + np.floor((2 * fractions - 1) * _PARTS), dtype=np.intp)

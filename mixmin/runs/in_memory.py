@@ -120,4 +120,4 @@ def _digest(tensor: Tensor) -> str:
     values = tensor.detach().reshape(-1)
     if len(values) < 2 or (values[1] == values[0] and (values == values[0]).all()):
         return _CONSTANT + str(values[:1].tolist())
-    return hashlib.sha256(values.cpu().view(torch.uint8).numpy()).hexdigest()[:16]
+    return hashlib.sha256(values.cpu().view(torch.uint8).numpy().data).hexdigest()[:16]

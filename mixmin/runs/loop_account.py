@@ -87,7 +87,9 @@ class LoopAccount:
         self._digests = digests_of(model)
         self._charge, self.queries, self._start, self._total = ranks.from_leader(lambda: self._open(rerun))
         self.first_step = self.steps_taken
-        self.origin = ranks.from_leader(lambda: self._charge and self._lineage_in(self._charge)[0])
+        self.origin: Origin | None = ranks.from_leader(
+            lambda: self._lineage_in(self._charge)[0] if self._charge else None
+        )
         """This loop's entry in the lineage, once it has been charged."""
         self._ids = ranks.from_leader(lambda: own_ids(self._ledger, settings.name))
         self._after_what_ifs = ranks.from_leader(lambda: has_what_ifs(self._ledger, settings.name))

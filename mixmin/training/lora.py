@@ -12,7 +12,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -129,9 +129,9 @@ def _adapt(target: _Target, rank: int) -> None:
     adapter = Adapter(weight, rank, transposed=_is_transposed(layer))
     forward = vars(layer).get("forward", type(layer).forward)
     if forward is nn.Linear.forward or adapter.transposed:
-        layer.forward = partial(_linear, layer, weight, adapter)
+        layer.forward = partial(_linear, cast("nn.Linear", layer), weight, adapter)
     elif any(forward is kind.forward for kind in _CONVOLUTIONS):
-        layer.forward = partial(_convolution, layer, weight, adapter)
+        layer.forward = partial(_convolution, cast("nn.Conv2d", layer), weight, adapter)
     parametrize.register_parametrization(layer, target.attribute, adapter, unsafe=True)
 
 

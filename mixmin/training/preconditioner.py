@@ -81,7 +81,8 @@ def from_sample(features: Tensor, *, centred: bool, limits: Limits | None) -> Pr
     if limits is None:
         return found
     rows = found.directions(features)
-    return _scaled(found.whitened(*torch.linalg.eigh(rows.T @ rows / len(rows)), limits), features)
+    variances, axes = torch.linalg.eigh(rows.T @ rows / len(rows))
+    return _scaled(found.whitened(variances, axes, limits), features)
 
 
 def usual_variances(size: int) -> Tensor:

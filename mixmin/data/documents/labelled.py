@@ -8,6 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
+from numpy.typing import NDArray
 from tokenizers import Tokenizer
 
 from mixmin.config.data import Data
@@ -17,7 +18,7 @@ from mixmin.data.documents.tokens import in_batches, list_documents, unchanged
 from mixmin.data.labels import LabelReader
 from mixmin.data.records import Records, string_array
 from mixmin.storage import cached, digest, read_json, write_json
-from proxies.text import PAD, Windows
+from proxies.text import PAD
 
 log = logging.getLogger("mixmin")
 
@@ -76,7 +77,7 @@ def _write(folder: Path, documents: Iterator[Document], tokenizer: Tokenizer, le
     own.enable_truncation(length)
     cut = 0
 
-    def blocks() -> Iterator[Windows]:
+    def blocks() -> Iterator[NDArray[np.int32]]:
         nonlocal cut
         for batch in filter(None, in_batches(documents)):
             rows = np.full((len(batch), length), PAD, dtype=np.int32)

@@ -62,7 +62,7 @@ class Vocabulary:
 
     @cached_property
     def template(self) -> ChatTemplate:
-        first, last = map(self.tokenizer.id_to_token, (self.first, self.last))
+        first, last = (self.tokenizer.id_to_token(token) or "" for token in (self.first, self.last))
         return self.own_template or ChatTemplate(PLAIN_TEMPLATE, {"bos_token": first, "eos_token": last})
 
     def digest_for(self, spec: Data) -> str:

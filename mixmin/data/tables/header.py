@@ -28,7 +28,7 @@ def read_header(path: Path) -> list[str]:
     else:
         reader = TABLE_READERS.get(format_suffix(path), read_delimited)
         if reader in (read_delimited, read_excel):
-            reader = partial(reader, rows=_only_the_header)  # type: ignore[call-arg]
+            reader = partial(reader, rows=_only_the_header)
         names = next((list(row.cells) for row in reader(path, Data(path=str(path)), [])), [])
     require_distinct_columns(names, str(path))
     return [text(name) for name in names if text(name)]

@@ -103,7 +103,7 @@ class _Collector:
         while self._gradients:
             index, gradients = self._gradients.popitem()
             gradients.add_to(total.parts[index], by_group[total.groups[index]], dropped)
-        return left_out
+        return torch.as_tensor(left_out)
 
     def _to_parameters(self, operand: Operand, part: Tensor | Outer) -> Iterator[tuple[int, Tensor | Outer]]:
         """Carry the units' gradients from an operand back to the parameters that it was computed from."""

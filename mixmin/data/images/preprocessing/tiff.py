@@ -81,7 +81,8 @@ def _only_page(file: TiffFile) -> TiffPage:
     # ImageJ gives a large stack one directory, for its first slice.
     if others or page.imagedepth > 1 or (_STACK.search(page.description) and file.series[0].size > page.size):
         raise ValueError("it has several frames; save the one that is meant")
-    return page
+    only: TiffPage = page
+    return only
 
 
 def _shown(values: Values, sense: str, page: TiffPage) -> Pixels:

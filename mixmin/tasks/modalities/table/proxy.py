@@ -41,4 +41,4 @@ class AdditiveProxy:
 
 def _loss(model: torch.nn.Module, batch: Batch) -> torch.Tensor:
     logits, labels = model(batch["inputs"]), batch["labels"]
-    return ((torch.nn.functional.softplus(logits) - labels * logits) * (labels >= 0)).sum(dim=1)
+    return torch.sum((torch.nn.functional.softplus(logits) - labels * logits) * (labels >= 0), dim=1)

@@ -39,7 +39,8 @@ def continuations(model: LanguageModel, prompts: Sequence[Document], sampling: S
         with torch.random.fork_rng(devices=[device] * (device.type == "cuda")):
             # torch keeps 32 bits of a seed on the CPU.
             torch.manual_seed(int(digest(sampling.seed, start)[:8], 16))
-            for batch in track(list(_of_equal_length(contexts, sampling.batch_size)), "Generating"):
+            batches = list(_of_equal_length(contexts, sampling.batch_size))
+            for batch in (batches[number] for number in track(range(len(batches)), "Generating")):
                 written = _write(model, vocabulary, [contexts[at] for at in batch], sampling)
                 for at, new in zip(batch, written, strict=True):
                     # Some tokenizers drop the space before the first word of what they decode.

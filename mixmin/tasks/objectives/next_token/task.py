@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -55,7 +56,8 @@ class NextTokenTask(BaseTask[LanguageModel, TokenStore]):
     def score(self, records: Texts) -> Array:
         """Of one window of each record. Scored whole, long texts all go to the broadest source."""
         if selection := self.public.selection:
-            return np.asarray(selection.log_counts(self._windows(records), len(records)))[:, None]
+            counts: NDArray[Any] = selection.log_counts(self._windows(records), len(records))
+            return counts[:, None]
         proxies, width = fitted_proxies(self.context, self.public), len(self.sources.names)
         windows = RecordWindows.one_of_each(records, self.config.model.max_length)
 
