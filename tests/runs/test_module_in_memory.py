@@ -56,7 +56,7 @@ def test_a_run_trains_a_copy_whose_weights_then_bring_their_lineage(settings):
     torch.testing.assert_close(module.state_dict(), net().state_dict())
     assert "taken as public" in read(release / "privacy.json")["not_covered"][-1]
     assert not (release / "model" / "model.py").exists()
-    assert 0 < mixmin.evaluate.evaluate(with_model(settings, net()))["macro_auroc"] < 1
+    assert mixmin.evaluate.evaluate(with_model(settings, net()))["macro_auroc"] > 0.6
     with pytest.raises(InputError, match="a Net in memory"):
         load_classifier(release / "model")
     with pytest.raises(PrivacyRefusal, match=r"changed: model\.name"):
