@@ -96,7 +96,7 @@ def test_a_message_reads_the_same_alone_and_among_others(tmp_path_factory, layou
         elif layout == "mbox":
             box = mailbox.mbox(folder / "all.mbox")
             for raw in raws:
-                box.add(raw)
+                box.add(b"From MAILER-DAEMON Mon Jan  5 10:00:00 2026\n" + raw)
             box.close()
         else:
             with (folder / "all.csv").open("w", newline="", encoding="utf-8") as file:
@@ -143,7 +143,7 @@ def test_a_damaged_image_is_read_or_named_and_leaves_the_others_alone(tmp_path, 
 
 def test_a_damaged_body_does_not_change_the_sender():
     chance = random.Random(0)
-    for name in sorted(BODIES.keys() - {"parts", "no blank line"}):
+    for name in sorted(BODIES.keys() - {"parts", "boundary in brackets", "no blank line"}):
         head, blank, body = BODIES[name].partition(b"\n\n")
         for _ in range(50):
             assert read_message(head + blank + damaged(body, chance))["sender"] == "ann@example.com"

@@ -47,16 +47,17 @@ def test_every_metric_agrees_with_scikit_learn(decimals):
                 "accuracy": reference.accuracy_score(truth, chance >= threshold),
                 "sensitivity": reference.recall_score(truth, chance >= threshold),
                 "specificity": reference.recall_score(truth, chance >= threshold, pos_label=0),
-                "ppv": reference.precision_score(truth, chance >= threshold),
-                "npv": reference.precision_score(truth, chance >= threshold, pos_label=0),
+                "ppv": reference.precision_score(truth, chance >= threshold, zero_division=np.nan),
+                "npv": reference.precision_score(truth, chance >= threshold, pos_label=0, zero_division=np.nan),
                 "brier": reference.brier_score_loss(truth, chance),
                 "ece": sum(errors),
             }
         )
     for own, wanted in zip(found["classes"].values(), expected, strict=True):
-        assert {name: one["value"] for name, one in own["metrics"].items()} == pytest.approx(wanted)
+        defined = {name: None if np.isnan(value) else value for name, value in wanted.items()}
+        assert {name: one["value"] for name, one in own["metrics"].items()} == pytest.approx(defined)
     for name, one in found["metrics"].items():
-        assert one["value"] == pytest.approx(np.mean([wanted[name] for wanted in expected]))
+        assert one["value"] == pytest.approx(np.nanmean([wanted[name] for wanted in expected]))
     assert found["macro_auroc"] == pytest.approx(macro_auroc(scored.labels, scored.outputs))
 
 

@@ -12,7 +12,6 @@ from mixmin import InputError, PrivacyRefusal
 from mixmin.assessment import score
 from mixmin.cli import main
 from mixmin.evaluate import evaluate
-from mixmin.evaluation import release
 from mixmin.evaluation.published import from_histograms, from_moments, public_edges, read_published
 from mixmin.finetune import finetune
 from mixmin.privacy.keys import SecretKey
@@ -107,8 +106,8 @@ def test_a_macro_auroc_covers_every_class_and_comes_with_its_interval(tmp_path):
 
 
 def test_a_perplexity_comes_with_its_interval():
-    found = from_moments(noisy_loss_moments(np.full(900, 3.0), np.ones(900), np.arange(900), UNIT_NOISE, KEY))
-    low, high = found["perplexity_interval"]
+    noisy = noisy_loss_moments(np.full(900, 3.0), np.ones(900), np.arange(900), UNIT_NOISE, KEY)
+    low, high = from_moments(noisy, "perplexity", np.exp)["perplexity_interval"]
     assert low < np.exp(3) < high < 1.2 * low
 
 
@@ -154,7 +153,7 @@ def test_what_is_released_follows_from_the_noisy_sums_alone(trained, monkeypatch
     monkeypatch.setattr(GaussianMechanism, "add_noise", fixed)
     evaluate(releasing(trained))
     first = read(trained, "metrics.json")
-    monkeypatch.setattr(release, "score", lambda *_: cohort(np.random.default_rng(0), 9, (1, 2)))
+    monkeypatch.setattr("mixmin.evaluate.score", lambda *_: cohort(np.random.default_rng(0), 9, (1, 2)))
     evaluate(releasing(trained), rerun=True)
     assert read(trained, "metrics.json") == first
 
@@ -178,12 +177,11 @@ def test_the_mechanism_is_charged_first_and_reads_only_test_units(trained, monke
         raise KeyboardInterrupt
 
     def scoring(run, model, records):
-        account = run.account
-        assert set(records.ids) == set(account.partition(run.private_data.records, "test").ids)
+        assert set(records.ids) == set(run.partition(run.private_data.records, "test").ids)
         return score(run, model, records)
 
     monkeypatch.setattr(GaussianMechanism, "add_noise", interrupted)
-    monkeypatch.setattr(release, "score", scoring)
+    monkeypatch.setattr("mixmin.evaluate.score", scoring)
     for _ in range(2):
         with pytest.raises(KeyboardInterrupt):
             evaluate(releasing(trained))
