@@ -48,7 +48,9 @@ def test_every_metric_agrees_with_scikit_learn(decimals):
                 "sensitivity": reference.recall_score(truth, chance >= threshold),
                 "specificity": reference.recall_score(truth, chance >= threshold, pos_label=0),
                 "ppv": reference.precision_score(truth, chance >= threshold, zero_division=np.nan),
-                "npv": reference.precision_score(truth, chance >= threshold, pos_label=0, zero_division=np.nan),
+                "npv": reference.precision_score(
+                    truth, chance >= threshold, pos_label=0, zero_division=np.nan
+                ),
                 "brier": reference.brier_score_loss(truth, chance),
                 "ece": sum(errors),
             }
