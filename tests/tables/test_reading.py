@@ -121,6 +121,14 @@ def test_neighbouring_long_codes_are_different_data(tmp_path):
     assert len(digests) == 2
 
 
+def test_a_rare_word_among_yes_and_no_is_a_category(tmp_path):
+    path = write_run(tmp_path, count=60, private={"columns": ["age", "drug"]})
+    for name, seed in (("private.csv", 0), ("public.csv", 1)):
+        stays(60, seed).assign(drug=["Steady"] + ["No"] * 59).to_csv(tmp_path / name)
+    _, inputs, _ = private_records(configure(path, public={"other": {"path": tmp_path / "public.csv"}}))
+    assert sorted(np.unique(inputs[:, 1], return_counts=True)[1]) == [1, 59]
+
+
 def test_a_rows_partition_does_not_depend_on_the_public_sets(tmp_path):
     path = write_run(tmp_path, count=60, private={"unit": None})
     before = private_records(configure(path))[0].split_ids.tolist()

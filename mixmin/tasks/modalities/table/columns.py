@@ -69,6 +69,8 @@ class _Seen:
     def holds_categories(self) -> bool:
         """Text among many numbers is more likely a fault, or the wrong decimal mark."""
         text = {value for value in self.counts if isinstance(value, str) and not near_miss(value)}
+        if text and not any(map(str.isdigit, "".join(self.spellings.values()))):
+            return True  # Its only numbers are yes and no, as in a drug's No, Steady, Up and Down.
         is_common = sum(self.counts[value] for value in text) > _LEAST_SHARE_OF_TEXT * self.counts.total()
         return is_common and len(self.counts) - len(text) <= max(len(text), _FEWEST_CODES)
 
