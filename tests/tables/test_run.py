@@ -8,12 +8,15 @@ import sys
 import numpy as np
 import pandas as pd
 import pytest
+from sklearn.metrics import roc_auc_score
 
 import mixmin
 from mixmin import InputError
 from mixmin.cli import main
 from mixmin.evaluate import evaluate
+from mixmin.pretrain import pretrain
 from mixmin.report import report
+from mixmin.tasks.modalities.table.predict import predict_rows
 from tests.tables.wards import COLUMNS, WARDS, stays, write_run
 from tests.tiny import configure
 
@@ -160,3 +163,18 @@ def test_trees_are_kept_only_where_they_win(finished, tmp_path):
         rows.to_csv(tmp_path / file) if file.endswith("csv") else rows.to_parquet(tmp_path / file)
     mixmin.run(config)
     assert evaluate(config)["macro_auroc"] > 0.98
+
+
+@pytest.mark.parametrize("sign", [1, -1])
+def test_a_small_site_borrows_the_rows_of_another_only_if_they_help(tmp_path, sign):
+    path = write_run(tmp_path, count=60)
+    sites = [stays(150, 1).assign(site="small"), stays(3000, 2, sign).assign(site="large")]
+    pd.concat(sites).to_parquet(tmp_path / "public.parquet")
+
+    def auroc(large):
+        prior, test = {"other/small": 1 - large, "other/large": large}, stays(4000, 3)
+        config = configure(path, output=tmp_path / str(large), mixture={"method": "fixed", "prior": prior})
+        return roc_auc_score(test["septic"], predict_rows(pretrain(config), test)[:, 0])
+
+    gain = auroc(0.001) - auroc(0)
+    assert gain > 0.01 if sign > 0 else abs(gain) < 0.01

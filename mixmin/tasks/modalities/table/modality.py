@@ -27,12 +27,14 @@ from mixmin.tasks.modalities.table.columns import Known, survey
 from mixmin.tasks.modalities.table.curves import column_curves
 from mixmin.tasks.modalities.table.knots import place
 from mixmin.tasks.modalities.table.proxy import AdditiveProxy
-from mixmin.tasks.modalities.table.start import Rows, fit_start
+from mixmin.tasks.modalities.table.start import Rows, best_pooled, fit_start
 from mixmin.tasks.supervised.interfaces import Description, Modality
 from mixmin.tasks.supervised.mixture import MixtureTargets, by_pool
 from mixmin.tasks.supervised.sources import Labelled
 
 _MOST_PUBLIC_ROWS, _HELD_OUT_SHARE = 100_000, 0.15
+# Of the mixture's weights, from all of its sites alike to the mixture itself.
+_POWERS = (0.0, 0.5, 1.0)
 _USE = """\
 import csv
 import runpy
@@ -101,7 +103,7 @@ class TableModality(Modality[TableModel]):
 
     def fit(self, model: TableModel, mixture: MixtureTargets, loss: Loss) -> bool:
         device, table = model.table.start.bias.device, model.cpu().table
-        rows, held_out = self._sample(model, mixture, loss)
+        rows, held_out, weightings = self._sample(model, mixture, loss)
         for at, known in enumerate(self._known):
             if len(known.values):
                 values = rows.cells[:, at].numpy()
@@ -110,6 +112,7 @@ class TableModality(Modality[TableModel]):
                     values = np.where(np.isfinite(values), values.clip(*declared.range), values)
                 place(model, at, values, rows.weights.double().numpy())
         trees = bool(self.config.model.args.get("trees", True))
+        rows = best_pooled(table.start, rows, held_out, weightings)
         fit_start(table.start, rows, held_out, trees=trees, seed=self.config.seed)
         if model.name == "additive":
             table.network.get_parameter("weight").data[:, -model.num_outputs :] = torch.eye(model.num_outputs)
@@ -158,22 +161,29 @@ class TableModality(Modality[TableModel]):
             place(model, at, known.values, known.weights)
         return model
 
-    def _sample(self, model: TableModel, mixture: MixtureTargets, loss: Loss) -> tuple[Rows, torch.Tensor]:
-        """No row comes twice. A small pool's rows weigh more, and the weights sum to the effective size."""
+    def _sample(
+        self, model: TableModel, mixture: MixtureTargets, loss: Loss
+    ) -> tuple[Rows, torch.Tensor, list[torch.Tensor]]:
+        """The mixture's rows, which of them are held out, and their weights under each of `_POWERS`.
+
+        No row comes twice. A small pool's rows weigh more, and the weights sum to the effective size.
+        """
         pools, shares = mixture.public.pools, mixture.shares
         generator = np.random.default_rng(self.config.seed)
-        sizes = np.minimum(np.ceil(_MOST_PUBLIC_ROWS * shares).astype(np.int64), list(map(len, pools)))
+        drawn = np.maximum(shares, (shares > 0) / np.count_nonzero(shares))
+        sizes = np.minimum(np.ceil(_MOST_PUBLIC_ROWS * drawn).astype(np.int64), list(map(len, pools)))
         owners = np.repeat(np.arange(len(pools)), sizes)
         indices = np.concatenate(
             [generator.permutation(len(pool))[:n] for pool, n in zip(pools, sizes, strict=True)]
         )
-        weights = shares[owners] / sizes[owners]
-        weights *= weights.sum() / np.square(weights).sum()
+        powers = _POWERS if np.ptp(shares[owners]) else _POWERS[-1:]
+        raw = (torch.from_numpy(shares[owners] ** power / sizes[owners]) for power in powers)
+        weightings = [(weights * weights.sum() / weights.square().sum()).float() for weights in raw]
         cells = by_pool(owners, indices, lambda pool, rows: pools[pool].store[pools[pool].rows[rows]])
         ids = by_pool(owners, indices, lambda pool, rows: pools[pool].split_ids[rows])
         batch = {"inputs": torch.from_numpy(cells), **mixture(owners, indices)}
         held_out = torch.from_numpy(tag_units(ids)[:, 0] < 256 * _HELD_OUT_SHARE)
-        return Rows(batch, torch.from_numpy(weights).float(), loss, model.table.encoding), held_out
+        return Rows(batch, weightings[-1], loss, model.table.encoding), held_out, weightings
 
 
 def _asking_for_categories(code: Code, name: str, cell: object) -> float:

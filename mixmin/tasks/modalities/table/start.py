@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from copy import deepcopy
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -26,7 +26,7 @@ _ITERATIONS = 20
 _TREE_ROWS, _LEAST_LEAF, _LEAF_PENALTY, _SHRINKAGE, _PATIENCE = 12_000, 30, 20.0, 0.25, 6
 _COLUMNS_TRIED = 8
 # In standard errors on the held-out rows. Another site repays a closer fit less than these rows do.
-_FOR_A_SMALLER_PENALTY, _FOR_TREES = 1.0, 3.0
+_FOR_A_SMALLER_PENALTY, _FOR_LESS_POOLING, _FOR_TREES = 1.0, 2.0, 3.0
 
 
 @dataclass(frozen=True)
@@ -52,6 +52,22 @@ class Rows:
 
     def losses(self, outputs: Tensor) -> Tensor:
         return self.weights * self.loss(nn.Identity(), self.batch | {"inputs": outputs})
+
+
+def best_pooled(start: Start, rows: Rows, held_out: Tensor, weightings: Sequence[Tensor]) -> Rows:
+    """`rows` under the first of `weightings`, unless a later one predicts their own held-out part better.
+
+    A mixture that rests on a few small sites has few rows, and the other sites' may do more good than harm.
+    """
+    chosen, best, held = weightings[0], None, rows.select(held_out)
+    for weights in weightings if len(weightings) > 1 else ():
+        fit_additive(
+            trial := deepcopy(start), replace(rows, weights=weights).select(~held_out), _PENALTIES[1]
+        )
+        losses = held.losses(trial(held.cells, held.features))
+        if best is None or _is_better(losses, best, _FOR_LESS_POOLING):
+            chosen, best = weights, losses
+    return replace(rows, weights=chosen)
 
 
 def fit_start(start: Start, rows: Rows, held_out: Tensor, *, trees: bool, seed: int) -> None:
