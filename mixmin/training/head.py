@@ -41,6 +41,8 @@ class HeadFit:
     def __init__(self, head: LinearHead, loss: Loss, sample: Batch, steps: PrivateSteps) -> None:
         self._head, self._loss, self._sample, self._steps = head, loss, sample, steps
         self._is_far = head.is_new or head.sites_differ
+        num_classes = max(head.layer.out_features * head.is_softmax, 2)
+        self._spread = usual_spread(is_new=self._is_far, num_classes=num_classes)
         self._has_bias = "bias" in dict(head.layer.named_parameters())
         self._weight = head.layer.weight.detach().float().cpu()
         self._bias = head.layer.bias.detach().float().cpu() if self._has_bias else 0 * self._weight[:, 0]
@@ -85,7 +87,7 @@ class HeadFit:
 
     def _preconditioner(self, examples: UnitExamples, *, is_made_up: bool) -> Preconditioner:
         steps, features, centred = self._steps, self._sample["inputs"], self._has_bias
-        slope = usual_spread(is_new=self._is_far) * float(self._curvatures(features).mean())
+        slope = self._spread * float(self._curvatures(features).mean())
         limits = limits_of(steps.noise(steps.left), steps.expected_units, slope)
         if self._head.sites_differ and not is_made_up:
             limits = Limits(limits.ridge, floor=0.0)
@@ -164,7 +166,7 @@ class HeadFit:
         """The first gradient shows how far there is to go, and so sets the steps. Returns the leverages."""
         steps, settings, head = self._steps, self._steps.config.finetune, self._head
         first, count = steps.share(_FOR_THE_FIRST_GRADIENT), steps.left - steps.share(_FOR_THE_SEARCH)
-        problem = Problem(variances, curvatures, steps.expected_units, steps.noise(1), self._is_far)
+        problem = Problem(variances, curvatures, steps.expected_units, steps.noise(1), self._spread)
         # The loss is scaled to the clip norm, which then has no bearing on the result.
         gain = problem.gain(count, is_softmax=head.is_softmax)
         phase, problem = (

@@ -21,11 +21,12 @@ from mixmin.training.preconditioner import Limits
 _SPREAD_OF_NEW, _SPREAD_OF_PRETRAINED, _OCTAVES_IN_DOUBT = 1.5, 0.5, 1.0
 _RIDGE, _SAMPLING, _FLOOR, _HIGHEST_FLOOR = 25.0, 0.04, 3.0, 0.1
 _MOST_GAIN, _NOISE_AT_HALF_GAIN = 1.5, 0.025
-_WITH_NOISE, _WITHOUT_NOISE, _HOPELESS = 0.35, 1.0, 1.0
+_WITH_NOISE, _WITHOUT_NOISE, _HOPELESS = 0.5, 1.0, 2.0
 
 
-def usual_spread(*, is_new: bool) -> float:
-    return _SPREAD_OF_NEW if is_new else _SPREAD_OF_PRETRAINED
+def usual_spread(*, is_new: bool, num_classes: int) -> float:
+    """The right class's logit must beat the largest of the others, which grows as the root of a logarithm."""
+    return (_SPREAD_OF_NEW if is_new else _SPREAD_OF_PRETRAINED) * math.sqrt(math.log2(num_classes))
 
 
 def limits_of(noise: float, units: float, slope: float) -> Limits:
@@ -45,7 +46,8 @@ class Problem:
     units: float
     noise: float
     """In one step's mean gradient."""
-    is_new: bool
+    prior: float
+    """The usual τ."""
 
     def gain(self, count: int, *, is_softmax: bool) -> float:
         """A factor on the loss, so that more of the clip norm is used where noise matters more than bias.
@@ -60,7 +62,7 @@ class Problem:
 
     def spread(self, gradient: Tensor, count: int, sample_rate: float) -> float:
         """τ, from the norm of the mean gradient of `count` steps at the start."""
-        prior = usual_spread(is_new=self.is_new)
+        prior = self.prior
         if not count:
             return prior
         octaves = torch.linspace(-4, 4, 81)

@@ -19,7 +19,7 @@ from mixmin.training.steps import PrivateSteps
 _FOR_A_QUERY, _MOST_FOR_THE_CENTRE, _FOR_THE_COVARIANCE = 0.02, 0.3, 0.06
 
 _NORM_OF_SHIFTED_FEATURES = 1.2
-_USUAL_OFFSET, _OFFSET_IN_DOUBT = 0.75, 0.2
+_USUAL_OFFSET, _LEAST_OFFSET, _OFFSET_IN_DOUBT = 0.75, 0.1, 0.2
 _LARGEST_USEFUL_NOISE = 0.1
 # Norms are measured in octaves, as angles: a slow circle tells which turn a fast one is in.
 _OCTAVES_PER_TURN = (64.0, 6.0)
@@ -43,8 +43,9 @@ def corrected(
         # Features that come after a ReLU share a level.
         hints = torch.stack([torch.ones_like(guess), guess.nan_to_num()], dim=1)
         found = _with_centre(found, steps, examples, _USUAL_OFFSET, torch.linalg.qr(hints)[0])
-    elif centred and found.norm > _NORM_OF_SHIFTED_FEATURES * start.norm:
-        offset = 1 - (start.norm / found.norm) ** 2
+    elif centred:
+        # Another domain's features may lie to one side and be no longer for it.
+        offset = max(1 - (start.norm / found.norm) ** 2, _LEAST_OFFSET)
         found = _with_centre(found, steps, examples, offset, torch.empty(len(start.centre), 0))
     # The largest eigenvalue of the noise in a covariance, by Wigner's semicircle.
     edge = math.sqrt(2 * len(start.centre)) * steps.noise(steps.share(_FOR_THE_COVARIANCE))
