@@ -16,7 +16,7 @@ import yaml
 import mixmin
 from experiments.harness.bench import Changes, model_of, varied
 from experiments.league.frozen import Sets, State, frozen_run, stored_array
-from experiments.league.opacus_head import Examples, tuned_opacus
+from experiments.league.opacus_head import Examples, Tuned, tuned_opacus
 from experiments.league.row import DELTA, EPSILON, Arms
 from mixmin.config.schema import Config
 from mixmin.data.disk_array import DiskArray
@@ -29,6 +29,7 @@ from mixmin.tasks.supervised.sources import Labelled
 NOT_LEARNED, BACKBONE_ALONE = "mixmin, with the mixture left at its prior", "mixmin, before finetuning"
 WITHOUT_NOISE = "mixmin at ε = ∞"
 OPACUS_ON_STAGES = "Opacus at its best, on the same stages as mixmin"
+OPACUS_AGAIN = "The better Opacus column's best setting, with new noise"
 
 _PRIOR: Changes = {"mixture.method": "fixed", "mixture.prior": "by_name"}
 _PRETRAINED: dict[str, Any] = {}
@@ -51,19 +52,20 @@ class Problem:
     """mixmin's head before any training, where it is not zero."""
 
     def arms(self) -> Arms:
-        ours = cache(self._mixmin)
+        ours, opacus, has_public = cache(self._mixmin), cache(self._opacus), self.public is not None
         arms: dict[str, Callable[[], float]] = {
-            "opacus": partial(self._opacus, "last", pretrained=False),
+            "opacus": lambda: opacus("last", pretrained=False).best,
             "mixmin": lambda: ours()[MODEL],
             "not_private": self._ridge,
             WITHOUT_NOISE: lambda: self._mixmin({"privacy.epsilon": np.inf})[MODEL],
-            OPACUS_ON_STAGES: partial(self._opacus, "stages", pretrained=self.public is not None),
+            OPACUS_ON_STAGES: lambda: opacus("stages", pretrained=has_public).best,
+            OPACUS_AGAIN: lambda: max(opacus("last", pretrained=one) for one in {False, has_public}).again,
         }
         if self.public is None:
             return arms
         return arms | {
             "public": lambda: self.score(self._predictions(self._pretrained("stages", _PRIOR))),
-            "uniform_opacus": partial(self._opacus, "last", pretrained=True),
+            "uniform_opacus": lambda: opacus("last", pretrained=True).best,
             BACKBONE_ALONE: lambda: ours()[BACKBONE],
             NOT_LEARNED: lambda: self._mixmin(_PRIOR)[MODEL],
         }
@@ -112,7 +114,7 @@ class Problem:
     def _predictions(self, head: torch.nn.Module) -> np.ndarray:
         return np.asarray(head(_features(self.test)))
 
-    def _opacus(self, readout: str, *, pretrained: bool) -> float:
+    def _opacus(self, readout: str, *, pretrained: bool) -> Tuned:
         sets, start = self.sets(readout), None
         if pretrained:
             head = self._pretrained(readout, {"mixture.method": "uniform"}).head

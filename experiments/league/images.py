@@ -14,7 +14,7 @@ import torch
 from numpy.typing import NDArray
 
 from experiments.harness.datasets.fashion import CLASS_NAMES, Classes, as_file, choose_sources, read_fashion
-from experiments.league.head_arms import OPACUS_ON_STAGES, Problem
+from experiments.league.head_arms import OPACUS_AGAIN, OPACUS_ON_STAGES, Problem
 from experiments.league.row import Arms, Folders, Row
 from mixmin.config.schema import Model
 from mixmin.data.disk_array import DiskArray
@@ -55,7 +55,8 @@ def xray_arms(folders: Folders, seed: int, *, names_known: bool) -> Arms:
 @cache
 def _whatever_the_names(folders: Folders, seed: int) -> Arms:
     arms = xrays(folders, seed, names_known=True).arms()
-    return {name: cache(arms[name]) for name in ("opacus", "uniform_opacus", "not_private", OPACUS_ON_STAGES)}
+    shared = ("opacus", "uniform_opacus", "not_private", OPACUS_ON_STAGES, OPACUS_AGAIN)
+    return {name: cache(arms[name]) for name in shared}
 
 
 def rare_target(folders: Folders, seed: int, targets: Sequence[Classes] = RARE_TARGETS) -> Problem:

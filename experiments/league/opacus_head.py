@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -23,6 +24,7 @@ OPTIMIZERS = (
     *(("sgd", 10 ** (power / 2)) for power in range(-7, 2)),
     *(("adam", 10 ** (power / 2)) for power in range(-8, -1)),
 )
+_OTHER_SEEDS = 2**20
 
 Activation = Callable[[Tensor], Tensor]
 """From logits to predictions, along the last axis: the loss's gradient is the prediction less the target."""
@@ -37,6 +39,12 @@ class Examples:
     """The index of each record's unit. A unit's gradient is the mean of its records', and is clipped to 1."""
 
 
+class Tuned(NamedTuple):
+    best: float
+    again: float
+    """The best setting's score with other batches and noise. The difference is the luck in the choice."""
+
+
 def tuned_opacus(
     train: Examples,
     test_features: Tensor,
@@ -45,18 +53,23 @@ def tuned_opacus(
     *,
     start: Tensor | None = None,
     seed: int,
-) -> float:
+) -> Tuned:
     """The highest `score` of any test predictions. `start` is [outputs, features + 1], with the bias last."""
-    if start is None:
-        start = torch.zeros(train.targets.shape[1], train.features.shape[1] + 1)
-    scores = []
-    for steps in STEPS:
+    first = torch.zeros(train.targets.shape[1], train.features.shape[1] + 1) if start is None else start
+
+    def scores(steps: int, optimizers: Sequence[tuple[str, float]], seed: int) -> list[float]:
         noise = calibrate(EPSILON, DELTA, SAMPLE_RATE, steps).noise_multiplier
         generator = torch.Generator().manual_seed(seed)
-        heads = train_heads(train, activation, start, OPTIMIZERS, noise, steps, generator)
+        heads = train_heads(train, activation, first, optimizers, noise, steps, generator)
         logits = torch.einsum("rf,hof->hro", with_bias(test_features), heads)
-        scores += [score(one.numpy()) for one in activation(logits.double())]
-    return max(scores)
+        return [score(one.numpy()) for one in activation(logits.double())]
+
+    best, steps, optimizer = max(
+        (found, steps, optimizer)
+        for steps in STEPS
+        for found, optimizer in zip(scores(steps, OPTIMIZERS, seed), OPTIMIZERS, strict=True)
+    )
+    return Tuned(best, scores(steps, [optimizer], seed + _OTHER_SEEDS)[0])
 
 
 def train_heads(

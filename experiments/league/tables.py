@@ -13,6 +13,8 @@ import pandas as pd
 from experiments.league.row import Arms, Folders, Row
 from experiments.league.table_arms import Sites, TableProblem
 
+_SEEDS = 8
+"""Twice round the four folds."""
 _ROWS_OF_A_PUBLIC_STATE = 2000
 _STATES = {"MA": "Massachusetts", "NV": "Nevada", "ND": "North Dakota"}
 _ACS_CODES = ("COW", "MAR", "OCCP", "POBP", "RELP", "SEX", "RAC1P")
@@ -115,7 +117,6 @@ def _row(
     name: str,
     title: str,
     sites: Callable[[Folders], Sites],
-    seeds: int,
     metric: str = "AUROC",
     shared: str | None = None,
 ) -> Row:
@@ -124,24 +125,21 @@ def _row(
     def arms(folders: Folders, seed: int) -> Arms:
         return TableProblem(made(folders), folders.work / (name if shared is None else shared), seed).arms()
 
-    return Row(name, title, metric, arms, seeds=seeds)
+    return Row(name, title, metric, arms, seeds=_SEEDS)
 
 
 ROWS = [
+    *(_row(f"stays-{own}", f"Sepsis stays, hospital {own}", partial(sepsis, hospital=own)) for own in "AB"),
     *(
-        _row(f"stays-{own}", f"Sepsis stays, hospital {own}", partial(sepsis, hospital=own), 4)
+        _row(f"hours-{own}", f"Sepsis hours, hospital {own}", partial(sepsis, hospital=own, hourly=True))
         for own in "AB"
     ),
     *(
-        _row(f"hours-{own}", f"Sepsis hours, hospital {own}", partial(sepsis, hospital=own, hourly=True), 2)
-        for own in "AB"
-    ),
-    *(
-        _row(f"acs-{state}", f"ACS income, {name}", partial(acs, state=state), 2, shared="acs")
+        _row(f"acs-{state}", f"ACS income, {name}", partial(acs, state=state), shared="acs")
         for state, name in _STATES.items()
     ),
     *(
-        _row(f"heart-{site}", f"Heart disease, {name}", partial(heart, hospital=site), 4)
+        _row(f"heart-{site}", f"Heart disease, {name}", partial(heart, hospital=site))
         for site, name in (
             ("cleveland", "Cleveland"),
             ("hungarian", "Budapest"),
@@ -149,7 +147,7 @@ ROWS = [
             ("va", "Long Beach"),
         )
     ),
-    _row("diabetes", "Diabetes-130, Medicare patients", partial(diabetes, payer="MC"), 2),
-    _row("adult", "Adult, no public set", adult, 2),
-    _row("log-income", "Log income, Massachusetts", partial(income, excerpt="massachusetts"), 2, "R²"),
+    _row("diabetes", "Diabetes-130, Medicare patients", partial(diabetes, payer="MC")),
+    _row("adult", "Adult, no public set", adult),
+    _row("log-income", "Log income, Massachusetts", partial(income, excerpt="massachusetts"), "R²"),
 ]

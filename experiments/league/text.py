@@ -13,7 +13,7 @@ import pyarrow.parquet as pq
 import torch
 
 from experiments.league.frozen import stored_array
-from experiments.league.head_arms import Problem
+from experiments.league.head_arms import OPACUS_AGAIN, Problem
 from experiments.league.row import Arms, Folders, Row
 from mixmin.config.schema import Model
 from mixmin.data.disk_array import DiskArray
@@ -58,7 +58,7 @@ def reviews(folders: Folders, seed: int, *, domain: str) -> Arms:
     rivals = replace(problem, **on_means).arms()
     return {
         **problem.arms(),
-        **{name: rivals[name] for name in ("opacus", "uniform_opacus")},
+        **{name: rivals[name] for name in ("opacus", "uniform_opacus", OPACUS_AGAIN)},
         "mixmin, with 8 of 15 sources' labels turned round": misled["mixmin"],
         "Public data alone, with 8 of 15 sources' labels turned round": misled["public"],
     }
@@ -149,10 +149,8 @@ def _records(store: DiskArray, labels: Sequence[int]) -> Labelled:
 
 ROWS = [
     *(
-        Row(
-            f"reviews-{name.lower()}", f"Reviews, {title}", "accuracy", partial(reviews, domain=name), seeds=3
-        )
+        Row(f"reviews-{name.lower()}", f"Reviews, {title}", "accuracy", partial(reviews, domain=name))
         for name, title in zip(DOMAINS, ("kitchen goods", "DVDs", "software", "films (MR)"), strict=True)
     ),
-    Row("sst2", f"SST-2, {_PHRASES:,} phrases", "accuracy", sst2, seeds=3),
+    Row("sst2", f"SST-2, {_PHRASES:,} phrases", "accuracy", sst2),
 ]
