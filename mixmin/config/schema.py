@@ -38,13 +38,14 @@ from mixmin.config.section import (
 from mixmin.config.tables import check_table, with_table_defaults
 
 Optimizer = Literal["adam", "sgd"]
-Readout = Literal["last", "stages"]
+Readout = Literal["last", "stages", "mean"]
 Augmentation = Literal["none", "jitter", "jitter_flip"]
 WeightTable = dict[str, Weight] | dict[str, dict[str, Weight]]
 
 MASK = "[MASK]"
 
 _CLASSES = ("binary", "multiclass", "multilabel")
+_READOUTS = {"stages": "image", "mean": "text"}
 # Keys that only some tasks or modalities read. Elsewhere they are refused, and not ignored.
 _APPLIES_TO = {
     "private.classes": _CLASSES,
@@ -54,7 +55,6 @@ _APPLIES_TO = {
     "private.columns": ("table",),
     "pretrain.head_steps": (*_CLASSES, "regression"),
     "model.image_size": ("image",),
-    "model.readout": ("image",),
     "pretrain.augmentation": ("image",),
     "finetune.augmentation": ("image",),
     "model.max_length": ("text",),
@@ -167,7 +167,8 @@ class Model(Section):
     image_size: Annotated[int, Field(ge=1, le=4096)] | None = None
     """Images are resized to this many pixels a side. Left out, the model's own size, or 64 if it has none."""
     readout: Readout = "last"
-    """What an image model's head reads: the `last` layer, or also two earlier `stages` or blocks, pooled."""
+    """What the head reads. For images: the `last` layer, or also two earlier `stages` or blocks, pooled. To
+    classify text: the first token's `last` state, or the `mean` over all tokens."""
     max_length: Annotated[int, Field(ge=2, le=1_048_576)] = 128
     """Text is cut into windows of this many tokens. A classifier reads only the first."""
     label_words: dict[Text, Text] = Field(default={})
@@ -447,6 +448,9 @@ class Config(Section):
             is_set = getattr(section, field) != type(section).model_fields[field].default
             if is_set and self.task not in users and self.input_kind not in users:
                 raise ValueError(f"{key}: it does not apply to a {self.task} task on {self.input_kind} data")
+        readout = self.model.readout
+        if readout != "last" and (is_text or self.input_kind != _READOUTS[readout]):
+            raise ValueError(f"model.readout: {readout} is for a head on {_READOUTS[readout]} data")
         method = settings.method or ("full" if is_text else "head")
         if method == "head" and (settings.head_clip_share or settings.head_learning_rate):
             raise ValueError("finetune: head_clip_share and head_learning_rate need method full or lora")
@@ -486,6 +490,8 @@ class Config(Section):
             if self.model.template != Model.model_fields["template"].default:
                 raise ValueError("model.template: it needs model.label_words")
             return self
+        if self.model.readout == "mean":
+            raise ValueError("model.readout: with model.label_words the head reads the mask; leave it out")
         if self.task not in ("binary", "multiclass") or not self.model.pretrained:
             raise ValueError(
                 "model.label_words: they need a binary or multiclass task and a pretrained model"

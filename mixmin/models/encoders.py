@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from mixmin.config.names import DESCRIPTION
 from mixmin.config.schema import Model
 from mixmin.errors import InputError, explained
+from mixmin.models.mean_readout import ask_for_the_mean, average_tokens, reads_the_mean
 from mixmin.models.predictor import Predictor
 from mixmin.models.stored import SAFETENSORS, StoredModel
 from mixmin.models.transformers_loader import library, read_config, read_network, read_tokenizer
@@ -66,6 +67,8 @@ def start_encoder(spec: Model, stored: StoredModel, outputs: tuple[str, ...]) ->
         with stored.reading(*[SAFETENSORS] if spec.pretrained else []) as folder:
             published, tokenizer = read_config(folder, {}), read_tokenizer(folder)
             settings = read_config(folder, {"num_labels": len(outputs), **stored.settings(spec.args)})
+            is_new_readout = spec.readout == "mean" and not reads_the_mean(published)
+            has_new_layer = is_new_readout and ask_for_the_mean(settings)
             auto = library().AutoModelForSequenceClassification
             if spec.pretrained:
                 network = read_network(auto, folder, settings, ignore_mismatched_sizes=True)
@@ -82,7 +85,10 @@ def start_encoder(spec: Model, stored: StoredModel, outputs: tuple[str, ...]) ->
             raise InputError(f"model.max_length: it is {spec.max_length}, and the model takes {most} tokens")
         require_room_for_text(tokenizer, spec.max_length)
         model = TextClassifier(network, tokenizer, spec.max_length)
-    was_classifier = type(network).__name__ in (published.architectures or ())
+        if has_new_layer:
+            tokens = model.made_up_inputs(2)[-1]
+            average_tokens(network, tokens[None, tokens != PAD].long())
+    was_classifier = type(network).__name__ in (published.architectures or ()) and not is_new_readout
     if spec.pretrained and not was_classifier:
         _pass_on_the_first_state(model)
     if spec.pretrained and not (was_classifier and tuple(published.id2label.values()) == outputs):

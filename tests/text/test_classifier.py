@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 import yaml
-from transformers import AutoModelForMaskedLM, AutoTokenizer, pipeline
+from transformers import AutoModel, AutoModelForMaskedLM, AutoTokenizer, pipeline
 
 import mixmin
 from mixmin.cli import main
@@ -65,7 +65,7 @@ def agrees_with_the_pipeline(release, capsys, scale=lambda score: score):
     ("architecture", "method", "sources", "num_sources"),
     [
         ("distilbert", "head", {"public.other.split_by": "ward"}, 2),
-        ("bert", "lora", {"mixture.clusters": 2}, 2),
+        ("bert", "lora", {"mixture.clusters": 2, "model.readout": "mean"}, 2),
         ("roberta", "full", {"public.other.split_by": "labels"}, 3),
     ],
 )
@@ -94,6 +94,39 @@ def test_no_public_set_is_needed(configure, capsys):
     release = mixmin.run(config)
     assert evaluation(config)["macro_auroc"] > 0.85
     agrees_with_the_pipeline(release, capsys)
+
+
+@pytest.mark.parametrize("architecture", SHAPES)
+@torch.no_grad()
+def test_the_head_reads_the_mean_over_tokens(configure, encoders, architecture):
+    with open_run(configure({"model.name": encoders[architecture], "model.readout": "mean"})) as run:
+        ours = run.task.start().features(torch.from_numpy(run.private_data.records.store[np.arange(20)]))
+    tokenizer, body = (auto.from_pretrained(encoders[architecture]) for auto in (AutoTokenizer, AutoModel))
+    for note, features in zip(notes(300, 0), ours, strict=False):
+        given = tokenizer(note["note"], truncation=True, max_length=24, return_tensors="pt")
+        assert np.corrcoef(body(**given)[0][0].mean(dim=0), features)[0, 1] > 0.995
+
+
+@torch.no_grad()
+def test_a_model_that_reads_the_mean_is_taken_up_as_it_is(configure, tmp_path):
+    released = mixmin.run(configure({"model.readout": "mean"})) / "model"
+    again = {"model.readout": "mean", "model.name": str(released), "output": tmp_path / "again"}
+    with open_run(configure(again)) as run:
+        start, tokens = run.task.start(), torch.from_numpy(run.private_data.records.store[np.arange(20)])
+        assert torch.equal(start(tokens), run.task.load(released)(tokens))
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {"model.readout": "stages"},
+        {"model.readout": "mean", "model.label_words": WORDS},
+        {"model.readout": "mean", "modality": "image", "model.max_length": 128},
+    ],
+)
+def test_a_readout_that_does_not_fit_is_refused(configure, changes):
+    with pytest.raises(mixmin.InputError, match=r"model\.readout"):
+        configure(changes)
 
 
 @pytest.mark.parametrize("architecture", SHAPES)
