@@ -58,9 +58,10 @@ class Problem:
             "mixmin": lambda: ours()[MODEL],
             "not_private": self._ridge,
             WITHOUT_NOISE: lambda: self._mixmin({"privacy.epsilon": np.inf})[MODEL],
-            OPACUS_ON_STAGES: lambda: opacus("stages", pretrained=has_public).best,
             OPACUS_AGAIN: lambda: max(opacus("last", pretrained=one) for one in {False, has_public}).again,
         }
+        if self.last_width < self.train.store.shape[1]:
+            arms[OPACUS_ON_STAGES] = lambda: opacus("stages", pretrained=has_public).best
         if self.public is None:
             return arms
         return arms | {

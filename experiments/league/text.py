@@ -13,7 +13,7 @@ import pyarrow.parquet as pq
 import torch
 
 from experiments.league.frozen import stored_array
-from experiments.league.head_arms import OPACUS_AGAIN, Problem
+from experiments.league.head_arms import Problem
 from experiments.league.row import Arms, Folders, Row
 from mixmin.config.schema import Model
 from mixmin.data.disk_array import DiskArray
@@ -26,23 +26,24 @@ from mixmin.tasks.supervised.sources import Labelled
 from proxies.text import PAD
 
 CLASSES = ("negative", "positive")
-MINILM = Model(name="sentence-transformers/all-MiniLM-L6-v2", max_length=64)
-DISTILBERT = Model(name="distilbert/distilbert-base-uncased", max_length=64)
-WITH_WORDS = DISTILBERT.model_copy(update={"label_words": {"negative": "terrible", "positive": "great"}})
+MINILM = Model(name="sentence-transformers/all-MiniLM-L6-v2", max_length=64, readout="mean")
+DISTILBERT = Model(name="distilbert/distilbert-base-uncased", max_length=64, readout="mean")
+WITH_WORDS = Model(
+    name=DISTILBERT.name, max_length=64, label_words={"negative": "terrible", "positive": "great"}
+)
 DOMAINS = ("kitchen_housewares", "dvd", "software", "MR")
 
-_PUBLIC_REVIEWS, _PRIVATE_REVIEWS, _TEST_REVIEWS = 120, 600, 300
-_PHRASES, _TEST_SENTENCES = 500, 400
+_PUBLIC_REVIEWS, _PRIVATE_REVIEWS, _PHRASES = 400, 1000, 1000
 _BATCH_SIZE = 128
 
 
 def reviews(folders: Folders, seed: int, *, domain: str) -> Arms:
     """A domain's reviews are dealt anew at each seed, and the other fifteen domains are the sources."""
-    records, means = _reviews(folders)
+    records = _reviews(folders)
     domains, random = records.attributes["domain"], np.random.default_rng(seed)
     private = records.select(random.permutation(np.flatnonzero(domains == domain)))
-    test, train = (
-        private.select((np.arange(len(private)) < _TEST_REVIEWS) == side) for side in (True, False)
+    train, test = (
+        private.select((np.arange(len(private)) < _PRIVATE_REVIEWS) == side) for side in (True, False)
     )
     others = sorted(set(domains) - {domain})
     public = records.select(
@@ -53,19 +54,15 @@ def reviews(folders: Folders, seed: int, *, domain: str) -> Arms:
     is_turned = np.isin(public.attributes["domain"], random.permutation(others)[: (len(others) + 1) // 2])
     turned = replace(public, labels=np.where(is_turned[:, None], 1 - public.labels, public.labels))
     misled = replace(problem, public=turned).arms()
-    # A user of Opacus would take the mean over tokens, which is what this encoder was trained to give.
-    on_means = {name: replace(getattr(problem, name), store=means) for name in ("train", "test", "public")}
-    rivals = replace(problem, **on_means).arms()
     return {
         **problem.arms(),
-        **{name: rivals[name] for name in ("opacus", "uniform_opacus", OPACUS_AGAIN)},
         "mixmin, with 8 of 15 sources' labels turned round": misled["mixmin"],
         "Public data alone, with 8 of 15 sources' labels turned round": misled["public"],
     }
 
 
 def sst2(folders: Folders, seed: int) -> Arms:
-    """The same training phrases at each seed, and the start of GLUE's development set to test on."""
+    """The same training phrases at each seed, and GLUE's development set to test on."""
     new, worded = (_sst2(folders, spec, seed) for spec in (DISTILBERT, WITH_WORDS))
     head = _encoder(WITH_WORDS).head
     worded = replace(worded, start=head.state_dict())
@@ -81,52 +78,38 @@ def _sst2(folders: Folders, spec: Model, seed: int) -> Problem:
     table = pq.read_table(folders.file("text/sst2/sst2.parquet"))
     splits = np.array(table["split"])
     train = np.random.default_rng(0).permutation(np.flatnonzero(splits == "train"))[:_PHRASES]
-    rows = table.take(np.concatenate([train, np.flatnonzero(splits == "dev")[:_TEST_SENTENCES]])).to_pydict()
-    features = encoded(folders.work, spec, rows["text"])[:, 0]
-    records = _records(stored_array(folders.work, np.ascontiguousarray(features)), rows["label"])
+    rows = table.take(np.concatenate([train, np.flatnonzero(splits == "dev")])).to_pydict()
+    records = _records(encoded(folders.work, spec, rows["text"]), rows["label"])
     private, test = records.select(records.rows < len(train)), records.select(records.rows >= len(train))
-    return Problem("multiclass", private, test, None, None, features.shape[1], folders.work, seed)
+    return Problem("multiclass", private, test, None, None, records.store.shape[1], folders.work, seed)
 
 
 @cache
-def _reviews(folders: Folders) -> tuple[Labelled, DiskArray]:
-    """With the features of mixmin's head, and beside them the mean state of each review's tokens."""
+def _reviews(folders: Folders) -> Labelled:
     table = pq.read_table(folders.file("text/mtl16/mtl16.parquet")).filter(~pc.field("repeat"))
     domains, random, chosen = np.array(table["domain"]), np.random.default_rng(0), []
     for domain in sorted(set(domains)):
-        size = _PRIVATE_REVIEWS + _TEST_REVIEWS if domain in DOMAINS else _PUBLIC_REVIEWS
+        size = None if domain in DOMAINS else _PUBLIC_REVIEWS
         chosen.append(random.permutation(np.flatnonzero(domains == domain))[:size])
     rows = table.take(np.concatenate(chosen)).to_pydict()
-    both = encoded(folders.work, MINILM, rows["text"]).transpose(1, 0, 2).copy()
-    ours, means = (stored_array(folders.work, features) for features in both)
-    return replace(_records(ours, rows["label"]), attributes={"domain": string_array(rows["domain"])}), means
+    records = _records(encoded(folders.work, MINILM, rows["text"]), rows["label"])
+    return replace(records, attributes={"domain": string_array(rows["domain"])})
 
 
-def encoded(work: Path, spec: Model, texts: Sequence[str]) -> np.ndarray:
-    """[texts, 2, width]: what the head is given, and the mean state. Each batch is cached as it ends."""
+def encoded(work: Path, spec: Model, texts: Sequence[str]) -> DiskArray:
+    """What the head is given. Each batch is cached as it ends."""
 
     @torch.no_grad()
     def encode(batch: Sequence[str], folder: Path) -> None:
-        model, means = _encoder(spec), []
+        model = _encoder(spec)
         given = model.tokenizer(list(batch), truncation=True, max_length=spec.max_length).input_ids
-        tokens = torch.tensor([ids + [PAD] * (spec.max_length - len(ids)) for ids in sorted(given, key=len)])
-
-        def note(
-            _: object, __: object, keywords: dict[str, torch.Tensor], output: Sequence[torch.Tensor]
-        ) -> None:
-            mask = keywords["attention_mask"][..., None]
-            means.append((output[0] * mask).sum(dim=1) / mask.sum(dim=1))
-
-        # In the order of their lengths, which is the order in which `features` takes them.
-        with model.network.base_model.register_forward_hook(note, with_kwargs=True):
-            features = torch.cat([model.features(part) for part in tokens.split(32)])
-        places = np.argsort(np.argsort([len(ids) for ids in given], kind="stable"))
-        np.save(folder / "features.npy", torch.stack([features, torch.cat(means)], dim=1).numpy()[places])
+        tokens = torch.tensor([ids + [PAD] * (spec.max_length - len(ids)) for ids in given])
+        np.save(folder / "features.npy", torch.cat([model.features(part) for part in tokens.split(32)]))
 
     batches = (texts[start : start + _BATCH_SIZE] for start in range(0, len(texts), _BATCH_SIZE))
-    key = spec.name, spec.max_length, spec.label_words, spec.template
+    key = spec.model_dump_json()
     folders = [cached(work / "features" / digest(key, batch), partial(encode, batch)) for batch in batches]
-    return np.concatenate([np.load(folder / "features.npy") for folder in folders])
+    return stored_array(work, np.concatenate([np.load(folder / "features.npy") for folder in folders]))
 
 
 def _encoder(spec: Model) -> TextClassifier:
