@@ -7,6 +7,7 @@ and others on which all settings were chosen. Each finished run is kept, so the 
 from __future__ import annotations
 
 import argparse
+import json
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
@@ -26,7 +27,7 @@ from experiments.harness.bench import (
 from experiments.harness.datasets.enron import add_text_option, enron_configs
 from experiments.harness.mixtures.methods import Mixtures
 from experiments.harness.paired import rounded
-from experiments.harness.results import Results, Row, study_parser, write_results
+from experiments.harness.results import Results, Row, results_path, study_parser, write_results
 from mixmin.evaluation.bootstrap import bootstrap
 from mixmin.runs.run import Run
 
@@ -39,11 +40,12 @@ class Arm:
     method: str
     """One of `Mixtures`'."""
     changes: Changes = field(default_factory=dict)
-    senders: str = "all"
+    setting: str = "all"
+    """One of `enron_configs`."""
     seeds: int = 3
 
 
-# The first arm of each choice of senders is its baseline.
+# The first arm of each setting is its baseline.
 ARMS = {
     "uniform over the ten sets": Arm("uniform", _WHOLE_SETS),
     "learned over tokens": Arm("tokens", _WHOLE_SETS),
@@ -56,6 +58,9 @@ ARMS = {
     "clusters learned without privacy": Arm("not_private", seeds=1),
     "learned over the ten sets": Arm("learned_sequential", _WHOLE_SETS, seeds=1),
     "random search over the ten sets": Arm("search", {**_WHOLE_SETS, "split.weights": 0.04}, seeds=1),
+    "distilgpt2: uniform over the ten sets": Arm("uniform", _WHOLE_SETS, "distilgpt2", seeds=1),
+    "distilgpt2: learned over tokens": Arm("tokens", _WHOLE_SETS, "distilgpt2", seeds=1),
+    "distilgpt2: as it comes": Arm("none", _WHOLE_SETS, "distilgpt2", seeds=1),
 }
 
 
@@ -67,21 +72,23 @@ def main(argv: list[str]) -> None:
 
     def runs_of(arm: Arm) -> Iterator[Figures]:
         for seed in range(options.seeds or (1 if options.quick else arm.seeds)):
-            config = varied(configs[arm.senders], arm.changes, seeded(seed))
+            config = varied(configs[arm.setting], arm.changes, seeded(seed))
             yield bench.run(mixtures.configured(config, arm.method), by_user)
 
-    rows: list[Figures] = []
+    path = results_path("enron", options)
+    found = {row["arm"]: row for row in json.loads(path.read_bytes())["rows"]} if path.exists() else {}
     baselines: dict[str, list[Figures]] = {}
     for name, arm in ARMS.items():
-        is_baseline = arm.senders not in baselines and arm.senders in {
-            ARMS[one].senders for one in options.arms
+        is_baseline = arm.setting not in baselines and arm.setting in {
+            ARMS[one].setting for one in options.arms
         }
         if name not in options.arms and not is_baseline:
             continue
         runs = list(runs_of(arm))
-        rows.append({"arm": name} | _summary(runs, baselines.setdefault(arm.senders, runs)[: len(runs)]))
-        path = write_results("enron", options, {"rows": rows})
-        print(name, rows[-1]["by_seed"], flush=True)
+        found[name] = {"arm": name} | _summary(runs, baselines.setdefault(arm.setting, runs)[: len(runs)])
+        rows = [found[one] for one in ARMS if one in found]
+        write_results("enron", options, {"rows": rows})
+        print(name, found[name]["by_seed"], flush=True)
     print(_table(rows), path, sep="\n\n")
 
 
@@ -130,6 +137,11 @@ def _parser() -> argparse.ArgumentParser:
     add_bench_options(parser)
     add_text_option(parser)
     parser.add_argument(
-        "--arms", nargs="+", choices=ARMS, default=list(ARMS), metavar="ARM", help="these, and their baseline"
+        "--arms",
+        nargs="+",
+        choices=ARMS,
+        default=list(ARMS),
+        metavar="ARM",
+        help="these and their baseline replace their stored rows",
     )
     return parser

@@ -1,4 +1,4 @@
-"""The configs of the Enron study: configs/enron.yaml with a smaller model, on two choices of senders."""
+"""The configs of the Enron study: configs/enron.yaml with a smaller model or a pretrained one."""
 
 from __future__ import annotations
 
@@ -9,6 +9,7 @@ from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from experiments.harness.bench import Bench, Changes, varied
@@ -21,6 +22,7 @@ _TEST_BELOW = 0.1
 _NUM_BUSIEST = 150
 
 _SMALL: Changes = {
+    "private.num_units": 6600,
     "model.args.hidden_size": 48,
     "model.args.intermediate_size": 96,
     "model.args.num_hidden_layers": 1,
@@ -38,6 +40,13 @@ _FOR_FEW_USERS: Changes = {
     "finetune.sample_rate": 1,
     "finetune.max_records_per_unit": 2,
 }
+_PRETRAINED: Changes = {
+    "model": {"name": "distilbert/distilgpt2", "max_length": 32},
+    "pretrain.steps": 60,
+    "finetune": {"method": "lora", "steps": 10, "sample_rate": 0.03, "max_records_per_unit": 1},
+    "compute.physical_batch_size": 32,
+}
+_CHARACTERS_FOR_PRETRAINED = 200
 _QUICK: Changes = {
     "model.args.hidden_size": 8,
     "model.vocab_size": 300,
@@ -65,7 +74,7 @@ def public_sets(folder: Path, *, quick: bool) -> dict[str, dict[str, object]]:
 
 
 def enron_configs(options: argparse.Namespace, bench: Bench) -> dict[str, Config]:
-    """`all` and `busiest` are judged on the same test senders."""
+    """All have the same test senders. `distilgpt2` is judged on the start of one email of each."""
     config = load_config(CONFIGS / "enron.yaml")
     folder = (options.text or Path(config.private.path).parent).absolute()
     if not (folder / "enron.parquet").is_file():
@@ -78,15 +87,22 @@ def enron_configs(options: argparse.Namespace, bench: Bench) -> dict[str, Config
     test = hashes < _TEST_BELOW
     busiest = dict(Counter(np.array(senders)[~test].tolist()).most_common(_NUM_BUSIEST))
 
+    is_first = np.isin(np.arange(len(senders)), np.unique(senders, return_index=True)[1])
+    mail = mail.append_column("part", pa.array(np.where(test, "test", "train")))
+    starts = pc.if_else(
+        test, pc.utf8_slice_codeunits(mail["text"], 0, _CHARACTERS_FOR_PRETRAINED), mail["text"]
+    )
+    short = mail.drop_columns("text").append_column("text", starts)
+
     choices = {
-        "all": (np.ones_like(test), test, {"private.num_units": 6600}),
-        "busiest": (test | [sender in busiest for sender in senders], test, _FOR_FEW_USERS),
+        "all": (mail, {}),
+        "busiest": (mail.filter(test | [sender in busiest for sender in senders]), _FOR_FEW_USERS),
+        "distilgpt2": (short.filter(~test | is_first), {} if options.quick else _PRETRAINED),
     }
     configs = {}
-    for name, (kept, held_out, changes) in choices.items():
+    for name, (rows, changes) in choices.items():
         file = bench.folder / f"enron-{name}{'-quick' if options.quick else ''}.parquet"
-        parts = pa.array(np.where(held_out, "test", "train"))
-        pq.write_table(mail.append_column("part", parts).filter(kept), file)
+        pq.write_table(rows, file)
         data = {"private.path": str(file), "private.test": {"where": {"part": "test"}}, "public": public}
         configs[name] = varied(config, data, _SMALL, changes, _QUICK if options.quick else {})
     return configs
