@@ -32,7 +32,7 @@ from experiments.harness.results import Results, Row, results_path, study_parser
 from mixmin import DPSGD
 from mixmin.privacy.accounting import calibrate
 
-_EPSILON, _DELTA, _CLIP_NORM = 1.0, 1e-5, 1.0
+_EPSILON, _DELTA, _CLIP_NORM, _PHYSICAL_BATCH_SIZE = 1.0, 1e-5, 1.0, 512
 _TITLES = {"mlp": "MLP", "cnn": "small CNN", "distilbert": "DistilBERT"}
 
 
@@ -89,7 +89,7 @@ def _case(name: str, options: argparse.Namespace) -> Case:
         TensorDataset(torch.tensor(pixels[:10_000, None]) / 127.5 - 1, torch.tensor(labels[:10_000]).long())
         for pixels, labels in (read_fashion("train", options.fashion), read_fashion("t10k", options.fashion))
     )
-    case = Case({"mlp": mlp, "cnn": cnn}[name], train, test, 250, 3, 1.0, 512)
+    case = Case({"mlp": mlp, "cnn": cnn}[name], train, test, 250, 3, 1.0, _PHYSICAL_BATCH_SIZE)
     return (
         replace(case, train=TensorDataset(*train[:100]), batch_size=50, epochs=1) if options.quick else case
     )
@@ -124,6 +124,7 @@ def with_mixmin(case: Case, model: nn.Module, optimizer: torch.optim.Optimizer) 
             sample_rate=_rate(case),
             num_units=len(case.train),
             clip_norm=_CLIP_NORM,
+            physical_batch_size=_PHYSICAL_BATCH_SIZE,
             name="benchmark",
             ledger=Path(scratch, "ledger.sqlite"),
         )
@@ -143,7 +144,8 @@ def with_opacus(
         max_grad_norm=_CLIP_NORM,
         grad_sample_mode=mode,
     )
-    loss, most = (ghost_loss[0], 512) if ghost_loss else (nn.CrossEntropyLoss(), case.hooks_batch_size)
+    loss = ghost_loss[0] if ghost_loss else nn.CrossEntropyLoss()
+    most = _PHYSICAL_BATCH_SIZE if ghost_loss else case.hooks_batch_size
     for _ in range(case.epochs):
         with BatchMemoryManager(data_loader=loader, max_physical_batch_size=most, optimizer=optimizer) as own:
             for inputs, labels in own:
