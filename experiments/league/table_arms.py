@@ -1,4 +1,4 @@
-"""A table's arms: mixmin with its defaults, DP-EBM (Nori et al., 2021), and trees without privacy."""
+"""A table's arms: mixmin with its defaults, DP-EBM (Nori et al., 2021), and the best without privacy."""
 
 from __future__ import annotations
 
@@ -112,6 +112,10 @@ class TableProblem:
             return self._fitted(model, inputs(train), train[self.sites.label], inputs(test))
 
     def not_private(self) -> float:
+        """Trees on a small site's own rows lose to anything that also reads the public ones."""
+        return max(self._trees(), self.mixmin({"privacy.epsilon": np.inf}))
+
+    def _trees(self) -> float:
         train, test = self._parts
         kept = [name for name in self.sites.inputs if train[name].nunique() > 1]
         common = {name: train[name].value_counts().index[:_MOST_CATEGORIES] for name in self._categorical}
