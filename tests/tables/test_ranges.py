@@ -3,7 +3,8 @@
 import numpy as np
 import pytest
 
-from mixmin.privacy.accounting import full_batch
+from audit.bounds import gaussian_dp_bound
+from mixmin.privacy.accounting import epsilon_spent, full_batch
 from mixmin.privacy.keys import SecretKey
 from mixmin.privacy.mechanism import GaussianMechanism
 from mixmin.privacy.plan import RANGES, plan_run, run_epsilon
@@ -26,6 +27,27 @@ def test_a_unit_moves_the_histogram_by_no_more_than_the_noise_hides():
             added = noisy_histogram(np.vstack([own, values]), np.r_[[25] * size, owners], mechanism, KEY)
             shifts.append(5.0 * np.linalg.norm((added - without) / deviations))
     assert max(shifts) == pytest.approx(1, abs=0.06)
+
+
+@pytest.mark.parametrize("is_per_unit", [True, False])
+def test_an_audit_passes_the_histogram_and_catches_one_that_protects_records(is_per_unit):
+    """The attack looks along the canary's own shift, which is the most powerful test."""
+    mechanism, runs = GaussianMechanism(2.0, 1.0, 1), 400
+    values = np.full((3, 1), 7.0)
+    owners = np.zeros(3, int) if is_per_unit else np.arange(3)
+
+    def histogram(count, seed):
+        return noisy_histogram(values[:count], owners[:count], mechanism, SecretKey.insecure(seed))
+
+    shift = histogram(3, 0) - histogram(0, 0)
+    along = shift / np.repeat([1 / 0.7, 1 / 0.3], [1, shift.shape[2] - 1])
+    guesses = [
+        sum(((histogram(count, count * runs + seed) - shift / 2) * along).sum() > 0 for seed in range(runs))
+        for count in (0, 3)
+    ]
+    bound = gaussian_dp_bound(int(guesses[0]), int(runs - guesses[1]), runs, delta=1e-5)
+    assert bound > 0
+    assert (bound <= epsilon_spent([mechanism], 1e-5)) == is_per_unit
 
 
 def test_the_values_that_stand_out_have_the_columns_quantiles():
