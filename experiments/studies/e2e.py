@@ -41,7 +41,7 @@ _SMALL: Changes = {
     },
     "mixture.method": "uniform",
     "pretrain": {"steps": 150, "batch_size": 16},
-    "finetune": {"steps": 80, "sample_rate": 0.003, "max_records_per_unit": 1},
+    "finetune": {"steps": 400, "sample_rate": 0.005, "max_records_per_unit": 1},
     "compute.physical_batch_size": 64,
 }
 _QUICK: Changes = {
