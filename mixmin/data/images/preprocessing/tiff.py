@@ -46,6 +46,8 @@ def is_plain(image: TiffImageFile) -> bool:
         and set(tags.get(_TAGS.SampleFormat, (1,))) == {1}
         and (tags.get(_TAGS.PlanarConfiguration) != _IN_PLANES or (sense, len(bits)) == (_RGB, 3))
         and tags.get(_TAGS.Compression, 1) in _USUAL_COMPRESSIONS
+        # Before version 13, Pillow takes such a file for a truncated one.
+        and (tags.get(_TAGS.YCbCrSubSampling), tags.get(_TAGS.Compression)) != ((1, 1), 1)
         and max(tags.get(_TAGS.ColorMap, (256,))) > 255
     )
 
