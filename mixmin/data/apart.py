@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
@@ -19,9 +19,8 @@ Files = dict[tuple[int, int], Path]
 
 def require_public_apart(config: Config) -> None:
     """Public data is released without protection, so too wide a glob would publish private records."""
-    private_files = cache(_files_by_identity)
-    for name, public in config.public.items():
-        if shared := file_in_common(config.private, public, private_files):
+    for name, shared in zip(config.public, _with_each(config.private, config.public.values()), strict=True):
+        if shared:
             raise PrivacyRefusal(
                 f"public.{name} reads {shared}, which is private data, and nothing protects a public set. "
                 "Narrow its path, or give both `where` filters that exclude each other"
@@ -38,10 +37,17 @@ def _files_by_identity(path: Path) -> Files:
     return files
 
 
-def file_in_common(
-    private: Private, other: Data, private_files: Callable[[Path], Files] = _files_by_identity
-) -> str | None:
-    """A file, or a Hub set, from which both may take the same rows. What cannot be listed is refused."""
+def file_in_common(private: Private, *others: Data) -> str | None:
+    """A file or Hub set from which one of `others` may take private rows. What cannot be listed is refused."""
+    return next(filter(None, _with_each(private, others)), None)
+
+
+def _with_each(private: Private, others: Iterable[Data]) -> Iterator[str | None]:
+    private_files = cache(_files_by_identity)
+    return (_in_common(private, other, private_files) for other in others)
+
+
+def _in_common(private: Private, other: Data, private_files: Callable[[Path], Files]) -> str | None:
     for column, values in private.where.items():
         theirs = [wanted for name, wanted in other.where.items() if folded(name) == folded(column)]
         if theirs and not set(map(folded, values)) & set(map(folded, theirs[0])):

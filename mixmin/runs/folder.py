@@ -134,7 +134,7 @@ def ledger_path(config: Config | None) -> Path:
 
 def public_cache(config: Config) -> Path:
     """Shared between runs, unless a public set takes in private files, which must not end up there."""
-    if any(file_in_common(config.private, public) for public in config.public.values()):
+    if file_in_common(config.private, *config.public.values()):
         return RunFolder.of(config).private / "cache"
     named = config.compute.cache or os.environ.get("MIXMIN_CACHE")
     return Path(named).expanduser().absolute() if named else user_cache_path("mixmin")

@@ -11,6 +11,7 @@ from mixmin.config.document import MAX_VALUES, parse_yaml
 from mixmin.data import apart, cells, labels
 from mixmin.data.images.records import read_images
 from mixmin.errors import InputError
+from mixmin.runs.folder import public_cache
 from tests.data.samples import GREY, private_texts, write, write_pictures
 
 
@@ -19,7 +20,8 @@ def watch(monkeypatch, owner, name):
     return watched
 
 
-def test_the_private_folder_is_listed_once_for_all_public_sets(tmp_path, monkeypatch):
+@pytest.mark.parametrize("check", [apart.require_public_apart, public_cache])
+def test_the_private_folder_is_listed_once_for_all_public_sets(tmp_path, monkeypatch, check):
     private = write(tmp_path / "notes/a.txt", "Hello").parent
     public = {f"set{at}": {"path": write(tmp_path / f"{at}.txt", "Public")} for at in range(20)}
     config = load_config(
@@ -27,7 +29,7 @@ def test_the_private_folder_is_listed_once_for_all_public_sets(tmp_path, monkeyp
         | {"private": {"name": "notes", "path": private}, "public": public, "model": {"name": "gpt2"}}
     )
     listed = watch(monkeypatch, apart, "files_at")
-    apart.require_public_apart(config)
+    check(config)
     assert [call.args[0] for call in listed.call_args_list].count(private) == 1
 
 
