@@ -32,7 +32,7 @@ def main(argv: Sequence[str]) -> None:
     add_bench_options(parser)
     options = parser.parse_args(argv)
     sites = _misleading(acs(Folders(options.data, Path(), Path()), "NV"))
-    seeds, rows = range(options.seeds or (1 if options.quick else 2)), []
+    seeds, rows = range(options.seeds or (1 if options.quick else 8)), []
     for name, overrides in _ARMS.items():
         with quietly():
             runs = [

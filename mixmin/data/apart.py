@@ -38,7 +38,7 @@ def _files_by_identity(path: Path) -> Files:
 
 
 def file_in_common(private: Private, *others: Data) -> str | None:
-    """A file or Hub set from which one of `others` may take private rows. What cannot be listed is refused."""
+    """A file or Hub set from which `others` may take private rows. What cannot be listed is refused."""
     return next(filter(None, _with_each(private, others)), None)
 
 
