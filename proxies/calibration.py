@@ -80,9 +80,9 @@ def _platt(scores: NDArray[np.float64], labels: Labels) -> tuple[float, float]:
         return base_rate
     targets = np.where(labels == 1, (positives + 1) / (positives + 2), 1 / (negatives + 2))
     standard = (scores - scores.mean()) / scores.std()
-    fitted = LogisticRegression(C=10).fit(
-        np.tile(standard, 2)[:, None], np.repeat([1, 0], len(scores)), np.concatenate([targets, 1 - targets])
-    )
+    # A tenth of the default penalty, whose argument has another name from scikit-learn 1.10 on.
+    weights = 10 * np.concatenate([targets, 1 - targets])
+    fitted = LogisticRegression().fit(np.tile(standard, 2)[:, None], np.repeat([1, 0], len(scores)), weights)
     slope = float(fitted.coef_[0, 0] / scores.std())
     # A proxy that ranks worse than chance has learned nothing, and only its base rate is worth keeping.
     return (slope, float(fitted.intercept_[0] - slope * scores.mean())) if slope > 0 else base_rate

@@ -147,7 +147,7 @@ class Mixture(Section):
     comparison. For `causal_lm`, `tokens` learns how often each token occurs, and pretrains on the public
     windows that match."""
     input_shift: bool = False
-    """Judge a source also by how like the private images its own are, and not by its labels alone."""
+    """Judge a source also by how like the private inputs its own are, and not by its labels alone."""
     max_repeats: Positive | None = None
     """Pretraining passes over no set of public records more often than this."""
     clusters: Annotated[int, Field(ge=2, le=10_000)] | None = None

@@ -122,6 +122,7 @@ def test_a_loss_that_empties_its_batch():
     reference.assert_exact(model, lambda m, b: loss(m, {"x": b.pop("x")}), batch, UNITS)
 
 
+@pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="this torch cannot trace")
 @pytest.mark.filterwarnings("ignore:.*torch.jit")
 def test_a_traced_model():
     model, batch = build(FAST["called_twice"])
