@@ -74,7 +74,7 @@ class DistilBert(nn.Module):
 
     def forward(self, tokens: Tensor) -> Tensor:
         # Opacus needs the positions once for each record.
-        positions = torch.arange(tokens.shape[1]).expand_as(tokens)
+        positions = torch.arange(tokens.shape[1]).repeat(len(tokens), 1)
         logits: Tensor = self.network(input_ids=tokens, position_ids=positions).logits
         return logits
 
