@@ -5,6 +5,7 @@ import pytest
 import torch
 from torch import nn
 
+from mixmin import clipped_gradient_sum
 from tests.clipping import reference
 from tests.clipping.oddities import loss
 
@@ -52,3 +53,20 @@ def test_large_images(size, groups, memory_format):
     batch = {"x": torch.randn(len(UNITS), 8, size, size).contiguous(memory_format=memory_format)}
     layer = nn.Conv2d(8, 8, 3, padding=1, groups=groups)
     assert reference.assert_exact(layer, loss, batch, UNITS) == [len(UNITS)]
+
+
+@pytest.mark.parametrize("dims", [1, 2, 3])
+@pytest.mark.parametrize("kind", ["Conv", "ConvTranspose"])
+@pytest.mark.parametrize("pixels", [64, 1000], ids=["in factors", "formed"])
+def test_layers_that_suit_the_processors_own_kernels(pixels, kind, dims):
+    torch.manual_seed(0)
+    channels = {1: 128, 2: 64, 3: 32}[dims]
+    layer = getattr(nn, f"{kind}{dims}d")(channels, 2 * channels, 3, padding=1)
+    batch = {"x": torch.randn(4, channels, *[round(pixels ** (1 / dims))] * dims)}
+    assert reference.assert_exact(layer, loss, batch, range(4)) == [4]
+
+    others = clipped_gradient_sum(layer, loss, {"x": batch["x"][:3]}, units=range(3), clip_norm=1.0)
+    batch["x"][3] = torch.nan
+    torch.testing.assert_close(
+        clipped_gradient_sum(layer, loss, batch, units=range(4), clip_norm=1.0), others
+    )

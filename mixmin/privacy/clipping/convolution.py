@@ -4,20 +4,23 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import cast
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from mixmin.privacy.clipping.gradients import Outer, cheaper_to_form
+from mixmin.privacy.clipping.gradients import Outer, channels_last, cheaper_to_form
 
 # Patches repeat each input once for every cell of the kernel, so only this many numbers are copied at a time.
 _PATCH_NUMBERS_ON_CPU = 2**19
 _PATCH_NUMBERS_ON_ACCELERATOR = 2**26
 # Up to this size of output, torch's forward kernel gives a depthwise gradient faster than its backward one.
 _MAX_PIXELS_AS_KERNEL = 256
+# A CPU's convolution kernels can be twice as fast as its matrix products, given this many pixels a record
+# and channels in whole blocks.
+_MIN_PIXELS_FOR_KERNEL, _CHANNEL_BLOCK = 16, 16
 
 
 @dataclass(frozen=True)
@@ -36,15 +39,17 @@ class Convolution:
         if self.groups > 1:
             return self._grouped(inputs, outputs, num_records)
         height, width = self.weight_shape[0], math.prod(self.weight_shape[1:])
-        left = outputs.movedim(1, -1).reshape(num_records, -1, height)
-        terms = left.shape[1]
+        terms, channels = outputs.numel() // (num_records * height), self.weight_shape[1]
         if not cheaper_to_form(terms, height, width):
-            return Outer(left, self._patches(inputs).unflatten(0, (num_records, -1)), height)
+            return self._in_factors(inputs, outputs, num_records)
+        if inputs.is_cpu and width > channels and math.gcd(height, channels) % _CHANNEL_BLOCK == 0:
+            return self._as_groups(inputs, outputs, num_records)
 
         limit = _PATCH_NUMBERS_ON_CPU if inputs.is_cpu else _PATCH_NUMBERS_ON_ACCELERATOR
         if terms * width > 4 * limit:
             return self._record_by_record(inputs, outputs, num_records)
-        patches = self._patches(inputs).unflatten(0, (num_records, -1))
+        left = outputs.movedim(1, -1).reshape(num_records, -1, height)
+        patches = self._patches(self._padded(inputs)).unflatten(0, (num_records, -1))
         formed = left.new_empty(num_records, height, width)
         step = max(1, limit // (terms * width))
         for start in range(0, num_records, step):
@@ -54,12 +59,29 @@ class Convolution:
             return formed.view(num_records, *self.weight_shape)
         return formed.view(num_records, height, *self.weight_shape[2:], -1).movedim(-1, 2)
 
-    def _patches(self, inputs: Tensor) -> Tensor:
-        """A view of [rows, *output space, *patch], a patch being ordered as `channels_last` orders it."""
-        patches = inputs.movedim(1, -1)
+    def _in_factors(self, inputs: Tensor, outputs: Tensor, num_records: int) -> Outer:
+        padded, shape = self._padded(inputs), outputs.movedim(1, -1).shape
+        left = outputs.movedim(1, -1).reshape(num_records, -1, shape[-1])
+        unpadded = replace(self, padding=[(0, 0)] * len(self.padding))
+
+        def summed(scaled: Tensor) -> Tensor:
+            given = padded.movedim(-1, 1), scaled.reshape(shape).movedim(-1, 1)
+            return channels_last(unpadded._weight_gradient(*given, copies=1)).reshape(-1)
+
+        by_kernel = inputs.is_cpu and left.shape[1] >= _MIN_PIXELS_FOR_KERNEL
+        patches = self._patches(padded).unflatten(0, (num_records, -1))
+        return Outer(left, patches, shape[-1], summed if by_kernel else None)
+
+    def _padded(self, inputs: Tensor) -> Tensor:
+        """[rows, *space, channels]."""
+        padded = inputs.movedim(1, -1)
         if any(before or after for before, after in self.padding):
-            patches = functional.pad(patches, [0, 0, *self._pad_widths()])
-        patches = patches.contiguous()
+            padded = functional.pad(padded, [0, 0, *self._pad_widths()])
+        return padded.contiguous()
+
+    def _patches(self, padded: Tensor) -> Tensor:
+        """A view of [rows, *output space, *patch], a patch being ordered as `channels_last` orders it."""
+        patches = padded
         geometry = zip(self.weight_shape[2:], self.stride, self.dilation, strict=True)
         for axis, (size, stride, dilation) in enumerate(geometry, start=1):
             patches = patches.unfold(axis, dilation * (size - 1) + 1, stride)[..., ::dilation]

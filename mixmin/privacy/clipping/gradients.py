@@ -7,7 +7,7 @@ matrices, and the clipped sum from one product (book-keeping: Bu et al., ICML 20
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -65,6 +65,8 @@ class Outer:
     right: Tensor
     """[records, terms, width]; or, until `ready`, any view of those numbers, such as overlapping patches."""
     height: int
+    summed: Callable[[Tensor], Tensor] | None = None
+    """From a scaled `left` to the flat sum over all records, where that is faster than copying patches."""
 
     @property
     def is_lookup(self) -> bool:
@@ -234,4 +236,7 @@ class UnitGradients:
             owners = self._units.of_record[: len(self._factored[0].left)]
             weights, dropped = weights[owners], None if dropped is None else dropped[owners]
         for outer in self._factored:
-            outer.ready(self._dtype).add_to(total, weights, dropped)
+            if outer.summed is None or dropped is not None:
+                outer.ready(self._dtype).add_to(total, weights, dropped)
+            else:
+                total.add_(outer.summed(outer.left * weights[:, None, None]))
