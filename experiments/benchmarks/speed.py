@@ -25,7 +25,7 @@ from mixmin.commands.allocator import keep_freed_memory
 Figures = dict[str, Any]
 
 _OPACUS = ("opacus_hooks", "opacus_ghost")
-_CALLS, _STEPS = 5, 3
+_CALLS, _STEPS = 11, 5
 
 
 @dataclass(frozen=True)
