@@ -1,4 +1,4 @@
-"""Cut a logical batch into physical ones, and read each while the one before it is computed."""
+"""Cut a logical batch into physical ones, and read each while an accelerator computes the one before."""
 
 from __future__ import annotations
 
@@ -74,10 +74,11 @@ def prefetch(packs: Sequence[Pack], load: Load, device: torch.device) -> Generat
         return {name: pinned(value, device) for name, value in padded(batch, padded_to).items()}
 
     batches = [(indices, pack.padded_to) for pack in packs for indices in pack.batches]
-    # The thread starts only when there is a second batch, so a step of one batch does not pay for it.
+    # On the CPU, a reading thread would bring a second team of OpenMP threads, which slows all that follows.
+    ahead = [] if device.type == "cpu" else batches[1:]
     with ThreadPoolExecutor(1, thread_name_prefix="mixmin-read") as reader:
         coming = None
-        for current, following in zip_longest(batches, batches[1:]):
+        for current, following in zip_longest(batches, ahead):
             batch = read(*current) if coming is None else coming.result()
             coming = None if following is None else reader.submit(read, *following)
             yield {name: send(value, device) for name, value in batch.items()}
