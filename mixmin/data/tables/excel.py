@@ -6,7 +6,7 @@ import re
 import warnings
 import zipfile
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, contextmanager
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -26,7 +26,7 @@ def read_excel(path: Path, spec: Data, columns: Sequence[Column], rows: Rows = g
         with zipfile.ZipFile(path) as archive:
             if sum(member.file_size for member in archive.infolist()) > MAX_UNPACKED_BYTES:
                 raise InputError(f"{path} unpacks to more than {MAX_UNPACKED_BYTES:,} bytes; save it as CSV")
-        with closing(_open(path, results=False)) as book:
+        with _open(path, results=False) as book:
             sheet, titles = _find_table(book, path, spec.sheet, columns)
             yield from rows(islice(_grid(path, sheet), titles, None), path.parent, ragged=True)
     except InputError:
@@ -35,15 +35,18 @@ def read_excel(path: Path, spec: Data, columns: Sequence[Column], rows: Rows = g
         raise InputError(f"cannot read {path} as an Excel workbook without a password: {error}") from error
 
 
-def _open(path: Path, *, results: bool) -> Any:
+@contextmanager
+def _open(path: Path, *, results: bool) -> Iterator[Any]:
     import openpyxl  # type: ignore[import-untyped, unused-ignore]
 
-    with warnings.catch_warnings(action="ignore", category=UserWarning):
-        book = openpyxl.load_workbook(path, read_only=True, data_only=results)
-    for sheet in book.worksheets:
-        # Some programs state a wrong size, and rows past it would be lost.
-        sheet.reset_dimensions()
-    return book
+    # The workbook's own `close` leaves the file open while a sheet is half read.
+    with path.open("rb") as file:
+        with warnings.catch_warnings(action="ignore", category=UserWarning):
+            book = openpyxl.load_workbook(file, read_only=True, data_only=results)
+        for sheet in book.worksheets:
+            # Some programs state a wrong size, and rows past it would be lost.
+            sheet.reset_dimensions()
+        yield book
 
 
 def _find_table(book: Any, path: Path, wanted: str | None, columns: Sequence[Column]) -> tuple[Any, int]:
@@ -75,7 +78,7 @@ def _grid(path: Path, sheet: Any) -> Iterator[tuple[str, list[object]]]:
             location = f"{path}, sheet {sheet.title}, row {number}"
             if formulas := [index for index, cell in enumerate(cells) if cell.data_type == "f"]:
                 if results is None:
-                    book = opened.enter_context(closing(_open(path, results=True)))
+                    book = opened.enter_context(_open(path, results=True))
                     results = enumerate(book[sheet.title].iter_rows(), start=1)
                 cells = next(row for at, row in results if at == number)
                 if any(cells[index].value is None and cells[index].data_type == "n" for index in formulas):
