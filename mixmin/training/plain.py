@@ -16,7 +16,7 @@ from mixmin.config.schema import Pretrain
 from mixmin.data.sources import Sources, Weights
 from mixmin.errors import InputError
 from mixmin.mixture.sampler import MixtureSampler
-from mixmin.privacy.clipping import Batch, Loss
+from mixmin.privacy.clipping import Batch, Loss, sound_backward
 from mixmin.training.checkpoint import Checkpoint
 from mixmin.training.jobs import Pretraining
 from mixmin.training.loop import Schedule, train, trained_parameters
@@ -58,7 +58,8 @@ class PlainGradient:
             ):
                 losses = self.loss(self.module, {name: value.to(device) for name, value in batch.items()})
                 mean = losses.float().sum() / self.batch_size
-            parts = torch.autograd.grad(mean, parameters, materialize_grads=True)
+            with sound_backward(device, half_precision=self.ranks.autocast):
+                parts = torch.autograd.grad(mean, parameters, materialize_grads=True)
         else:
             parts = tuple(map(torch.zeros_like, parameters))
         gradient = self.ranks.sum(torch.cat([part.reshape(-1) for part in parts]))

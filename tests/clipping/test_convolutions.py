@@ -1,11 +1,18 @@
 """Convolutions of random geometry, on each of the routes by which their gradients are taken."""
 
+import os
+import subprocess
+import sys
+
 import numpy as np
 import pytest
 import torch
 from torch import nn
 
 from mixmin import clipped_gradient_sum
+from mixmin.privacy.clipping import Clipper
+from mixmin.training.plain import PlainGradient
+from mixmin.training.ranks import Ranks
 from tests.clipping import reference
 from tests.clipping.oddities import loss
 
@@ -70,3 +77,51 @@ def test_layers_that_suit_the_processors_own_kernels(pixels, kind, dims):
     torch.testing.assert_close(
         clipped_gradient_sum(layer, loss, batch, units=range(4), clip_norm=1.0), others
     )
+
+
+def strided_pointwise_layers():
+    torch.manual_seed(0)
+    for inputs in 7, 12:
+        for size in 4, 32, 128:
+            layer, batch = nn.Conv2d(inputs, 600, 1, stride=2), {"x": torch.randn(size, inputs, 8, 8)}
+            reference.assert_exact(layer, loss, batch, range(size))
+
+
+def test_few_channels_with_the_kernels_of_an_older_processor():
+    """With AVX2 and two threads, oneDNN's weight gradient of these layers is wrong with channels last."""
+    code = f"import {__name__} as tests; tests.strided_pointwise_layers()"
+    settings = {"ONEDNN_MAX_CPU_ISA": "AVX2", "OMP_NUM_THREADS": "2"}
+    assert (
+        subprocess.run([sys.executable, "-c", code], env=os.environ | settings, timeout=300).returncode == 0
+    )
+
+
+def shorter_than_its_kernel(dims):
+    """Shapes for which oneDNN's bf16 weight gradient, with AVX-512, holds memory that it never wrote."""
+    torch.manual_seed(0)
+    layer = getattr(nn, f"Conv{dims}d")(32, 32, 3, stride={1: 2, 3: 1}[dims], padding=1)
+    return layer, {"x": torch.randn(32, 32, *{1: [1], 3: [2, 4, 4]}[dims])}
+
+
+@pytest.mark.parametrize("dims", [1, 3])
+@pytest.mark.parametrize("held_in_bf16", [False, True], ids=["autocast", "held in bf16"])
+@pytest.mark.parametrize("one_pass", [True, False], ids=["one pass", "autograd"])
+def test_bf16_is_near_fp32_on_an_input_shorter_than_the_kernel(one_pass, held_in_bf16, dims):
+    layer, batch = shorter_than_its_kernel(dims)
+    units = np.arange(32) // 8
+    clip_norm, expected = reference.median_clipped_sum(layer, loss, batch, units)
+    if held_in_bf16:
+        layer, batch = layer.bfloat16(), {"x": batch["x"].bfloat16()}
+    if not one_pass:
+        layer.weight.register_hook(lambda gradient: gradient)
+    clipper = Clipper(layer, loss, clip_norm=clip_norm, physical_batch_size=32, autocast=not held_in_bf16)
+    assert reference.relative_error(clipper.sum(units, reference.loader(batch)), expected) < 0.03
+
+
+@pytest.mark.parametrize("dims", [1, 3])
+def test_so_is_the_gradient_on_public_data(dims):
+    layer, batch = shorter_than_its_kernel(dims)
+    expected = reference.clip_and_sum(reference.unit_gradients(layer, loss, batch, [0] * 32), 1.0)
+    ranks = Ranks(torch.device("cpu"), autocast=True)
+    actual = PlainGradient(layer, loss, lambda *_: batch, 32, ranks)(0)
+    assert reference.relative_error(actual, expected) < 0.03

@@ -10,5 +10,15 @@ records from staying behind in the model, and `check` tries all of this on publi
 from mixmin.privacy.clipping.check import ModelCheck, check_model
 from mixmin.privacy.clipping.clipper import Clipper, Part, clipped_gradient_sum
 from mixmin.privacy.clipping.model_loss import Batch, Loss
+from mixmin.privacy.clipping.precision import sound_backward
 
-__all__ = ["Batch", "Clipper", "Loss", "ModelCheck", "Part", "check_model", "clipped_gradient_sum"]
+__all__ = [
+    "Batch",
+    "Clipper",
+    "Loss",
+    "ModelCheck",
+    "Part",
+    "check_model",
+    "clipped_gradient_sum",
+    "sound_backward",
+]

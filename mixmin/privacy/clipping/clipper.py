@@ -74,9 +74,7 @@ class Clipper:
         self.size = sum(parameter.numel() for parameter in self._model_loss.parameters)
         """The length of the sum."""
         self._on_cpu = self.device.type == "cpu"
-        self._pads = (
-            not self._on_cpu or autocast or self._model_loss.rounding > torch.finfo(torch.float32).eps
-        )
+        self._pads = not self._on_cpu or self._model_loss.half_precision
         self._groups, shares = _clipping_groups(self._model_loss.names, head, head_share)
         self._clip_norms = [math.sqrt(share) * clip_norm for share in shares]
 
@@ -97,9 +95,8 @@ class Clipper:
         with torch.inference_mode(False), torch.enable_grad(), parameters_unchanged(self._model_loss.model):
             total = ClippedTotal(self._model_loss, self._groups, self._clip_norms)
             for units, load in parts:
-                seen.update(
-                    previous.tolist()
-                )  # A batch of one part may have millions of units, and skips this.
+                # A batch of one part may have millions of units, and skips this.
+                seen.update(previous.tolist())
                 if seen and not seen.isdisjoint(units.tolist()):
                     raise ValueError("a unit is in two parts of the batch, and would be clipped twice")
                 previous = units

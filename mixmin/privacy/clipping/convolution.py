@@ -39,10 +39,10 @@ class Convolution:
         if self.groups > 1:
             return self._grouped(inputs, outputs, num_records)
         height, width = self.weight_shape[0], math.prod(self.weight_shape[1:])
-        terms, channels = outputs.numel() // (num_records * height), self.weight_shape[1]
+        terms = outputs.numel() // (num_records * height)
         if not cheaper_to_form(terms, height, width):
             return self._in_factors(inputs, outputs, num_records)
-        if inputs.is_cpu and width > channels and math.gcd(height, channels) % _CHANNEL_BLOCK == 0:
+        if inputs.is_cpu and self._suits_cpu_kernels:
             return self._as_groups(inputs, outputs, num_records)
 
         limit = _PATCH_NUMBERS_ON_CPU if inputs.is_cpu else _PATCH_NUMBERS_ON_ACCELERATOR
@@ -59,6 +59,16 @@ class Convolution:
             return formed.view(num_records, *self.weight_shape)
         return formed.view(num_records, height, *self.weight_shape[2:], -1).movedim(-1, 2)
 
+    @property
+    def _suits_cpu_kernels(self) -> bool:
+        """Whether the kernel is larger than 1 × 1 and the channels come in whole blocks.
+
+        Other layers are not all safe there: with channels last, oneDNN's strided 1 × 1 kernel overruns its
+        buffer on less than a block, and its sum is then not the one that the norms were taken of.
+        """
+        outputs, inputs, *kernel = self.weight_shape
+        return math.prod(kernel) > 1 and math.gcd(outputs, inputs) % _CHANNEL_BLOCK == 0
+
     def _in_factors(self, inputs: Tensor, outputs: Tensor, num_records: int) -> Outer:
         padded, shape = self._padded(inputs), outputs.movedim(1, -1).shape
         left = outputs.movedim(1, -1).reshape(num_records, -1, shape[-1])
@@ -68,7 +78,7 @@ class Convolution:
             given = padded.movedim(-1, 1), scaled.reshape(shape).movedim(-1, 1)
             return channels_last(unpadded._weight_gradient(*given, copies=1)).reshape(-1)
 
-        by_kernel = inputs.is_cpu and left.shape[1] >= _MIN_PIXELS_FOR_KERNEL
+        by_kernel = inputs.is_cpu and self._suits_cpu_kernels and left.shape[1] >= _MIN_PIXELS_FOR_KERNEL
         patches = self._patches(padded).unflatten(0, (num_records, -1))
         return Outer(left, patches, shape[-1], summed if by_kernel else None)
 
@@ -81,11 +91,10 @@ class Convolution:
 
     def _patches(self, padded: Tensor) -> Tensor:
         """A view of [rows, *output space, *patch], a patch being ordered as `channels_last` orders it."""
-        patches = padded
         geometry = zip(self.weight_shape[2:], self.stride, self.dilation, strict=True)
         for axis, (size, stride, dilation) in enumerate(geometry, start=1):
-            patches = patches.unfold(axis, dilation * (size - 1) + 1, stride)[..., ::dilation]
-        return patches if len(self.stride) == 1 else patches.movedim(len(self.stride) + 1, -1)
+            padded = padded.unfold(axis, dilation * (size - 1) + 1, stride)[..., ::dilation]
+        return padded if len(self.stride) == 1 else padded.movedim(len(self.stride) + 1, -1)
 
     def _grouped(self, inputs: Tensor, outputs: Tensor, num_records: int) -> Tensor:
         is_depthwise = inputs.ndim == 4 and self.groups == inputs.shape[1]

@@ -5,11 +5,11 @@ from __future__ import annotations
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from mixmin.privacy.clipping.precision import sound_backward
 from mixmin.privacy.clipping.state import refuse_batch_statistics, state_restored
 from mixmin.privacy.clipping.transfer import send
 
@@ -40,22 +40,6 @@ def select(batch: Batch, records: slice | list[int] | Tensor) -> Batch:
     return {name: value[records] for name, value in batch.items()}
 
 
-@contextmanager
-def exact_products(device: torch.device) -> Iterator[None]:
-    """Switch off TF32 and bf16 inside single-precision products, so that rounding is what IEEE says."""
-    flags: Any = torch.backends
-    on_cuda = device.type == "cuda"
-    backends = [flags.cuda.matmul, flags.cudnn.conv] if on_cuda else [flags.mkldnn.matmul, flags.mkldnn.conv]
-    reduced = [(b, b.fp32_precision) for b in backends if b.fp32_precision not in ("none", "ieee")]
-    for backend, _ in reduced:
-        backend.fp32_precision = "ieee"
-    try:
-        yield
-    finally:
-        for backend, precision in reduced:
-            backend.fp32_precision = precision
-
-
 class ModelLoss:
     """The loss of each record, as a function of the trained parameters."""
 
@@ -82,6 +66,11 @@ class ModelLoss:
             dtypes.add(torch.get_autocast_dtype(self.device.type))
         return max(torch.finfo(dtype).eps for dtype in dtypes)
 
+    @property
+    def half_precision(self) -> bool:
+        """Whether a pass computes below single precision, by autocast or by the parameters' own type."""
+        return self.autocast or self.rounding > torch.finfo(torch.float32).eps
+
     def losses(self, batch: Batch, *, full_precision: bool = False) -> Tensor:
         """One forward pass, on a copy of the batch, since a model or a loss may write to what it is given."""
         num_records = len(next(iter(batch.values())))
@@ -107,7 +96,8 @@ class ModelLoss:
         """By plain autograd, under the index of each parameter that `loss` depends on."""
         if not loss.requires_grad:
             return {}
-        found = torch.autograd.grad(loss, self.parameters, retain_graph=retain_graph, allow_unused=True)
+        with sound_backward(self.device, half_precision=self.half_precision):
+            found = torch.autograd.grad(loss, self.parameters, retain_graph=retain_graph, allow_unused=True)
         return {index: part.to_dense().to(self.dtype) for index, part in enumerate(found) if part is not None}
 
     @contextmanager
