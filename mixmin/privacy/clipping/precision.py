@@ -32,7 +32,9 @@ def sound_backward(device: torch.device, *, half_precision: bool) -> AbstractCon
     For some inputs that are shorter than the kernel, oneDNN's bf16 weight gradient holds memory that it never
     wrote (torch 2.14 with AVX-512). That may be NaN, or what was left of another unit's gradient.
     """
-    return _ConvolutionBackwardInFp32() if half_precision and device.type == "cpu" else nullcontext()
+    if half_precision and device.type == "cpu":
+        return _ConvolutionBackwardInFp32()  # type: ignore[no-untyped-call]
+    return nullcontext()
 
 
 class _ConvolutionBackwardInFp32(TorchDispatchMode):
