@@ -19,6 +19,7 @@ from pydantic import (
     model_validator,
 )
 
+from mixmin.config.checks import MASK, check_keys, check_stages
 from mixmin.config.data import Private, Public
 from mixmin.config.evaluation import Evaluation
 from mixmin.config.in_memory import InMemory, NameOrModule, module_in
@@ -35,34 +36,12 @@ from mixmin.config.section import (
     Text,
     Weight,
 )
-from mixmin.config.tables import check_table, with_table_defaults
+from mixmin.config.tables import with_table_defaults
 
 Optimizer = Literal["adam", "sgd"]
 Readout = Literal["last", "stages", "mean"]
 Augmentation = Literal["none", "jitter", "jitter_flip"]
 WeightTable = dict[str, Weight] | dict[str, dict[str, Weight]]
-
-MASK = "[MASK]"
-
-_CLASSES = ("binary", "multiclass", "multilabel")
-_READOUTS = {"stages": "image", "mean": "text"}
-# Keys that only some tasks or modalities read. Elsewhere they are refused, and not ignored.
-_APPLIES_TO = {
-    "private.classes": _CLASSES,
-    "finetune.class_weights": _CLASSES,
-    "private.label_range": ("regression",),
-    "mixture.input_shift": (*_CLASSES, "regression"),
-    "private.columns": ("table",),
-    "pretrain.head_steps": (*_CLASSES, "regression"),
-    "model.image_size": ("image",),
-    "pretrain.augmentation": ("image",),
-    "finetune.augmentation": ("image",),
-    "model.max_length": ("text",),
-    "model.label_words": ("text",),
-    "model.vocab_size": ("causal_lm",),
-    "mixture.clusters": ("text",),
-    "mixture.chunk_size": ("causal_lm",),
-}
 
 
 class Privacy(Section):
@@ -436,100 +415,9 @@ class Config(Section):
         )
 
     @model_validator(mode="after")
-    def _keys_suit_the_task(self) -> Self:
-        if self.input_kind == "table" and self.task != "causal_lm":
-            check_table(self)
-        is_text, settings = self.task == "causal_lm", self.finetune
-        if is_text and self.input_kind != "text":
-            raise ValueError("modality: a causal_lm task reads text")
-        for key, users in _APPLIES_TO.items():
-            name, _, field = key.partition(".")
-            section = getattr(self, name)
-            is_set = getattr(section, field) != type(section).model_fields[field].default
-            if is_set and self.task not in users and self.input_kind not in users:
-                raise ValueError(f"{key}: it does not apply to a {self.task} task on {self.input_kind} data")
-        readout = self.model.readout
-        if readout != "last" and (is_text or self.input_kind != _READOUTS[readout]):
-            raise ValueError(f"model.readout: {readout} is for a head on {_READOUTS[readout]} data")
-        method = settings.method or ("full" if is_text else "head")
-        if method == "head" and (settings.head_clip_share or settings.head_learning_rate):
-            raise ValueError("finetune: head_clip_share and head_learning_rate need method full or lora")
-        if self.model.vocab_size and self.model.pretrained:
-            raise ValueError("model.vocab_size: a pretrained model needs its own tokenizer; leave this out")
-        if self.mixture.chunk_size and not self.mixture.clusters:
-            raise ValueError("mixture.chunk_size: it needs mixture.clusters")
-        return self
-
-    @model_validator(mode="after")
-    def _labels_suit_a_regression(self) -> Self:
-        sets = {"private": self.private} | {f"public.{name}": own for name, own in self.public.items()}
-        for name, spec in sets.items() if self.task == "regression" else ():
-            if isinstance(spec.labels, tuple):
-                raise ValueError(f"{name}.labels: a regression has one column of numbers, not a list")
-            if spec.classes or (isinstance(spec, Public) and spec.split_by in ("labels", spec.labels or "")):
-                raise ValueError(f"{name}: a regression has no classes to name or to split by")
-        return self
-
-    @model_validator(mode="after")
-    def _text_keys_agree(self) -> Self:
-        sets = {"private": self.private} | {f"public.{name}": own for name, own in self.public.items()}
-        for name, spec in sets.items():
-            if spec.prompt and self.task != "causal_lm":
-                raise ValueError(f"{name}.prompt: it needs task: causal_lm")
-            if spec.chat and self.input_kind != "text":
-                raise ValueError(f"{name}.chat: it needs modality: text")
-            if spec.prompt and spec.prompt.casefold() == (spec.input or "").casefold():
-                raise ValueError(f"{name}.prompt: it is the column of the answers too")
-            if (spec.prompt or spec.chat) and (spec.preset or spec.sent_only):
-                raise ValueError(f"{name}: prompts and chats come in tables, and not as mail")
-        mixture = self.mixture
-        if mixture.rule == "tokens" and (self.task != "causal_lm" or mixture.clusters):
-            raise ValueError("mixture.rule: tokens needs task: causal_lm, and takes the place of clusters")
-        words, classes = self.model.label_words, self.private.classes
-        if not words:
-            if self.model.template != Model.model_fields["template"].default:
-                raise ValueError("model.template: it needs model.label_words")
-            return self
-        if self.model.readout == "mean":
-            raise ValueError("model.readout: with model.label_words the head reads the mask; leave it out")
-        if self.task not in ("binary", "multiclass") or not self.model.pretrained:
-            raise ValueError(
-                "model.label_words: they need a binary or multiclass task and a pretrained model"
-            )
-        if not words.keys() >= set(classes) or len(words) != max(len(classes), 2):
-            other = ", and one under any other name for its absence" * (self.task == "binary")
-            raise ValueError(f"model.label_words: give a word for each of {', '.join(classes)}{other}")
-        if self.model.template.count(MASK) != 1:
-            raise ValueError(f"model.template: it must hold {MASK} once")
-        return self
-
-    @model_validator(mode="after")
     def _sections_agree(self) -> Self:
+        check_keys(self)
         self._skip_idle_stages()
-        if self.evaluation.release and not self.privacy.epsilon:
-            raise ValueError("evaluation.release: metrics of the test units need a privacy.epsilon above 0")
-        counts = {"binary": (1, 1), "multiclass": (2, math.inf), "multilabel": (1, math.inf)}
-        fewest, most = counts.get(self.task, (0, 0))
-        if not fewest <= len(self.private.classes) <= most:
-            wanted = "exactly one, the positive class" if most == 1 else f"at least {fewest}"
-            whose = " (left out, they are all of the preset's)" if self.private.preset else ""
-            raise ValueError(f"private.classes: a {self.task} task declares {wanted}{whose}")
-        own_units = self.mixture.method == "learned" and self.privacy.composition == "parallel"
-        taken = self.split.weights if own_units and self.split.weights != "auto" else 0
-        if not taken + self.split.validation + self.test_share < 1 - 1e-9:
-            raise ValueError("split: the shares must add up to less than 1, to leave units for finetune")
-        if self.evaluation.release and not (self.private.test or self.split.test):
-            raise ValueError("evaluation.release: there are no test units; set split.test or private.test")
-        has_prior = "prior" in self.mixture.model_fields_set and self.mixture.prior != "uniform"
-        if self.mixture.method == "fixed" and not has_prior:
-            raise ValueError("mixture.prior: method fixed takes its weights from here; give them, or by_name")
-        if slashed := [name for name in self.public if "/" in name]:
-            raise ValueError(
-                f"public.{slashed[0]}: a set's name cannot hold '/', which joins it to a source's"
-            )
-        return self
-
-    @model_validator(mode="after")
-    def _epsilon_suits_the_mechanisms(self) -> Self:
+        check_stages(self)
         self._derive_epsilon()
         return self
