@@ -14,6 +14,7 @@ from hypothesis import strategies as st
 from mixmin import PrivacyRefusal
 from mixmin.privacy.accounting import budget_mu, full_batch
 from mixmin.privacy.ledger import DataSet, Ledger, Request
+from mixmin.privacy.ledger.file import transaction
 from mixmin.privacy.plan import Query
 from mixmin.privacy.split import Interval
 from tests.second_accountant import tight_epsilon
@@ -165,7 +166,7 @@ def test_an_erased_key_is_in_no_file_nor_in_the_blocks_of_a_deleted_journal(ledg
     charge = ledger.charge(TERMS, request("a"))
     with closing(sqlite3.connect(ledger.path)) as database:
         database.execute(f"PRAGMA journal_mode = {mode}")
-    with ledger._transaction():
+    with transaction(ledger.path):
         pass
     # SQLite takes up this file, and the open handle shows its blocks after it has been deleted.
     with ledger.path.with_name("ledger.sqlite-journal").open("w+b") as journal:

@@ -1,0 +1,183 @@
+"""Each change to the ledger, and each question to it."""
+
+from __future__ import annotations
+
+import json
+import os
+import sqlite3
+from collections.abc import Iterable, Sequence
+from dataclasses import astuple, replace
+from datetime import UTC, datetime
+from pathlib import Path
+
+from mixmin.privacy.errors import PrivacyRefusal
+from mixmin.privacy.keys import SecretKey
+from mixmin.privacy.ledger.admission import admit
+from mixmin.privacy.ledger.entries import (
+    PLANNED,
+    Charge,
+    DataSet,
+    Planned,
+    Request,
+    Total,
+    read_charges,
+    register,
+    released_queries,
+)
+from mixmin.privacy.ledger.file import transaction
+from mixmin.privacy.lifetime import total_epsilon
+from mixmin.privacy.plan import Query
+
+# Made on first use. Earlier versions pass over it, so the format stays.
+_MODELS = "CREATE TABLE IF NOT EXISTS models (digests TEXT NOT NULL, lineage TEXT NOT NULL)"
+
+
+class Ledger:
+    """A SQLite file. Each change is one exclusive transaction, so runs that share it cannot overspend it."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+
+    def data_sets(self) -> list[str]:
+        with transaction(self.path) as database:
+            return [row["name"] for row in database.execute("SELECT name FROM data_sets ORDER BY name")]
+
+    def split_key(self, name: str) -> SecretKey:
+        """The key that places this data set's units, drawn the first time that it is asked for."""
+        with transaction(self.path, create=True) as database:
+            return SecretKey(register(database, name)["split_key"])
+
+    def charges(self, name: str) -> list[Charge]:
+        """All charges, oldest first."""
+        with transaction(self.path) as database:
+            return read_charges(database, name)
+
+    def total(self, name: str) -> Total | None:
+        """The total so far, or None if nothing has been released."""
+        with transaction(self.path) as database:
+            row = database.execute("SELECT * FROM data_sets WHERE name = ?", (name,)).fetchone()
+            if row is None or row["renyi_order"] is None:
+                return None
+            epsilon = total_epsilon(
+                released_queries(database, name), row["renyi_order"], row["lifetime_delta"]
+            )
+            return Total(epsilon, row["lifetime_delta"], row["lifetime_epsilon"])
+
+    def quote(self, data_set: DataSet, plan: str, queries: Sequence[Query]) -> Total:
+        """The total that `queries` would bring about, or the refusal that they would meet.
+
+        Records nothing.
+        """
+        return self.quote_in_turn(data_set, [(plan, queries)])
+
+    def quote_in_turn(self, data_set: DataSet, runs: Sequence[Planned]) -> Total:
+        """The same for several runs, which will be charged in this order."""
+        with transaction(self.path) as database:
+            total = admit(database, data_set, runs)
+            database.rollback()
+            return total
+
+    def charge(
+        self, data_set: DataSet, request: Request, later: Sequence[Query] = (), *, keeps_key: bool = True
+    ) -> Charge:
+        """Record `request` before it runs, and draw its key, unless the caller has one that is never stored.
+
+        It is refused unless the run's `later` queries fit under the cap too, since half a run wastes budget.
+        An unreleased request is listed, pins nothing and stays outside the total.
+        """
+        with transaction(self.path, create=True) as database:
+            register(database, data_set.name)
+            if request.released:
+                admit(database, data_set, [(request.plan, [*request.queries, *later])])
+            place = (data_set.name, request.run, request.stage)
+            now = datetime.now(UTC).isoformat(timespec="seconds")
+            key = SecretKey.generate().material if keeps_key else None
+            charge = database.execute(
+                "INSERT INTO charges VALUES (NULL, ?, ?, ?, ?, ?, ?, ?, ?, NULL)",
+                (*place, request.plan, request.released, json.dumps(request.fingerprint), now, key),
+            ).lastrowid
+            # A table of its own, which a colleague's older mixmin passes over.
+            database.execute("CREATE TABLE IF NOT EXISTS folders (charge INTEGER PRIMARY KEY, path BLOB)")
+            database.execute("REPLACE INTO folders VALUES (?, ?)", (charge, os.fsencode(request.folder)))
+            for query in (*request.queries, *(replace(one, name=PLANNED + one.name) for one in later)):
+                database.execute(
+                    "INSERT INTO queries VALUES (?, ?, ?, ?, ?, ?, ?, ?)",
+                    (
+                        charge,
+                        query.name,
+                        query.partition,
+                        *astuple(query.interval),
+                        *astuple(query.mechanism),
+                    ),
+                )
+            return read_charges(database, data_set.name)[-1]
+
+    def set_cap(self, data_set: DataSet) -> None:
+        """Remember the cap that `data_set` names, even if the run is then refused or has nothing to do."""
+        if data_set.lifetime_epsilon is not None:
+            with transaction(self.path, create=True) as database:
+                register(database, data_set.name)
+                database.execute(
+                    "UPDATE data_sets SET lifetime_epsilon = ?, lifetime_delta = coalesce(?, lifetime_delta) "
+                    "WHERE name = ?",
+                    (data_set.lifetime_epsilon, data_set.lifetime_delta, data_set.name),
+                )
+
+    def swap(self, old: Charge, fingerprint: dict[str, str], digests: Sequence[str], lineage: str) -> bool:
+        """Replace the fingerprint of `old`, if the ledger still has it. Of several callers with the same
+        `old` only one succeeds, so a count that is kept this way never gives a step out twice.
+        The same transaction does what `note_model` does."""
+        with transaction(self.path) as database:
+            _note_model(database, digests, lineage)
+            swapped = database.execute(
+                "UPDATE charges SET inputs = ? WHERE id = ? AND run = ? AND inputs = ?",
+                (json.dumps(fingerprint), old.id, old.run, json.dumps(old.fingerprint)),
+            )
+            return swapped.rowcount == 1
+
+    def note_model(self, digests: Sequence[str], lineage: str) -> None:
+        """Keep the digests of trained tensors, with what they owe to private data."""
+        with transaction(self.path) as database:
+            _note_model(database, digests, lineage)
+
+    def lineages_of(self, digests: Iterable[str]) -> list[str]:
+        """Of the noted models that have one of these tensors, newest first."""
+        wanted = set(digests)
+        with transaction(self.path) as database:
+            database.execute(_MODELS)
+            models = database.execute("SELECT * FROM models ORDER BY rowid DESC").fetchall()
+            database.rollback()
+        return [row["lineage"] for row in models if not wanted.isdisjoint(row["digests"].split())]
+
+    def abandon(self, charge: Charge) -> None:
+        """Erase the key of a charge that will not be finished. It stays in the total."""
+        with transaction(self.path) as database:
+            database.execute(
+                "UPDATE charges SET key = NULL WHERE id = ? AND run = ?", (charge.id, charge.run)
+            )
+
+    def finish(self, charge: Charge, output: str) -> None:
+        """Erase the key, so that the noise can be neither rebuilt nor used again."""
+        with transaction(self.path, create=True) as database:
+            ended = database.execute(
+                "UPDATE charges SET key = NULL, output = ? WHERE id = ? AND run = ? AND key IS NOT NULL",
+                (output, charge.id, charge.run),
+            )
+            if ended.rowcount != 1:
+                raise PrivacyRefusal(
+                    f"the ledger {self.path} no longer has this {charge.stage} open (was it ended from a "
+                    "copy of the run folder?), so this result is not released"
+                )
+
+
+def _note_model(database: sqlite3.Connection, digests: Sequence[str], lineage: str) -> None:
+    """A loop notes a few at every step, so they join the last row until that fills a page."""
+    if digests:
+        database.execute(_MODELS)
+        values = " " + " ".join(sorted(digests)), lineage
+        if not database.execute(
+            "UPDATE models SET digests = digests || ? WHERE lineage = ? AND length(digests) < 3000 "
+            "AND rowid = (SELECT max(rowid) FROM models)",
+            values,
+        ).rowcount:
+            database.execute("INSERT INTO models VALUES (?, ?)", values)
