@@ -8,7 +8,6 @@ runs on the other seeds. Trials that are in the results file are kept; delete it
 from __future__ import annotations
 
 import argparse
-import json
 import time
 import warnings
 from collections.abc import Callable, Iterator
@@ -28,7 +27,7 @@ from torch.utils.data import DataLoader, TensorDataset
 
 from experiments.harness.datasets.fashion import add_fashion_option, read_fashion
 from experiments.harness.markdown import MISSING, table
-from experiments.harness.results import Results, Row, results_path, study_parser, write_results
+from experiments.harness.results import Results, Row, stored_results, study_parser, write_results
 from mixmin import DPSGD
 from mixmin.privacy.accounting import calibrate
 
@@ -240,8 +239,7 @@ def main(argv: list[str]) -> None:
     options = parser.parse_args(argv)
     torch.set_num_threads(1)
     torch.optim.SGD(mlp().parameters()).step()  # The first use of an optimizer imports much.
-    path = results_path("loop", options)
-    cases = json.loads(path.read_bytes())["cases"] if path.exists() else {}
+    cases = stored_results("loop", options).get("cases", {})
     for name in options.cases:
         for _ in _compare(name, cases, options):
             write_results("loop", options, {"cases": cases})

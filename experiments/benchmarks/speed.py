@@ -4,7 +4,6 @@ Every method has a process of its own, so that none inherits another's heap, and
 The CPU's memory is read from /proc, so this needs Linux.
 """
 
-import json
 import multiprocessing
 import time
 import warnings
@@ -19,7 +18,7 @@ import torch
 from experiments.benchmarks.speed_cases import CASES, LARGE, LAYERS, MODELS
 from experiments.benchmarks.speed_steps import CALLS, STEPS
 from experiments.benchmarks.speed_tables import tables, update_docs
-from experiments.harness.results import RESULTS, results_path, study_parser, write_results
+from experiments.harness.results import RESULTS, stored_results, study_parser, write_results
 from mixmin.commands.allocator import keep_freed_memory
 
 Figures = dict[str, Any]
@@ -141,8 +140,7 @@ def main(argv: list[str]) -> None:
     file = "speed" + (
         "_cuda" if not on_cpu else "" if options.threads == 1 else f"_{options.threads}_threads"
     )
-    path = results_path(file, options)
-    cases = json.loads(path.read_bytes())["cases"] if options.cases and path.exists() else {}
+    cases = stored_results(file, options).get("cases", {}) if options.cases else {}
     for name in options.cases or ([*MODELS, *LAYERS] if on_cpu else LARGE):
         cases[name] = measure(name, settings)
         figures = {
@@ -152,7 +150,7 @@ def main(argv: list[str]) -> None:
             "physical_batches": settings.physical_batches,
             "cases": {name: cases[name] for name in CASES if name in cases},
         }
-        write_results(file, options, figures)
-    print(tables([json.loads(path.read_bytes())]))
+        path = write_results(file, options, figures)
+    print(tables([stored_results(file, options)]))
     if path.parent == RESULTS:
         update_docs()

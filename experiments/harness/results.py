@@ -34,6 +34,13 @@ def results_path(name: str, options: argparse.Namespace) -> Path:
     return folder / f"{name}.json"
 
 
+def stored_results(name: str, options: argparse.Namespace) -> Results:
+    """What a run of some parts of a study adds to: the figures so far, if they are of the same size."""
+    path = results_path(name, options)
+    stored: Results = json.loads(path.read_bytes()) if path.exists() else {}
+    return stored if stored.get("quick") == options.quick else {}
+
+
 def write_results(name: str, options: argparse.Namespace, figures: Results) -> Path:
     path = results_path(name, options)
     path.parent.mkdir(parents=True, exist_ok=True)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import argparse
-import json
 import sys
 import time
 from collections.abc import Iterator, Sequence
@@ -24,7 +23,7 @@ from experiments.harness.bench import varied
 from experiments.harness.datasets.fashion import DEBIAN_FOLDER
 from experiments.harness.markdown import table
 from experiments.harness.planted_bugs import planted
-from experiments.harness.results import CONFIGS, Results, machine, results_path, study_parser, write_results
+from experiments.harness.results import CONFIGS, Results, machine, stored_results, study_parser, write_results
 from experiments.league import images
 from experiments.league.frozen import frozen_run
 from experiments.league.row import Folders
@@ -81,9 +80,7 @@ def main(argv: Sequence[str]) -> None:
 
 def _stored(options: argparse.Namespace) -> dict[str, Any]:
     """The parts that have been run at this size."""
-    path = results_path("audits", options)
-    figures = json.loads(path.read_text(encoding="utf-8")) if path.exists() else {}
-    return {part: figures[part] for part in PARTS if part in figures and figures["quick"] == options.quick}
+    return {part: rows for part, rows in stored_results("audits", options).items() if part in PARTS}
 
 
 def xrays(options: argparse.Namespace, work: Path) -> Iterator[Row]:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import argparse
-import json
 import math
 from pathlib import Path
 
@@ -15,7 +14,7 @@ from experiments.harness.bench import Bench, Changes, Figures, add_bench_options
 from experiments.harness.datasets.fashion import CLASS_NAMES, add_fashion_option, as_file, read_fashion
 from experiments.harness.markdown import plain, table
 from experiments.harness.paired import mean
-from experiments.harness.results import Results, results_path, study_parser, write_results
+from experiments.harness.results import Results, stored_results, study_parser, write_results
 from mixmin.config.schema import Config
 from mixmin.runs.run import Run
 
@@ -55,8 +54,8 @@ def main(argv: list[str]) -> None:
             figures = {name: [run[name] for run in runs] for name in ("accuracy", "ece")}
             rows.append(what | {"pixels": config.model.image_size, "epsilon": f"{epsilon:g}"} | figures)
             print(rows[-1], flush=True)
-    path, ran = results_path("budgets", options), {(row["model"], row["method"]) for row in rows}
-    stored = json.loads(path.read_bytes())["rows"] if path.exists() else []
+    ran = {(row["model"], row["method"]) for row in rows}
+    stored = stored_results("budgets", options).get("rows", [])
     rows = [row for row in stored if (row["model"], row["method"]) not in ran] + rows
     print(*tables({"rows": rows}).values(), write_results("budgets", options, {"rows": rows}), sep="\n")
 

@@ -7,7 +7,6 @@ and others on which all settings were chosen. Each finished run is kept, so the 
 from __future__ import annotations
 
 import argparse
-import json
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
@@ -27,7 +26,7 @@ from experiments.harness.bench import (
 from experiments.harness.datasets.enron import add_text_option, enron_configs
 from experiments.harness.mixtures.methods import Mixtures
 from experiments.harness.paired import rounded
-from experiments.harness.results import Results, Row, results_path, study_parser, write_results
+from experiments.harness.results import Results, Row, stored_results, study_parser, write_results
 from mixmin.evaluation.bootstrap import bootstrap
 from mixmin.runs.run import Run
 
@@ -50,14 +49,14 @@ ARMS = {
     "uniform over the ten sets": Arm("uniform", _WHOLE_SETS),
     "learned over tokens": Arm("tokens", _WHOLE_SETS),
     "learned over clusters": Arm("learned_sequential"),
-    "in proportion to size": Arm("natural", _WHOLE_SETS),
-    "uniform over the clusters": Arm("uniform"),
-    "150 busiest: uniform over the ten sets": Arm("uniform", _WHOLE_SETS, "busiest"),
-    "150 busiest: learned over clusters": Arm("learned_sequential", {}, "busiest"),
-    "no pretraining": Arm("none", _WHOLE_SETS, seeds=1),
     "clusters learned without privacy": Arm("not_private", seeds=1),
     "learned over the ten sets": Arm("learned_sequential", _WHOLE_SETS, seeds=1),
     "random search over the ten sets": Arm("search", {**_WHOLE_SETS, "split.weights": 0.04}, seeds=1),
+    "in proportion to size": Arm("natural", _WHOLE_SETS, seeds=1),
+    "no pretraining": Arm("none", _WHOLE_SETS, seeds=1),
+    "150 busiest: uniform over the ten sets": Arm("uniform", _WHOLE_SETS, "busiest"),
+    "150 busiest: learned over tokens": Arm("tokens", _WHOLE_SETS, "busiest"),
+    "150 busiest: learned over clusters": Arm("learned_sequential", {}, "busiest"),
     "distilgpt2: uniform over the ten sets": Arm("uniform", _WHOLE_SETS, "distilgpt2", seeds=1),
     "distilgpt2: learned over tokens": Arm("tokens", _WHOLE_SETS, "distilgpt2", seeds=1),
     "distilgpt2: as it comes": Arm("none", _WHOLE_SETS, "distilgpt2", seeds=1),
@@ -75,19 +74,15 @@ def main(argv: list[str]) -> None:
             config = varied(configs[arm.setting], arm.changes, seeded(seed))
             yield bench.run(mixtures.configured(config, arm.method), by_user)
 
-    path = results_path("enron", options)
-    found = {row["arm"]: row for row in json.loads(path.read_bytes())["rows"]} if path.exists() else {}
+    found = {row["arm"]: row for row in stored_results("enron", options).get("rows", [])}
     baselines: dict[str, list[Figures]] = {}
     for name, arm in ARMS.items():
-        is_baseline = arm.setting not in baselines and arm.setting in {
-            ARMS[one].setting for one in options.arms
-        }
-        if name not in options.arms and not is_baseline:
+        if arm.setting not in options.settings:
             continue
         runs = list(runs_of(arm))
         found[name] = {"arm": name} | _summary(runs, baselines.setdefault(arm.setting, runs)[: len(runs)])
         rows = [found[one] for one in ARMS if one in found]
-        write_results("enron", options, {"rows": rows})
+        path = write_results("enron", options, {"rows": rows})
         print(name, found[name]["by_seed"], flush=True)
     print(_table(rows), path, sep="\n\n")
 
@@ -137,11 +132,10 @@ def _parser() -> argparse.ArgumentParser:
     add_bench_options(parser)
     add_text_option(parser)
     parser.add_argument(
-        "--arms",
+        "--settings",
         nargs="+",
-        choices=ARMS,
-        default=list(ARMS),
-        metavar="ARM",
-        help="these and their baseline replace their stored rows",
+        choices=dict.fromkeys(arm.setting for arm in ARMS.values()),
+        default=["all"],
+        help="all senders (the default), the busiest, or distilgpt2; their rows replace the stored ones",
     )
     return parser

@@ -32,7 +32,9 @@ def test_the_quick_study_compares_each_arm_with_its_baseline(tmp_path):
         pa.Table.from_pylist(mail(70)).rename_columns(["user_id", "text"]), tmp_path / "enron.parquet"
     )
 
-    enron.main(["--quick", *(f"--{option}={tmp_path}" for option in ("text", "work", "out"))])
+    options = ["--quick", *(f"--{option}={tmp_path}" for option in ("text", "work", "out"))]
+    enron.main([*options, "--settings", "busiest", "distilgpt2"])
+    enron.main(options)
     results = json.loads((tmp_path / "enron.json").read_text())
     uniform, learned, *_ = rows = results["rows"]
     assert [row["arm"] for row in rows] == list(enron.ARMS)
