@@ -58,7 +58,7 @@ class PlainGradient:
             ):
                 losses = self.loss(self.module, {name: value.to(device) for name, value in batch.items()})
                 mean = losses.float().sum() / self.batch_size
-            with sound_backward(device, half_precision=self.ranks.autocast):
+            with sound_backward(mean):
                 parts = torch.autograd.grad(mean, parameters, materialize_grads=True)
         else:
             parts = tuple(map(torch.zeros_like, parameters))

@@ -86,6 +86,17 @@ def strided_pointwise_layers():
             layer, batch = nn.Conv2d(inputs, 600, 1, stride=2), {"x": torch.randn(size, inputs, 8, 8)}
             reference.assert_exact(layer, loss, batch, range(size))
 
+    def with_channels_last(layer, batch):
+        return loss(layer, {"x": batch["x"].contiguous(memory_format=torch.channels_last)})
+
+    layer, batch = nn.Conv2d(3, 48, 1, stride=2), {"x": torch.randn(8, 3, 112, 112)}
+    for units in np.arange(8) // 2, np.zeros(8, int):  # One pass, and autograd.
+        expected = reference.clip_and_sum(reference.unit_gradients(layer, loss, batch, units), 1e-3)
+        actual = clipped_gradient_sum(layer, with_channels_last, batch, units=units, clip_norm=1e-3)
+        assert reference.relative_error(reference.flatten(actual), expected) < 1e-4
+    public = PlainGradient(layer, with_channels_last, lambda *_: batch, 8, Ranks(torch.device("cpu")))(0)
+    assert reference.relative_error(public / public.norm(), expected / 1e-3) < 1e-4
+
 
 def test_few_channels_with_the_kernels_of_an_older_processor():
     """With AVX2 and two threads, oneDNN's weight gradient of these layers is wrong with channels last."""

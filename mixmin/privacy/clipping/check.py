@@ -10,10 +10,10 @@ import torch
 from torch import Tensor, nn
 
 from mixmin.privacy.clipping.fallback import NoOnePass
+from mixmin.privacy.clipping.kernels import exact_products
 from mixmin.privacy.clipping.mixing import find_mixing, is_repeatable
 from mixmin.privacy.clipping.model_loss import Batch, Loss, ModelLoss, count_records, select
 from mixmin.privacy.clipping.one_pass import add_in_one_pass
-from mixmin.privacy.clipping.precision import exact_products
 from mixmin.privacy.clipping.probe import REORDERS, Probe, run_probe
 from mixmin.privacy.clipping.state import parameters_unchanged
 from mixmin.privacy.clipping.total import ClippedTotal

@@ -74,7 +74,8 @@ class Clipper:
         self.size = sum(parameter.numel() for parameter in self._model_loss.parameters)
         """The length of the sum."""
         self._on_cpu = self.device.type == "cpu"
-        self._pads = not self._on_cpu or self._model_loss.half_precision
+        is_half_precision = autocast or self._model_loss.rounding > torch.finfo(torch.float32).eps
+        self._pads = not self._on_cpu or is_half_precision
         self._groups, shares = _clipping_groups(self._model_loss.names, head, head_share)
         self._clip_norms = [math.sqrt(share) * clip_norm for share in shares]
 

@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from mixmin.privacy.clipping.gradients import Outer, channels_last, cheaper_to_form
+from mixmin.privacy.clipping.kernels import CHANNEL_BLOCK, convolution_backward
 
 # Patches repeat each input once for every cell of the kernel, so only this many numbers are copied at a time.
 _PATCH_NUMBERS_ON_CPU = 2**19
@@ -20,7 +21,7 @@ _PATCH_NUMBERS_ON_ACCELERATOR = 2**26
 _MAX_PIXELS_AS_KERNEL = 256
 # A CPU's convolution kernels can be twice as fast as its matrix products, given this many pixels a record
 # and channels in whole blocks.
-_MIN_PIXELS_FOR_KERNEL, _CHANNEL_BLOCK = 16, 16
+_MIN_PIXELS_FOR_KERNEL = 16
 
 
 @dataclass(frozen=True)
@@ -61,13 +62,8 @@ class Convolution:
 
     @property
     def _suits_cpu_kernels(self) -> bool:
-        """Whether the kernel is larger than 1 × 1 and the channels come in whole blocks.
-
-        Other layers are not all safe there: with channels last, oneDNN's strided 1 × 1 kernel overruns its
-        buffer on less than a block, and its sum is then not the one that the norms were taken of.
-        """
         outputs, inputs, *kernel = self.weight_shape
-        return math.prod(kernel) > 1 and math.gcd(outputs, inputs) % _CHANNEL_BLOCK == 0
+        return math.prod(kernel) > 1 and math.gcd(outputs, inputs) % CHANNEL_BLOCK == 0
 
     def _in_factors(self, inputs: Tensor, outputs: Tensor, num_records: int) -> Outer:
         padded, shape = self._padded(inputs), outputs.movedim(1, -1).shape
@@ -135,9 +131,7 @@ class Convolution:
         weight = inputs.new_empty(copies * self.weight_shape[0], *self.weight_shape[1:])
         geometry = (self.stride, padding, self.dilation, False, [0] * len(padding), copies * self.groups)
         only_weight = (False, True, False)
-        _, found, _ = torch.ops.aten.convolution_backward(
-            outputs, inputs, weight, None, *geometry, only_weight
-        )
+        _, found, _ = convolution_backward(outputs, inputs, weight, None, *geometry, only_weight)
         return cast(Tensor, found)
 
     def _evenly_padded(self, inputs: Tensor) -> tuple[Tensor, list[int]]:

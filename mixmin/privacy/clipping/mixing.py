@@ -9,8 +9,8 @@ from functools import partial
 import torch
 from torch import Tensor, nn
 
+from mixmin.privacy.clipping.kernels import exact_products
 from mixmin.privacy.clipping.model_loss import Batch, ModelLoss, count_records, select
-from mixmin.privacy.clipping.precision import exact_products
 from mixmin.privacy.clipping.state import state_restored
 
 # Kernels round differently when a mask or the batch size sends them down another branch.

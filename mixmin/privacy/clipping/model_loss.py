@@ -9,7 +9,7 @@ from contextlib import ExitStack, contextmanager
 import torch
 from torch import Tensor, nn
 
-from mixmin.privacy.clipping.precision import sound_backward
+from mixmin.privacy.clipping.kernels import sound_backward
 from mixmin.privacy.clipping.state import refuse_batch_statistics, state_restored
 from mixmin.privacy.clipping.transfer import send
 
@@ -66,11 +66,6 @@ class ModelLoss:
             dtypes.add(torch.get_autocast_dtype(self.device.type))
         return max(torch.finfo(dtype).eps for dtype in dtypes)
 
-    @property
-    def half_precision(self) -> bool:
-        """Whether a pass computes below single precision, by autocast or by the parameters' own type."""
-        return self.autocast or self.rounding > torch.finfo(torch.float32).eps
-
     def losses(self, batch: Batch, *, full_precision: bool = False) -> Tensor:
         """One forward pass, on a copy of the batch, since a model or a loss may write to what it is given."""
         num_records = len(next(iter(batch.values())))
@@ -96,7 +91,7 @@ class ModelLoss:
         """By plain autograd, under the index of each parameter that `loss` depends on."""
         if not loss.requires_grad:
             return {}
-        with sound_backward(self.device, half_precision=self.half_precision):
+        with sound_backward(loss):
             found = torch.autograd.grad(loss, self.parameters, retain_graph=retain_graph, allow_unused=True)
         return {index: part.to_dense().to(self.dtype) for index, part in enumerate(found) if part is not None}
 

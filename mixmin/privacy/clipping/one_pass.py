@@ -14,8 +14,8 @@ from torch.nn import functional
 
 from mixmin.privacy.clipping.fallback import NoOnePass, cause_of, is_out_of_memory
 from mixmin.privacy.clipping.gradients import Outer, UnitGradients, form
+from mixmin.privacy.clipping.kernels import exact_products
 from mixmin.privacy.clipping.model_loss import Batch, ModelLoss, count_records
-from mixmin.privacy.clipping.precision import exact_products
 from mixmin.privacy.clipping.probe import Probe
 from mixmin.privacy.clipping.state import state_restored
 from mixmin.privacy.clipping.total import ClippedTotal

@@ -19,6 +19,7 @@ from torch.autograd.graph import get_gradient_edge, saved_tensors_hooks
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
+from mixmin.privacy.clipping.kernels import sound_backward
 from mixmin.privacy.clipping.model_loss import Batch, ModelLoss
 from mixmin.privacy.clipping.rules import OUT_OF_PLACE, Function, GradSampler, Site, find_site
 from mixmin.privacy.clipping.transfer import send
@@ -165,7 +166,7 @@ class Trace(TorchFunctionMode):
         # Checkpointing runs calls again, and they must save the same tensors, so they are tapped again. Given
         # tensors in place of edges, `grad` would itself be a watched call, within which nothing is watched.
         losses, *wanted = map(get_gradient_edge, [self.losses, *self._parameters, self._anchor])
-        with ExitStack() as watching:
+        with sound_backward(self.losses), ExitStack() as watching:
             if self._is_checkpointed:
                 watching.enter_context(self)
             found = torch.autograd.grad(
