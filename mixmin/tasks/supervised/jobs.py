@@ -33,15 +33,21 @@ _CHECKED_RECORDS, _PUBLIC_RECORDS, _PUBLIC_FEATURES = 4, 32, 256
 _FEATURES_AT_HAND = 4096
 
 Features = Callable[[Encoder, Labelled], Inputs]
-"""The features of private records."""
+"""The features of some records, from the cache in which they belong."""
 
 
 class SupervisedJobs(Generic[P]):
     def __init__(
-        self, modality: Modality[P], objective: Objective, public: PublicSets, model: P, weights: Weights
+        self,
+        modality: Modality[P],
+        objective: Objective,
+        public: PublicSets,
+        model: P,
+        weights: Weights,
+        public_features: Features,
     ) -> None:
         self.modality, self.objective, self.model = modality, objective, model
-        self.config, self.cache = modality.config, modality.context.public_cache
+        self.config, self._public_features = modality.config, public_features
         self._sets, self._weights = public, weights
 
     @property
@@ -153,7 +159,7 @@ class SupervisedJobs(Generic[P]):
     def _encoded_pools(self) -> list[Inputs]:
         """A pool without weight is never drawn from, and need not be encoded."""
         return [
-            self._encoder.cached(pool, self.cache) if share else inputs
+            self._public_features(self._encoder, pool) if share else inputs
             for pool, inputs, share in zip(self.public.pools, self._inputs, self.mixture.shares, strict=True)
         ]
 
@@ -197,7 +203,7 @@ class SupervisedJobs(Generic[P]):
         pools, drawn = MixtureSampler(self.mixture.shares, sizes, _PUBLIC_FEATURES, self.config.seed).batch(0)
 
         def features(pool: int, rows: Indices) -> Array:
-            return self._encoder.cached(self.public.pools[pool].select(parts[pool]), self.cache)[rows]
+            return self._public_features(self._encoder, self.public.pools[pool].select(parts[pool]))[rows]
 
         indices = by_pool(pools, drawn, lambda pool, rows: parts[pool][rows])
         return {"inputs": torch.from_numpy(by_pool(pools, drawn, features)), **self.mixture(pools, indices)}

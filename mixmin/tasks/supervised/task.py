@@ -190,7 +190,14 @@ class SupervisedTask(BaseTask[P, DiskArray]):
 
     def _jobs(self, model: P, weights: Weights) -> SupervisedJobs[P]:
         model.code()  # What cannot be released is refused before it is trained.
-        return SupervisedJobs(self.modality, self.objective, self.public, model, weights)
+        return SupervisedJobs(
+            self.modality, self.objective, self.public, model, weights, self._public_features
+        )
+
+    def _public_features(self, encoder: Encoder, records: Labelled) -> Inputs:
+        """Only the starting body's are shared. A trained body owes something to private records."""
+        is_start = encoder.digest == self._untrained_encoder.digest
+        return encoder.cached(records, self.context.public_cache if is_start else self.context.private_cache)
 
     def _read_public(self, spec: Public) -> Labelled:
         keep = [] if spec.split_by is None or splits_by_label(spec) else [spec.split_by]
