@@ -50,6 +50,11 @@ class TextClassifier(Predictor):
         parts = [of(inputs[widths == width, :width]) for width in widths.unique().tolist()]
         return torch.cat(parts)[widths.argsort(stable=True).argsort()]
 
+    @property
+    def preprocessing(self) -> object:
+        """ModernBERT pools by a setting, which shows in none of its layers."""
+        return {"mean": reads_the_mean(self.network.config)}
+
     def made_up_inputs(self, count: int) -> Tensor:
         generator, longest = torch.Generator().manual_seed(0), min(self.max_length, _LONGEST_MADE_UP)
         words = torch.randint(len(self.tokenizer), (count, longest), generator=generator)

@@ -107,6 +107,29 @@ def test_the_head_reads_the_mean_over_tokens(configure, encoders, architecture):
         assert np.corrcoef(body(**given)[0][0].mean(dim=0), features)[0, 1] > 0.995
 
 
+def test_cached_features_of_one_readout_do_not_serve_the_other(configure, tmp_path, monkeypatch):
+    """ModernBERT has the same layers and weights under both."""
+    monkeypatch.setitem(SHAPES, "modernbert", {"intermediate_size": 32, "bos_token_id": 2, "eos_token_id": 3})
+    name = str(write_encoder(tmp_path / "modernbert", "modernbert"))
+    for readout in "last", "mean":
+        with open_run(configure({"model.name": name, "model.readout": readout})) as run, torch.no_grad():
+            model, records = run.task.start(), run.private_data.records
+            expected = model.features(torch.from_numpy(records.store[records.rows]))
+            np.testing.assert_allclose(run.task.embed(model, records), expected, atol=1e-4)
+
+
+def test_the_shared_cache_holds_nothing_of_a_body_that_was_trained_on_private_records(configure, tmp_path):
+    refit = {"finetune.method": "full", "finetune.refit_share": 0.2, "finetune.refit_steps": 2}
+    settings, held = {**refit, "privacy.epsilon": "inf", "mixture.method": "uniform"}, []
+    for count in 40, 41:
+        write_lines(tmp_path / "private.jsonl", notes(count, 0))
+        cache = tmp_path / f"cache{count}"
+        mixmin.run(configure({**settings, "compute.cache": cache, "output": tmp_path / f"run{count}"}))
+        held.append({file.relative_to(cache): file.read_bytes() for file in cache.rglob("*.bin")})
+    assert held[0]
+    assert held[0] == held[1]
+
+
 @torch.no_grad()
 def test_a_model_that_reads_the_mean_is_taken_up_as_it_is(configure, tmp_path):
     released = mixmin.run(configure({"model.readout": "mean"})) / "model"
