@@ -30,10 +30,8 @@ def _rare(studies: Studies) -> str:
 
 
 def _text(studies: Studies) -> str:
-    change = find(studies["enron"]["rows"], arm="learned over tokens")["change"]
-    return (
-        f"{interval({part: 100 * value for part, value in change.items()}, 1)} per cent, with 6,600 senders"
-    )
+    change = find(studies["enron"]["rows"], arm="150 busiest: learned over tokens")["change"]
+    return f"{interval({part: 100 * value for part, value in change.items()}, 1)} per cent, with 150 senders"
 
 
 def _slope(studies: Studies) -> str:
