@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -10,7 +11,7 @@ import torch
 from torch import nn
 
 from mixmin import clipped_gradient_sum
-from mixmin.privacy.clipping import Clipper
+from mixmin.privacy.clipping import Clipper, convolution
 from mixmin.training.plain import PlainGradient
 from mixmin.training.ranks import Ranks
 from tests.clipping import reference
@@ -77,6 +78,21 @@ def test_layers_that_suit_the_processors_own_kernels(pixels, kind, dims):
     torch.testing.assert_close(
         clipped_gradient_sum(layer, loss, batch, units=range(4), clip_norm=1.0), others
     )
+
+
+@pytest.mark.parametrize("other", ["not finite", "large"])
+def test_another_unit_does_not_choose_the_kernel_of_the_sum(other, monkeypatch):
+    torch.manual_seed(0)
+    layer, x = nn.Conv2d(64, 128, 3, padding=1), torch.randn(12, 64, 8, 8)
+    units, counted = (np.minimum(np.arange(12), 4), 12) if other == "large" else (np.arange(12), 11)
+    x[counted:] = torch.nan
+    clip_norm, expected = reference.median_clipped_sum(layer, loss, {"x": x[:counted]}, units[:counted])
+    monkeypatch.setattr(
+        convolution, "convolution_backward", kernel := Mock(wraps=convolution.convolution_backward)
+    )
+    actual = clipped_gradient_sum(layer, loss, {"x": x}, units=units, clip_norm=clip_norm)
+    assert reference.relative_error(reference.flatten(actual), expected) < 1e-4
+    kernel.assert_called_once()
 
 
 def strided_pointwise_layers():

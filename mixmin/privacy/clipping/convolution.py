@@ -66,17 +66,14 @@ class Convolution:
         return math.prod(kernel) > 1 and math.gcd(outputs, inputs) % CHANNEL_BLOCK == 0
 
     def _in_factors(self, inputs: Tensor, outputs: Tensor, num_records: int) -> Outer:
-        padded, shape = self._padded(inputs), outputs.movedim(1, -1).shape
-        left = outputs.movedim(1, -1).reshape(num_records, -1, shape[-1])
-        unpadded = replace(self, padding=[(0, 0)] * len(self.padding))
-
-        def summed(scaled: Tensor) -> Tensor:
-            given = padded.movedim(-1, 1), scaled.reshape(shape).movedim(-1, 1)
-            return channels_last(unpadded._weight_gradient(*given, copies=1)).reshape(-1)
-
-        by_kernel = inputs.is_cpu and self._suits_cpu_kernels and left.shape[1] >= _MIN_PIXELS_FOR_KERNEL
+        padded, height = self._padded(inputs), self.weight_shape[0]
+        left = outputs.movedim(1, -1).reshape(num_records, -1, height)
         patches = self._patches(padded).unflatten(0, (num_records, -1))
-        return Outer(left, patches, shape[-1], summed if by_kernel else None)
+        if inputs.is_cpu and self._suits_cpu_kernels and left.shape[1] >= _MIN_PIXELS_FOR_KERNEL:
+            unpadded = replace(self, padding=[(0, 0)] * len(self.padding))
+            by_record = padded.unflatten(0, (num_records, -1))
+            return _SummedByKernel(left, patches, height, by_record, outputs.shape[2:], unpadded)
+        return Outer(left, patches, height)
 
     def _padded(self, inputs: Tensor) -> Tensor:
         """[rows, *space, channels]."""
@@ -87,10 +84,11 @@ class Convolution:
 
     def _patches(self, padded: Tensor) -> Tensor:
         """A view of [rows, *output space, *patch], a patch being ordered as `channels_last` orders it."""
+        patches = padded
         geometry = zip(self.weight_shape[2:], self.stride, self.dilation, strict=True)
         for axis, (size, stride, dilation) in enumerate(geometry, start=1):
-            padded = padded.unfold(axis, dilation * (size - 1) + 1, stride)[..., ::dilation]
-        return padded if len(self.stride) == 1 else padded.movedim(len(self.stride) + 1, -1)
+            patches = patches.unfold(axis, dilation * (size - 1) + 1, stride)[..., ::dilation]
+        return patches if len(self.stride) == 1 else patches.movedim(len(self.stride) + 1, -1)
 
     def _grouped(self, inputs: Tensor, outputs: Tensor, num_records: int) -> Tensor:
         is_depthwise = inputs.ndim == 4 and self.groups == inputs.shape[1]
@@ -142,3 +140,24 @@ class Convolution:
 
     def _pad_widths(self) -> list[int]:
         return [width for pair in reversed(self.padding) for width in pair]
+
+
+@dataclass
+class _SummedByKernel(Outer):
+    """Factors whose weighted sum is one weight gradient, which is faster than copying the patches."""
+
+    inputs: Tensor
+    """[records, rows, *space, channels], with the padding that `convolution` leaves out."""
+    output_space: Sequence[int]
+    convolution: Convolution
+
+    def of(self, records: slice) -> Outer:
+        return replace(self, left=self.left[records], right=self.right[records], inputs=self.inputs[records])
+
+    def add_to(self, total: Tensor, weights: Tensor, dropped: Tensor | None) -> None:
+        inputs, outputs = self.inputs.flatten(1), (self.left * weights[:, None, None]).flatten(1)
+        if dropped is not None:
+            inputs, outputs = (part.masked_fill(dropped[:, None], 0) for part in (inputs, outputs))
+        inputs = inputs.view(-1, *self.inputs.shape[2:]).movedim(-1, 1)
+        outputs = outputs.view(-1, *self.output_space, self.height).movedim(-1, 1)
+        total.add_(channels_last(self.convolution._weight_gradient(inputs, outputs, copies=1)).reshape(-1))

@@ -7,7 +7,7 @@ matrices, and the clipped sum from one product (book-keeping: Bu et al., ICML 20
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
@@ -65,8 +65,6 @@ class Outer:
     right: Tensor
     """[records, terms, width]; or, until `ready`, any view of those numbers, such as overlapping patches."""
     height: int
-    summed: Callable[[Tensor], Tensor] | None = None
-    """From a scaled `left` to the flat sum over all records, where that is faster than copying patches."""
 
     @property
     def is_lookup(self) -> bool:
@@ -120,7 +118,8 @@ class Outer:
 
     def add_to(self, total: Tensor, weights: Tensor, dropped: Tensor | None) -> None:
         """Add the gradients of the records that are not `dropped`, each times its weight, to `total`."""
-        left, right, matrix = self.left, self.right, total.view(self.height, -1)
+        own = self.ready(total.dtype)
+        left, right, matrix = own.left, own.right, total.view(self.height, -1)
         if dropped is not None:
             right = right.masked_fill(dropped[:, None, None], 0)
             left = left if self.is_lookup else left.masked_fill(dropped[:, None, None], 0)
@@ -236,7 +235,4 @@ class UnitGradients:
             owners = self._units.of_record[: len(self._factored[0].left)]
             weights, dropped = weights[owners], None if dropped is None else dropped[owners]
         for outer in self._factored:
-            if outer.summed is None or dropped is not None:
-                outer.ready(self._dtype).add_to(total, weights, dropped)
-            else:
-                total.add_(outer.summed(outer.left * weights[:, None, None]))
+            outer.add_to(total, weights, dropped)
