@@ -5,7 +5,7 @@ from pathlib import Path
 from mixmin.commands.options import parse_with_optional_config
 from mixmin.commands.terminal import print_table
 from mixmin.errors import InputError, suggest
-from mixmin.runs.folder import ledger_path
+from mixmin.runs.folder import ledger_path, open_ledger
 
 
 def main(parser: argparse.ArgumentParser, argv: Sequence[str]) -> None:
@@ -16,13 +16,12 @@ def main(parser: argparse.ArgumentParser, argv: Sequence[str]) -> None:
         "--ledger", type=Path, metavar="FILE", help="the ledger, in place of the config's or the default"
     )
     config, options = parse_with_optional_config(parser, argv)
-    from mixmin.privacy.ledger import Ledger
     from mixmin.privacy.plan import run_epsilon
     from mixmin.privacy.statement import round_up
 
     if options.ledger and not options.ledger.is_file():
         raise InputError(f"there is no ledger at {options.ledger}")
-    ledger = Ledger(options.ledger or ledger_path(config))
+    ledger = open_ledger(options.ledger or ledger_path(config))
     known = ledger.data_sets()
     if options.name and options.name not in known:
         raise InputError(

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from mixmin.advice import advice_in_words
 from mixmin.commands.terminal import print_table
 from mixmin.config.schema import Config
 from mixmin.errors import PrivacyRefusal
@@ -21,7 +20,7 @@ _HANDFUL = 20
 
 def preflight(config: Config) -> None:
     with open_run(config) as run:
-        plan, task, _ = run.plan, run.task, run.start
+        config, plan, task, _ = run.config, run.plan, run.task, run.start
         records, sources = run.private_data.records, task.sources
         slow = try_later_stages(run).slow_parameters
 
@@ -36,8 +35,9 @@ def preflight(config: Config) -> None:
         if config.not_private_because is None:
             print(membership_risk(statement.trade_off))
         _print_status(run, plan)
-        if config.privacy.epsilon and config.public:
-            print("", *advice_in_words(config, sources, run.automatic_share), sep="\n")
+        if share := run.automatic_share:
+            whole = "the units" if config.privacy.composition == "parallel" else "μ²"
+            print(f"\nsplit.weights: auto gives the weights {share:.0%} of {whole}.")
         print(
             "\nThese parameters have no fast clipping rule, so each unit takes a pass of its own: "
             f"{_some(slow)}"

@@ -13,7 +13,7 @@ from mixmin.privacy.keys import SecretKey
 from mixmin.privacy.ledger import RECORD, Charge, DataSet, Ledger
 from mixmin.privacy.plan import FINETUNE, LEARN_WEIGHTS
 from mixmin.privacy.statement import Inherited
-from mixmin.runs.folder import BACKBONE, RunFolder, ledger_path
+from mixmin.runs.folder import BACKBONE, RunFolder, ledger_path, open_ledger
 from mixmin.runs.lineage import Origin, inherited_guarantees, keyed_id, non_private_id
 from mixmin.storage import read_json, write_json
 
@@ -48,7 +48,7 @@ class Account:
     @cached_property
     def ledger(self) -> Ledger:
         """Refused if it is not the one that this folder was charged to, or is an older copy of that."""
-        ledger, name, state = Ledger(ledger_path(self._config)), self.data_set.name, self._state
+        ledger, name, state = open_ledger(ledger_path(self._config)), self.data_set.name, self._state
         if self._config.privacy.insecure_seed is not None or "split_key_check" not in state:
             return ledger
         if name not in ledger.data_sets() or _check(ledger.split_key(name)) != state["split_key_check"]:

@@ -20,7 +20,7 @@ from mixmin.errors import InputError, PrivacyRefusal
 from mixmin.storage import digest, read_json, replacing
 
 if TYPE_CHECKING:
-    from mixmin.privacy.ledger import Charge
+    from mixmin.privacy.ledger import Charge, Ledger
 
 WEIGHTS, BACKBONE, MODEL, STATEMENT = "weights.json", "backbone", "model", "privacy.json"
 CARD, SUMMARY = "README.md", "privacy.html"
@@ -130,6 +130,12 @@ def _label(charge: Charge) -> str:
 def ledger_path(config: Config | None) -> Path:
     named = (config and config.privacy.ledger) or os.environ.get("MIXMIN_LEDGER")
     return Path(named).expanduser().absolute() if named else user_state_path("mixmin") / "ledger.sqlite"
+
+
+def open_ledger(path: Path) -> Ledger:
+    from mixmin.privacy.ledger import Ledger
+
+    return Ledger(path)
 
 
 def public_cache(config: Config) -> Path:

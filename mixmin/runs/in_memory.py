@@ -23,7 +23,7 @@ from mixmin.config.in_memory import InMemory, module_in
 from mixmin.errors import PrivacyRefusal
 from mixmin.models.stored import StoredModel
 from mixmin.privacy.ledger import Ledger
-from mixmin.runs.folder import ledger_path
+from mixmin.runs.folder import ledger_path, open_ledger
 from mixmin.runs.lineage import Lineage, Origin, Start, stored_lineage
 
 Digests = dict[str, str]
@@ -61,7 +61,7 @@ def lineage_of(model: nn.Module, now: Digests, ledger: Ledger) -> Lineage:
 def start_in_memory(config: Config) -> Start:
     """Guarantee: a private run does not start from a module that we know was trained without privacy."""
     module = module_in(cast(InMemory, config.model.name).value)
-    lineage = lineage_of(module, digests_of(module), Ledger(ledger_path(config)))
+    lineage = lineage_of(module, digests_of(module), open_ledger(ledger_path(config)))
     if config.not_private_because is None:
         require_private(lineage)
     return Start(lineage, bool(config.model.pretrained), None, None)

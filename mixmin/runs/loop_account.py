@@ -22,12 +22,12 @@ from mixmin.config.section import Count, Epsilon, Fraction, Positive, Section, T
 from mixmin.errors import PrivacyRefusal, explained
 from mixmin.privacy.budget import Budget
 from mixmin.privacy.keys import SecretKey
-from mixmin.privacy.ledger import RECORD, STEPS_TAKEN, Charge, DataSet, Ledger, Request, Total
+from mixmin.privacy.ledger import RECORD, STEPS_TAKEN, Charge, DataSet, Request, Total
 from mixmin.privacy.plan import FINETUNE, Query, plan_run
 from mixmin.privacy.statement import Statement
 from mixmin.progress import log
 from mixmin.runs.account import LOOP, has_what_ifs, origin_of, own_ids, require_charged
-from mixmin.runs.folder import ledger_path
+from mixmin.runs.folder import ledger_path, open_ledger
 from mixmin.runs.in_memory import (
     Digests,
     changed,
@@ -73,7 +73,7 @@ class LoopAccount:
     def __init__(self, settings: LoopSettings, model: nn.Module, ranks: Ranks, *, rerun: bool) -> None:
         self._settings, self._model, self._ranks = settings, model, ranks
         self._is_private = settings.epsilon < math.inf
-        self._ledger = Ledger(
+        self._ledger = open_ledger(
             settings.ledger.expanduser().absolute() if settings.ledger else ledger_path(None)
         )
         self._data_set = DataSet(

@@ -19,6 +19,7 @@ from mixmin.privacy.statement import Statement, round_up
 from mixmin.progress import log
 from mixmin.runs import release
 from mixmin.runs.account import require_charged
+from mixmin.runs.checks import check_before_stage
 from mixmin.runs.lineage import Lineage
 from mixmin.runs.stages import StageSpec
 from mixmin.runs.status import Status, status
@@ -40,6 +41,7 @@ def open_stage(run: Run, spec: StageSpec, *, rerun: bool) -> Iterator[Stage]:
     stage = Stage(run, spec, status(run, spec), rerun)
     stage.status = run.ranks.from_leader(stage.admit)
     if stage.pending:
+        check_before_stage(run, is_charged=spec.records is not None and not stage.status.is_paid)
         spec.trial(run)
         with run.timed(spec.name):
             yield stage
@@ -185,8 +187,8 @@ class Stage:
         before = ledger.total(name) if any(one.released and one.queries for one in others) else None
         if before and total.epsilon > before.epsilon and not self.run.has_stated_total:
             log.warning(
-                "this run takes the total of %r from ε = %g to %g. To try budgets or settings without adding "
-                "to it, use `mixmin compare`",
+                "this run takes the total of %r from ε = %g to %g. `mixmin sweep` tries settings on public "
+                "data, at no cost",
                 name,
                 round_up(before.epsilon),
                 round_up(total.epsilon),
