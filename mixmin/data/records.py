@@ -40,6 +40,8 @@ class Records(Generic[Store]):
     """Where rows were joined: the rows as the table has them, and for each the row that now stands for it."""
     passed_over: frozenset[str] = frozenset()
     """The withdrawn units whose rows the reader met, and did not read."""
+    doubts: tuple[str, ...] = ()
+    """What could be read in two ways, each with its mend. Nothing is trained or charged until there is none."""
 
     def __len__(self) -> int:
         return len(self.rows)
