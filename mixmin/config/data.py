@@ -51,9 +51,6 @@ class Data(Section):
     """The sheet of an Excel workbook. Left out, the one that has the columns."""
     sent_only: bool = False
     """Of mail, read only the folders of sent messages."""
-    mail_reader: Literal["current", "legacy"] | None = None
-    """`legacy` reads mail as version 0.1.0 did, which left more quoted text in. Left out, `legacy` in a run
-    folder that 0.1.0 began, so that its stages are reused, and otherwise `current`."""
     skip_unreadable: bool = False
     """Leave out, with a warning, an image that is missing or damaged and a message without a sender."""
     hub_split: Text = "train"

@@ -41,7 +41,7 @@ class Records(Generic[Store]):
     passed_over: frozenset[str] = frozenset()
     """The withdrawn units whose rows the reader met, and did not read."""
     doubts: tuple[str, ...] = ()
-    """What could be read in two ways, each with its mend. Nothing is trained or charged until there is none."""
+    """What could be read in two ways, each with its mend. Any of these stops a new charge."""
 
     def __len__(self) -> int:
         return len(self.rows)

@@ -38,8 +38,8 @@ PRETRAIN = "pretrain"
 
 # Any key that is not left out here counts, so a new one cannot be forgotten. Files count by their contents.
 _FILES = (
-    *("private.path", "private.test.path", "private.image_root", "private.mail_reader", "private.exclude"),
-    *("public.*.path", "public.*.image_root", "public.*.mail_reader"),
+    *("private.path", "private.test.path", "private.image_root", "private.exclude"),
+    *("public.*.path", "public.*.image_root"),
 )
 _ALWAYS_LEFT_OUT = (*_FILES, "output", "compute.*", "evaluation.*", "privacy.ledger", "privacy.lifetime_*")
 # What a stage leaves out either comes after it, or reaches it through the digest of an earlier result.

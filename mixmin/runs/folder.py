@@ -17,7 +17,7 @@ from platformdirs import user_cache_path, user_state_path
 from mixmin.config.schema import Config
 from mixmin.data.apart import file_in_common
 from mixmin.errors import InputError, PrivacyRefusal
-from mixmin.storage import digest, read_json, replacing
+from mixmin.storage import digest, replacing
 
 if TYPE_CHECKING:
     from mixmin.privacy.ledger import Charge, Ledger
@@ -48,11 +48,6 @@ class RunFolder:
     @property
     def state(self) -> Path:
         return self.private / "run.json"
-
-    @property
-    def begun_by(self) -> str | None:
-        """The version of mixmin that first charged this folder, if any has."""
-        return read_json(self.state).get("version", "0.1.0") if self.state.exists() else None
 
     @property
     def checkpoints(self) -> Path:

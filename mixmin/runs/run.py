@@ -62,8 +62,6 @@ class Run:
 
     def new_task(self, private_cache: Path) -> Task:
         config = pinned_start(self.config, self.folder.release)
-        if self.folder.begun_by == "0.1.0" and config.task == "causal_lm":
-            config = _reading_mail_as_before(config)
         return make_task(Context(config, self.ranks, public_cache(config), private_cache))
 
     @cached_property
@@ -189,15 +187,3 @@ def open_run(config: ConfigLike, make: Callable[[Config, RunFolder, Ranks], Run]
         cleanup.enter_context(torch.random.fork_rng(devices=[]))  # Building a model draws from the host's.
         cleanup.callback(_current.reset, _current.set(run))
         yield run
-
-
-def _reading_mail_as_before(config: Config) -> Config:
-    """Other text would be other data, and the folder's stages would have to be paid for again."""
-    legacy = {"mail_reader": "legacy"}
-    private, *public = (
-        spec if spec.mail_reader else spec.model_copy(update=legacy)
-        for spec in (config.private, *config.public.values())
-    )
-    return config.model_copy(
-        update={"private": private, "public": dict(zip(config.public, public, strict=True))}
-    )

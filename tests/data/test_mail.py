@@ -8,7 +8,7 @@ import pytest
 
 from mixmin.data.mail.boxes import mailbox_and_folder
 from mixmin.data.mail.markup import html_text
-from mixmin.data.mail.message import LEGACY, address, read_message
+from mixmin.data.mail.message import address, read_message
 from mixmin.data.mail.quotes import strip_quotes
 from mixmin.errors import InputError
 from tests.data.samples import documents, message, texts_and_units, write
@@ -141,7 +141,7 @@ def test_a_missing_sender_is_an_error_unless_skipped(tmp_path, caplog):
 
 def test_sent_only_without_sent_mail(tmp_path):
     write(tmp_path / "ann/consent/1.", message())
-    with pytest.raises(InputError, match="sent_only finds no message"):
+    with pytest.raises(InputError, match="set `sent_only: false`"):
         documents(tmp_path, sent_only=True)
 
 
@@ -318,18 +318,3 @@ def test_a_sentence_with_a_time_is_not_taken_for_an_introduction(quote):
 def test_nested_folders_of_a_lower_case_maildir_stay_one_mailbox():
     for folder in (["INBOX"], ["Work", "2020"]):
         assert mailbox_and_folder(["alice", "maildir", *folder, "cur"], "root")[0] == "alice"
-
-
-@pytest.mark.parametrize(
-    ("raw", "before"),
-    [
-        (
-            message("Mine.\nOd: Bob\nDo: Ann\nTemat: Herbata\nTheirs"),
-            "Mine.\nOd: Bob\nDo: Ann\nTemat: Herbata\nTheirs",
-        ),
-        (typed("Mine.", "text/enriched"), ""),
-    ],
-)
-def test_the_legacy_reader_gives_the_text_of_the_first_release(raw, before):
-    assert read_message(raw, LEGACY)["text"] == before
-    assert read_message(raw)["text"] == "Mine."

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 
-from mixmin.config.data import Data, Private
+from mixmin.config.data import Data
 from mixmin.data import cells
 from mixmin.data.documents.chats import ASSISTANT, USER, Turns, as_turns, read_turns, up_to_last_answer
 from mixmin.data.documents.plain import document_text
@@ -85,7 +85,7 @@ def _chat(cell: object) -> Document:
     if (turns := read_turns(cell)) is None:
         return Document(document_text(cell))
     chat = Document.of_turns(up_to_last_answer(turns))
-    # 0.1.0 took a chat in JSON for plain text, and the ledger knows it by that.
+    # A record is known by what its cell holds, also where that is a chat written as JSON.
     return replace(chat, text=document_text(cell)) if chat.turns and isinstance(cell, str) else chat
 
 
@@ -107,17 +107,14 @@ def _text_rows(
             found = True
             yield Row({**row.cells, "text": cell}, row.location, row.folder) if plain else row
         elif message := message_row(row, column, spec, skipped):
-            if not found and spec.mail_reader == "legacy" and isinstance(spec, Private):
-                log.warning(
-                    "%s is read as mixmin 0.1.0 read it, which leaves more quoted text in; before a new "
-                    "charge, set private.mail_reader to current",
-                    spec.path,
-                )
             found = True
             yield message
     skipped.report()
     if spec.sent_only and not found:
-        raise InputError(f"{spec.path}: sent_only finds no message in a folder such as Sent or sent_items")
+        raise InputError(
+            f"{spec.path}: no message is in a folder such as Sent or sent_items; to read all folders, "
+            "set `sent_only: false`"
+        )
 
 
 def _is_text(file: Path) -> bool:

@@ -227,9 +227,7 @@ def public_version(spec: Public) -> str:
         for file in named_files(path):
             status = file.stat()
             files.append([str(file), status.st_size, status.st_mtime_ns, status.st_ctime_ns])
-    # An old run keeps its cache, since a Hub set that was downloaded again might have changed.
-    keys = spec.model_dump(mode="json", exclude_defaults=True, exclude={"mail_reader"})
-    return digest(1 if spec.mail_reader == "legacy" else _CACHE_FORMAT, keys, files)
+    return digest(_CACHE_FORMAT, spec.model_dump(mode="json", exclude_defaults=True), files)
 
 
 def _write(folder: Path, documents: Iterable[Document], vocabulary: Vocabulary, spec: Data) -> None:

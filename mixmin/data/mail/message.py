@@ -3,16 +3,14 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from contextlib import suppress
-from dataclasses import dataclass
 from email import message_from_bytes
 from email.errors import HeaderParseError
 from email.header import decode_header
 from email.message import Message
 from typing import Any
 
-from mixmin.data.mail import legacy
 from mixmin.data.mail.markup import enriched_text, html_text
 from mixmin.data.mail.quotes import strip_quotes
 from mixmin.errors import InputError
@@ -31,6 +29,11 @@ _LONGEST_HEAD = 2**14
 _LONGEST_HEADER = 1000
 # Windows-1252 has letters where these have none, and programs that declare these write it.
 _UNDERSTATED_CHARSETS = frozenset({"us-ascii", "ascii", "ansi_x3.4-1968", "iso-8859-1", "latin1", "latin-1"})
+_TO_TEXT: dict[str, Callable[[str], str]] = {
+    "text/plain": str,
+    "text/html": html_text,
+    "text/enriched": enriched_text,
+}
 
 
 class _Part(Message):
@@ -40,20 +43,6 @@ class _Part(Message):
         return boundary.rstrip() if isinstance(boundary, str) else super().get_boundary(failobj)
 
 
-@dataclass(frozen=True)
-class Reader:
-    part: type[Message]
-    to_text: Mapping[str, Callable[[str], str]]
-    """By content type."""
-    strip_quotes: Callable[[str], str]
-
-
-CURRENT = Reader(
-    _Part, {"text/plain": str, "text/html": html_text, "text/enriched": enriched_text}, strip_quotes
-)
-LEGACY = Reader(Message, {"text/plain": str, "text/html": legacy.html_text}, legacy.strip_quotes)
-
-
 def has_headers(raw: bytes) -> bool:
     head = _trimmed(raw[:_LONGEST_HEAD]).partition(b"\n\n")[0]
     # Sent: is how Outlook quotes a message, and no real header.
@@ -61,12 +50,12 @@ def has_headers(raw: bytes) -> bool:
     return bool(_HEADER_LINE.match(head) and _KNOWN_HEADER.search(head)) and not quoted
 
 
-def read_message(raw: bytes, reader: Reader = CURRENT) -> dict[str, str]:
+def read_message(raw: bytes) -> dict[str, str]:
     """The sender's own words as `text`, and the headers that say whose it is and where it was kept."""
     try:
         whole = _refolded(_trimmed(raw)) if has_headers(raw) else b"\n" + raw
-        message = message_from_bytes(whole, reader.part)
-        text = "\n\n".join(filter(None, map(reader.strip_quotes, _bodies(message, reader))))
+        message = message_from_bytes(whole, _Part)
+        text = "\n\n".join(filter(None, map(strip_quotes, _bodies(message))))
     except RecursionError:
         raise InputError("the message's parts are nested too deeply") from None
     headers = {name.lower(): value for name, value in reversed(list(message.raw_items()))}
@@ -106,7 +95,7 @@ def _refolded(raw: bytes) -> bytes:
     return b"\n".join(lines) + blank + body
 
 
-def _bodies(part: Message, reader: Reader) -> Iterator[str]:
+def _bodies(part: Message) -> Iterator[str]:
     """The text parts, without attachments and enclosed messages."""
     kind = part.get_content_type()
     if kind.startswith("message/") or part.get_content_disposition() == "attachment":
@@ -115,16 +104,16 @@ def _bodies(part: Message, reader: Reader) -> Iterator[str]:
         children = [child for child in part.get_payload() if isinstance(child, Message)]
         if kind == "multipart/alternative":
             children.sort(key=lambda child: child.get_content_type() != "text/plain")
-            versions = (list(_bodies(child, reader)) for child in children)
+            versions = (list(_bodies(child)) for child in children)
             yield from next((version for version in versions if any(map(str.strip, version))), [])
         else:
             for child in children:
-                yield from _bodies(child, reader)
-    elif kind in reader.to_text and not part.get_filename():
+                yield from _bodies(child)
+    elif kind in _TO_TEXT and not part.get_filename():
         content = part.get_payload(decode=True)
         body = _decoded(content if isinstance(content, bytes) else b"", part.get_content_charset())
         is_html = body.lstrip()[:14].lower().startswith(("<html", "<!doctype html"))
-        yield reader.to_text["text/html" if is_html else kind](body)
+        yield _TO_TEXT["text/html" if is_html else kind](body)
     elif kind.startswith("multipart/"):
         raise InputError("the message has MIME parts, and the boundary between them is missing")
 

@@ -8,7 +8,7 @@ from pathlib import Path
 from mixmin.config.data import Data
 from mixmin.data.cells import folded, text
 from mixmin.data.mail.boxes import is_folder_name, is_sent, mailbox_and_folder, messages
-from mixmin.data.mail.message import CURRENT, LEGACY, address, has_headers, read_message
+from mixmin.data.mail.message import address, has_headers, read_message
 from mixmin.data.skipped import Skipped
 from mixmin.data.tables.row import Column, Row
 from mixmin.errors import InputError
@@ -45,9 +45,8 @@ def looks_like_mail(cell: object) -> bool:
 
 def message_row(row: Row, column: Column, spec: Data, skipped: Skipped) -> Row | None:
     """The row with its message read, or None where it is not wanted. A table's own columns come first."""
-    reader = LEGACY if spec.mail_reader == "legacy" else CURRENT
     try:
-        message = row.read(column, lambda cell: read_message(_raw(cell), reader))
+        message = row.read(column, lambda cell: read_message(_raw(cell)))
     except InputError as error:
         skipped.add(str(error))
         return None
