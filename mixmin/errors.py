@@ -6,13 +6,17 @@ from difflib import get_close_matches
 
 from mixmin.privacy.errors import PrivacyRefusal
 
-__all__ = ["InputError", "Outdated", "PrivacyRefusal", "explained", "suggest"]
+__all__ = ["InputError", "Outdated", "PrivacyRefusal", "UnsuitedReadout", "explained", "suggest"]
 
 _MAX_LISTED = 12
 
 
 class InputError(ValueError):
     """A config, a file or an argument cannot be used. The message names the cause."""
+
+
+class UnsuitedReadout(InputError):
+    """The model's layers do not allow this `model.readout`."""
 
 
 class Outdated(PrivacyRefusal):

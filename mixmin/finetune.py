@@ -21,7 +21,7 @@ def finetune(config: ConfigLike, *, rerun: bool = False) -> Path:
         config: a `Config`, a dict of its keys, or the path of its file.
         rerun: run again, with new noise and a new charge.
     """
-    with open_run(config) as run, run.stage(stages.MODEL, rerun=rerun) as stage:
+    with open_run(config, rerun=rerun) as run, run.stage(stages.MODEL, rerun=rerun) as stage:
         if stage.pending:
             model = run.task.load(run.backbone)
             finetuner = Finetuner.of_stage(stage, model) if run.plan.queries else None

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from mixmin.config import Config
+from mixmin.config.defaults import FOR_OWN_SCORES
 from mixmin.data.sources import Weights
 from mixmin.mixture import Likelihood, descend, plan_learner
 from mixmin.mixture.positives import Reference
@@ -36,7 +37,7 @@ def learn_weights(
         scores: a table of log-likelihoods by unit, to use in place of the proxies and the private data.
         rerun: run again, with new noise and a new charge.
     """
-    with open_run(config) as run:
+    with open_run(config, rerun=rerun, defaults={} if scores is None else FOR_OWN_SCORES) as run:
         given, given_sources = (None, None) if scores is None else scores_of(run, Path(scores))
         if run.config.mixture.method != "learned":
             return fixed_weights(run)

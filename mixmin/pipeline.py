@@ -29,7 +29,7 @@ def run(config: ConfigLike, *, rerun: bool = False) -> Path:
         rerun: run again, with new noise and a new charge, the stages whose inputs have changed. If the run
             was finished and nothing has changed, that is all of them.
     """
-    with open_run(config) as opened:
+    with open_run(config, rerun=rerun) as opened:
         specs = stages_of(opened)
         learns = specs[0].name == LEARN_WEIGHTS
         if learns and not rerun and opened.ranks.from_leader(lambda: has_model_without_weights(opened)):

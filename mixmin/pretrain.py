@@ -22,7 +22,7 @@ def pretrain(config: ConfigLike, *, rerun: bool = False) -> Path:
         config: a `Config`, a dict of its keys, or the path of its file.
         rerun: train again in any case, even if a model that was paid for rests on the present backbone.
     """
-    with open_run(config) as run, run.stage(stages.BACKBONE, rerun=rerun) as stage:
+    with open_run(config, rerun=rerun) as run, run.stage(stages.BACKBONE, rerun=rerun) as stage:
         if stage.pending:
             model, weights = run.task.start(), mixture_weights(run)
             pretrain_model(run, model, weights, run.config.pretrain, stage.checkpoint)

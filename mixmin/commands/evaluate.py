@@ -22,7 +22,7 @@ def main(parser: argparse.ArgumentParser, argv: Sequence[str]) -> None:
     releasing = {"evaluation.release": True} if options.release else {}
     config = load_config(options.config, overrides | evaluation_overrides(options) | releasing)
     from mixmin.evaluate import evaluate
-    from mixmin.evaluation.published import read_published
+    from mixmin.migration import read_metrics
 
     evaluation, folder = evaluate(config, rerun=options.rerun), RunFolder.of(config)
     if os.environ.get("RANK", "0") == "0":
@@ -32,7 +32,7 @@ def main(parser: argparse.ArgumentParser, argv: Sequence[str]) -> None:
             print("The model is NOT PRIVATE.")
         if config.evaluation.release:
             print(f"\nWith noise, as in {folder.release / METRICS}; a macro mean needs every class")
-            _print_metrics(read_published(folder.release / METRICS))
+            _print_metrics(read_metrics(folder.release / METRICS))
 
 
 def add_evaluation_flags(parser: argparse.ArgumentParser) -> None:

@@ -30,7 +30,8 @@ class Data(Section):
     """A column of label names joined by `|`, a list of 0/1 columns, or for regression a column of numbers.
     Left out, `labels` or `label`."""
     unit: Text | None = None
-    """The column that says whose record this is, or mail's `sender` or `mailbox`. Left out, each record."""
+    """The column that says whose record this is, or mail's `sender` or `mailbox`. `null` says that each
+    record is a unit, as does leaving it out of data that has no column for a person."""
     where: Filter = Field(default={})
     """Keep only the rows that have one of these values in each of these columns: `{view: [PA, AP]}`."""
     aliases: dict[Text, Text] = Field(default={})
@@ -50,7 +51,7 @@ class Data(Section):
     sheet: Text | None = None
     """The sheet of an Excel workbook. Left out, the one that has the columns."""
     sent_only: bool = False
-    """Of mail, read only the folders of sent messages."""
+    """Of mail, read only the folders of sent messages. Left out, true where `private.unit` is `mailbox`."""
     skip_unreadable: bool = False
     """Leave out, with a warning, an image that is missing or damaged and a message without a sender."""
     hub_split: Text = "train"

@@ -10,6 +10,7 @@ from typing import Any, get_args, get_origin
 
 from pydantic.fields import FieldInfo
 
+from mixmin.config.defaults import DEFAULTS
 from mixmin.config.schema import Config
 from mixmin.config.section import Section
 
@@ -27,9 +28,8 @@ class Key:
 def keys(section: type[Section] = Config, prefix: str = "") -> Iterator[Key]:
     for name, field in section.model_fields.items():
         inner = _section_in(field.annotation)
-        yield Key(
-            prefix + name, " ".join((field.description or "").split()), _default(field), inner is not None
-        )
+        default = "" if prefix + name in DEFAULTS else _default(field)
+        yield Key(prefix + name, " ".join((field.description or "").split()), default, inner is not None)
         if inner is not None:
             named = get_origin(field.annotation) is dict
             yield from keys(inner, f"{prefix}{name}.{ANY_NAME}." if named else f"{prefix}{name}.")

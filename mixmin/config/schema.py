@@ -21,6 +21,7 @@ from pydantic import (
 
 from mixmin.config.checks import MASK, check_keys, check_stages
 from mixmin.config.data import Private, Public
+from mixmin.config.defaults import DEFAULTS
 from mixmin.config.evaluation import Evaluation
 from mixmin.config.in_memory import InMemory, NameOrModule, module_in
 from mixmin.config.names import names_code
@@ -36,7 +37,7 @@ from mixmin.config.section import (
     Text,
     Weight,
 )
-from mixmin.config.tables import with_table_defaults
+from mixmin.config.tables import with_table_keys
 
 Optimizer = Literal["adam", "sgd"]
 Readout = Literal["last", "stages", "mean"]
@@ -53,9 +54,9 @@ class Privacy(Section):
     such as 0.6."""
     delta: Fraction
     """The δ of this run. Keep it well below 1 / the number of units."""
-    composition: Literal["parallel", "sequential"] = "parallel"
-    """`parallel` gives the two private stages disjoint units; `sequential` gives both all units and
-    shares the budget."""
+    composition: Literal["parallel", "sequential"] = "sequential"
+    """`sequential` gives both private stages all units, and they share the budget. `parallel` gives them
+    disjoint units, as the published design does."""
     ledger: Path | None = None
     """The ledger's file, which a team shares. Left out, $MIXMIN_LEDGER or a file in your state folder."""
     lifetime_epsilon: Annotated[Epsilon, Field(gt=0)] | None = None
@@ -105,8 +106,8 @@ class Privacy(Section):
 
 
 class Split(Section):
-    weights: FractionOrAuto = 0.2
-    """The share of the units for learning the weights; under sequential composition, the share of μ².
+    weights: FractionOrAuto = "auto"
+    """The share of μ² for learning the weights; under parallel composition, the share of the units.
     `auto` chooses it by a forecast from public data."""
     validation: Share = 0.0
     """The share of the units held out for choosing settings."""
@@ -117,14 +118,15 @@ class Split(Section):
 class Mixture(Section):
     method: Literal["learned", "uniform", "natural", "fixed"] = "learned"
     """`learned` from private data, `uniform`, `natural` (in proportion to size), or `fixed` at the prior,
-    which must then be given."""
+    which must then be given. Left out, `learned`, unless no output has two sources to choose from."""
     prior: Literal["uniform", "by_name"] | WeightTable = "by_name"
     """Where learning starts: `by_name` (favour the public labels of a class's name; uniform where there are
     none), `uniform`, or weights by source, or by class and source."""
     rule: Literal["adaptive", "published", "tokens"] = "adaptive"
     """The learner's steps: `adaptive` follows the noise level; `published` is plain clipped DP-SGD, for
     comparison. For `causal_lm`, `tokens` learns how often each token occurs, and pretrains on the public
-    windows that match."""
+    windows that match. Left out, `tokens` where the config asks for no other sources and there is enough
+    public text, and otherwise `adaptive`."""
     input_shift: bool = False
     """Judge a source also by how like the private inputs its own are, and not by its labels alone."""
     max_repeats: Positive | None = None
@@ -147,9 +149,11 @@ class Model(Section):
     """Images are resized to this many pixels a side. Left out, the model's own size, or 64 if it has none."""
     readout: Readout = "last"
     """What the head reads. For images: the `last` layer, or also two earlier `stages` or blocks, pooled. To
-    classify text: the first token's `last` state, or the `mean` over all tokens."""
+    classify text: the first token's `last` state, or the `mean` over all tokens. Left out, `stages` or `mean`
+    for a pretrained model that allows it, and a released model's or a trained text classifier's own."""
     max_length: Annotated[int, Field(ge=2, le=1_048_576)] = 128
-    """Text is cut into windows of this many tokens. A classifier reads only the first."""
+    """Text is cut into windows of this many tokens. A classifier reads only the first. Left out, as many as a
+    classifier takes, and 128 for `causal_lm`."""
     label_words: dict[Text, Text] = Field(default={})
     """Start the head from a masked language model's word for each class: `{good: great, bad: terrible}`. A
     binary task gives its class and one other."""
@@ -203,13 +207,16 @@ class Proxies(Section):
 
 class Pretrain(Section):
     method: Literal["full", "head"] = "full"
-    """Train all parameters, or only the head on cached features."""
+    """Train all parameters, or only the head on cached features. Left out, `head` for `additive`, and
+    otherwise `full`."""
     steps: Annotated[int, Field(ge=0)] = 300
-    """Training steps. 0 leaves the model as it starts."""
+    """Training steps. 0 leaves the model as it starts. Left out, 60 after `head_steps`, 1,000 for a new
+    language model, and otherwise 300."""
     head_steps: Annotated[int, Field(ge=0)] = 0
-    """Steps for a linear head alone, on cached features, before `full`, which then needs far fewer."""
+    """Steps for a linear head alone, on cached features, before `full`, which then needs far fewer. Left
+    out, 300 for a pretrained model."""
     batch_size: Count = 32
-    """Records in a step, over all devices."""
+    """Records in a step, over all devices. Left out, 256 for a table and otherwise 32."""
     learning_rate: Positive | None = None
     """The peak step size. Left out, one that suits the method and the start."""
     optimizer: Optimizer = "adam"
@@ -269,7 +276,7 @@ class Compute(Section):
     """`bf16` autocasts training; norms, sums and noise stay in fp32. `auto` takes it on GPUs that have it."""
     physical_batch_size: Count = 32
     """Records on a device at once in private training and scoring. It changes memory and speed, not the
-    result."""
+    result. Left out, 8,192 for a table and otherwise 32."""
     activation_checkpointing: bool = False
     """Finetuning computes each block's activations twice in place of holding them. It suits `lora`."""
     cache: Path | None = None
@@ -315,6 +322,28 @@ class Config(Section):
     _skipped: dict[str, Section] = PrivateAttr(default={})
     """The idle stages' sections as they were declared, for a copy in which those stages run."""
 
+    def gives(self, key: str) -> bool:
+        """Whether the user wrote this dotted key."""
+        section, last = self._place_of(key)
+        return last in section.model_fields_set
+
+    def value_of(self, key: str) -> Any:
+        """Of a dotted key, also where its stage is idle."""
+        return getattr(*self._place_of(key))
+
+    def with_defaults(self, values: Mapping[str, Any]) -> Self:
+        """With these values, by dotted key, for the keys that the user left out."""
+        update: dict[str, Any] = {}
+        for key, value in values.items():
+            if not self.gives(key) and value != self.value_of(key):
+                (section, last), name = self._place_of(key), key.partition(".")[0]
+                update[name] = value if section is self else update.get(name, section).filled({last: value})
+        return self.model_copy(update=update) if update else self
+
+    def _place_of(self, key: str) -> tuple[Section, str]:
+        name, _, last = key.rpartition(".")
+        return self._skipped.get(name, getattr(self, name)) if name else self, last
+
     def what_if(self, epsilon: float, output: Path) -> Self:
         """This run at another ε, outside the guarantee and the ledger's total."""
         privacy = self.privacy.model_copy(update={"epsilon": float(epsilon)})
@@ -356,21 +385,19 @@ class Config(Section):
     def plan_arguments(self) -> dict[str, Any]:
         """Those of `plan_run`. A run settles an automatic share before it plans."""
         finetune = self.finetune
-        return (
-            ({"needs_ranges": True} if self.may_lack_ranges else {})
-            | {
-                "epsilon": self.privacy.epsilon,
-                "delta": self.privacy.delta,
-                "composition": self.privacy.composition,
-                "weights_share": self.split.weights if self.mixture.method == "learned" else 0.0,
-                "validation_share": self.split.validation,
-                "test_share": self.test_share,
-                "needs_count": self.private.num_units is None,
-                "sample_rate": finetune.sample_rate,
-                "steps": finetune.steps,
-            }
-            | ({"refit": (finetune.refit_share, finetune.refit_steps)} if finetune.refit_share else {})
-        )
+        return {
+            "epsilon": self.privacy.epsilon,
+            "delta": self.privacy.delta,
+            "composition": self.privacy.composition,
+            "weights_share": self.split.weights if self.mixture.method == "learned" else 0.0,
+            "validation_share": self.split.validation,
+            "test_share": self.test_share,
+            "needs_count": self.private.num_units is None,
+            "needs_ranges": self.may_lack_ranges,
+            "sample_rate": finetune.sample_rate,
+            "steps": finetune.steps,
+            "refit": finetune.refit_share and (finetune.refit_share, finetune.refit_steps),
+        }
 
     def model_copy(self, *, update: Mapping[str, Any] | None = None, deep: bool = False) -> Self:
         copy = super().model_copy(update={**self._skipped, **(update or {})}, deep=deep)
@@ -409,13 +436,15 @@ class Config(Section):
 
     @model_validator(mode="before")
     @classmethod
-    def _tables_have_their_own_defaults(cls, keys: Any) -> Any:
-        return (
-            with_table_defaults(keys) if isinstance(keys, dict) and keys.get("modality") == "table" else keys
-        )
+    def _a_table_needs_no_model(cls, keys: Any) -> Any:
+        return with_table_keys(keys) if isinstance(keys, dict) and keys.get("modality") == "table" else keys
 
     @model_validator(mode="after")
     def _sections_agree(self) -> Self:
+        for key, default in DEFAULTS.items():
+            if default.value and not self.gives(key):
+                name, _, last = key.partition(".")
+                self.__dict__[name] = getattr(self, name).filled({last: default.value(self)})
         check_keys(self)
         self._skip_idle_stages()
         check_stages(self)

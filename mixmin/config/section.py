@@ -1,6 +1,8 @@
 """What all sections of the config share: strictness, and the types of their values."""
 
-from typing import Annotated, Any, Literal
+from collections.abc import Mapping
+from copy import copy
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field
 
@@ -36,3 +38,9 @@ class Section(BaseModel):
         str_strip_whitespace=True,
         use_attribute_docstrings=True,
     )
+
+    def filled(self, values: Mapping[str, Any]) -> Self:
+        """A copy with these values for keys that were left out, which they still count as."""
+        filled = copy(self)
+        filled.__dict__.update(values)
+        return filled

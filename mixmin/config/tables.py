@@ -7,25 +7,13 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from mixmin.config.schema import Config
 
-# A row is a few dozen numbers, so many go in a batch.
-_DEFAULTS: dict[str, dict[str, Any]] = {
-    "model": {"name": "additive"},
-    "pretrain": {"batch_size": 256},
-    "compute": {"physical_batch_size": 8192},
-}
 
-
-def with_table_defaults(keys: dict[str, Any]) -> dict[str, Any]:
-    filled = keys | {name: _under(keys.get(name, {}), defaults) for name, defaults in _DEFAULTS.items()}
-    if isinstance(filled["model"], dict) and filled["model"]["name"] == "additive":
-        filled["pretrain"] = _under(filled["pretrain"], {"method": "head"})
+def with_table_keys(keys: dict[str, Any]) -> dict[str, Any]:
+    """Its model is `additive`, and its public sets have the private one's column of labels."""
+    filled = keys | {"model": _under(keys.get("model", {}), {"name": "additive"})}
     private, public = keys.get("private"), keys.get("public")
     if isinstance(private, dict) and private.get("labels") and isinstance(public, dict):
         filled["public"] = {name: _under(own, {"labels": private["labels"]}) for name, own in public.items()}
-    sets = list(public.values()) if isinstance(public, dict) else []
-    if len(sets) == 1 and isinstance(sets[0], dict) and not sets[0].get("split_by"):
-        # One source has all the weight, and nothing need be spent to learn that.
-        filled["mixture"] = _under(keys.get("mixture", {}), {"method": "uniform"})
     return filled
 
 

@@ -4,14 +4,12 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from mixmin.evaluation.bootstrap import Array, Z, number, ratio, with_interval
 from mixmin.privacy.metrics import MAX_LOSS, Noisy
-from mixmin.storage import read_json
 
 _UNDEFINED = with_interval(math.nan, math.nan, math.nan)
 # A total must stand this many standard deviations of its noise above 0 before anything is divided by it.
@@ -63,14 +61,6 @@ def from_moments(noisy: Noisy, metric: str, of_mean_loss: Callable[[Array], Arra
         "noisy_moments": noisy.values.round(2).tolist(),
         "noise": deviation.tolist(),
     }
-
-
-def read_published(path: Path) -> dict[str, Any]:
-    """A metrics.json. One from version 0.1 may hold a mean over a part of the classes, which is left out."""
-    content: dict[str, Any] = read_json(path)
-    if any(own["metrics"]["auroc"]["value"] is None for own in content.get("classes", {}).values()):
-        return content | _overall("macro_auroc", "auroc", _UNDEFINED)
-    return content
 
 
 def _overall(key: str, metric: str, found: dict[str, float | None]) -> dict[str, Any]:

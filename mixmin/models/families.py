@@ -9,8 +9,8 @@ from types import ModuleType
 import torch
 
 from mixmin.config.names import DESCRIPTION, local_folder
-from mixmin.config.schema import Model
-from mixmin.errors import InputError, explained
+from mixmin.config.schema import Model, Readout
+from mixmin.errors import InputError, UnsuitedReadout, explained
 from mixmin.models import readout, source_models
 from mixmin.models.classifier import Classifier, InputForm
 from mixmin.models.stored import StoredModel
@@ -35,7 +35,7 @@ def start_classifier(spec: Model, stored: StoredModel | None, classes: tuple[str
         released = read_json(file) if file and file.exists() else {}
         is_from_source = released.get("family") == "source" or source_models.knows(spec.name)
         if is_from_source and spec.readout == "stages":
-            raise InputError("model.readout: stages needs a timm or transformers model; leave it out")
+            raise UnsuitedReadout("model.readout: stages needs a timm or transformers model; leave it out")
         if stored and released.get("family") == "source":
             model = source_models.restart(spec, stored, released, len(classes))
         elif is_from_source:
@@ -54,6 +54,20 @@ def start_classifier(spec: Model, stored: StoredModel | None, classes: tuple[str
         with explained(f"model: cannot build {spec.name}"), stored.reading(readout.WEIGHTS) as folder:
             model.network = readout.load_readout(model.network.body, folder)
     return model
+
+
+def suited_readout(spec: Model, stored: StoredModel | None, classes: tuple[str, ...]) -> Readout:
+    """`stages` for a trained body that has them. A released model keeps the head that it was paid for."""
+    if not spec.pretrained:
+        return "last"
+    if stored and (stored.folder / DESCRIPTION).exists():
+        own: Readout = read_json(stored.folder / DESCRIPTION).get("readout", "last")
+        return own
+    try:
+        start_classifier(spec.filled({"readout": "stages"}), stored, classes)
+    except UnsuitedReadout:
+        return "last"
+    return "stages"
 
 
 def load_classifier(folder: Path, named: str | None = None) -> Classifier:

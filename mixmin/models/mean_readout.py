@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from mixmin.errors import InputError
+from mixmin.errors import UnsuitedReadout
 
 if TYPE_CHECKING:
     from transformers import PreTrainedConfig, PreTrainedModel
@@ -62,8 +62,8 @@ def average_tokens(network: PreTrainedModel, ids: Tensor) -> None:
         raise _unsuitable()
 
 
-def _unsuitable() -> InputError:
-    return InputError(
+def _unsuitable() -> UnsuitedReadout:
+    return UnsuitedReadout(
         "model.readout: mean needs an encoder with layers like those of BERT, DistilBERT or RoBERTa; leave "
         "it out to read the first token"
     )

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from mixmin.config.schema import Readout
-from mixmin.errors import InputError, explained
+from mixmin.errors import UnsuitedReadout, explained
 from mixmin.models import readout
 from mixmin.models.classifier import InputForm
 from mixmin.models.readout import StagesReadout, pooled_outputs
@@ -38,7 +38,7 @@ def add_readout(body: nn.Module, form: InputForm, num_outputs: int, *, trained: 
     stride = max(1, len(shapes) // 4)
     chosen = list(shapes)[::-stride][1:3][::-1]
     if not chosen:
-        raise InputError(
+        raise UnsuitedReadout(
             f"model.readout: {type(body).__name__} does not run two or more stages or blocks, one after "
             "another; leave it out"
         )

@@ -10,8 +10,8 @@ from pathlib import Path
 from mixmin.errors import InputError
 from mixmin.evaluation.bootstrap import Estimate
 from mixmin.evaluation.measure import Entries
-from mixmin.evaluation.published import read_published
 from mixmin.evaluation.stored import read_evaluation
+from mixmin.migration import read_metrics
 from mixmin.page.attacks import stated_trade_off
 from mixmin.privacy.trade_off import TradeOff
 from mixmin.runs.folder import METRICS, MODEL, STATEMENT, WEIGHTS
@@ -88,7 +88,7 @@ def _read(name: str, root: Path) -> EvaluatedRun:
         parts,
         statement=read_json(release / STATEMENT),
         weights=read_json(release / WEIGHTS),
-        published=read_published(release / METRICS) if (release / METRICS).exists() else None,
+        published=read_metrics(release / METRICS) if (release / METRICS).exists() else None,
         audits={path.stem: _audit(path) for path in sorted((private / "audits").glob("[!.]*.json"))},
         resources={stage: used for stage, used in resources.items() if stage != "format"},
     )

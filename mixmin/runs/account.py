@@ -6,7 +6,6 @@ import secrets
 from collections.abc import Iterable
 from functools import cached_property
 
-import mixmin
 from mixmin.config.schema import Config
 from mixmin.errors import PrivacyRefusal
 from mixmin.privacy.keys import SecretKey
@@ -37,8 +36,8 @@ class Account:
             privacy.lifetime_delta,
         )
         is_new = not self._file.exists()
-        new = {"format": 1, "id": secrets.token_hex(8), "version": mixmin.__version__}
-        self._state = new if is_new else read_json(self._file)
+        new = {"format": 2, "id": secrets.token_hex(8)}
+        self._state = new if is_new else read_json(self._file, newest_format=2)
         self.may_have_lost_its_id = is_new and (folder.release / BACKBONE).exists()
 
     @property

@@ -6,11 +6,20 @@ import shutil
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from mixmin.runs.fingerprint import PRETRAIN, Fingerprint, changes, of_public, settings
+from mixmin.migration import read_pretraining
+from mixmin.runs.fingerprint import (
+    PRETRAIN,
+    THE_LINEAGE,
+    THE_MIXTURE,
+    Fingerprint,
+    changes,
+    of_public,
+    settings,
+)
 from mixmin.runs.folder import PRETRAINING
 from mixmin.runs.lineage import as_entry, write_lineage
 from mixmin.runs.weights import backbone_lineage, uncapped_table
-from mixmin.storage import digest, digest_files, read_json, replacing, write_json
+from mixmin.storage import digest, digest_files, replacing, write_json
 
 if TYPE_CHECKING:
     from mixmin.runs.run import Run
@@ -18,25 +27,20 @@ if TYPE_CHECKING:
 
 
 def pretraining_fingerprint(run: Run) -> Fingerprint:
-    cap, lineage = run.config.mixture.max_repeats, backbone_lineage(run)
     return (
         settings(run.config, PRETRAIN)
         | of_public(run.task.public)
-        | {"the mixture": digest(uncapped_table(run))}
-        | ({"mixture.max_repeats": str(cap)} if cap else {})
-        | ({"the lineage": digest(as_entry(lineage))} if lineage else {})
+        | {THE_MIXTURE: digest(uncapped_table(run)), THE_LINEAGE: digest(as_entry(backbone_lineage(run)))}
     )
 
 
 def write_backbone(stage: Stage, model: object, folder: Path) -> None:
     run = stage.run
     run.task.save(model, folder)
-    is_private = run.config.not_private_because is None
-    write_json(
-        folder / PRETRAINING,
-        {"format": 1, "private": is_private, "inputs": _hashed(stage.status.fingerprint)},
-    )
-    write_lineage(folder, backbone_lineage(run))
+    lineage = backbone_lineage(run)
+    origin = {"private": run.config.not_private_because is None, "has_lineage": bool(lineage)}
+    write_json(folder / PRETRAINING, {"format": 2, **origin, "inputs": _hashed(stage.status.fingerprint)})
+    write_lineage(folder, lineage)
 
 
 def changes_since_pretraining(run: Run, backbone: Path | None = None) -> list[str] | None:
@@ -44,7 +48,7 @@ def changes_since_pretraining(run: Run, backbone: Path | None = None) -> list[st
     path = (backbone or run.backbone) / PRETRAINING
     if not path.exists():
         return None
-    stored, is_private = read_json(path), run.config.not_private_because is None
+    stored, is_private = read_pretraining(path), run.config.not_private_because is None
     changed = changes(stored["inputs"], _hashed(pretraining_fingerprint(run)), finished=True)
     return changed + ["whether the run is private"] * (stored["private"] != is_private)
 

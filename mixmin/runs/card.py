@@ -12,6 +12,7 @@ import mixmin
 from mixmin.config.in_memory import InMemory
 from mixmin.config.names import names_code, public_name
 from mixmin.evaluation.wording import METRIC_NAMES, with_range
+from mixmin.migration import read_metrics
 from mixmin.privacy.statement import Statement
 from mixmin.runs.folder import METRICS, WEIGHTS
 from mixmin.storage import read_json
@@ -87,11 +88,9 @@ def _weights_table(path: Path) -> str:
 
 
 def _metrics_table(path: Path) -> str:
-    content = read_json(path)
+    content = read_metrics(path)
     rows = {METRIC_NAMES[name].overall: found for name, found in content["metrics"].items()}
     by_class = {name: entry["metrics"]["auroc"] for name, entry in content.get("classes", {}).items()}
-    if any(auroc["value"] is None for auroc in by_class.values()):
-        rows = {}  # Version 0.1 stored a mean over the other classes.
     rows |= {f"AUROC, {_plain(name)}": auroc for name, auroc in by_class.items()}
     return "\n".join(
         [

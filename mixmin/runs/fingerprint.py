@@ -21,25 +21,40 @@ if TYPE_CHECKING:
     from mixmin.tasks.base import PublicData
 
 Fingerprint = dict[str, str]
-"""Config keys with their values, and the names below with digests. Ledgers hold both, so none may change."""
+"""Config keys with their values, and the names below with digests. To rename one takes a migration."""
 
-PRIVATE_DATA, PUBLIC_DATA, SCORES = "the private data", "the public data", "the scores file"
-THE_BACKBONE, THE_MODEL, TEST_RECORDS = "the backbone", "the model", "the test records"
-SHARE = "the share that split.weights: auto chose"
-CODE, COMMIT = "the version of mixmin", "the Hub's commit of model.name"
-PUBLIC_ORDER = "the order of the public data"
+PRIVATE_DATA, PUBLIC_DATA, SCORES = "digest.private_data", "digest.public_data", "digest.scores"
+TEST_RECORDS, PUBLIC_ORDER = "digest.test_records", "digest.public_order"
+THE_MIXTURE, THE_LINEAGE, THE_BACKBONE = "digest.mixture", "digest.lineage", "digest.backbone"
+THE_MODEL, CANDIDATES = "digest.model", "digest.candidates"
+SHARE, CODE, COMMIT = "automatic.share", "version.mixmin", "version.model"
+_IN_WORDS = {
+    PRIVATE_DATA: "the private data",
+    PUBLIC_DATA: "the public data",
+    SCORES: "the scores file",
+    TEST_RECORDS: "the test records",
+    PUBLIC_ORDER: "the order of the public data",
+    THE_MIXTURE: "the mixture",
+    THE_LINEAGE: "the lineage",
+    THE_BACKBONE: "the backbone",
+    THE_MODEL: "the model",
+    CANDIDATES: "the candidates' models",
+    SHARE: "the share that split.weights: auto chose",
+    CODE: "the version of mixmin",
+    COMMIT: "the Hub's commit of model.name",
+}
 WHILE_UNFINISHED = (CODE, COMMIT, PUBLIC_ORDER)
 """These could put the same noise on other gradients, which matters only while the key exists."""
 
-ANY_ORDER = ", in any order"
+ANY_ORDER = ".any_order"
 """After the name of some data, it names a second digest, which sorting the rows does not change."""
 
 PRETRAIN = "pretrain"
 
-# Any key that is not left out here counts, so a new one cannot be forgotten. Files count by their contents.
+# Any key that is not left out here counts, so a new one cannot be forgotten. These count by the data's digests.
 _FILES = (
-    *("private.path", "private.test.path", "private.image_root", "private.exclude"),
-    *("public.*.path", "public.*.image_root"),
+    *("private.path", "private.test.path", "private.image_root", "private.exclude", "private.blank"),
+    *("public.*.path", "public.*.image_root", "public.*.blank"),
 )
 _ALWAYS_LEFT_OUT = (*_FILES, "output", "compute.*", "evaluation.*", "privacy.ledger", "privacy.lifetime_*")
 # What a stage leaves out either comes after it, or reaches it through the digest of an earlier result.
@@ -49,24 +64,30 @@ _LEFT_OUT = {
     FINETUNE: ("public.*", "mixture.*", "model.*", "proxies.*", "pretrain.*"),
 }
 _EXCEPT = {
-    PRETRAIN: ("private.classes", "private.label_range", "private.columns.*", "private.decimal"),
+    PRETRAIN: (
+        "private.classes",
+        "private.label_range",
+        "private.columns.*",
+        "private.decimal",
+        "mixture.max_repeats",
+    ),
     FINETUNE: ("mixture.method",),
 }
 _CALIBRATED_WITH_THE_WEIGHTS = ("finetune.steps", "finetune.sample_rate", "finetune.refit_*")
 
 
 def settings(config: Config, stage: str) -> Fingerprint:
-    """Keys at their defaults are omitted, so that a key which a later version adds changes nothing.
-
-    A default itself must therefore never change: a stored run could not tell.
-    """
+    """Of a resolved config, with its defaults. How the data is read shows in its digests as well, so of
+    those keys the defaults are omitted."""
     left_out, kept = (*_ALWAYS_LEFT_OUT, *_LEFT_OUT[stage]), _EXCEPT.get(stage, ())
     if stage == LEARN_WEIGHTS and config.privacy.composition == "sequential":
         kept = _CALIBRATED_WITH_THE_WEIGHTS
     names = {"model.name": config.model.name, "proxies.kind": str(config.proxies.kind)}
+    values = config.model_dump(exclude_none=True, exclude={"private", "public"})
+    values |= config.model_dump(exclude_defaults=True, include={"private", "public"})
     return {
         key: json.dumps(identity(names[key]) if key in names else value, default=str)
-        for key, value in flattened(config.model_dump(exclude_defaults=True))
+        for key, value in flattened(values)
         if _matches(key, kept) or not _matches(key, left_out)
     }
 
@@ -110,7 +131,7 @@ def has_same_records(finished: Fingerprint, records: Records[Any]) -> bool:
 
 
 def listed(names: list[str]) -> str:
-    return ", ".join(names[:6]) + (", ..." if len(names) > 6 else "")
+    return ", ".join(_IN_WORDS.get(name, name) for name in names[:6]) + (", ..." if len(names) > 6 else "")
 
 
 def flattened(section: Mapping[str, object], prefix: str = "") -> Iterator[tuple[str, object]]:

@@ -17,7 +17,8 @@ from platformdirs import user_cache_path, user_state_path
 from mixmin.config.schema import Config
 from mixmin.data.apart import file_in_common
 from mixmin.errors import InputError, PrivacyRefusal
-from mixmin.storage import digest, replacing
+from mixmin.migration import migrate_ledger
+from mixmin.storage import replacing
 
 if TYPE_CHECKING:
     from mixmin.privacy.ledger import Charge, Ledger
@@ -48,6 +49,10 @@ class RunFolder:
     @property
     def state(self) -> Path:
         return self.private / "run.json"
+
+    @property
+    def config(self) -> Path:
+        return self.private / "config" / f"{self.release.name}.json"
 
     @property
     def checkpoints(self) -> Path:
@@ -117,9 +122,7 @@ class RunFolder:
 
 
 def _label(charge: Charge) -> str:
-    """More than the charge's number, which a ledger that was restored from a backup gives out again."""
-    name = digest(charge.run, charge.charged_at, charge.plan, charge.fingerprint)[:12]
-    return f"{charge.id}-{charge.stage}-{name}"
+    return f"{charge.id}-{charge.stage}-{charge.token}"
 
 
 def ledger_path(config: Config | None) -> Path:
@@ -130,6 +133,7 @@ def ledger_path(config: Config | None) -> Path:
 def open_ledger(path: Path) -> Ledger:
     from mixmin.privacy.ledger import Ledger
 
+    migrate_ledger(path)
     return Ledger(path)
 
 

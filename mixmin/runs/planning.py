@@ -27,5 +27,6 @@ def plan_of(config: Config, **known: Any) -> Plan:
 
 
 def plan_name(config: Config, **known: Any) -> str:
-    """Equal for configs that have the same plan. Ledgers hold it, so it must not change."""
-    return digest(config.plan_arguments | known)
+    """Equal for configs that have the same plan. An ε that was derived is left to the accountant."""
+    given = config.privacy.model_dump(include={"epsilon", "attack_accuracy"})
+    return digest(config.plan_arguments | known | {"epsilon": None} | given)

@@ -23,7 +23,7 @@ from mixmin.runs.folder import BACKBONE, CARD, MODEL, STATEMENT, SUMMARY, WEIGHT
 from mixmin.runs.lineage import LINEAGE, Origin, read_lineage
 from mixmin.runs.stages import StageSpec
 from mixmin.runs.status import charge_behind
-from mixmin.runs.summary import has_summary, summary
+from mixmin.runs.summary import summary
 from mixmin.runs.weights import Table, release_weights, uncapped_table, were_learned
 from mixmin.storage import digest_files, write_json
 
@@ -64,7 +64,10 @@ def restating(run: Run, statement: Statement, *, replacing: StageSpec | None) ->
     with run.folder.writing(STATEMENT) as partial:
         write_json(partial, statement.as_json())
     yield
-    if has_summary(run):
+    # A finished release without the page stays so, since only the page publishes the data set's name.
+    if run.account.is_private and (
+        (run.folder.release / SUMMARY).exists() or not (run.folder.release / CARD).exists()
+    ):
         with run.folder.writing(SUMMARY) as partial:
             partial.write_text(summary(run, statement), encoding="utf-8")
     with run.folder.writing(CARD) as partial:

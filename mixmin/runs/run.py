@@ -16,9 +16,11 @@ from typing import TYPE_CHECKING, Any, TypeVar, overload
 import torch
 
 from mixmin.config import Config, load_config
+from mixmin.config.defaults import DEFAULTS
 from mixmin.config.in_memory import InMemory
 from mixmin.data.private import PrivateData
 from mixmin.data.records import Records
+from mixmin.migration import migrate_folder
 from mixmin.privacy.keys import SecretKey
 from mixmin.privacy.plan import Plan
 from mixmin.privacy.split import Partition
@@ -31,6 +33,7 @@ from mixmin.runs.lineage import Start, read_start
 from mixmin.runs.planning import plan_name, plan_of
 from mixmin.runs.share import automatic_share
 from mixmin.runs.stage import Stage, open_stage
+from mixmin.runs.stored_config import StoredConfig, read_config, write_config
 from mixmin.runs.weights import pinned_start
 from mixmin.storage import digest, read_json, write_json
 from mixmin.tasks import Context, Task, make_task
@@ -42,7 +45,8 @@ if TYPE_CHECKING:
 ConfigLike = Config | Mapping[str, Any] | str | os.PathLike[str]
 SomeRun = TypeVar("SomeRun", bound="Run")
 
-_current: ContextVar[Run | None] = ContextVar("run", default=None)
+_current: ContextVar[tuple[Config, Run] | None] = ContextVar("run", default=None)
+"""The open run, after the config as it was given."""
 
 
 @dataclass
@@ -52,6 +56,27 @@ class Run:
     ranks: Ranks
     has_stated_total: bool = False
     """Whether the user has been told what this job does to the data set's total."""
+
+    def resolve(self, *, rerun: bool = False, defaults: Mapping[str, Any] = {}) -> None:
+        """Settle the keys that the config leaves out: as the folder has run with them, or else by `defaults`,
+        or else by today's. All ranks call this. It reads nothing private."""
+        stored = self.ranks.from_leader(lambda: read_config(self.folder, self.config))
+        settled = {**defaults, **stored.left_out_of(self.config, rerun=rerun)}
+        if kept := [
+            key for key in stored.given if key in settled and settled[key] != self.config.value_of(key)
+        ]:
+            log.info("As in this folder's last run: %s", ", ".join(f"{key}: {settled[key]}" for key in kept))
+        self.config = self.config.with_defaults(settled)
+        for key, default in DEFAULTS.items():
+            if not (default.value or key in settled or self.config.gives(key)):
+                before, self.config = self.config, self.config.with_defaults(self.task.default_of(key))
+                # The sources are the same without learning, and reading them again takes time.
+                if self.config is not before and key != "mixture.method":
+                    del self.task
+
+    def store_config(self) -> None:
+        """For the leading rank alone."""
+        write_config(self.folder, StoredConfig.of(self.config))
 
     def stage(self, spec: StageSpec, *, rerun: bool = False) -> AbstractContextManager[Stage]:
         return open_stage(self, spec, rerun=rerun)
@@ -145,6 +170,9 @@ class NestedRun(Run):
     def task(self) -> Task:
         return self.new_task(self.cache)
 
+    def resolve(self, *, rerun: bool = False, defaults: Mapping[str, Any] = {}) -> None:
+        """Its config was resolved in the folder that holds it."""
+
     def copy_if_missing(self, source: Path) -> None:
         """Take a sibling's result into this run's release."""
 
@@ -160,24 +188,36 @@ class NestedRun(Run):
 
 
 @overload
-def open_run(config: ConfigLike) -> AbstractContextManager[Run]: ...
+def open_run(
+    config: ConfigLike, *, rerun: bool = ..., defaults: Mapping[str, Any] = ...
+) -> AbstractContextManager[Run]: ...
 @overload
 def open_run(
-    config: ConfigLike, make: Callable[[Config, RunFolder, Ranks], SomeRun]
+    config: ConfigLike, make: Callable[[Config, RunFolder, Ranks], SomeRun], *, rerun: bool = ...
 ) -> AbstractContextManager[SomeRun]: ...
 @contextmanager
-def open_run(config: ConfigLike, make: Callable[[Config, RunFolder, Ranks], Run] = Run) -> Iterator[Any]:
-    """Lock the run's folder. Opened again from inside, it is the same run, with the data that it has read."""
+def open_run(
+    config: ConfigLike,
+    make: Callable[[Config, RunFolder, Ranks], Run] = Run,
+    *,
+    rerun: bool = False,
+    defaults: Mapping[str, Any] = {},
+) -> Iterator[Any]:
+    """Lock the run's folder, and resolve its config. Opened again from inside, it is the same run, with the
+    data that it has read."""
     if not isinstance(config, Config):
         config = load_config(config)
-    if (current := _current.get()) is not None and current.config is config:
-        yield current
+    if (current := _current.get()) is not None and (config is current[0] or config is current[1].config):
+        yield current[1]
         return
     run = make(config, RunFolder.of(config), Ranks.join(config.compute))
     with ExitStack() as cleanup:
 
         def lock() -> None:
             cleanup.callback(run.folder.lock().release)
+            migrate_folder(run.config)
+
+        def open_account() -> None:
             run.account = Account(run.config, run.folder)  # It sees the folder as the job found it.
 
         run.ranks.from_leader(lock)
@@ -185,5 +225,7 @@ def open_run(config: ConfigLike, make: Callable[[Config, RunFolder, Ranks], Run]
             cleanup.callback(log.setLevel, log.level)
             log.setLevel(logging.ERROR)
         cleanup.enter_context(torch.random.fork_rng(devices=[]))  # Building a model draws from the host's.
-        cleanup.callback(_current.reset, _current.set(run))
+        run.resolve(rerun=rerun, defaults=defaults)
+        run.ranks.from_leader(open_account)
+        cleanup.callback(_current.reset, _current.set((config, run)))
         yield run

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -14,7 +14,7 @@ from mixmin.errors import Outdated, PrivacyRefusal
 from mixmin.privacy.budget import Budget
 from mixmin.privacy.keys import SecretKey
 from mixmin.privacy.ledger import Charge, Request, Total
-from mixmin.privacy.plan import run_epsilon
+from mixmin.privacy.plan import FINETUNE, SELECT, Query, run_epsilon
 from mixmin.privacy.statement import Statement, round_up
 from mixmin.progress import log
 from mixmin.runs import release
@@ -139,6 +139,9 @@ class Stage:
         )
 
     def publish(self) -> None:
+        # Earlier results do not vouch for the keys of the later stages, which may yet be refused.
+        if self.status.charge and (self.spec.name == FINETUNE or not self.status.is_published):
+            self._store_config(self.status.charge.queries)
         (self.spec.publish or release.publish)(self)
         remove(self.run.folder.checkpoints / self.spec.name)
 
@@ -153,6 +156,7 @@ class Stage:
             request = Request(*terms, folder=str(run.folder.root))
             charge = account.ledger.charge(account.data_set, request, run.plan.after(name))
         account.remember(charge)
+        self._store_config(charge.queries)
         # A copy of this folder shares its id, and each may still need the keys of what was begun in it.
         for other in account.charges(name):
             began_here = other.folder in ("", str(run.folder.root))
@@ -160,6 +164,11 @@ class Stage:
                 account.ledger.abandon(other)
         run.folder.checkpoints_of(charge).mkdir(parents=True, exist_ok=True)
         return charge
+
+    def _store_config(self, paid_for: Sequence[Query]) -> None:
+        """A sweep's choice is among several configs, and stores what they share."""
+        if paid_for and self.spec.name != SELECT:
+            self.run.store_config()
 
     def _close_charge(self, charge: Charge) -> None:
         output = self.status.result and self.spec.digest(self.status.result)

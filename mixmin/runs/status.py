@@ -161,7 +161,7 @@ def _of_private_stage(
     last = next((charge for charge in [*reversed(ours), published] if charge and charge.queries), None)
     if last and (keys := changed(last)):
         if THE_BACKBONE in keys and (added := added_files(run, last.fingerprint[THE_BACKBONE])):
-            keys[keys.index(THE_BACKBONE)] += f" (it did not hold {listed(added)})"
+            keys[keys.index(THE_BACKBONE)] = f"the backbone (it did not hold {listed(added)})"
         when = "ran" if last.output else "began"
         reason = f"since {spec.name} {when}, this has changed: {listed(keys)}. Put it back"
     elif last:

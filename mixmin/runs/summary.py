@@ -13,7 +13,6 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 import mixmin
 from mixmin.privacy.statement import Statement, round_up
 from mixmin.runs.card import WITHDRAWAL
-from mixmin.runs.fingerprint import CODE
 from mixmin.runs.folder import WEIGHTS
 
 if TYPE_CHECKING:
@@ -21,15 +20,6 @@ if TYPE_CHECKING:
 
 # In a path these columns hold a person's folder, and their names say nothing of who that is.
 _FOLDERS = ("folder", "owner")
-
-
-def has_summary(run: Run) -> bool:
-    """What version 0.1 released stays as it is. Its users did not expect `private.name` to be published."""
-    account = run.account
-    if not account.is_private:
-        return False
-    ours = [one for one in account.ledger.charges(account.data_set.name) if one.run == account.run_id]
-    return not ours or not all(one.fingerprint.get(CODE, "").startswith("0.1.") for one in ours)
 
 
 def summary(run: Run, statement: Statement) -> str:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -14,6 +15,7 @@ from mixmin.mixture.priors import as_table, from_table, starting_weights
 from mixmin.runs.folder import WEIGHTS
 from mixmin.runs.lineage import Lineage, as_entry, read_lineage
 from mixmin.runs.scores import private_records_if_any
+from mixmin.runs.stored_config import StoredConfig
 from mixmin.runs.unit_ids import note_units
 from mixmin.storage import digest, read_json, write_json
 
@@ -63,7 +65,9 @@ def _name_of_start(config: Config) -> str:
 
 def _write(path: Path, config: Config, table: Table, **further: object) -> None:
     origin = {"private": config.not_private_because is None, "method": config.mixture.method}
-    write_json(path, {"format": 1, **origin, "weights": table, **further})
+    # Weights that cost nothing bind no later stage to their settings.
+    kept = StoredConfig.of(config).for_pretraining() if config.mixture.method == "learned" else StoredConfig()
+    write_json(path, {"format": 1, **origin, "weights": table, **further, "config": asdict(kept)})
 
 
 def read_uncapped(path: Path) -> Table:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from operator import attrgetter
 from pathlib import Path
 from typing import Any
@@ -16,6 +16,7 @@ from mixmin.errors import InputError
 from mixmin.privacy.plan import FINETUNE, LEARN_WEIGHTS
 from mixmin.progress import log
 from mixmin.runs.fingerprint import Fingerprint, flattened, settings
+from mixmin.runs.run import open_run
 from mixmin.storage import digest
 
 Grid = dict[str, list[Any]]
@@ -43,8 +44,7 @@ class Candidate:
     def fingerprint(self) -> Fingerprint:
         """The settings that its model depends on."""
         stages = (settings(self.config, stage) for stage in (LEARN_WEIGHTS, "pretrain", FINETUNE))
-        cap = {"mixture.max_repeats": str(self.config.mixture.max_repeats)}
-        return {key: value for stage in (*stages, cap) for key, value in stage.items()}
+        return {key: value for stage in stages for key, value in stage.items()}
 
     @property
     def cells(self) -> list[str]:
@@ -88,7 +88,7 @@ def candidates_of(path: Path, overrides: Mapping[str, Any], grid: Grid) -> list[
     everyone = [Candidate(own, load_config(path, {**overrides, **own})) for own in combinations]
     require_the_same(everyone, ("task", "output", "private"), "a sweep is about one task on one data set")
     distinct: dict[str, Candidate] = {}
-    for candidate in everyone:
+    for candidate in map(_resolved, everyone):
         unused = () if candidate.learns_weights else _ONLY_IF_LEARNED
         used = {key: value for key, value in candidate.fingerprint.items() if not key.startswith(unused)}
         distinct.setdefault(digest(used, candidate.public_files), candidate)
@@ -98,6 +98,11 @@ def candidates_of(path: Path, overrides: Mapping[str, Any], grid: Grid) -> list[
     if len(candidates) < count:
         log.info("Of the grid's %d combinations, %d train different models.", count, len(candidates))
     return candidates
+
+
+def _resolved(candidate: Candidate) -> Candidate:
+    with open_run(candidate.config, rerun=True) as run:
+        return replace(candidate, config=run.config)
 
 
 def require_the_same(candidates: Sequence[Candidate], keys: Sequence[str], because: str) -> None:

@@ -16,12 +16,13 @@ from mixmin.privacy.plan import SELECT
 from mixmin.privacy.selection import choose_best
 from mixmin.progress import log
 from mixmin.runs import stages
-from mixmin.runs.fingerprint import Fingerprint, changes, listed
+from mixmin.runs.fingerprint import CANDIDATES, Fingerprint, changes, listed
 from mixmin.runs.folder import MODEL, SELECTION, WEIGHTS, RunFolder
 from mixmin.runs.run import Run, open_run
 from mixmin.runs.stage import Stage
 from mixmin.runs.stages import StageSpec
 from mixmin.runs.status import status, statuses
+from mixmin.runs.stored_config import StoredConfig, write_config
 from mixmin.storage import digest, digest_files, read_json, write_json
 from mixmin.sweep.grid import Candidate
 from mixmin.sweep.price import Price
@@ -44,17 +45,16 @@ def sweep_privately(
     """
     first = candidates[0].config
     privacy = first.privacy.model_copy(update={"epsilon": price.epsilon})
-    with open_run(first.model_copy(update={"privacy": privacy})) as run:
+    with open_run(first.model_copy(update={"privacy": privacy}), rerun=True) as run:
         _require_own_folder(run)
         run.has_stated_total = True
         run.plan, trainer = price.selection, CandidateTrainer(run)
         entries = [trainer.enter(candidate) for candidate in candidates]
-        grid = _grid_fingerprint(entries)
-        _require_unchanged(run, grid, rerun)
-        run.ranks.from_leader(lambda: _require_rivals(run, entries, grid))
+        run.ranks.from_leader(lambda: _require_unchanged(run, entries, rerun))
+        run.ranks.from_leader(lambda: _require_rivals(entries))
         selection = replace(
             stages.SELECTION,
-            fingerprint=lambda run: grid | _models(run, entries),
+            fingerprint=lambda run: _data_of(entries) | _models(run, entries),
             publish=lambda stage: release_winner(stage, trainer, entries),
         )
 
@@ -70,7 +70,7 @@ def sweep_privately(
                 run.ranks.from_leader(
                     lambda: confirm(run.account.ledger.quote_in_turn(run.account.data_set, [*owed.values()]))
                 )
-        run.ranks.from_leader(lambda: write_json(_state(run), {"format": 1, "inputs": grid}))
+        run.ranks.from_leader(lambda: _store(run, entries))
 
         for number, entry in enumerate(entries, start=1):
             log.info("Candidate %d of %d: %s", number, len(entries), ", ".join(entry.candidate.cells))
@@ -121,26 +121,43 @@ def _is_paid(run: Run, specs: Sequence[StageSpec], rerun: bool) -> bool:
     return found is not None and found.is_paid
 
 
-def _grid_fingerprint(entries: Sequence[Entry]) -> Fingerprint:
-    return {
-        "the candidates' settings": digest([entry.candidate.fingerprint for entry in entries]),
-        **{name: digest(sorted({entry.data[name] for entry in entries})) for name in entries[0].data},
-    }
+def _data_of(entries: Sequence[Entry]) -> Fingerprint:
+    return {name: digest(sorted({entry.data[name] for entry in entries})) for name in entries[0].data}
 
 
 def _models(run: Run, entries: Sequence[Entry]) -> Fingerprint:
     paths = [RunFolder.of(entry.model).release / MODEL for entry in entries]
     found = run.ranks.from_leader(lambda: [digest_files(path) for path in paths if path.exists()])
-    return {"the candidates' models": digest(found)}
+    return {CANDIDATES: digest(found)}
 
 
 def _state(run: Run) -> Path:
     return run.folder.private / "sweep" / f"{run.folder.release.name}.json"
 
 
-def _require_unchanged(run: Run, now: Fingerprint, rerun: bool) -> None:
-    before = run.ranks.from_leader(lambda: read_json(_state(run))["inputs"] if _state(run).exists() else now)
-    if (changed := changes(before, now, finished=True)) and not rerun:
+def _store(run: Run, entries: Sequence[Entry]) -> None:
+    """The grid, and the defaults that its candidates share."""
+    if not run.folder.config.exists():
+        first, *others = (StoredConfig.of(entry.model) for entry in entries)
+        shared = {
+            key: value
+            for key, value in first.settings.items()
+            if key not in first.given and all(other.settings.get(key) == value for other in others)
+        }
+        write_config(run.folder, StoredConfig(shared, [], first.basis))
+    write_json(_state(run), {"format": 2, "inputs": _data_of(entries), "candidates": _folders(entries)})
+
+
+def _folders(entries: Sequence[Entry]) -> list[str]:
+    return sorted(entry.model.output.name for entry in entries)
+
+
+def _require_unchanged(run: Run, entries: Sequence[Entry], rerun: bool) -> None:
+    if rerun or not _state(run).exists():
+        return
+    before = read_json(_state(run), newest_format=2)
+    changed = changes(before["inputs"], _data_of(entries), finished=True)
+    if changed := changed or ["the candidates' settings"] * (before["candidates"] != _folders(entries)):
         raise Outdated(
             f"since the sweep in {run.config.output} began, this has changed: {listed(changed)}. Put it "
             "back, or add --rerun to be told the price of what is new; unchanged candidates are kept"
@@ -152,12 +169,9 @@ def _note_rivals(folders: Sequence[Path]) -> None:
         write_json(folder / _RIVALS, {"format": 1, "candidates": [one.name for one in folders]})
 
 
-def _require_rivals(run: Run, entries: Sequence[Entry], grid: Fingerprint) -> None:
+def _require_rivals(entries: Sequence[Entry]) -> None:
     """A model that is kept for beating others owes that to them, so the statement must list them too."""
-    folders, state = [entry.model.output for entry in entries], _state(run)
-    is_unnoted = (run.folder.release / SELECTION).exists() and not any(state.parent.glob(f"*/{_RIVALS}"))
-    if is_unnoted and state.exists() and changes(read_json(state)["inputs"], grid, finished=True):
-        _note_rivals(sorted(state.parent.glob("model-*")))  # Version 0.1 chose this winner.
+    folders = [entry.model.output for entry in entries]
     notes = [folder / _RIVALS for folder in folders if (folder / _RIVALS).exists()]
     if {name for note in notes for name in read_json(note)["candidates"]} - {one.name for one in folders}:
         raise PrivacyRefusal(

@@ -16,11 +16,20 @@ from mixmin.config.evaluation import Evaluation
 from mixmin.config.schema import Config
 from mixmin.data.apart import require_public_apart
 from mixmin.data.records import Records
+from mixmin.migration import candidate_folder
 from mixmin.pipeline import finish
 from mixmin.privacy.ledger import Charge
 from mixmin.privacy.plan import LEARN_WEIGHTS
 from mixmin.runs import stages
-from mixmin.runs.fingerprint import ANY_ORDER, PRIVATE_DATA, PUBLIC_DATA, of_public, of_records, settings
+from mixmin.runs.fingerprint import (
+    ANY_ORDER,
+    PRIVATE_DATA,
+    PUBLIC_DATA,
+    Fingerprint,
+    of_public,
+    of_records,
+    settings,
+)
 from mixmin.runs.folder import WEIGHTS, RunFolder
 from mixmin.runs.run import NestedRun, Run, open_run
 from mixmin.runs.status import status
@@ -59,13 +68,13 @@ class CandidateTrainer:
         try_later_stages(run)
         data = of_records(PRIVATE_DATA, run.private_data.records) | of_public(run.task.public)
 
-        def within(kind: str, key: object) -> Config:
-            def named(order: str) -> Path:
-                digests = {name: data[name + order] for name in (PRIVATE_DATA, PUBLIC_DATA)}
-                return self.sweep.folder.private / "sweep" / f"{kind}-{digest(key, digests)[:16]}"
-
-            # Version 0.1 named a folder after the rows in their order.
-            folder = named("" if run.ranks.from_leader(named("").exists) else ANY_ORDER)
+        def within(kind: str, key: Fingerprint) -> Config:
+            sweep, digests = (
+                self.sweep.folder.private / "sweep",
+                [data[name + ANY_ORDER] for name in (PRIVATE_DATA, PUBLIC_DATA)],
+            )
+            found = run.ranks.from_leader(lambda: candidate_folder(sweep, kind, config, key, data))
+            folder = found or sweep / f"{kind}-{digest(key, digests)[:16]}"
             return config.model_copy(update={"output": folder, "evaluation": Evaluation()})
 
         weights = within("weights", settings(config, LEARN_WEIGHTS)) if candidate.learns_weights else None

@@ -17,6 +17,7 @@ from torch import Tensor, nn
 
 from mixmin.config.data import Private
 from mixmin.config.schema import Config
+from mixmin.data.apart import require_public_apart
 from mixmin.data.overlap import Overlap
 from mixmin.data.private import PrivateData, read_private
 from mixmin.data.records import Records
@@ -86,6 +87,13 @@ class BaseTask(ABC, Generic[Module, Store]):
     @property
     def sources(self) -> Sources:
         return self.public.sources
+
+    def default_of(self, key: str) -> dict[str, object]:
+        """A key that was left out, with the value that suits the model's files and the public data, if any."""
+        if key == "mixture.method" and self.config.public:
+            require_public_apart(self.config)
+            return {key: "learned" if self.sources.offered.sum(axis=1).max() > 1 else "uniform"}
+        return {}
 
     def read_private(self, keep: Sequence[str] = ()) -> PrivateData[Store]:
         return read_private(self.config.private, lambda spec, columns: self.read(spec, [*columns, *keep]))

@@ -12,8 +12,9 @@ from mixmin import InputError, PrivacyRefusal
 from mixmin.assessment import score
 from mixmin.cli import main
 from mixmin.evaluate import evaluate
-from mixmin.evaluation.published import from_histograms, from_moments, public_edges, read_published
+from mixmin.evaluation.published import from_histograms, from_moments, public_edges
 from mixmin.finetune import finetune
+from mixmin.migration import read_metrics
 from mixmin.privacy.keys import SecretKey
 from mixmin.privacy.ledger import Ledger
 from mixmin.privacy.mechanism import GaussianMechanism
@@ -102,7 +103,7 @@ def test_a_macro_auroc_covers_every_class_and_comes_with_its_interval(tmp_path):
     old |= {key: part[key] for key in ("noise", "classes")}
     for stored, shown in ((old, part), (whole, whole)):
         (tmp_path / "metrics.json").write_text(json.dumps({"format": 1} | stored))
-        assert read_published(tmp_path / "metrics.json") == {"format": 1} | shown
+        assert read_metrics(tmp_path / "metrics.json") == {"format": 1} | shown
 
 
 def test_a_perplexity_comes_with_its_interval():

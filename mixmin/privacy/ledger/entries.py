@@ -6,7 +6,7 @@ import json
 import os
 import sqlite3
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 
 from mixmin.privacy.keys import SecretKey
 from mixmin.privacy.mechanism import GaussianMechanism
@@ -20,10 +20,8 @@ RECORD = "record"
 """How files name the unit where there is no column for it."""
 UNNAMED_UNIT = "unit id"
 """The unit of ids that came without a column's name. They are taken to be those of the pinned column."""
-STEPS_TAKEN = "steps taken"
+STEPS_TAKEN = "steps_taken"
 """In the fingerprint of a charge that keeps no key."""
-# Marks a query that was planned for a later stage, and is not part of the charge that it is stored with.
-PLANNED = "planned:"
 
 
 @dataclass(frozen=True)
@@ -62,6 +60,8 @@ class Charge(Request):
 
     id: int
     charged_at: str
+    token: str
+    """Tells it from a charge with the same id, which a ledger that was restored from a backup gives out again."""
     key: SecretKey | None
     output: str | None
 
@@ -97,16 +97,13 @@ def released_queries(database: sqlite3.Connection, name: str) -> list[tuple[str,
 
 def planned_queries(database: sqlite3.Connection, name: str) -> list[tuple[str, Query]]:
     return [
-        (row["plan"], replace(query, name=query.name.removeprefix(PLANNED)))
+        (row["plan"], query)
         for row in database.execute("SELECT * FROM charges WHERE data_set = ? AND released", (name,))
-        for query in _queries(database, row["id"])
-        if query.name.startswith(PLANNED)
+        for query in _queries(database, row["id"], planned=True)
     ]
 
 
 def read_charges(database: sqlite3.Connection, name: str) -> list[Charge]:
-    has_folders = database.execute("SELECT 1 FROM sqlite_master WHERE name = 'folders'").fetchone()
-    folders = dict(database.execute("SELECT * FROM folders") if has_folders else ())
     return [
         Charge(
             id=row["id"],
@@ -115,17 +112,19 @@ def read_charges(database: sqlite3.Connection, name: str) -> list[Charge]:
             plan=row["plan"],
             released=bool(row["released"]),
             fingerprint=json.loads(row["inputs"]),
-            queries=tuple(one for one in _queries(database, row["id"]) if not one.name.startswith(PLANNED)),
+            queries=_queries(database, row["id"], planned=False),
             charged_at=row["charged_at"],
+            token=row["token"],
             key=None if row["key"] is None else SecretKey(row["key"]),
             output=row["output"],
-            folder=os.fsdecode(folders.get(row["id"], "")),
+            folder=os.fsdecode(row["folder"]),
         )
         for row in database.execute("SELECT * FROM charges WHERE data_set = ? ORDER BY id", (name,))
     ]
 
 
-def _queries(database: sqlite3.Connection, charge: int) -> tuple[Query, ...]:
+def _queries(database: sqlite3.Connection, charge: int, *, planned: bool) -> tuple[Query, ...]:
+    """Those that are `planned` for a later stage are no part of the charge that they are stored with."""
     return tuple(
         Query(
             row["name"],
@@ -133,5 +132,7 @@ def _queries(database: sqlite3.Connection, charge: int) -> tuple[Query, ...]:
             Interval(row["low"], row["high"]),
             GaussianMechanism(row["noise_multiplier"], row["sample_rate"], row["steps"]),
         )
-        for row in database.execute("SELECT * FROM queries WHERE charge = ? ORDER BY rowid", (charge,))
+        for row in database.execute(
+            "SELECT * FROM queries WHERE charge = ? AND planned = ? ORDER BY rowid", (charge, planned)
+        )
     )

@@ -14,7 +14,7 @@ from filelock import FileLock
 
 from mixmin.privacy.errors import PrivacyRefusal
 
-_FORMAT = 1
+_FORMAT = 2
 _LOCK_WAIT_SECONDS = 120
 _SCHEMA = f"""
     CREATE TABLE data_sets (
@@ -23,11 +23,14 @@ _SCHEMA = f"""
     CREATE TABLE charges (
         id INTEGER PRIMARY KEY AUTOINCREMENT, data_set TEXT NOT NULL REFERENCES data_sets (name),
         run TEXT NOT NULL, stage TEXT NOT NULL, plan TEXT NOT NULL, released INTEGER NOT NULL,
-        inputs TEXT NOT NULL, charged_at TEXT NOT NULL, key BLOB, output TEXT);
+        inputs TEXT NOT NULL, charged_at TEXT NOT NULL, key BLOB, output TEXT,
+        folder BLOB NOT NULL, token TEXT NOT NULL);
     CREATE TABLE queries (
         charge INTEGER NOT NULL REFERENCES charges (id),
         name TEXT NOT NULL, partition_name TEXT NOT NULL, low REAL NOT NULL, high REAL NOT NULL,
-        noise_multiplier REAL NOT NULL, sample_rate REAL NOT NULL, steps INTEGER NOT NULL);
+        noise_multiplier REAL NOT NULL, sample_rate REAL NOT NULL, steps INTEGER NOT NULL,
+        planned INTEGER NOT NULL);
+    CREATE TABLE models (digests TEXT NOT NULL, lineage TEXT NOT NULL);
     CREATE INDEX queries_by_charge ON queries (charge);
     PRAGMA user_version = {_FORMAT};
 """
@@ -36,6 +39,14 @@ _SCHEMA = f"""
 @contextmanager
 def transaction(path: Path, *, create: bool = False) -> Iterator[sqlite3.Connection]:
     """Open the file. A ledger that does not exist yet reads as empty, and only `create` makes it."""
+    with locked(path, create=create) as database:
+        _require_format(path, database)
+        yield database
+
+
+@contextmanager
+def locked(path: Path, *, create: bool = False) -> Iterator[sqlite3.Connection]:
+    """A transaction on a file of whatever format."""
     try:
         if create and not path.exists():
             _create(path)
@@ -53,7 +64,6 @@ def transaction(path: Path, *, create: bool = False) -> Iterator[sqlite3.Connect
             database.execute("PRAGMA locking_mode = EXCLUSIVE")
             if (state := database.execute("PRAGMA quick_check").fetchone()[0]) != "ok":
                 raise sqlite3.DatabaseError(state)
-            _require_format(path, database)
             try:
                 yield database
             except PrivacyRefusal:
@@ -98,4 +108,4 @@ def _require_format(path: Path, database: sqlite3.Connection) -> None:
     if version == 0:
         raise sqlite3.DatabaseError("it is empty, or not a ledger")
     if version != _FORMAT:
-        raise PrivacyRefusal(f"the ledger {path} has format {version}; a newer mixmin may read it")
+        raise PrivacyRefusal(f"the ledger {path} has format {version}, and this mixmin reads {_FORMAT}")

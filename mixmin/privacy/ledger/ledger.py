@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import json
 import os
+import secrets
 import sqlite3
 from collections.abc import Iterable, Sequence
-from dataclasses import astuple, replace
+from dataclasses import astuple
 from datetime import UTC, datetime
 from pathlib import Path
 
@@ -14,7 +15,6 @@ from mixmin.privacy.errors import PrivacyRefusal
 from mixmin.privacy.keys import SecretKey
 from mixmin.privacy.ledger.admission import admit
 from mixmin.privacy.ledger.entries import (
-    PLANNED,
     Charge,
     DataSet,
     Planned,
@@ -27,9 +27,6 @@ from mixmin.privacy.ledger.entries import (
 from mixmin.privacy.ledger.file import transaction
 from mixmin.privacy.lifetime import total_epsilon
 from mixmin.privacy.plan import Query
-
-# Made on first use. Earlier versions pass over it, so the format stays.
-_MODELS = "CREATE TABLE IF NOT EXISTS models (digests TEXT NOT NULL, lineage TEXT NOT NULL)"
 
 
 class Ledger:
@@ -92,24 +89,26 @@ class Ledger:
             place = (data_set.name, request.run, request.stage)
             now = datetime.now(UTC).isoformat(timespec="seconds")
             key = SecretKey.generate().material if keeps_key else None
+            terms = (request.plan, request.released, json.dumps(request.fingerprint), now, key)
             charge = database.execute(
-                "INSERT INTO charges VALUES (NULL, ?, ?, ?, ?, ?, ?, ?, ?, NULL)",
-                (*place, request.plan, request.released, json.dumps(request.fingerprint), now, key),
+                "INSERT INTO charges VALUES (NULL, ?, ?, ?, ?, ?, ?, ?, ?, NULL, ?, ?)",
+                (*place, *terms, os.fsencode(request.folder), secrets.token_hex(6)),
             ).lastrowid
-            # A table of its own, which a colleague's older mixmin passes over.
-            database.execute("CREATE TABLE IF NOT EXISTS folders (charge INTEGER PRIMARY KEY, path BLOB)")
-            database.execute("REPLACE INTO folders VALUES (?, ?)", (charge, os.fsencode(request.folder)))
-            for query in (*request.queries, *(replace(one, name=PLANNED + one.name) for one in later)):
-                database.execute(
-                    "INSERT INTO queries VALUES (?, ?, ?, ?, ?, ?, ?, ?)",
+            database.executemany(
+                "INSERT INTO queries VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?)",
+                (
                     (
                         charge,
-                        query.name,
-                        query.partition,
-                        *astuple(query.interval),
-                        *astuple(query.mechanism),
-                    ),
-                )
+                        one.name,
+                        one.partition,
+                        *astuple(one.interval),
+                        *astuple(one.mechanism),
+                        planned,
+                    )
+                    for planned, queries in ((False, request.queries), (True, later))
+                    for one in queries
+                ),
+            )
             return read_charges(database, data_set.name)[-1]
 
     def set_cap(self, data_set: DataSet) -> None:
@@ -144,9 +143,7 @@ class Ledger:
         """Of the noted models that have one of these tensors, newest first."""
         wanted = set(digests)
         with transaction(self.path) as database:
-            database.execute(_MODELS)
             models = database.execute("SELECT * FROM models ORDER BY rowid DESC").fetchall()
-            database.rollback()
         return [row["lineage"] for row in models if not wanted.isdisjoint(row["digests"].split())]
 
     def abandon(self, charge: Charge) -> None:
@@ -173,7 +170,6 @@ class Ledger:
 def _note_model(database: sqlite3.Connection, digests: Sequence[str], lineage: str) -> None:
     """A loop notes a few at every step, so they join the last row until that fills a page."""
     if digests:
-        database.execute(_MODELS)
         values = " " + " ".join(sorted(digests)), lineage
         if not database.execute(
             "UPDATE models SET digests = digests || ? WHERE lineage = ? AND length(digests) < 3000 "

@@ -49,6 +49,12 @@ class SupervisedTask(BaseTask[P, DiskArray]):
         objective.public_labels = lambda: [records.labels for _, records in self.public.sets.values()]
         self._proxy_kind = kind_of_proxy(modality)
 
+    def default_of(self, key: str) -> dict[str, object]:
+        with seeded(self.config.seed):
+            return super().default_of(key) or getattr(self.modality, "default_of", lambda *_: {})(
+                key, self.objective.outputs
+            )
+
     def read(self, spec: Private, keep: Sequence[str] = ()) -> Labelled:
         cache = self.context.private_cache
         return self.modality.read(spec, self._untrained, cache, self.objective.reader(spec), keep)

@@ -20,7 +20,7 @@ from mixmin.data.images.shipped import PREPROCESSING, preprocessing_code
 from mixmin.data.labels import LabelReader
 from mixmin.data.tables.readers import read_rows
 from mixmin.models.classifier import Classifier
-from mixmin.models.families import load_classifier, locate_classifier, start_classifier
+from mixmin.models.families import load_classifier, locate_classifier, start_classifier, suited_readout
 from mixmin.models.source_models import BUILT_IN
 from mixmin.models.stored import StoredModel
 from mixmin.tasks.base import ModelCard
@@ -39,6 +39,11 @@ class ImageModality(Modality[Classifier]):
     @cached_property
     def stored(self) -> StoredModel | None:
         return locate_classifier(self.config.model)
+
+    def default_of(self, key: str, outputs: tuple[str, ...]) -> dict[str, object]:
+        return (
+            {key: suited_readout(self.config.model, self.stored, outputs)} if key == "model.readout" else {}
+        )
 
     def start(self, outputs: tuple[str, ...]) -> Classifier:
         return start_classifier(self.config.model, self.stored, outputs)

@@ -21,6 +21,7 @@ from mixmin.data.overlap import Overlap, record_overlaps
 from mixmin.data.records import Strings, string_array
 from mixmin.data.tables.readers import read_rows
 from mixmin.errors import InputError
+from mixmin.models.encoder_defaults import own_max_length, suited_readout
 from mixmin.models.encoders import TextClassifier, export_encoder, load_encoder, start_encoder
 from mixmin.models.label_words import start_from_words
 from mixmin.models.stored import StoredModel
@@ -46,6 +47,13 @@ class TextModality(Modality[TextClassifier]):
                 f"as distilbert/distilbert-base-uncased, not {spec.name!r}"
             )
         return StoredModel.on_hub(spec.name, spec.args.get("revision"))
+
+    def default_of(self, key: str, outputs: tuple[str, ...]) -> dict[str, object]:
+        if key == "model.max_length":
+            return {key: own_max_length(self.config.model, self.stored)}
+        return (
+            {key: suited_readout(self.config.model, self.stored, outputs)} if key == "model.readout" else {}
+        )
 
     def start(self, outputs: tuple[str, ...]) -> TextClassifier:
         model = start_encoder(self.config.model, self.stored, outputs)

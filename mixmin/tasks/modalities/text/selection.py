@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import math
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import pairwise
@@ -18,7 +18,7 @@ from numpy.typing import NDArray
 
 from mixmin.config.schema import Config
 from mixmin.data.disk_array import Indices
-from mixmin.data.documents.tokens import Vocabulary
+from mixmin.data.documents.tokens import TokenStore, Vocabulary
 from mixmin.data.documents.windows import RecordWindows
 from mixmin.data.sources import SINGLE_OUTPUT, Sources, Weights
 from mixmin.errors import InputError
@@ -30,6 +30,18 @@ _ROUNDS = 8
 _TOKENS_AT_ONCE = 2**20
 # A choice of most windows is no choice, so past this share they are repeated, as often as does little harm.
 _LARGEST_SHARE, _HARMLESS_REPEATS = 0.25, 4
+
+
+def is_a_choice(sets: Iterable[TokenStore], config: Config) -> bool:
+    """Whether pretraining can leave out half of the windows or more."""
+    available = sum(len(store.tokens) // config.model.max_length for store in sets)
+    return 2 * _num_chosen(available, config) <= available
+
+
+def _num_chosen(available: int, config: Config) -> int:
+    drawn = config.pretrain.steps * config.pretrain.batch_size
+    fewest = drawn / (config.mixture.max_repeats or _HARMLESS_REPEATS)
+    return max(1, min(math.ceil(max(fewest, min(drawn, _LARGEST_SHARE * available))), drawn, available))
 
 
 @dataclass(frozen=True)
@@ -111,9 +123,7 @@ class Selection:
 
     @cached_property
     def _num_chosen(self) -> int:
-        drawn, available = self.config.pretrain.steps * self.config.pretrain.batch_size, len(self._starts)
-        fewest = drawn / (self.config.mixture.max_repeats or _HARMLESS_REPEATS)
-        return max(1, min(math.ceil(max(fewest, min(drawn, _LARGEST_SHARE * available))), drawn, available))
+        return _num_chosen(len(self._starts), self.config)
 
     @cached_property
     def _public_counts(self) -> Indices:

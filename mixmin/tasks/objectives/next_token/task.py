@@ -12,6 +12,7 @@ import torch
 from numpy.typing import NDArray
 
 from mixmin.config.data import Private
+from mixmin.data.apart import require_public_apart
 from mixmin.data.documents.tokens import Texts, TokenStore, read_texts
 from mixmin.data.documents.windows import RecordWindows
 from mixmin.data.sources import Weights
@@ -23,6 +24,7 @@ from mixmin.tasks.base import Array, BaseTask, Context, ModelCard
 from mixmin.tasks.modalities.text import models
 from mixmin.tasks.modalities.text.models import LanguageModel
 from mixmin.tasks.modalities.text.public import PublicText
+from mixmin.tasks.modalities.text.selection import is_a_choice
 from mixmin.tasks.objectives.next_token.jobs import WINDOWS_PER_UNIT, NextTokenJobs
 from mixmin.tasks.objectives.next_token.predict import model_card
 from mixmin.tasks.objectives.next_token.scoring import fitted_proxies, kind_of_proxy, unfitted_proxies
@@ -46,6 +48,12 @@ class NextTokenTask(BaseTask[LanguageModel, TokenStore]):
     def __init__(self, context: Context) -> None:
         super().__init__(context)
         self.public, self._proxy_kind = PublicText(context), kind_of_proxy(context)
+
+    def default_of(self, key: str) -> dict[str, object]:
+        if key == "mixture.rule" and self.config.public:
+            require_public_apart(self.config)
+            return {key: "tokens" if self._can_choose_windows() else "adaptive"}
+        return super().default_of(key)
 
     def read(self, spec: Private, keep: Sequence[str] = ()) -> Texts:
         return read_texts(spec, self.public.vocabulary, self.context.private_cache, keep=keep)
@@ -172,6 +180,16 @@ class NextTokenTask(BaseTask[LanguageModel, TokenStore]):
         for part, values in self.ranks.map(compute, len(windows), at_once, title):
             np.add.at(sums, windows.records[order[part]], values)
         return sums
+
+    def _can_choose_windows(self) -> bool:
+        """Tokens are the finest sources, unless the config names others or the public text is too short."""
+        config, mixture = self.config, self.config.mixture
+        has_sources = (
+            mixture.clusters or config.proxies.kind or any(one.split_by for one in config.public.values())
+        )
+        if has_sources or isinstance(mixture.prior, dict) or config.value_of("mixture.method") != "learned":
+            return False
+        return is_a_choice(list(self.public.sets.values()), config)
 
     def _windows(self, records: Texts) -> RecordWindows:
         return RecordWindows.of(records, self.config.model.max_length)

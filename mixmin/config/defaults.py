@@ -1,0 +1,68 @@
+"""The defaults that are not the same for every run. The others are in the schema.
+
+Any of them may change with a release, since a folder that has been charged keeps the ones that it ran with.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+if TYPE_CHECKING:
+    from mixmin.config.schema import Config
+
+
+class Default(NamedTuple):
+    follows: tuple[str, ...]
+    """The keys that decide it. When one of them changes, a folder takes this default anew."""
+    value: Callable[[Config], object] | None = None
+    """None where it takes the model's files or the public data to tell, and so the task is asked."""
+
+
+def _is_mailbox(config: Config) -> bool:
+    unit = (config.private.unit or "").casefold()
+    return unit == "mailbox" or (unit == "owner" and config.private.preset == "mail")
+
+
+def _fits_the_head_first(config: Config) -> bool:
+    return bool(config.model.pretrained) and config.task != "causal_lm" and config.pretrain.method == "full"
+
+
+def _pretraining_steps(config: Config) -> int:
+    if _fits_the_head_first(config) and config.pretrain.head_steps:
+        return 60
+    return 1000 if config.task == "causal_lm" and not config.model.pretrained else 300
+
+
+def _is_table(config: Config) -> bool:
+    """A row is a few dozen numbers, so many go in a batch."""
+    return config.input_kind == "table"
+
+
+_MODEL = ("task", "modality", "model.name", "model.pretrained")
+_SOURCES = ("task", "public", "mixture.clusters", "proxies.kind")
+
+# In the order in which they are settled.
+DEFAULTS = {
+    "private.sent_only": Default(("private.unit",), _is_mailbox),
+    "pretrain.method": Default(_MODEL, lambda config: "head" if config.model.name == "additive" else "full"),
+    "pretrain.head_steps": Default(
+        (*_MODEL, "pretrain.method"), lambda config: 300 * _fits_the_head_first(config)
+    ),
+    "pretrain.steps": Default((*_MODEL, "pretrain.method", "pretrain.head_steps"), _pretraining_steps),
+    "pretrain.batch_size": Default(_MODEL, lambda config: 256 if _is_table(config) else 32),
+    "compute.physical_batch_size": Default(_MODEL, lambda config: 8192 if _is_table(config) else 32),
+    "model.max_length": Default(_MODEL),
+    "model.readout": Default((*_MODEL, "model.label_words")),
+    "mixture.rule": Default((*_SOURCES, "mixture.prior")),
+    "mixture.method": Default(_SOURCES),
+}
+
+FOR_OWN_SCORES: dict[str, Any] = {
+    # Only disjoint partitions show that a file of scores holds no test unit, as releasing metrics needs.
+    "privacy.composition": "parallel",
+    # The public data, on which these three rest, need not exist.
+    "split.weights": 0.2,
+    "mixture.rule": "adaptive",
+    "mixture.method": "learned",
+}
