@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 import re
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from difflib import get_close_matches
 from itertools import islice
@@ -13,6 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from mixmin.config.data import Data, Private, Public
+from mixmin.config.presets import preset_classes
 from mixmin.data.cells import folded, number, text
 from mixmin.data.sources import MAX_SOURCES
 from mixmin.data.tables.row import Column, Row
@@ -42,7 +44,8 @@ _UNKNOWN = re.compile(
 )
 _NUMBER = re.compile(r"[+-]?\d+([.,]\d+)?(e[+-]?\d+)?")
 _SPREADSHEET_ERROR = re.compile(r"#(ref!|value!|div/0!|name\?|num!|null!)")
-_MAX_WARNINGS = 20
+_NEGATION = r"(?:not?|non|never|without|un|ab|in|a)[ -]?"
+_MAX_NAMED = 20
 _MAX_COMPARED = 1000
 _WRITTEN_LIST = re.compile(r"\[(.*)\]")
 
@@ -72,7 +75,7 @@ class LabelReader:
         lone_flag = isinstance(labels, str) and self._is_declared(labels)
         self._flag_columns = (labels,) if isinstance(labels, str) and lone_flag else labels
         self._names_column: Column = labels if isinstance(labels, str) else ("labels", "label")
-        self._empty_cells = 0
+        self._first_missing, self._has_empty = "", False
         self._ambiguous: set[str] = set()
         coded = any(name in _FLAGS or _is_code(name) for name in (*self._declared, *self._aliases))
         # Without declared classes, a public set's numbers are the names of its labels.
@@ -96,6 +99,10 @@ class LabelReader:
             rest, stated = UNKNOWN, self._read_flags(row, self._flag_columns)
         else:
             rest, stated = row.read(self._names_column, self._read_names)
+        if not (
+            self._first_missing or self.spec.blank or self.exclusive or isinstance(self.spec.labels, tuple)
+        ):
+            self._first_missing = row.location if row.read(self._names_column, self._is_missing) else ""
         if self.exclusive:
             self._require_one_class(row, [name for name, value in stated.items() if value == POSITIVE])
         # Rows with the same labels share one entry, which keeps memory small.
@@ -120,26 +127,66 @@ class LabelReader:
                 values[column[name]] = stated[name]
         return labels
 
-    def warn_of_misspellings(self, names: tuple[str, ...]) -> None:
-        """Tell the operator of a declared class that never occurs, and of a label that nearly is one."""
-        path, patterns = self.spec.path, self._patterns.values()
-        occurring = {name for _, stated in patterns for name, value in stated.items() if value == POSITIVE}
-        for name in islice((name for name in names if name not in occurring), _MAX_WARNINGS):
-            log.warning("%s: no row has the class %r; check its spelling, or add an alias", path, name)
-        spellings = {folded(name): name for name in names}
-        others = islice((seen for seen in self._names() if folded(seen) not in spellings), _MAX_COMPARED)
-        doubts = ((seen, near) for seen in others if (near := _near(seen, spellings)))
-        for seen, near in islice(doubts, _MAX_WARNINGS):
-            log.warning("%s: the label %r is not read as %r; add an alias if it is", path, seen, near)
-        if self._empty_cells:
+    def doubts(self, declared: tuple[str, ...]) -> tuple[str, ...]:
+        """What the config must settle before these labels are trained on. `declared` are the set's own."""
+        found = list(islice(self._misspellings(declared), _MAX_NAMED)) if declared else []
+        if self._first_missing:
+            found.append(
+                f"{self._first_missing}: the label is missing, which may mean that it is not known or that "
+                "nothing was found; set `blank: unknown` to mask such labels, or `blank: negative`"
+            )
+        elif declared:
+            self._warn_of_readings()
+        return tuple(found)
+
+    def _warn_of_readings(self) -> None:
+        path = self.spec.path
+        if self._has_empty:
             log.warning(
                 "%s: an empty label cell is read as negative; set `blank` to negative or unknown", path
             )
-        for cell in sorted(self._ambiguous)[:_MAX_WARNINGS]:
+        for cell in sorted(self._ambiguous)[:_MAX_NAMED]:
             log.warning(
                 "%s: the label %r is read as unknown; if it means no finding, add `aliases: {%r: Normal}`",
                 *(path, cell, cell),
             )
+
+    def _misspellings(self, declared: tuple[str, ...]) -> Iterator[str]:
+        """A class under another spelling is read as negative. An alias to itself confirms a name."""
+        path, seen = self.spec.path, self._names()
+        published = set(map(folded, preset_classes(str(self.spec.preset), str(path))))
+        spellings = {folded(name): name for name in declared}
+        others = [name for name in seen if folded(name) not in spellings]
+        patterns = self._patterns.values()
+        occurring = {name for _, stated in patterns for name, value in stated.items() if value == POSITIVE}
+        are_flags = isinstance(self._flag_columns, tuple)
+        for name in (name for name in declared if name not in occurring):
+            is_meant = folded(name) in published or folded(self._aliases.get(folded(name))) == folded(name)
+            # Where every label is a class, none can be this one's other name, and the class is only rare.
+            if is_meant or name in seen or not (others or are_flags):
+                log.warning("%s: no row has the class %r", path, name)
+            else:
+                yield (
+                    f"{path}: no row has the class {name!r} ({suggest(name, others or seen)}); if a label "
+                    f"means it, add `aliases: {{LABEL: {name!r}}}`, and if none does, "
+                    f"`aliases: {{{name!r}: {name!r}}}`"
+                )
+        said = published | self._declared | set(map(folded, self._aliases.values()))
+        for label in () if are_flags else islice(others, _MAX_COMPARED):
+            if folded(label) not in said and (near := _near(label, spellings)):
+                yield (
+                    f"{path}: the label {label!r} is not read as {near!r}; if it is that class, add "
+                    f"`aliases: {{{label!r}: {near!r}}}`, and if it is not, "
+                    f"`aliases: {{{label!r}: {label!r}}}`"
+                )
+
+    def _is_missing(self, cell: object) -> bool:
+        """Formats write it differently, and pandas turns an empty cell into NaN, so all count alike."""
+        if len(self.classes) > 1 and _is_empty(cell):
+            return False  # Among several classes it is a list of no names.
+        written = None if isinstance(cell, list) else folded(cell)
+        is_named = written in self._declared or written in self._aliases
+        return not is_named and (written in _BLANKS or written in _BLANK_OR_NOTHING)
 
     def _names(self) -> list[str]:
         return sorted({name for _, stated in self._patterns.values() for name in stated})
@@ -194,7 +241,7 @@ class LabelReader:
             return NEGATIVE, stated
         is_empty = cell == [] or (isinstance(cell, str) and not any(parts))
         is_empty &= not self.exclusive
-        self._empty_cells += is_empty and cell != [] and not written and not self.spec.blank
+        self._has_empty |= is_empty and _is_empty(cell) and not self.spec.blank
         return _MEANINGS[self.spec.blank or ("negative" if is_empty else "unknown")], {}
 
     def _meaning(self, part: str) -> Literal["name", "blank", "unknown"]:
@@ -246,13 +293,27 @@ class LabelReader:
             raise InputError(f"{row.location}: {positives[0]!r} is not in private.classes; {hint}")
 
 
+def _is_empty(cell: object) -> bool:
+    return isinstance(cell, str) and not text(cell)
+
+
 def _is_code(written: str) -> bool:
     return written in ("true", "false", "yes", "positive") or _NUMBER.fullmatch(written) is not None
+
+
+def _are_contrasted(first: str, second: str) -> bool:
+    """As `normal` and `abnormal` are, or `stage 1` and `stage 2`."""
+    short, long = sorted((first, second), key=len)
+    if long.endswith(short) and re.fullmatch(_NEGATION, long.removesuffix(short)):
+        return True
+    numbers = [[run.lstrip("0") for run in re.findall(r"\d+", name)] for name in (first, second)]
+    return all(numbers) and numbers[0] != numbers[1]
 
 
 def _near(seen: str, spellings: dict[str, str]) -> str | None:
     """A class that the label nearly is, or holds beside an unknown separator or stray marks."""
     label = folded(seen)
+    spellings = {name: own for name, own in spellings.items() if not _are_contrasted(label, name)}
     close = get_close_matches(label, spellings, n=1, cutoff=0.85)
     inside = (
         name for name in spellings if name in label and re.search(rf"(?<!\w){re.escape(name)}(?!\w)", label)

@@ -10,8 +10,9 @@ import numpy as np
 
 from mixmin.config.data import Private
 from mixmin.data.cells import folded, folded_filter
-from mixmin.data.records import Records, Store, warn_of_similar_ids
-from mixmin.data.withdrawn import warn_of_unmatched, withdrawn_ids, without
+from mixmin.data.records import Records, Store
+from mixmin.data.units import lookalike_doubts
+from mixmin.data.withdrawn import require_withdrawals_found, withdrawn_ids, without
 from mixmin.errors import InputError
 
 
@@ -31,11 +32,14 @@ def read_private(
     records = read(spec, list(test_rows))
     test_path = spec.test.path if spec.test else None
     test = read(spec.model_copy(update={"path": test_path}), []) if test_path else None
-    warn_of_unmatched(withdrawn, [part for part in (records, test) if part is not None])
-    records, test = without(withdrawn, records), None if test is None else without(withdrawn, test)
+    parts = [part for part in (records, test) if part is not None]
+    require_withdrawals_found(spec, withdrawn, parts)
+    records = records.doubting(*parts[-1].doubts)
     if spec.unit:
-        ids = np.concatenate([part.split_ids for part in (records, test) if part is not None])
-        warn_of_similar_ids(ids, " and ".join(filter(None, (spec.path, test_path))))
+        ids = (unit for part in parts for unit in (*part.split_ids, *sorted(part.passed_over)))
+        origin = " and ".join(filter(None, (spec.path, test_path)))
+        records = records.doubting(*lookalike_doubts(ids, origin, withdrawn))
+    records, test = without(withdrawn, records), None if test is None else without(withdrawn, test)
     if spec.test is None:
         return PrivateData(records)
 

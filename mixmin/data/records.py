@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import logging
-import re
 from collections import Counter
 from dataclasses import dataclass, field, replace
 from typing import Generic, Self, TypeVar
@@ -11,12 +9,9 @@ from typing import Generic, Self, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from mixmin.data.cells import folded
 from mixmin.data.disk_array import Indices
 from mixmin.data.labels import Labels
 from mixmin.storage import digest
-
-log = logging.getLogger("mixmin")
 
 Store = TypeVar("Store")
 Strings = NDArray[np.object_]
@@ -74,6 +69,9 @@ class Records(Generic[Store]):
             attributes={name: values[chosen] for name, values in self.attributes.items()},
         )
 
+    def doubting(self, *doubts: str) -> Self:
+        return replace(self, doubts=tuple(dict.fromkeys((*self.doubts, *doubts))))
+
     def digest(self, *, ordered: bool = True) -> str:
         """Changes with any input, label or id of the table, and not with where the files lie."""
         if self.unjoined:
@@ -88,23 +86,3 @@ class Records(Generic[Store]):
 
 def string_array(values: list[str]) -> Strings:
     return np.array(values, dtype=object)
-
-
-def loosely(unit: str) -> str:
-    """An id without its case, its punctuation and its leading zeros."""
-    return re.sub(r"[\W_]+", "", re.sub(r"(?<!\d)0+(?=\d)", "", folded(unit)))
-
-
-def warn_of_similar_ids(ids: Strings, origin: str) -> None:
-    """One person under two ids is two units, and has a weaker guarantee than the one that is stated."""
-    first_spelling: dict[str, str] = {}
-    pairs = []
-    for written in dict.fromkeys(ids):
-        plain = loosely(written)
-        if first_spelling.setdefault(plain, written) != written:
-            pairs.append(f"{first_spelling[plain]!r} and {written!r}")
-    if pairs:
-        more = ", and more" if len(pairs) > 3 else ""
-        log.warning(
-            "%s: these ids look alike but count as different units: %s%s", origin, "; ".join(pairs[:3]), more
-        )

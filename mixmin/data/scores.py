@@ -9,10 +9,11 @@ from numpy.typing import NDArray
 
 from mixmin.config.data import Data
 from mixmin.data import cells
-from mixmin.data.records import Records, string_array, warn_of_similar_ids
+from mixmin.data.records import Records, string_array
 from mixmin.data.sources import SINGLE_OUTPUT, Sources
 from mixmin.data.tables.readers import Formats, read_rows
 from mixmin.data.tables.row import Row
+from mixmin.data.units import lookalike_doubts
 from mixmin.errors import InputError
 from mixmin.storage import digest
 
@@ -37,7 +38,6 @@ def read_scores(path: Path, unit: str, cache: Path) -> tuple[Records[NDArray[np.
         values.append(np.array([row.read(column, _log_likelihood) for column in columns]))
     if not ids:
         raise InputError(f"{path} has no rows")
-    warn_of_similar_ids(string_array(ids), str(path))
 
     pairs = [[cells.text(part) for part in column.rpartition("|")[::2]] for column in columns]
     if not pairs or len({bool(output) for output, _ in pairs}) != 1:
@@ -65,6 +65,7 @@ def read_scores(path: Path, unit: str, cache: Path) -> tuple[Records[NDArray[np.
         ids=string_array(ids),
         labels=np.empty((len(ids), 0), dtype=np.int8),
         label_names=tuple(columns),
+        doubts=lookalike_doubts(ids, str(path)),
     )
     return records, Sources.unsized([output or SINGLE_OUTPUT for output in outputs], list(sources), offered)
 

@@ -187,10 +187,21 @@ def test_a_row_for_each_finding_is_joined_within_a_unit(findings, cache):
     assert records.labels.tolist() == [[1, 1], [-1, -1], [1, 0]]
 
 
-def test_without_a_unit_each_private_row_is_one_and_none_is_joined(findings, cache, caplog):
+def test_without_a_unit_each_private_row_is_one_and_none_is_joined(findings, cache):
     records = private_images(findings, cache, classes=["Mass", "Edema"])
     assert records.labels.tolist() == [[1, 0], [0, 0], [0, 1], [1, 0], [-1, -1]]
-    assert "set `unit`" in caplog.text
+    assert "set `unit`" in records.doubts[-1]
+    assert not private_images(
+        findings, cache, classes=["Mass", "Edema"], unit="image", blank="unknown"
+    ).doubts
+
+
+def test_a_split_without_classes_is_no_label_unless_it_is_said_to_be(tmp_path, cache):
+    write_pictures(tmp_path, ["cat/1.png", "test/1.png"])
+    assert (
+        "the folder 'test' is read as a label" in private_images(tmp_path, cache, classes=["cat"]).doubts[0]
+    )
+    assert not private_images(tmp_path, cache, classes=["cat"], aliases={"test": "test"}).doubts
 
 
 def test_joining_leaves_the_digest_that_ledgers_hold(findings, cache, monkeypatch):

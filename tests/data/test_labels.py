@@ -81,9 +81,13 @@ def test_nor_is_it_in_a_column_of_flags(cell):
     assert reader([cell], ("Mass",)).matrix(("Mass",)).tolist() == [[-1]]
 
 
-def test_none_may_be_declared_to_mean_no_finding(caplog):
-    reader(["None"]).warn_of_misspellings(CLASSES)
-    assert "the label 'None' is read as unknown" in caplog.text
+def doubts(cells, classes=CLASSES, **keys):
+    return "\n".join(reader(cells, classes, **keys).doubts(classes))
+
+
+def test_none_may_be_declared_to_mean_no_finding():
+    assert "the label is missing" in doubts([*CLASSES, "None"])
+    assert not doubts([*CLASSES, "None"], aliases={"None": "Normal"})
     assert reader(["None"], aliases={"None": "Normal"}).matrix(CLASSES).tolist() == [[0, 0]]
 
 
@@ -130,16 +134,20 @@ def test_a_binary_task_takes_a_column_of_flags_by_any_name():
 
 def test_an_empty_cell_is_not_silently_negative(caplog):
     assert reader([""], exclusive=True).matrix(CLASSES).tolist() == [[-1, -1]]
-    reader([""], blank="negative").warn_of_misspellings(CLASSES)
+    assert not doubts([*CLASSES, ""], blank="negative")
+    assert not doubts([*CLASSES, ""], exclusive=True)
+    assert not doubts([*CLASSES, [], "[]", "pending"])
     assert "empty label cell" not in caplog.text
-    reader([""]).warn_of_misspellings(CLASSES)
+    assert not doubts([*CLASSES, ""])
     assert "empty label cell is read as negative" in caplog.text
+    assert "row 3: the label is missing" in doubts([*CLASSES, None])
+    assert "row 2: the label is missing" in doubts(["Mass", ""], ("Mass",))
 
 
-def test_a_class_beside_an_unknown_separator_is_warned_of(caplog):
-    reader(["Hernia:Mass", "Massive"]).warn_of_misspellings(CLASSES)
-    assert "'Hernia:Mass' is not read as 'Mass'" in caplog.text
-    assert "Massive" not in caplog.text
+def test_a_class_beside_an_unknown_separator_is_a_doubt():
+    found = doubts([*CLASSES, "Hernia:Mass", "Massive"])
+    assert "'Hernia:Mass' is not read as 'Mass'" in found
+    assert "Massive" not in found
 
 
 def test_a_spreadsheets_error_is_no_label():
@@ -153,11 +161,31 @@ def test_aliases_may_join_columns():
     assert labels.matrix(("Mass",))[:, 0].tolist() == [1, -1, 0]
 
 
-def test_an_absent_class_and_a_near_miss_are_warned_of(caplog):
-    reader(["Mass", "Pleural_Thikening"]).warn_of_misspellings(CLASSES)
-    assert "no row has the class 'Pleural_Thickening'" in caplog.text
-    assert "'Pleural_Thikening' is not read as 'Pleural_Thickening'" in caplog.text
-    assert "'Mass'" not in caplog.text
+def test_an_absent_class_and_a_near_miss_are_doubts_until_an_alias_settles_them():
+    cells = ["Mass", "Pleural_Thikening"]
+    assert "no row has the class 'Pleural_Thickening'" in doubts(cells)
+    assert "'Pleural_Thikening' is not read as 'Pleural_Thickening'" in doubts(cells)
+    assert "'Mass'" not in doubts(cells)
+    assert not doubts(cells, aliases={cells[1]: CLASSES[1]})
+    assert not doubts(cells, aliases={cells[1]: cells[1], CLASSES[1]: CLASSES[1]})
+
+
+@pytest.mark.parametrize(
+    ("cells", "classes", "keys"),
+    [
+        (["Mass"], CLASSES, {}),
+        ([0, 0], ("Mass",), {}),
+        (["Mass", "No Finding"], ("Mass", "Hernia"), {"preset": "nih", "labels": "labels"}),
+    ],
+)
+def test_a_class_that_is_only_rare_is_warned_of(cells, classes, keys, caplog):
+    assert not doubts(cells, classes, **keys)
+    assert "no row has the class" in caplog.text
+
+
+@pytest.mark.parametrize("cells", [("abnormal", "normal"), ("septic", "not septic"), ("stage 1", "stage 2")])
+def test_a_class_and_its_opposite_are_no_near_miss(cells):
+    assert not doubts(cells, cells[:1])
 
 
 @pytest.mark.parametrize(

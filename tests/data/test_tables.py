@@ -291,17 +291,16 @@ def private_data(tmp_path, cache, **keys):
     return read_private(spec, lambda spec, keep: private_images(spec.path, cache, keep=keep, **KEYS))
 
 
-def test_ids_that_look_alike_are_reported(read, tmp_path, cache, caplog):
+def test_ids_that_look_alike_are_a_doubt(read, tmp_path, cache):
     read(CLEAN)
-    private_data(tmp_path, cache)
-    assert "'007' and '7'" in caplog.text
+    assert "'007' and '7'" in private_data(tmp_path, cache).records.doubts[-1]
 
 
-def test_ids_that_look_alike_across_the_test_set_are_reported(read, tmp_path, cache, caplog):
+def test_ids_that_look_alike_across_the_test_set_are_a_doubt(read, tmp_path, cache):
     read(CLEAN.replace("img/b.png,7,0,\n", ""))
     test = write(tmp_path / "test.csv", f"{','.join(HEADER)}\n{','.join(ROWS[1])}")
-    private_data(tmp_path, cache, test={"path": str(test)})
-    assert "test.csv: these ids look alike but count as different units: '007' and '7'" in caplog.text
+    doubt = private_data(tmp_path, cache, test={"path": str(test)}).records.doubts[-1]
+    assert "test.csv: these ids look alike but count as different units: '007' and '7'" in doubt
 
 
 def test_a_fixed_test_set_shares_no_unit(read, tmp_path, cache):

@@ -30,6 +30,8 @@ def read(tmp_path, cache):
         "\ufeffID\r\n 007 \r\n\r\nZoë\r\n2.0",
         '"id"\n"007"\n"Zoë"\n"2"\n'.encode("utf-16"),
         '="007"\nZoë\n2\n2'.encode("cp1252"),
+        "id,date\n007,2026-01-01\nZoë,2026-01-02\n2,\n",
+        "Withdrawals\n\nwhen;ID;why\n1.1.2026;007;moved, far\n;Zoë;\n;2;\n",
     ],
 )
 def test_each_form_of_list(read, withdrawn, caplog):
@@ -39,9 +41,14 @@ def test_each_form_of_list(read, withdrawn, caplog):
     assert not caplog.text
 
 
-def test_an_id_that_matches_nothing_is_told_with_its_lookalike(read, caplog):
-    assert read("007\n3\n12\n").fixed_test.ids.tolist() == ["2", "03"]
-    assert "not in the data: '3' (but '03' is, and stays in), '12'" in caplog.text
+def test_an_id_that_is_simply_not_in_the_data_is_told(read, caplog):
+    assert read("007\n12\n").fixed_test.ids.tolist() == ["2", "03"]
+    assert "not in the data: '12'" in caplog.text
+
+
+def test_an_id_that_misses_its_lookalike_is_refused(read):
+    with pytest.raises(InputError, match="'3' is not in the data, but '03' is"):
+        read("007\n3\n12\n")
 
 
 @pytest.mark.parametrize(

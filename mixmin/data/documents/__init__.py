@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 
-from mixmin.config.data import Data
+from mixmin.config.data import Data, Private
 from mixmin.data import cells
 from mixmin.data.documents.chats import ASSISTANT, USER, Turns, as_turns, read_turns, up_to_last_answer
 from mixmin.data.documents.plain import document_text
@@ -18,6 +18,7 @@ from mixmin.data.mail.rows import MAIL_COLUMNS, file_rows, holds_mail, looks_lik
 from mixmin.data.skipped import Skipped
 from mixmin.data.tables.readers import Formats, folder_cells, read_rows
 from mixmin.data.tables.row import Column, Row
+from mixmin.data.units import leaves_unit_out, person_doubts, unit_doubt
 from mixmin.errors import InputError
 
 log = logging.getLogger("mixmin")
@@ -39,6 +40,8 @@ class Document:
     turns: Turns = ()
     """Of a chat."""
     row: Row | None = field(default=None, compare=False)
+    doubts: tuple[str, ...] = field(default=(), compare=False)
+    """As in `Records`, of the set as far as it has been read."""
 
     @classmethod
     def of_turns(cls, turns: Turns) -> Document:
@@ -52,12 +55,15 @@ def read_documents(
     """The documents that pass `spec.where`, in a fixed order. No more is read or downloaded than is taken."""
     found = empty = 0
     where = cells.folded_filter(spec.where)
-    for row in filter(lambda row: row.matches(where), _text_rows(spec, cache, keep, label_columns)):
+    of_mail: list[str] = []
+    of_unit: tuple[str, ...] = ()
+    for row in filter(lambda row: row.matches(where), _text_rows(spec, cache, keep, label_columns, of_mail)):
+        of_unit = of_unit or person_doubts(spec, row)
         unit = row.read(spec.unit, cells.unit_id) if spec.unit else None
         if (document := _document(row, spec)).text:
             found += 1
             attributes = {column: row.read(column, cells.text) for column in keep}
-            yield Document(document.text, unit, attributes, document.turns, row)
+            yield Document(document.text, unit, attributes, document.turns, row, (*of_mail, *of_unit))
         else:
             empty += 1
     if not found + empty:
@@ -90,9 +96,9 @@ def _chat(cell: object) -> Document:
 
 
 def _text_rows(
-    spec: Data, cache: Path, keep: Sequence[str], label_columns: Sequence[Column]
+    spec: Data, cache: Path, keep: Sequence[str], label_columns: Sequence[Column], doubts: list[str]
 ) -> Iterator[Row]:
-    """Rows whose column `text` holds the document, unless that is a chat."""
+    """Rows whose column `text` holds the document, unless that is a chat. It adds to `doubts`."""
     column, plain = _column(spec), not spec.holds_chats
     asked = filter(None, (spec.prompt, spec.unit, *keep, *spec.where))
     required = [column, *(name for name in asked if cells.folded(name) not in MAIL_COLUMNS), *label_columns]
@@ -103,7 +109,7 @@ def _text_rows(
         cell = row.read(column, lambda cell: cell)
         if not holds_mail(row, cell, spec):
             if not found and looks_like_mail(cell):
-                log.warning("%s starts like a raw message; if this is mail, set `preset: mail`", row.location)
+                doubts += _raw_mail_doubts(spec, row)
             found = True
             yield Row({**row.cells, "text": cell}, row.location, row.folder) if plain else row
         elif message := message_row(row, column, spec, skipped):
@@ -115,6 +121,16 @@ def _text_rows(
             f"{spec.path}: no message is in a folder such as Sent or sent_items; to read all folders, "
             "set `sent_only: false`"
         )
+
+
+def _raw_mail_doubts(spec: Data, row: Row) -> list[str]:
+    """Read as plain text, a reply trains on the words that it quotes, outside their writer's guarantee."""
+    fault = f"{row.location} starts like a raw message; if this is mail, set `preset: mail`"
+    if not isinstance(spec, Private):
+        log.warning("%s", fault)
+        return []
+    doubts = [] if "preset" in spec.model_fields_set else [f"{fault}, and if it is not, `preset: null`"]
+    return doubts + [unit_doubt(spec, "messages say who wrote them", "sender")] * leaves_unit_out(spec)
 
 
 def _is_text(file: Path) -> bool:

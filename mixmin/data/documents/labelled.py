@@ -65,8 +65,7 @@ def read_labelled_texts(
         )
     if labels is None:
         return replace(listed, store=DiskArray(folder), attributes={LOCATION: string_array(locations)})
-    if label_names:
-        labels.warn_of_misspellings(label_names)
+    listed = listed.doubting(*labels.doubts(label_names))
     names = label_names or labels.names_seen()
     return replace(listed, store=DiskArray(folder), labels=labels.matrix(names), label_names=names)
 

@@ -170,7 +170,9 @@ def list_documents(
     contents, ids = [], []
     attributes: dict[str, list[str]] = {column: [] for column in keep}
     withdrawn, passed_over = withdrawn_ids(spec), set()
+    doubts: tuple[str, ...] = ()
     for document in documents:
+        doubts = document.doubts
         if document.unit and document.unit in withdrawn:
             passed_over.add(document.unit)
             continue
@@ -187,6 +189,7 @@ def list_documents(
         labels=np.empty((len(contents), 0), dtype=np.int8),
         attributes={column: string_array(values) for column, values in attributes.items()},
         passed_over=frozenset(passed_over),
+        doubts=doubts,
     )
 
 

@@ -18,7 +18,7 @@ from mixmin.data.images.decode import decode
 from mixmin.data.images.files import ImageSource
 from mixmin.data.images.preprocessing.pixels import Pixels, Shape
 from mixmin.data.images.repeats import join_repeats
-from mixmin.data.images.rows import ImageRows, described
+from mixmin.data.images.rows import ImageRows, described, split_doubts, unit_doubts
 from mixmin.data.labels import LabelReader
 from mixmin.data.records import Records, string_array
 from mixmin.data.skipped import Skipped, Unreadable
@@ -53,13 +53,17 @@ def read_images(
     rows = ImageRows(spec, columns, cache, skipped)
     ids, versions, embedded = [], [], False
     attributes: dict[str, list[str]] = {column: [] for column in keep}
+    of_unit: tuple[str, ...] = ()
+    of_split: tuple[str, ...] = ()
     for row, source in rows:
+        of_unit = of_unit or unit_doubts(spec, row, source)
         versions.append(_version(source))
         embedded |= isinstance(source, bytes)
         if spec.unit:
             ids.append(row.read(spec.unit, cells.unit_id))
         if labels:
             labels.add(row)
+            of_split = of_split or split_doubts(spec, row)
         for column, values in attributes.items():
             values.append(row.read(column, cells.text))
     if not versions:
@@ -76,8 +80,6 @@ def read_images(
     skipped.report()
     if len(decoded["faults"]) == len(versions):
         raise InputError(f"{spec.path}: no image can be read")
-    if labels and label_names:
-        labels.warn_of_misspellings(label_names)
     records = Records(
         store=DiskArray(folder),
         rows=np.arange(len(versions)),
@@ -87,6 +89,7 @@ def read_images(
         label_names=names,
         attributes={column: string_array(values) for column, values in attributes.items()},
         passed_over=frozenset(rows.passed_over),
+        doubts=(*of_unit, *of_split, *(labels.doubts(label_names) if labels else ())),
     )
     if labels:
         records = join_repeats(records, versions, spec, embedded=embedded, exclusive=labels.exclusive)

@@ -31,12 +31,17 @@ def join_repeats(
     if may_join and exclusive:
         first = _first_equal(first, [row.tobytes() for row in records.labels])
     elif not may_join:
-        if not exclusive and (records.labels != records.labels[first]).any():
-            log.warning(
-                "%s: rows with the same image have different labels, and each is read as negative for those "
-                "of the others; set `unit`, and the rows of a unit are joined",
-                spec.path,
-            )
+        # A row of 0/1 columns states every label, so rows that differ there are only two opinions.
+        if exclusive or isinstance(spec.labels, tuple) or (records.labels == records.labels[first]).all():
+            return records
+        fault = (
+            f"{spec.path}: rows with the same image have different labels, and each is read as negative for "
+            "those of the others; set `unit`, and the rows of a unit are joined"
+        )
+        if not embedded:
+            return records.doubting(f"{fault}. The column of file names makes each image a unit")
+        # Equal pixels may be an accident, as they are among thumbnails.
+        log.warning("%s", fault)
         return records
     repeats = first != np.arange(len(records))
     if not repeats.any():

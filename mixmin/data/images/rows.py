@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -16,8 +17,9 @@ from mixmin.data.images.npz import read_npz
 from mixmin.data.images.presets import preset_rows
 from mixmin.data.images.tags import has_tags, is_dicom_file, keyword, read_tags
 from mixmin.data.skipped import Skipped, Unreadable
-from mixmin.data.tables.readers import TABLE_READERS, Formats, folder_cells, read_rows, warn_once
+from mixmin.data.tables.readers import TABLE_READERS, Formats, folder_cells, read_rows
 from mixmin.data.tables.row import Column, Row
+from mixmin.data.units import leaves_unit_out, person_doubts, unit_doubt
 from mixmin.data.withdrawn import withdrawn_ids
 
 _IMAGE_COLUMNS = ("image", "img", "file_name", "filename", "file", "path")
@@ -34,11 +36,8 @@ def _file_rows(file: Path, root: Path, spec: Data) -> list[Row]:
     """In ROOT/CLASS/OWNER/.../NAME.png, CLASS is the label. ROOT may hold a folder for each split first."""
     folders = file.relative_to(root).parts[:-1]
     cells: dict[str, object] = {"image": file.absolute()}
-    if folders and _is_split(folders[0], spec):
-        if len(folders) > 1:
-            cells["split"], folders = folders[0], folders[1:]
-        else:
-            warn_once(f"{root}: the folder {folders[0]!r} is read as a label; leave it out if it is a split")
+    if len(folders) > 1 and _is_split(folders[0], spec):
+        cells["split"], folders = folders[0], folders[1:]
     cells |= dict.fromkeys(("label", "labels"), folders[0] if folders else None)
     return [Row(cells | folder_cells(file, folders[1:], spec), str(file), root)]
 
@@ -138,6 +137,30 @@ class ImageRows:
         keywords = {name: found for name in lacking if (found := keyword(name))}
         tags = read_tags(source, list(keywords.values()))
         return row.with_defaults({name: tags[found] for name, found in keywords.items()})
+
+
+def unit_doubts(spec: Data, row: Row, source: ImageSource) -> tuple[str, ...]:
+    if found := person_doubts(spec, row):
+        return found
+    if leaves_unit_out(spec) and _is_dicom(source):
+        return (unit_doubt(spec, "DICOM files say whose they are", "PatientID"),)
+    return ()
+
+
+def _is_dicom(source: ImageSource) -> bool:
+    """A file that cannot be opened is reported when it is decoded."""
+    return (isinstance(source, bytes) or os.access(source, os.R_OK)) and has_tags(source)
+
+
+def split_doubts(spec: Data, row: Row) -> tuple[str, ...]:
+    """Taken for a label, a folder of unsorted test images makes them all negative."""
+    folder = row.cells.get("label") if isinstance(row.cells.get("image"), Path) else None
+    if not (isinstance(folder, str) and _is_split(folder, spec)):
+        return ()
+    return (
+        f"{row.folder}: the folder {folder!r} is read as a label; if it is a split, move it or give it a "
+        f"folder for each class, and if it is a label, add `aliases: {{{folder!r}: {folder!r}}}`",
+    )
 
 
 def _may_come_from_the_image(column: Column) -> bool:

@@ -66,6 +66,10 @@ class Block(Row):
         )
         return rows, np.argsort(order)[patterns]
 
+    def _fitting(self, column: Column) -> Sequence[str]:
+        """Rows of two files may each spell a name in their own way. `fetch` refuses a row that has both."""
+        return super()._fitting(column)[:1]
+
     def _distinct(self, column: Column) -> tuple[str, list[Any], Indices, Indices]:
         name = self.read(column, str)
         cells, places = self.fetch(column)

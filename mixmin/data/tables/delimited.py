@@ -9,11 +9,12 @@ from pathlib import Path
 
 from mixmin.config.data import Data, Private
 from mixmin.data.lines import MAX_LINE_CHARACTERS, format_suffix, read_lines
+from mixmin.data.tables.foreign import require_text
 from mixmin.data.tables.grid import MAX_TITLE_ROWS, Rows, find_header, grid_rows, header_fit
 from mixmin.data.tables.row import Column, Row
 from mixmin.errors import InputError
 
-_DELIMITERS = ",;\t|"
+DELIMITERS = ",;\t|"
 
 
 def read_delimited(
@@ -24,9 +25,7 @@ def read_delimited(
     head = list(islice(lines, MAX_TITLE_ROWS))
     if not any(line.strip() for line in head):
         raise InputError(f"{path} is empty")
-    if head[0].startswith(("PK\x03\x04", "PAR1")):
-        raise InputError(f"{path} is no text file; give it the ending of what it is, .xlsx or .parquet")
-    csv.field_size_limit(MAX_LINE_CHARACTERS)
+    require_text(path, head)
     headers = {index: _as_header(line, columns) for index, line in enumerate(head) if line.strip()}
     titles = find_header({index: fit for index, (fit, _, _) in headers.items()}, str(path))
     _, width, delimiter = headers[titles]
@@ -61,9 +60,14 @@ def read_delimited(
     yield from rows(located(), path.parent, ragged=False)
 
 
+def split_line(line: str, delimiter: str) -> list[str]:
+    csv.field_size_limit(MAX_LINE_CHARACTERS)
+    return next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))
+
+
 def _as_header(line: str, columns: Sequence[Column]) -> tuple[tuple[int, bool], int, str]:
     """The line's fit and its number of cells, under the delimiter that suits it best."""
-    splits = {mark: next(csv.reader([line], delimiter=mark, skipinitialspace=True)) for mark in _DELIMITERS}
+    splits = {mark: split_line(line, mark) for mark in DELIMITERS}
     fits = ((header_fit(names, columns), len(names), mark) for mark, names in splits.items())
     return max(fits, key=lambda fit: fit[:2])
 

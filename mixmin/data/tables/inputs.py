@@ -20,6 +20,7 @@ from mixmin.data.records import Records, Strings, string_array
 from mixmin.data.tables.blocks import Block, read_blocks
 from mixmin.data.tables.row import Column
 from mixmin.data.tables.values import plain, read_cell
+from mixmin.data.units import person_doubts
 from mixmin.errors import InputError
 
 ABSENT = math.inf
@@ -42,11 +43,12 @@ class TableRows:
 
     def __post_init__(self) -> None:
         public = self.spec if isinstance(self.spec, Public) else None
-        self._aliases = {plain(written): meant for written, meant in public.aliases.items()} if public else {}
+        aliases = public.aliases if public else {}
+        self._aliases = {plain(written): meant for written, meant in aliases.items()}
         chosen = set(map(plain, public.columns if public and public.columns else self.inputs))
         self.names = {}
         for name in self.inputs:
-            spellings = (*(own for own, meant in self._aliases.items() if plain(meant) == plain(name)), name)
+            spellings = (*(own for own, meant in aliases.items() if plain(meant) == plain(name)), name)
             if chosen & set(map(plain, spellings)):
                 self.names[name] = spellings
         self.may_lack_inputs = bool(public and not public.columns)
@@ -88,7 +90,9 @@ def read_table(
     inputs, contents, patterns, num_patterns = [], [], [], 0
     strings: tuple[dict[str, list[Strings]], ...] = tuple({column: [] for column in one} for one in text)
     unseen = dict.fromkeys(codes)
+    doubts: tuple[str, ...] = ()
     for block in rows:
+        doubts = doubts or person_doubts(spec, block)
         values = np.full((len(block.rows), len(codes)), np.nan, dtype=np.float32)
         keys = np.zeros(values.shape, dtype="<u8")
         for at, (name, code) in enumerate(codes.items()):
@@ -119,8 +123,7 @@ def read_table(
     if labels:
         declared = getattr(spec, "classes", ())
         names = declared or labels.names_seen()
-        if declared:
-            labels.warn_of_misspellings(declared)
+        doubts += labels.doubts(declared)
     return Records(
         store=MemoryArray(store),
         rows=np.arange(len(store)),
@@ -131,6 +134,7 @@ def read_table(
         else np.empty((len(store), 0), np.int8),
         label_names=names,
         attributes={column: np.concatenate(parts) for column, parts in strings[1].items()},
+        doubts=doubts,
     )
 
 

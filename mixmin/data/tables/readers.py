@@ -17,6 +17,7 @@ from mixmin.data.lines import format_suffix
 from mixmin.data.tables.arrow import read_dataset, read_parquet
 from mixmin.data.tables.delimited import read_delimited
 from mixmin.data.tables.excel import read_excel
+from mixmin.data.tables.foreign import unknown_format
 from mixmin.data.tables.in_memory import rows_in_memory
 from mixmin.data.tables.json_lines import read_json_lines
 from mixmin.data.tables.row import Column, Row, spellings
@@ -80,8 +81,7 @@ def read_rows(spec: Data, columns: Sequence[Column], cache: Path, formats: Forma
         elif file.suffix.lower() == ".zip":
             raise InputError(f"cannot tell what {file} holds; unpack it, or name it as in labels.csv.zip")
         else:
-            tables = ", ".join(formats.tables)
-            raise InputError(f"cannot read {file}: give {formats.description}; a table is one of {tables}")
+            raise unknown_format(file, formats.description, formats.tables)
 
 
 def folder_cells(file: Path, folders: Sequence[str], spec: Data) -> dict[str, str | None]:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from pathlib import Path
@@ -35,10 +35,15 @@ class Row:
 
     def read(self, column: Column, parse: Callable[[object], Value]) -> Value:
         """Parse one cell. A complaint about it gains the file, the row and the column."""
-        name = self._find(column)
-        if name is None:
-            wanted = spellings(column)[0]
+        names, wanted = self._fitting(column), spellings(column)[0]
+        if not names:
             raise InputError(f"{self.location}: there is no column {wanted!r}; {suggest(wanted, self.cells)}")
+        if len(names) > 1:
+            raise InputError(
+                f"{self.location}: {wanted!r} could be the column {' or '.join(map(repr, names))}; spell it "
+                "exactly as the one that is meant, or rename the other"
+            )
+        name = names[0]
         try:
             cell = self.cells[name]
             return parse(cell.fetch(cell.position) if isinstance(cell, Unread) else cell)
@@ -46,7 +51,7 @@ class Row:
             raise type(error)(f"{self.location}, column {name!r}: {error}") from error
 
     def has(self, column: Column) -> bool:
-        return self._find(column) is not None
+        return bool(self._fitting(column))
 
     def with_defaults(self, cells: Mapping[str, object]) -> Row:
         """Add the columns that the row does not have already."""
@@ -55,23 +60,24 @@ class Row:
 
     def with_cells(self, cells: Mapping[str, object]) -> Row:
         """Replace columns, however the row spells them, or add them."""
-        changed = {self._find(name) or name: cell for name, cell in cells.items()}
+        changed = {(*self._fitting(name), name)[0]: cell for name, cell in cells.items()}
         return Row({**self.cells, **changed}, self.location, self.folder)
 
     def matches(self, wanted: Mapping[str, frozenset[str]]) -> bool:
         """`wanted` comes from `folded_filter`."""
         return all(self.read(column, folded) in values for column, values in wanted.items())
 
-    def _find(self, column: Column) -> str | None:
+    def _fitting(self, column: Column) -> Sequence[str]:
+        """The column that is spelt exactly so, or else all that are spelt nearly so."""
         for spelling in spellings(column):
             if spelling in self.cells:
-                return spelling
-            if (name := self._names.get(folded(spelling))) is not None:
-                return name
-        return None
+                return (spelling,)
+            if names := self._names.get(folded(spelling)):
+                return names
+        return ()
 
     @cached_property
-    def _names(self) -> Mapping[str, str]:
+    def _names(self) -> Mapping[str, Sequence[str]]:
         return _by_folded_name(tuple(self.cells))
 
 
@@ -86,5 +92,8 @@ def require_distinct_columns(header: Iterable[str], location: str) -> None:
 
 
 @lru_cache(maxsize=64)
-def _by_folded_name(header: tuple[str, ...]) -> Mapping[str, str]:
-    return {folded(name): name for name in reversed(header)}
+def _by_folded_name(header: tuple[str, ...]) -> Mapping[str, Sequence[str]]:
+    names: dict[str, list[str]] = {}
+    for name in header:
+        names.setdefault(folded(name), []).append(name)
+    return names

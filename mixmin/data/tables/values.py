@@ -8,6 +8,7 @@ from __future__ import annotations
 import math
 import re
 import unicodedata
+from collections.abc import Iterable
 from datetime import UTC, datetime
 from decimal import Decimal
 from functools import lru_cache
@@ -38,6 +39,21 @@ def plain(cell: object) -> str:
         written = unicodedata.normalize("NFKC", written).translate(_INVISIBLE).replace("\N{MINUS SIGN}", "-")
     written = " ".join(written.replace("_", " ").casefold().split()).removesuffix(".")
     return match[1] if (match := _SPREADSHEET_TEXT.fullmatch(written)) else written
+
+
+def columns_named(names: Iterable[str], header: Iterable[object]) -> list[object]:
+    """For each name the column that is spelt exactly so, or else the only one that is spelt nearly so."""
+    alike: dict[str, list[object]] = {}
+    for column in header:
+        alike.setdefault(plain(column), []).append(column)
+    found = []
+    for name in names:
+        near = alike[plain(name)]
+        fitting = [column for column in near if str(column).strip() == name] or near
+        if len(fitting) > 1:
+            raise ValueError(f"{name!r} could be the column {' or '.join(map(repr, fitting))}; rename one")
+        found.append(fitting[0])
+    return found
 
 
 def read_cell(cell: object, decimal: str = ".") -> float | str:
