@@ -39,7 +39,8 @@ class HeadFit:
     """Trains a change to the head, which starts at zero, with all of `steps`. `sample` is the head's."""
 
     def __init__(self, head: LinearHead, loss: Loss, sample: Batch, steps: PrivateSteps) -> None:
-        self._head, self._loss, self._sample, self._steps = head, loss, sample, steps
+        self._head, self._loss, self._sample = head, loss, sample
+        self._steps, self._steps_of_features = steps.of_residuals, steps
         self._is_far = head.is_new or head.sites_differ
         num_classes = max(head.layer.out_features * head.is_softmax, 2)
         self._spread = usual_spread(is_new=self._is_far, num_classes=num_classes)
@@ -56,7 +57,7 @@ class HeadFit:
         checkpoint: Checkpoint | None = None,
     ) -> None:
         steps, settings, layer = self._steps, self._steps.config.finetune, self._head.layer
-        examples = _in_memory(examples, layer.in_features)
+        examples, unmeasured = _in_memory(examples, layer.in_features), steps.left
         mapping = self._preconditioner(examples, is_made_up=is_made_up)
         if self._has_bias:
             self._calibrate_the_start(examples, mapping.centre)
@@ -64,7 +65,7 @@ class HeadFit:
         examples = _in_memory(self._prepared(examples, mapping, constant), layer.in_features)
 
         # A checkpoint holds no measurement, and one that was taken again could differ by rounding.
-        checkpoint = checkpoint if steps.left == len(steps.numbers) else None
+        checkpoint = checkpoint if steps.left == unmeasured else None
         change = steps.zeros(layer.out_features, layer.in_features + 1)
         leverages = None
         if learning_rate:
@@ -86,9 +87,9 @@ class HeadFit:
                 layer.bias.copy_(self._bias + shift + bias)
 
     def _preconditioner(self, examples: UnitExamples, *, is_made_up: bool) -> Preconditioner:
-        steps, features, centred = self._steps, self._sample["inputs"], self._has_bias
+        steps, features, centred = self._steps_of_features, self._sample["inputs"], self._has_bias
         slope = self._spread * float(self._curvatures(features).mean())
-        limits = limits_of(steps.noise(steps.left), steps.expected_units, slope)
+        limits = limits_of(self._steps.noise(steps.left), steps.expected_units, slope)
         if self._head.sites_differ and not is_made_up:
             limits = Limits(limits.ridge, floor=0.0)
         if is_made_up:
@@ -123,7 +124,8 @@ class HeadFit:
 
         A weight that does not depend on the label leaves the best probabilities as they are.
         """
-        shares = torch.from_numpy(1 / np.bincount(examples.owners)[examples.owners]).float()
+        weighing, sizes = self._steps.weighing, examples.sizes[examples.owners]
+        shares = torch.from_numpy(np.minimum(sizes, weighing.cap) / sizes / weighing.mean_size).float()
 
         def load(rows: Rows, draws: NDArray[np.float64]) -> Batch:
             batch = examples.load(rows, draws)

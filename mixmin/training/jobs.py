@@ -81,5 +81,7 @@ class Finetuning(Job):
     """Whether those records are made up, for want of public sets."""
     linear_head: LinearHead | None = None
     """It is fitted before anything else moves."""
+    fits_records: bool = False
+    """Whether units may have several records, each of which should count alike. Otherwise each unit does."""
     max_examples: int | None = None
     """The default of `finetune.max_records_per_unit`."""

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 
@@ -16,7 +16,7 @@ from mixmin.privacy.budget import Budget
 from mixmin.privacy.clipping import Batch, Clipper, ModelCheck, check_model
 from mixmin.privacy.dp_sgd import Rows, UnitExamples
 from mixmin.training.backtrack import backtrack
-from mixmin.training.checkpoint import Checkpoint
+from mixmin.training.checkpoint import Checkpoint, Tensors
 from mixmin.training.head import HeadFit
 from mixmin.training.jobs import Finetuning, LinearHead
 from mixmin.training.loop import Schedule, trained_parameters
@@ -24,11 +24,12 @@ from mixmin.training.lora import keep_bf16
 from mixmin.training.memory import activation_checkpointing, naming, rehearse
 from mixmin.training.ranks import Ranks
 from mixmin.training.step_size import noise_tolerance, private_learning_rate
-from mixmin.training.steps import Audit, Phase, PrivateSteps
+from mixmin.training.steps import VECTORS_AT_ONCE, Audit, Phase, PrivateSteps
 from mixmin.training.stretch import calibrate
+from mixmin.training.unit_sizes import NUM_BINS, bins, unit_sizes, weighings
 
 # Shares of the steps.
-_FOR_THE_HEAD, _FOR_BACKTRACKING, _FOR_THE_TEMPERATURE = 0.6, 0.04, 0.04
+_FOR_THE_SIZES, _FOR_THE_HEAD, _FOR_BACKTRACKING, _FOR_THE_TEMPERATURE = 0.02, 0.6, 0.04, 0.04
 
 
 def check_job(job: Finetuning, config: Config, ranks: Ranks, num_examples: int) -> ModelCheck:
@@ -96,10 +97,12 @@ class CheckedJob:
             expected_units=expected_units,
             config=self.config,
             ranks=self.ranks,
-            max_examples=job.max_examples,
+            max_examples=self.config.finetune.max_records_per_unit or job.max_examples,
             audit=audit or Audit(),
             numbers=range(budget.mechanism(name).steps),
         )
+        if job.fits_records and steps.left > 1:
+            self._weigh_the_units(examples, steps, checkpoint)
         if head and not head.encode:
             rate = self.config.finetune.learning_rate
             fit = HeadFit(head, job.loss, self.features, steps)
@@ -114,21 +117,54 @@ class CheckedJob:
         with _within_memory(job, self.config):
             self._train_the_module(examples, steps, checkpoint, spare=calibrating)
         if head and head.encode and calibrating:
-            calibrate(head.layer, job.loss, self._encoded(examples, head.encode), steps)
+            calibrate(head.layer, job.loss, self._encoded(examples, head.encode), steps.of_residuals)
+
+    def _weigh_the_units(
+        self, examples: UnitExamples, steps: PrivateSteps, checkpoint: Checkpoint | None
+    ) -> None:
+        """Buy the units' sizes with the first steps, and have all later steps fit the records."""
+        head, first = self.job.linear_head, steps.part(max(steps.share(_FOR_THE_SIZES), 1))
+        count, labels = first.left, head.base_rates.vectors if head and head.base_rates else None
+        at_once = VECTORS_AT_ONCE if head and not head.encode else self.config.compute.physical_batch_size
+
+        def measure() -> Tensors:
+            sizes = unit_sizes(examples, labels, steps.max_examples, at_once)
+            units = UnitExamples(examples.tags, np.arange(len(sizes)), lambda rows, _: {"sizes": sizes[rows]})
+            return {"histogram": first.mean(units, lambda batch: bins(batch["sizes"]), NUM_BINS, count)}
+
+        histogram = self._once(measure, checkpoint, ".sizes", later=[".head"])["histogram"]
+        steps.weighing, steps.weighing_of_residuals = weighings(
+            histogram, first.noise(count), first.noise(steps.left), head.layer.out_features if head else 1
+        )
 
     def _fit_the_head_first(
         self, head: LinearHead, examples: UnitExamples, steps: PrivateSteps, checkpoint: Checkpoint | None
     ) -> None:
-        """The result is stored, since the body's checkpoint follows from this very head."""
-        stored = checkpoint and replace(checkpoint, path=checkpoint.path.with_suffix(".head"))
-        if stored and (saved := stored.load()):
-            head.layer.load_state_dict(saved[1])
-            return
-        if checkpoint:
-            self.ranks.from_leader(lambda: checkpoint.path.unlink(missing_ok=True))
-        HeadFit(head, self.job.loss, self.features, steps).run(examples, is_made_up=self.job.is_made_up)
-        if stored and stored.writes:
-            stored.save(len(steps.numbers), head.layer.state_dict())
+        def fit() -> Tensors:
+            HeadFit(head, self.job.loss, self.features, steps).run(examples, is_made_up=self.job.is_made_up)
+            return head.layer.state_dict()
+
+        head.layer.load_state_dict(self._once(fit, checkpoint, ".head"))
+
+    def _once(
+        self,
+        compute: Callable[[], Tensors],
+        checkpoint: Checkpoint | None,
+        suffix: str,
+        later: Sequence[str] = (),
+    ) -> Tensors:
+        """Store a result beside the checkpoint, since that and the `later` ones follow from this very one."""
+        if not checkpoint:
+            return compute()
+        stored = replace(checkpoint, path=checkpoint.path.with_suffix(suffix))
+        if saved := stored.load():
+            return saved[1]
+        outdated = [checkpoint.path, *map(checkpoint.path.with_suffix, later)]
+        self.ranks.from_leader(lambda: [path.unlink(missing_ok=True) for path in outdated])
+        result = compute()
+        if stored.writes:
+            stored.save(0, result)
+        return result
 
     def _train_the_module(
         self, examples: UnitExamples, steps: PrivateSteps, checkpoint: Checkpoint | None, spare: int

@@ -110,6 +110,7 @@ class SupervisedJobs(Generic[P]):
             examples=lambda records: self._examples(records, Subset(records.store, records.rows), num_draws),
             public=public,
             is_made_up=not self.config.public,
+            fits_records=self.config.private.unit is not None,
             linear_head=head,
         )
 
@@ -135,6 +136,7 @@ class SupervisedJobs(Generic[P]):
             examples=lambda records: self._examples(records, features(self._encoder, records), 0),
             public=public | {"inputs": self._encode(public["inputs"])},
             is_made_up=not self.config.public,
+            fits_records=self.config.private.unit is not None,
             linear_head=self._linear_head(None),
         )
 
