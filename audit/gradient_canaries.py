@@ -83,6 +83,7 @@ class GradientCanaries:
             np.concatenate([real.owners, len(real.tags) + units]),
             load,
             real.num_draws,
+            None if real.groups is None else np.pad(real.groups, (0, len(self._slots))),
         )
 
 

@@ -1,9 +1,11 @@
 import argparse
 import csv
+import shutil
 import sys
-from collections.abc import Iterable, Sequence
-from contextlib import nullcontext, suppress
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
+from typing import TextIO
 
 from mixmin.commands.options import add_model, model_folder, parse_with_optional_config
 from mixmin.config.names import DESCRIPTION
@@ -11,7 +13,7 @@ from mixmin.config.schema import Compute
 from mixmin.errors import InputError
 from mixmin.progress import log
 from mixmin.runs.folder import METRICS
-from mixmin.storage import digest_files, free_name, read_json, spreadsheet_text
+from mixmin.storage import digest_files, free_name, read_json, replacing, spreadsheet_text
 
 
 def main(parser: argparse.ArgumentParser, argv: Sequence[str]) -> None:
@@ -45,11 +47,7 @@ def main(parser: argparse.ArgumentParser, argv: Sequence[str]) -> None:
             for name, cut in thresholds.items()
         }
     if ranks.leads:
-        with (
-            options.out.open("w", newline="", encoding="utf-8")
-            if options.out
-            else nullcontext(sys.stdout) as file
-        ):
+        with _writing(options.out) if options.out else nullcontext(sys.stdout) as file:
             table: list[Iterable[object]] = [rows[0], *(row.values() for row in rows)]
             for values in table:
                 cells = [
@@ -57,6 +55,19 @@ def main(parser: argparse.ArgumentParser, argv: Sequence[str]) -> None:
                     for value in values
                 ]
                 csv.writer(file, lineterminator="\n").writerow(cells)
+
+
+@contextmanager
+def _writing(out: Path) -> Iterator[TextIO]:
+    """A file is replaced whole or not at all, and keeps its permissions. A pipe or a device stays one."""
+    is_stream = out.exists() and not out.is_file()
+    with (
+        nullcontext(out) if is_stream else replacing(out.resolve()) as path,
+        path.open("w", newline="", encoding="utf-8") as file,
+    ):
+        if out.is_file():
+            shutil.copymode(out, path)
+        yield file
 
 
 def _threshold(text: str) -> str | float:

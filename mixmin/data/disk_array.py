@@ -56,8 +56,11 @@ class DiskArray:
             for start, stop in zip(starts, [*starts[1:], len(rows)], strict=False):
                 file.seek(int(rows[start]) * self._row_bytes)
                 wanted = target[start * self._row_bytes : stop * self._row_bytes]
-                if file.readinto(wanted) != len(wanted):
-                    raise IndexError(f"row {rows[stop - 1]} is past the end of {self.folder}")
+                # One read may give less than it is asked for, and on Linux never gives 2 GiB.
+                while wanted:
+                    if not (count := file.readinto(wanted)):
+                        raise IndexError(f"row {rows[stop - 1]} is past the end of {self.folder}")
+                    wanted = wanted[count:]
         return found
 
 

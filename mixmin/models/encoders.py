@@ -14,7 +14,13 @@ from mixmin.errors import InputError, explained
 from mixmin.models.mean_readout import ask_for_the_mean, average_tokens, reads_the_mean
 from mixmin.models.predictor import Predictor
 from mixmin.models.stored import SAFETENSORS, StoredModel
-from mixmin.models.transformers_loader import library, read_config, read_network, read_tokenizer
+from mixmin.models.transformers_loader import (
+    is_in_the_head,
+    library,
+    read_config,
+    read_network,
+    read_tokenizer,
+)
 from mixmin.storage import read_json
 from proxies.text import PAD
 
@@ -32,6 +38,7 @@ class TextClassifier(Predictor):
     def __init__(self, network: PreTrainedModel, tokenizer: PreTrainedTokenizerFast, max_length: int) -> None:
         super().__init__()
         self.network, self.tokenizer, self.max_length = network, tokenizer, max_length
+        self.lengths = _lengths
         self.find_head()
 
     def forward(self, tokens: Tensor) -> Tensor:
@@ -45,7 +52,7 @@ class TextClassifier(Predictor):
         if inputs.device.type != "cpu":
             # A GPU's kernel, and so its rounding, depends on how many records have the same width.
             return super().features(inputs)
-        widths = -(-(inputs != PAD).sum(dim=1) // _WIDTH_STEP) * _WIDTH_STEP
+        widths = -(-_lengths(inputs) // _WIDTH_STEP) * _WIDTH_STEP
         of = super().features
         parts = [of(inputs[widths == width, :width]) for width in widths.unique().tolist()]
         return torch.cat(parts)[widths.argsort(stable=True).argsort()]
@@ -66,6 +73,10 @@ class TextClassifier(Predictor):
         return rows
 
 
+def _lengths(tokens: Tensor) -> Tensor:
+    return (tokens != PAD).sum(dim=1)
+
+
 def start_encoder(spec: Model, stored: StoredModel, outputs: tuple[str, ...]) -> TextClassifier:
     """The model before pretraining. It gets a head of zeros, unless its own has these classes."""
     with explained(f"model: cannot build {spec.name}"):
@@ -76,7 +87,9 @@ def start_encoder(spec: Model, stored: StoredModel, outputs: tuple[str, ...]) ->
             has_new_layer = is_new_readout and ask_for_the_mean(settings)
             auto = library().AutoModelForSequenceClassification
             if spec.pretrained:
-                network = read_network(auto, folder, settings, ignore_mismatched_sizes=True)
+                network = read_network(
+                    auto, folder, settings, _is_in_the_head_or_last_layer if has_new_layer else is_in_the_head
+                )
             else:
                 network = auto.from_config(settings, trust_remote_code=False, dtype="float32")
         if tokenizer.pad_token_id is None or not hasattr(tokenizer, "backend_tokenizer"):
@@ -100,6 +113,11 @@ def start_encoder(spec: Model, stored: StoredModel, outputs: tuple[str, ...]) ->
         for parameter in model.head.parameters():
             nn.init.zeros_(parameter)
     return model
+
+
+def _is_in_the_head_or_last_layer(network: PreTrainedModel, name: str) -> bool:
+    layer = next(filter(str.isdigit, name.split(".")), None)
+    return is_in_the_head(network, name) or layer == str(network.config.num_hidden_layers - 1)
 
 
 def require_room_for_text(tokenizer: PreTrainedTokenizerFast, max_length: int) -> None:

@@ -18,6 +18,8 @@ class Predictor(nn.Module):
     head_name: str
     has_linear_head: bool
     num_outputs: int
+    lengths: Callable[[Tensor], Tensor] | None = None
+    """Of each input without the padding at its end, if the model gives the same outputs without that."""
 
     def __init__(self) -> None:
         super().__init__()

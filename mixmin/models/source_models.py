@@ -19,6 +19,7 @@ from mixmin.models import resnet9
 from mixmin.models.classifier import DEFAULT_IMAGE_SIZE, Classifier, InputForm
 from mixmin.models.shipped_code import model_code
 from mixmin.models.stored import StoredModel
+from mixmin.models.unfilled import refuse_unfilled
 from mixmin.storage import digest, digest_files
 
 BUILT_IN: dict[str, Callable[..., nn.Module]] = {"resnet9": resnet9.resnet9, "resnet9_3d": resnet9.resnet9_3d}
@@ -61,8 +62,15 @@ def restart(spec: Model, stored: StoredModel, description: dict[str, Any], num_o
         weights = {
             key: value for key, value in weights.items() if f"network.{key}" not in model.head_parameters
         }
-    if unused := model.network.load_state_dict(weights, strict=False).unexpected_keys:
+    missing, unused = model.network.load_state_dict(weights, strict=False)
+    if unused:
         raise InputError(f"model.name: {folder / WEIGHTS} has {unused[0]}, and the factory's model has not")
+    if spec.pretrained:
+        # Tensors that layers share are saved under one of their names.
+        state = model.network.state_dict()
+        filled = {state[name].data_ptr() for name in weights}
+        body = (name for name in missing if f"network.{name}" not in model.head_parameters)
+        refuse_unfilled(folder / WEIGHTS, (name for name in body if state[name].data_ptr() not in filled), ())
     return model
 
 

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import asdict
 from inspect import signature
 from pathlib import Path
@@ -9,17 +11,21 @@ from typing import Any
 
 import timm
 from timm.models import build_model_with_cfg, save_for_hf
+from torch import nn
+from torch.nn.modules.module import register_module_module_registration_hook
 
 from mixmin.config.schema import Model, Readout
 from mixmin.errors import InputError, explained, suggest
 from mixmin.models.classifier import Classifier, InputForm
 from mixmin.models.stages import add_readout, export_readout, read_readout
 from mixmin.models.stored import StoredModel
+from mixmin.models.unfilled import refuse_unfilled
 
 # Whatever these two functions do not take goes on to the architecture's constructor, which loads nothing.
 _LOADER_ARGUMENTS = {*signature(timm.create_model).parameters, *signature(build_model_with_cfg).parameters}
 _SWITCHES = {"scriptable", "exportable", "no_jit", "pretrained_strict"}
 _WEIGHTS = ("model.safetensors", "*.safetensors", "pytorch_model.bin")
+_POOLERS = ("fc_norm", "attn_pool")
 
 
 def locate(spec: Model) -> StoredModel | None:
@@ -58,17 +64,38 @@ def build(spec: Model, stored: StoredModel | None, num_outputs: int) -> Classifi
     size = spec.image_size or args.get("img_size") or published["input_size"][-1]
     if published.get("fixed_input_size") and size != published["input_size"][-1]:
         args["img_size"] = size
-    if spec.pretrained and "norm_layer" in args:
-        # Another norm layer keeps the published scales and shifts, and has no use for the statistics.
-        original = create(True, {key: value for key, value in args.items() if key != "norm_layer"})
-        network = create(False, args)
-        network.load_state_dict(original.state_dict(), strict=False)
-    else:
-        network = create(spec.pretrained, args)
+    with _noting_loads() as loads:
+        if spec.pretrained and "norm_layer" in args:
+            # Another norm layer keeps the published scales and shifts, and has no use for the statistics.
+            original = create(True, {key: value for key, value in args.items() if key != "norm_layer"})
+            network = create(False, args)
+            network.load_state_dict(original.state_dict(), strict=False)
+        else:
+            network = create(spec.pretrained, args)
+    head = published.get("classifier") or ()
+    new = tuple(f"{name}." for name in (*([head] if isinstance(head, str) else head), *_POOLERS))
+    for missing, unused in loads:
+        refuse_unfilled(spec.name, (name for name in missing if not name.startswith(new)), unused)
     form = InputForm.of((channels, size, size), published["mean"], published["std"])
     if reads_stages:
         network = add_readout(network, form, num_outputs, trained=bool(spec.pretrained))
     return Classifier(network, form, export, channels_last=True)
+
+
+@contextmanager
+def _noting_loads() -> Iterator[list[tuple[list[str], list[str]]]]:
+    """The missing and the unused keys of what is loaded into the modules that are built meanwhile.
+
+    With a new head timm loads whatever fits, and keeps to itself what did not.
+    """
+    loads: list[tuple[list[str], list[str]]] = []
+    with ExitStack() as hooks:
+
+        def watch(parent: nn.Module, _name: str, _child: nn.Module) -> None:
+            hooks.enter_context(parent.register_load_state_dict_post_hook(lambda _, keys: loads.append(keys)))
+
+        hooks.enter_context(register_module_module_registration_hook(watch))
+        yield loads
 
 
 def load(folder: Path, form: InputForm, readout: Readout) -> Classifier:

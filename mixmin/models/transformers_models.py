@@ -13,7 +13,7 @@ from mixmin.config.schema import Model, Readout
 from mixmin.models.classifier import Classifier, InputForm
 from mixmin.models.stages import add_readout, export_readout, read_readout
 from mixmin.models.stored import SAFETENSORS, StoredModel
-from mixmin.models.transformers_loader import read_config, read_network
+from mixmin.models.transformers_loader import is_in_the_head, read_config, read_network
 
 _USUAL_SIZE = 224
 
@@ -24,9 +24,7 @@ def build(spec: Model, stored: StoredModel, num_outputs: int) -> Classifier:
     with stored.reading(*[SAFETENSORS] if spec.pretrained else []) as folder:
         settings = read_config(folder, {"num_labels": num_labels, **stored.settings(spec.args)})
         if spec.pretrained:
-            network = read_network(
-                AutoModelForImageClassification, folder, settings, ignore_mismatched_sizes=True
-            )
+            network = read_network(AutoModelForImageClassification, folder, settings, is_in_the_head)
         else:
             network = AutoModelForImageClassification.from_config(settings, trust_remote_code=False)
         processor = AutoImageProcessor.from_pretrained(folder, trust_remote_code=False)

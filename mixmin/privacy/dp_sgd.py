@@ -31,6 +31,8 @@ class UnitExamples:
     load: Callable[[Rows, NDArray[np.float64]], Batch]
     """Examples by number, given [examples, num_draws] uniform numbers with which to augment them."""
     num_draws: int = 0
+    groups: Rows | None = None
+    """For each unit, a number that follows from its own records. A step loads only those with the same together."""
 
     @cached_property
     def sizes(self) -> Rows:
@@ -47,7 +49,21 @@ class UnitExamples:
 
     def parts(self, rows: Rows, draws: NDArray[np.float64]) -> Iterator[Part]:
         """A step's examples, in groups that can be computed together. A unit's come one after another."""
-        yield self.owners[rows], lambda chosen: self.load(rows[chosen], draws[chosen])
+        if self.groups is None:
+            yield self._part(rows, draws)
+            return
+        groups = self.groups[self.owners[rows]]
+        for group in np.unique(groups):
+            yield self._part(rows[groups == group], draws[groups == group])
+
+    def in_blocks(self, size: int) -> Iterator[tuple[Rows, Batch]]:
+        """All examples, for reading what augmentation does not change."""
+        for start in range(0, len(self.owners), size):
+            rows = np.arange(start, min(start + size, len(self.owners)))
+            yield rows, self.load(rows, np.zeros((len(rows), self.num_draws)))
+
+    def _part(self, rows: Rows, draws: NDArray[np.float64]) -> Part:
+        return self.owners[rows], lambda chosen: self.load(rows[chosen], draws[chosen])
 
 
 class Peers(Protocol):

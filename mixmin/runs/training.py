@@ -77,6 +77,8 @@ class Finetuner:
         num_units = budget.expected_units(FINETUNE, len(self.examples.tags))
         ready = self
         if buy_ranges := self.trainer.job.buy_ranges:
+            # The next job must find the model as this one did, without its adapters.
+            self.trainer.job.finish()
             buy_ranges(self.records, budget.mechanism(RANGES), budget.key(RANGES))
             ready = self.prepare(self.run, self.job_of, self.records)
         ready.trainer.train(ready.examples, budget, FINETUNE, num_units, checkpoint=checkpoint, audit=audit)

@@ -28,9 +28,11 @@ from mixmin.training.stretch import SHORTEST_STRETCH, best_stretch, loss_of_outp
 
 # Shares of the steps.
 _FOR_BASE_RATES, _FOR_THE_START, _FOR_THE_FIRST_GRADIENT, _FOR_THE_SEARCH = 0.02, 0.04, 0.1, 0.06
+_FOR_THE_LEVEL = 0.04
 
 _LARGEST_BIAS_INPUT = 0.2
 _OUTLYING_NORM = 4.0
+_LEVEL_IN_DOUBT = 0.15
 _USUAL_STRETCH_OF_NEW, _USUAL_STRETCH_OF_PRETRAINED = 1.2, 0.7
 _MOST_NUMBERS_IN_MEMORY = 2**27
 
@@ -45,6 +47,9 @@ class HeadFit:
         num_classes = max(head.layer.out_features * head.is_softmax, 2)
         self._spread = usual_spread(is_new=self._is_far, num_classes=num_classes)
         self._has_bias = "bias" in dict(head.layer.named_parameters())
+        self._for_the_level = steps.share(_FOR_THE_LEVEL) * (
+            self._has_bias and self._steps.weighing.mean_size > 1
+        )
         self._weight = head.layer.weight.detach().float().cpu()
         self._bias = head.layer.bias.detach().float().cpu() if self._has_bias else 0 * self._weight[:, 0]
 
@@ -67,19 +72,22 @@ class HeadFit:
         # A checkpoint holds no measurement, and one that was taken again could differ by rounding.
         checkpoint = checkpoint if steps.left == unmeasured else None
         change = steps.zeros(layer.out_features, layer.in_features + 1)
-        leverages = None
+        leverages, usual = None, mapping.centre if is_made_up else self._sample["inputs"]
         if learning_rate:
             schedule = Schedule(steps.left, learning_rate, settings.optimizer, averaging=settings.averaging)
             steps.train(self._phase(change, examples, gain=1.0), schedule, checkpoint)
         else:
-            curvatures = self._curvatures(mapping.centre if is_made_up else self._sample["inputs"])
-            leverages = self._descend(change, examples, mapping.variances, curvatures, checkpoint)
+            leverages = self._descend(
+                change, examples, mapping.variances, self._curvatures(usual), checkpoint
+            )
 
         learned = change.weight.detach().cpu()
         learned = learned - learned.mean(dim=0) * self._head.is_softmax
         slopes, shift = learned[:, :-1], constant * learned[:, -1]
         if leverages is not None and steps.left:
             slopes = slopes * self._line_search(examples, slopes, shift, leverages)
+            if self._for_the_level:
+                shift = shift + self._level(examples, slopes, shift, usual)
         weight, bias = mapping.on_features(slopes)
         with torch.no_grad():
             layer.weight.copy_(self._weight + weight)
@@ -147,9 +155,11 @@ class HeadFit:
 
         return Phase(module=change, loss=loss, examples=examples)
 
-    def _curvatures(self, features: Tensor) -> Tensor:
+    def _curvatures(self, features: Tensor, shift: Tensor | float = 0.0) -> Tensor:
         """The loss's mean second derivative in each output at the start, by Hutchinson's estimate."""
-        outputs = functional.linear(features.expand_as(self._sample["inputs"]), self._weight, self._bias)
+        outputs = functional.linear(
+            features.expand_as(self._sample["inputs"]), self._weight, self._bias + shift
+        )
         signs = torch.randn(outputs.shape, generator=torch.Generator().manual_seed(0)).sign()
         with torch.enable_grad():
             outputs = outputs.nan_to_num().requires_grad_()
@@ -167,7 +177,8 @@ class HeadFit:
     ) -> Tensor:
         """The first gradient shows how far there is to go, and so sets the steps. Returns the leverages."""
         steps, settings, head = self._steps, self._steps.config.finetune, self._head
-        first, count = steps.share(_FOR_THE_FIRST_GRADIENT), steps.left - steps.share(_FOR_THE_SEARCH)
+        first = steps.share(_FOR_THE_FIRST_GRADIENT)
+        count = steps.left - steps.share(_FOR_THE_SEARCH) - self._for_the_level
         problem = Problem(variances, curvatures, steps.expected_units, steps.noise(1), self._spread)
         # The loss is scaled to the clip norm, which then has no bearing on the result.
         gain = problem.gain(count, is_softmax=head.is_softmax)
@@ -210,7 +221,24 @@ class HeadFit:
             return start, change + influence[:, None] * leverages * pull
 
         usual = _USUAL_STRETCH_OF_NEW if self._is_far else _USUAL_STRETCH_OF_PRETRAINED
-        return best_stretch(self._steps, examples, self._loss, line, usual=usual, count=self._steps.left)
+        count = self._steps.left - self._for_the_level
+        return best_stretch(self._steps, examples, self._loss, line, usual=usual, count=count)
+
+    def _level(self, examples: UnitExamples, slopes: Tensor, shift: Tensor, usual: Tensor) -> Tensor:
+        """A Newton step in the bias, towards the records' own rates, shrunk as far as it may be noise."""
+        steps, count = self._steps, self._for_the_level
+
+        def left_over(batch: Batch) -> Tensor:
+            return residuals(self._loss, batch, batch["start"] + shift + batch["inputs"][:, :-1] @ slopes.T)
+
+        # The larger curvature gives the shorter step.
+        curvatures, rate = (
+            self._curvatures(usual).maximum(self._curvatures(usual, shift)),
+            steps.mechanism.sample_rate,
+        )
+        variances = steps.noise(count) ** 2 + curvatures * (1 - rate) / (rate * count * steps.expected_units)
+        mean = steps.mean(examples, left_over, len(shift), count)
+        return -mean * curvatures / (curvatures**2 + variances / _LEVEL_IN_DOUBT**2)
 
 
 def _in_memory(examples: UnitExamples, num_features: int) -> UnitExamples:
@@ -219,12 +247,11 @@ def _in_memory(examples: UnitExamples, num_features: int) -> UnitExamples:
     if not 0 < total * num_features <= _MOST_NUMBERS_IN_MEMORY:
         return examples
     held: Batch = {}
-    for start in range(0, total, VECTORS_AT_ONCE):
-        rows = np.arange(start, min(start + VECTORS_AT_ONCE, total))
-        for name, values in examples.load(rows, np.empty((len(rows), 0))).items():
+    for rows, batch in examples.in_blocks(VECTORS_AT_ONCE):
+        for name, values in batch.items():
             if name not in held:
                 held[name] = values.new_empty((total, *values.shape[1:]))
-            held[name][start : start + len(rows)] = values
+            held[name][rows[0] : rows[-1] + 1] = values
 
     def load(rows: Rows, _: NDArray[np.float64]) -> Batch:
         return {name: values.index_select(0, torch.from_numpy(rows)) for name, values in held.items()}

@@ -16,6 +16,7 @@ from mixmin.privacy.clipping import Batch, Loss
 from mixmin.privacy.dp_sgd import UnitExamples
 from mixmin.privacy.keys import SecretKey
 from mixmin.privacy.mechanism import GaussianMechanism
+from mixmin.training.padding import Lengths
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -81,6 +82,8 @@ class Finetuning(Job):
     """Whether those records are made up, for want of public sets."""
     linear_head: LinearHead | None = None
     """It is fitted before anything else moves."""
+    lengths: Lengths | None = None
+    """Where the module's inputs end in padding, which it ignores."""
     fits_records: bool = False
     """Whether units may have several records, each of which should count alike. Otherwise each unit does."""
     max_examples: int | None = None

@@ -81,8 +81,19 @@ def from_sample(features: Tensor, *, centred: bool, limits: Limits | None) -> Pr
     if limits is None:
         return found
     rows = found.directions(features)
-    variances, axes = torch.linalg.eigh(rows.T @ rows / len(rows))
+    variances, axes = principal_axes(rows.T @ rows / len(rows))
     return _scaled(found.whitened(variances, axes, limits), features)
+
+
+def principal_axes(moment: Tensor) -> tuple[Tensor, Tensor]:
+    """A symmetric matrix's eigenvalues, in rising order, and its eigenvectors.
+
+    Features that never vary give many eigenvalues of 0, on which LAPACK may fail to converge. So it works in
+    double precision, with the eigenvalues moved away from 0.
+    """
+    shift = float(moment.norm()) or 1.0
+    values, axes = torch.linalg.eigh(moment.double() + shift * torch.eye(len(moment), dtype=torch.float64))
+    return (values - shift).to(moment.dtype), axes.to(moment.dtype)
 
 
 def usual_variances(size: int) -> Tensor:

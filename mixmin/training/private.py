@@ -22,6 +22,7 @@ from mixmin.training.jobs import Finetuning, LinearHead
 from mixmin.training.loop import Schedule, trained_parameters
 from mixmin.training.lora import keep_bf16
 from mixmin.training.memory import activation_checkpointing, naming, rehearse
+from mixmin.training.padding import cut_by_unit, cut_to_the_longest
 from mixmin.training.ranks import Ranks
 from mixmin.training.step_size import noise_tolerance, private_learning_rate
 from mixmin.training.steps import VECTORS_AT_ONCE, Audit, Phase, PrivateSteps
@@ -169,11 +170,12 @@ class CheckedJob:
     def _train_the_module(
         self, examples: UnitExamples, steps: PrivateSteps, checkpoint: Checkpoint | None, spare: int
     ) -> None:
-        job, settings = self.job, self.config.finetune
+        job = replace(self.job, public=cut_to_the_longest(self.job.public, self.job.lengths))
+        settings = self.config.finetune
         phase = Phase(
             module=job.module,
             loss=job.loss,
-            examples=examples,
+            examples=cut_by_unit(examples, job.lengths),
             physical_batch_size=self.config.compute.physical_batch_size,
             head=job.head,
             head_share=settings.head_clip_share,
@@ -183,7 +185,7 @@ class CheckedJob:
         count = steps.left - searching - spare
         schedule = Schedule(
             count,
-            settings.learning_rate or self._learning_rate(steps.noise(1), count),
+            settings.learning_rate or self._learning_rate(job, steps.noise(1), count),
             settings.optimizer,
             averaging=settings.averaging,
             head=job.head,
@@ -195,8 +197,8 @@ class CheckedJob:
         if searching:
             backtrack(phase, start, job.public, steps.part(searching))
 
-    def _learning_rate(self, noise: float, count: int) -> float:
-        job, settings = self.job, self.config.finetune
+    def _learning_rate(self, job: Finetuning, noise: float, count: int) -> float:
+        settings = self.config.finetune
         tolerance = self.ranks.from_leader(lambda: noise_tolerance(job, self.config.seed)) if noise else 0.0
         return private_learning_rate(
             job,

@@ -12,7 +12,7 @@ from torch.nn import functional
 
 from mixmin.privacy.clipping import Batch
 from mixmin.privacy.dp_sgd import UnitExamples
-from mixmin.training.preconditioner import Limits, Preconditioner, usual_variances
+from mixmin.training.preconditioner import Limits, Preconditioner, principal_axes, usual_variances
 from mixmin.training.steps import PrivateSteps
 
 # Shares of the steps.
@@ -121,7 +121,7 @@ def _with_covariance(
     """Whiten the directions that stand out of noise whose eigenvalues reach `edge`."""
     size, count = len(start.centre), steps.share(_FOR_THE_COVARIANCE)
     moment = steps.second_moment(examples, lambda batch: start.directions(batch["inputs"]), size, count)
-    seen, axes = torch.linalg.eigh((moment + moment.T) / 2)
+    seen, axes = principal_axes((moment + moment.T) / 2)
     # Noise raises an eigenvalue λ to λ + edge² / 4λ, and hides those below edge / 2.
     hidden = seen <= edge
     variances = (seen + (seen**2 - edge**2).clamp(min=0).sqrt()) / 2 * ~hidden

@@ -12,7 +12,6 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
-import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional
@@ -55,9 +54,8 @@ def unit_sizes(
     if labels is None or not len(owners):
         return torch.stack([sizes, sizes], dim=1)
     totals = None
-    for start in range(0, len(owners), at_once):
-        rows = np.arange(start, min(start + at_once, len(owners)))
-        own = functional.normalize(labels(examples.load(rows, np.zeros((len(rows), examples.num_draws)))))
+    for rows, batch in examples.in_blocks(at_once):
+        own = functional.normalize(labels(batch))
         totals = own.new_zeros(len(sizes), own.shape[1]) if totals is None else totals
         totals.index_add_(0, owners[rows], own)
     assert totals is not None
@@ -104,7 +102,7 @@ def _places(sizes: Tensor) -> Tensor:
 
 
 def _denoised(histogram: Tensor, noise: float) -> Tensor:
-    """The nearest multiple of a lognormal, which pools bins that noise would hide, and all that stands out."""
+    """The nearest multiple of a lognormal, which pools bins that noise would hide, and what stands out."""
     normal = torch.special.ndtri((torch.arange(_QUANTILES) + 0.5) / _QUANTILES)
     octaves = (_MEDIANS[:, None, None] + _DEVIATIONS[:, None] * normal).flatten(0, 1)
     shapes = functional.normalize(_places((2**octaves).round().clamp(min=1)).mean(dim=1))

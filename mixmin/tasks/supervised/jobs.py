@@ -25,6 +25,7 @@ from mixmin.tasks.supervised.public import PublicSets
 from mixmin.tasks.supervised.sources import Labelled, LabelSources
 from mixmin.training.jobs import Finetuning, LinearHead, Pretraining
 from mixmin.training.lora import add_adapters
+from mixmin.training.padding import cut_to_the_longest
 from proxies.base import Inputs, Subset
 
 _RATE_FROM_SCRATCH, _RATE_FROM_WEIGHTS, _RATE_OF_ADAPTERS = 2e-3, 1e-4, 2e-3
@@ -83,7 +84,7 @@ class SupervisedJobs(Generic[P]):
             head=model.head_parameters,
             head_first=partial(self._pretraining_on_features, loss) if has_head_first else None,
             head_speed_up=_HEAD_SPEED_UP if self.config.model.pretrained else 1.0,
-            load=partial(self._load, self._inputs),
+            load=lambda *drawn: cut_to_the_longest(self._load(self._inputs, *drawn), model.lengths),
             num_draws=self.modality.num_draws(settings.augmentation),
         )
 
@@ -112,6 +113,7 @@ class SupervisedJobs(Generic[P]):
             is_made_up=not self.config.public,
             fits_records=self.config.private.unit is not None,
             linear_head=head,
+            lengths=model.lengths,
         )
 
     def _pretraining_on_features(self, loss: Loss) -> Pretraining:
