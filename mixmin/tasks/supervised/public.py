@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
 
@@ -13,6 +14,7 @@ from mixmin.config.data import Public
 from mixmin.data.overlap import Overlap
 from mixmin.data.records import Strings
 from mixmin.data.sources import Sources, Weights
+from mixmin.errors import InputError
 from mixmin.storage import digest
 from mixmin.tasks.supervised.interfaces import Objective
 from mixmin.tasks.supervised.sources import Labelled, LabelSources, label_sources
@@ -57,7 +59,15 @@ class PublicSets:
         return {}
 
     def overlaps(self, records: Labelled) -> list[Overlap]:
-        return self._overlaps(records, {name: public for name, (_, public) in self.sets.items()})
+        return self._overlaps(records, {name: self._with_ids(*own) for name, own in self.sets.items()})
+
+    def _with_ids(self, spec: Public, records: Labelled) -> Labelled:
+        """A table's rows may agree by chance, and seldom under one id. A copy has the private id's column."""
+        config = self._objective.config
+        if config.modality == "table" and config.private.unit and not spec.unit:
+            with suppress(InputError):
+                return self._read(spec.model_copy(update={"unit": config.private.unit}))
+        return records
 
     def hold_out(self, choose: Callable[[Labelled], NDArray[np.bool_]]) -> Labelled:
         """From the set that has most of the task's outputs among its labels."""
