@@ -13,7 +13,7 @@ from mixmin.config.data import Data, Private, Public
 from mixmin.config.names import DESCRIPTION
 from mixmin.config.schema import Config
 from mixmin.data.labels import LabelReader
-from mixmin.data.overlap import Overlap
+from mixmin.data.overlap import Overlap, row_overlaps
 from mixmin.data.tables.inputs import Code, read_table
 from mixmin.evaluation.measure import Entries
 from mixmin.models.table_models import TableModel
@@ -137,15 +137,7 @@ class TableModality(Modality[TableModel]):
         return column_curves(before, after)
 
     def overlaps(self, private: Labelled, public: Mapping[str, Labelled]) -> list[Overlap]:
-        """Two people may have the same few cells, so a set counts only if most of either side is shared."""
-        found = []
-        for name, records in public.items():
-            contents = set(records.contents)
-            shared = np.flatnonzero([content in contents for content in private.contents])
-            if len(shared) > min(len(private), len(records)) / 2 and len(contents) > len(records) / 2:
-                units = () if private.ids is None else tuple(dict.fromkeys(private.ids[shared]))
-                found.append(Overlap(name, tuple(shared.tolist()), units))
-        return found
+        return row_overlaps(private, public)
 
     @cached_property
     def _known(self) -> list[Known]:

@@ -17,7 +17,7 @@ from mixmin.data.disk_array import DiskArray, Indices
 from mixmin.data.documents import TEXT_FORMATS
 from mixmin.data.documents.labelled import LOCATION, read_labelled_texts
 from mixmin.data.labels import LabelReader
-from mixmin.data.overlap import Overlap, record_overlaps
+from mixmin.data.overlap import Overlap, token_overlaps
 from mixmin.data.records import Strings, string_array
 from mixmin.data.tables.readers import read_rows
 from mixmin.errors import InputError
@@ -30,9 +30,6 @@ from mixmin.tasks.modalities.text.clusters import cluster_names, find_clusters
 from mixmin.tasks.supervised.interfaces import Description, Modality
 from mixmin.tasks.supervised.sources import CLUSTER, Labelled
 from proxies.text import PAD, Windows
-
-# Anyone may write "No complaints today".
-_FEWEST_TOKENS_OF_AN_OVERLAP = 12
 
 
 class TextModality(Modality[TextClassifier]):
@@ -111,11 +108,7 @@ class TextModality(Modality[TextClassifier]):
         return {"library_name": "transformers", "pipeline_tag": "text-classification"}, "\n".join(lines)
 
     def overlaps(self, private: Labelled, public: Mapping[str, Labelled]) -> list[Overlap]:
-        def long_enough(records: Labelled) -> Labelled:
-            lengths = (records.store[records.rows] != PAD).sum(axis=1)
-            return records.select(lengths >= min(_FEWEST_TOKENS_OF_AN_OVERLAP, records.store.shape[1]))
-
-        return record_overlaps(private, {name: long_enough(records) for name, records in public.items()})
+        return token_overlaps(private, public, PAD)
 
 
 @dataclass(frozen=True)
