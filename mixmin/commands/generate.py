@@ -26,7 +26,7 @@ def main(parser: argparse.ArgumentParser, argv: Sequence[str]) -> None:
         type=Path,
         required=True,
         metavar="FILE",
-        help="a new JSONL file; the statement goes beside it",
+        help="a new JSONL file; the model's statement and lineage go beside it",
     )
     add("--num", type=_within(int, 1, _MOST_TEXTS), help="texts in all (default: 10), or for each prompt (1)")
     add(
@@ -47,13 +47,15 @@ def main(parser: argparse.ArgumentParser, argv: Sequence[str]) -> None:
     config, options = parse_with_optional_config(parser, argv)
     folder, out = model_folder(options.model, config), options.out.absolute()
     _check(folder, out, options.prompts, config)
-    statement = read_json(folder / STATEMENT)
     from mixmin.data.documents import Document
     from mixmin.data.documents.prompts import as_columns, read_prompts
+    from mixmin.runs.lineage import LINEAGE, as_entry, stated_lineage
     from mixmin.tasks.modalities.text.models import load_model
     from mixmin.tasks.objectives.next_token.generate import Sampling, continuations
     from mixmin.training.ranks import Ranks
 
+    lineage = stated_lineage(folder / LINEAGE, folder / STATEMENT)
+    origin = {STATEMENT: read_json(folder / STATEMENT), LINEAGE: {"format": 1} | as_entry(lineage)}
     given = read_prompts(options.prompts) if options.prompts else [Document("")]
     num = options.num or (1 if options.prompts else _WITHOUT_PROMPTS)
     if num * len(given) > _MOST_TEXTS:
@@ -67,8 +69,10 @@ def main(parser: argparse.ArgumentParser, argv: Sequence[str]) -> None:
         options.temperature, options.top_p, options.max_tokens, options.seed, compute.physical_batch_size
     )
     texts = zip(prompts, continuations(model, prompts, sampling), strict=True)
-    _write(out, (as_columns(prompt) | {"text": text} for prompt, text in texts), statement)
-    log.info("Wrote %s texts to %s, and the model's statement beside it.", f"{len(prompts):,}", out)
+    _write(out, (as_columns(prompt) | {"text": text} for prompt, text in texts), origin)
+    log.info(
+        "Wrote %s texts to %s, and the model's statement and lineage beside it.", f"{len(prompts):,}", out
+    )
 
 
 def _check(folder: Path, out: Path, prompts: Path | None, config: Config | None) -> None:
@@ -96,12 +100,15 @@ def _check(folder: Path, out: Path, prompts: Path | None, config: Config | None)
         )
 
 
-def _write(out: Path, rows: Iterable[dict[str, object]], statement: dict[str, object]) -> None:
-    """The statement comes first, so the texts never stand beside none, or beside an earlier model's."""
+def _write(out: Path, rows: Iterable[dict[str, object]], origin: dict[str, dict[str, object]]) -> None:
+    """The files of `origin` come first, so the texts never stand beside none, or an earlier model's."""
+    from mixmin.runs.generated import beside
+
     with replacing(out) as partial:
         with partial.open("w", encoding="utf-8") as file:
             file.writelines(json.dumps(row, ensure_ascii=False) + "\n" for row in rows)
-        write_json(out.with_name(f"{out.name}.{STATEMENT}"), statement)
+        for name, content in origin.items():
+            write_json(beside(out, name), content)
 
 
 def _within(kind: Callable[[str], float], low: float, high: float) -> Callable[[str], float]:

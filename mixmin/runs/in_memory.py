@@ -11,20 +11,16 @@ import json
 from collections.abc import Iterable, Iterator
 from dataclasses import asdict
 from pathlib import Path
-from typing import cast
 
 import torch
 from safetensors import safe_open
 from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
-from mixmin.config import Config
-from mixmin.config.in_memory import InMemory, module_in
 from mixmin.errors import PrivacyRefusal
 from mixmin.models.stored import StoredModel
 from mixmin.privacy.ledger import Ledger
-from mixmin.runs.folder import ledger_path, open_ledger
-from mixmin.runs.lineage import Lineage, Origin, Start, stored_lineage
+from mixmin.runs.lineage import Lineage, Origin, is_private, stored_lineage
 
 Digests = dict[str, str]
 """By parameter name."""
@@ -50,25 +46,19 @@ def lineage_of(model: nn.Module, now: Digests, ledger: Ledger) -> Lineage:
     for name, parameter in model.named_parameters():
         trainings = reversed(_TRAINED.get(parameter, {}).items())
         found += [origin for origin, before in trainings if before != now[name]]
-    for lineage in ledger.lineages_of(now.values()):
-        found += from_json(lineage)
+    found += known_lineage(ledger, now.values())
     for source in dict.fromkeys(map(_loaded_from, model.modules())):
         if source and Path(source).is_dir():
             found += stored_lineage(StoredModel(Path(source), ""))
     return tuple(dict.fromkeys(found))
 
 
-def start_in_memory(config: Config) -> Start:
-    """Guarantee: a private run does not start from a module that we know was trained without privacy."""
-    module = module_in(cast(InMemory, config.model.name).value)
-    lineage = lineage_of(module, digests_of(module), open_ledger(ledger_path(config)))
-    if config.not_private_because is None:
-        require_private(lineage)
-    return Start(lineage, bool(config.model.pretrained), None, None)
+def known_lineage(ledger: Ledger, digests: Iterable[str]) -> Lineage:
+    return tuple(origin for lineage in ledger.lineages_of(digests) for origin in from_json(lineage))
 
 
 def require_private(lineage: Lineage) -> None:
-    if any(origin.epsilon is None for origin in lineage):
+    if not is_private(lineage):
         raise PrivacyRefusal(
             "this model has been trained without privacy, so no guarantee can be stated for it"
         )

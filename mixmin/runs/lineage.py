@@ -12,14 +12,13 @@ from typing import Annotated, Any
 
 from pydantic import Field, TypeAdapter, ValidationError
 
-from mixmin.config.names import DESCRIPTION, names_code
-from mixmin.config.schema import Config
+from mixmin.config.names import DESCRIPTION
 from mixmin.config.section import Share, Text
-from mixmin.errors import InputError, PrivacyRefusal, explained
+from mixmin.errors import InputError, explained
 from mixmin.models.stored import StoredModel
 from mixmin.privacy.keys import SecretKey
 from mixmin.privacy.statement import Inherited
-from mixmin.runs.folder import PRETRAINING, STATEMENT, RunFolder
+from mixmin.runs.folder import PRETRAINING, STATEMENT
 from mixmin.storage import digest, read_json, write_json
 
 LINEAGE = "lineage.json"
@@ -44,19 +43,6 @@ Lineage = tuple[Origin, ...]
 """Nearest first."""
 
 
-@dataclass(frozen=True)
-class Start:
-    """What a run's starting model is, and what it owes to private data."""
-
-    lineage: Lineage
-    has_weights: bool
-    """Whether mixmin loads stored weights. It cannot tell what a user's factory loads."""
-    commit: str | None
-    """Of a model on the Hub."""
-    version: str | None
-    """Changes with the model's files: the commit, or a digest of a local folder. It is not for a release."""
-
-
 def keyed_id(split_key: SecretKey, *labels: str) -> str:
     return split_key.derive("lineage", *labels).material[:16].hex()
 
@@ -65,24 +51,8 @@ def non_private_id(name: str) -> str:
     return digest("without privacy", name)
 
 
-def read_start(config: Config, stored: StoredModel | None) -> Start:
-    """Guarantee: the lineage is that of the weights in `stored`, and a private run's holds no training
-    without privacy. Data sets are known only by name, so that on "other" data may have been on this."""
-    spec = config.model
-    if stored is None:
-        return Start((), bool(spec.pretrained) and not names_code(spec.name), None, None)
-    with stored.reading():
-        lineage = stored_lineage(stored) if spec.pretrained else ()
-    if config.not_private_because is None and _total_epsilon(lineage) == math.inf:
-        raise PrivacyRefusal(
-            f"model.name: {spec.name}, or a model that it started from, was trained without privacy, so no "
-            "model that starts from it can be released"
-        )
-    if stored.folder.resolve().is_relative_to(RunFolder.of(config).release.resolve()):
-        raise InputError(
-            f"model.name: this run would replace its own start, {spec.name}; give it another output"
-        )
-    return Start(lineage, bool(spec.pretrained), stored.commit, stored.version)
+def is_private(lineage: Lineage) -> bool:
+    return all(origin.epsilon is not None for origin in lineage)
 
 
 def stored_lineage(stored: StoredModel) -> Lineage:
@@ -94,14 +64,20 @@ def stored_lineage(stored: StoredModel) -> Lineage:
                 f"model.name: {folder / LINEAGE} is missing, so nothing says what data it has seen"
             )
         return ()
-    lineage = _read_origins(folder / LINEAGE)
-    with explained(f"model.name: {PRETRAINING} or {STATEMENT} in {folder} is damaged"):
+    with explained(f"model.name: {folder / PRETRAINING} is damaged"):
         is_public = (folder / PRETRAINING).exists() and "the lineage" not in read_json(folder / PRETRAINING)[
             "inputs"
         ]
-        stated = _stated_epsilon(read_json(folder / STATEMENT)) if (folder / STATEMENT).exists() else 0
-    if not (lineage or is_public) or not stated <= _total_epsilon(lineage) * (1 + 1e-9):
-        raise InputError(f"{folder / LINEAGE} is damaged: the model has seen more private data than it lists")
+    return stated_lineage(folder / LINEAGE, folder / STATEMENT, may_be_empty=is_public)
+
+
+def stated_lineage(path: Path, statement: Path, *, may_be_empty: bool = False) -> Lineage:
+    """The lineage in `path`, which must hold no less than the statement beside it does, if there is one."""
+    lineage = _read_origins(path)
+    with explained(f"{statement} is damaged"):
+        stated = _stated_epsilon(read_json(statement)) if statement.exists() else 0
+    if not (lineage or may_be_empty) or not stated <= _total_epsilon(lineage) * (1 + 1e-9):
+        raise InputError(f"{path} is damaged: the model has seen more private data than it lists")
     return lineage
 
 
