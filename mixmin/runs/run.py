@@ -17,7 +17,6 @@ import torch
 
 from mixmin.config import Config, load_config
 from mixmin.config.defaults import DEFAULTS
-from mixmin.config.in_memory import InMemory
 from mixmin.data.private import PrivateData
 from mixmin.data.records import Records
 from mixmin.migration import migrate_folder
@@ -28,12 +27,11 @@ from mixmin.progress import log
 from mixmin.runs.account import Account
 from mixmin.runs.backbone import pretraining_fingerprint
 from mixmin.runs.folder import BACKBONE, MODEL, RunFolder, public_cache
-from mixmin.runs.in_memory import start_in_memory
-from mixmin.runs.lineage import Start, read_start
 from mixmin.runs.planning import plan_name, plan_of
 from mixmin.runs.share import automatic_share
 from mixmin.runs.stage import Stage, open_stage
 from mixmin.runs.stored_config import StoredConfig, read_config, write_config
+from mixmin.runs.start import Start, read_start
 from mixmin.runs.weights import pinned_start
 from mixmin.storage import digest, read_json, write_json
 from mixmin.tasks import Context, Task, make_task
@@ -91,9 +89,7 @@ class Run:
 
     @cached_property
     def start(self) -> Start:
-        if isinstance(self.config.model.name, InMemory):
-            return start_in_memory(self.config)
-        return read_start(self.config, self.task.stored)
+        return read_start(self.config, self.task)
 
     @cached_property
     def private_data(self) -> PrivateData[Any]:

@@ -97,7 +97,7 @@ def backbone_lineage(run: Run) -> Lineage:
     if run.config.mixture.method != "learned" or not were_learned(path):
         return start
     lineage = read_lineage(path)
-    if lineage != tuple(dict.fromkeys((*lineage[:1], *start))):
+    if not run.start.agrees_with(lineage):
         raise PrivacyRefusal(
             f"{path} was learned with a starting model that owed something else to private data than "
             "model.name does. Put that back, or run learn_weights again with --rerun"
