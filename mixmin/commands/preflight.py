@@ -4,24 +4,25 @@ from __future__ import annotations
 
 from mixmin.commands.terminal import print_table
 from mixmin.config.schema import Config
-from mixmin.errors import PrivacyRefusal
 from mixmin.privacy.plan import FINETUNE, Plan, run_epsilon
 from mixmin.privacy.split import Partition
 from mixmin.privacy.statement import membership_risk, round_up
 from mixmin.progress import duration, log
+from mixmin.runs.checks import check_before_run
 from mixmin.runs.release import planned_statement
 from mixmin.runs.run import Run, open_run
-from mixmin.runs.status import stages_of, statuses
+from mixmin.runs.status import Status, stages_of, statuses
 from mixmin.runs.trial import try_later_stages
 
 _NAMED = 8
-_HANDFUL = 20
 
 
 def preflight(config: Config) -> None:
     with open_run(config) as run:
         config, plan, task, _ = run.config, run.plan, run.task, run.start
         records, sources = run.private_data.records, task.sources
+        found = statuses(run, stages_of(run))
+        check_before_run(run, found)
         slow = try_later_stages(run).slow_parameters
 
         print("The config and the data are valid.")
@@ -34,7 +35,7 @@ def preflight(config: Config) -> None:
         print(f"\nThe result will be {statement.headline()}")
         if config.not_private_because is None:
             print(membership_risk(statement.trade_off))
-        _print_status(run, plan)
+        _print_status(run, plan, found)
         if share := run.automatic_share:
             whole = "the units" if config.privacy.composition == "parallel" else "μ²"
             print(f"\nsplit.weights: auto gives the weights {share:.0%} of {whole}.")
@@ -54,7 +55,6 @@ def preflight(config: Config) -> None:
             "Rough time, with empty caches: "
             + ", ".join(f"{stage} {duration(time)}" for stage, time in seconds.items())
         )
-        _warn(run)
 
 
 def _print_partitions(config: Config, plan: Plan) -> None:
@@ -85,12 +85,7 @@ def _print_mechanisms(config: Config, plan: Plan) -> None:
     print_table(("Mechanism", "Partition", "Noise", "Sample rate", "Steps", "ε alone"), rows)
 
 
-def _print_status(run: Run, plan: Plan) -> None:
-    try:
-        found = statuses(run, stages_of(run))
-    except PrivacyRefusal as refusal:
-        log.warning("the stages will refuse this config: %s", refusal)
-        found = {}
+def _print_status(run: Run, plan: Plan, found: dict[str, Status]) -> None:
     for name, status in found.items():
         if status.state == "outdated":
             log.warning(
@@ -106,27 +101,6 @@ def _print_status(run: Run, plan: Plan) -> None:
         f"After it, all runs on {run.config.private.name!r} will total ε = {round_up(total.epsilon):g} at "
         f"δ = {total.delta:g}."
     )
-
-
-def _warn(run: Run) -> None:
-    """These look at the data, and are for the operator alone."""
-    config, records = run.config, run.private_data.records
-    for overlap in run.task.public.overlaps(records):
-        log.warning("%s", overlap)
-    num_units, declared = len(records.units()[0]), config.private.num_units
-    if config.privacy.delta * (declared or num_units) >= 1:
-        log.warning(
-            "privacy.delta is above 1 / the number of units, which allows a unit to be published whole"
-        )
-    if declared and not declared / 3 < num_units < declared * 3:
-        log.warning("private.num_units is off by more than a factor of 3, which spoils the step sizes")
-    if config.private.unit and num_units < _HANDFUL:
-        units = _some(tuple(records.units()[0]))
-        log.warning("there are only a handful of units (%s); are private.unit and private.path right?", units)
-    if config.private.unit is None:
-        log.warning(
-            "private.unit is not set, so the guarantee is for one record; a person with several has less"
-        )
 
 
 def _some(names: tuple[str, ...]) -> str:

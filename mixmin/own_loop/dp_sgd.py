@@ -18,13 +18,13 @@ from mixmin.errors import InputError, PrivacyRefusal
 from mixmin.own_loop.checks import dropout_off, only_noisy_updates, require_fit, require_no_gradient_hooks
 from mixmin.own_loop.data import AnyLoss, Collate, as_examples
 from mixmin.privacy.accounting import epsilon_spent
-from mixmin.privacy.clipping import Clipper
-from mixmin.privacy.dp_sgd import noisy_gradients
+from mixmin.privacy.clipping import Batch, Clipper
+from mixmin.privacy.dp_sgd import UnitExamples, noisy_gradients
 from mixmin.privacy.ledger import UNNAMED_UNIT
 from mixmin.privacy.plan import FINETUNE
-from mixmin.progress import Status, log, track
+from mixmin.progress import Status, track
 from mixmin.runs.in_memory import digests_of
-from mixmin.runs.loop_account import LoopAccount, LoopSettings
+from mixmin.runs.loop_account import LoopAccount, LoopData, LoopSettings
 from mixmin.storage import digest
 from mixmin.training.loop import set_gradients, trained_parameters
 from mixmin.training.memory import naming, rehearse
@@ -120,10 +120,10 @@ class DPSGD:
             rehearse(self._clipper, records, min(1, 2 * settings.sample_rate) * len(self._examples.owners))
         self._ranks = Ranks.on(next(iter(self._parameters.values())).device)
         self._require_ranks_alike()
-        self._account = LoopAccount(settings, model, self._ranks, rerun=rerun)
+        self._account = LoopAccount(
+            settings, model, _described(self._examples, records), self._ranks, rerun=rerun
+        )
         self._has_begun = False
-        if self._ranks.leads:
-            _warn_of_sizes(settings, len(self._examples.tags))
 
     def __len__(self) -> int:
         """The number of steps that iterating gives: `steps`, less those of the loop that this one resumes."""
@@ -158,7 +158,7 @@ class DPSGD:
     def _steps(self) -> Generator[int]:
         settings, account = self._settings, self._account
         # The key lives in this frame alone, which can be neither copied nor pickled.
-        budget = account.pay(len(self._examples.tags))
+        budget = account.pay()
         gradients = noisy_gradients(
             budget,
             FINETUNE,
@@ -178,8 +178,6 @@ class DPSGD:
 
     def _hand_out(self, gradients: Iterator[torch.Tensor], status: Status) -> Iterator[int]:
         parameters, steps = self._parameters.values(), range(self._account.first_step, self._settings.steps)
-        watched = min(parameters, key=torch.numel)
-        before = watched.detach().clone()
         for step in track(steps, "DP-SGD", status) if self._ranks.leads else steps:
             if list(map(id, trained_parameters(self._model).values())) != list(map(id, parameters)):
                 raise InputError(
@@ -192,8 +190,12 @@ class DPSGD:
                 set_gradients(parameters, self._account.counted(step, gradients.__next__))
             with only_noisy_updates(self._model):
                 yield step
-            if step - steps.start == _STEPS_TO_MOVE and watched.grad is None and watched.equal(before):
-                log.warning("Steps are being spent and the weights stay put. Is zero_grad() before step()?")
+            was_cleared = all(parameter.grad is None for parameter in parameters)
+            if step - steps.start == _STEPS_TO_MOVE and was_cleared and not self._account.has_moved():
+                raise InputError(
+                    "steps are being spent, and the weights stay put. Is zero_grad() before step()? Leave "
+                    "it out, and make a new DPSGD with the same settings to take the steps that are left"
+                )
 
     def _require_ranks_alike(self) -> None:
         if self._ranks.size > 1:
@@ -209,8 +211,8 @@ class DPSGD:
                 raise InputError(f"the ranks differ in their {' and '.join(differing)}")
 
 
-def _warn_of_sizes(settings: LoopSettings, num_units: int) -> None:
-    if settings.delta * num_units >= 1:
-        log.warning("delta is above 1 / the number of units, which allows a unit to be published whole.")
-    if settings.num_units is not None and not 0.5 <= settings.num_units / num_units <= 2:
-        log.warning("num_units is far from the number of units in the data, so gradients are wrongly scaled.")
+def _described(examples: UnitExamples, sample: Batch) -> LoopData:
+    """Reading a whole Dataset could take hours, so the ledger knows it by all its ids and a few records."""
+    values = [one.cpu().contiguous().view(-1).view(torch.uint8).numpy().tobytes() for one in sample.values()]
+    known_by = digest(examples.tags.tobytes(), examples.owners.tobytes(), *sorted(values))
+    return LoopData(len(examples.tags), len(examples.owners), known_by)

@@ -1,24 +1,86 @@
-"""The checks that every interface makes before it charges."""
+"""The checks that every interface makes before it charges. All ranks call them."""
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
 
 from mixmin.data.apart import require_public_apart
-from mixmin.errors import InputError
+from mixmin.data.records import Records
+from mixmin.errors import InputError, PrivacyRefusal
+from mixmin.privacy.plan import FINETUNE
+from mixmin.runs.fingerprint import PRIVATE_DATA, of_records, source_digest
+from mixmin.runs.names import require_one_name
 from mixmin.runs.scores import private_records_if_any
+from mixmin.runs.sizes import require_sizes
+from mixmin.storage import digest, write_text
 
 if TYPE_CHECKING:
     from mixmin.runs.run import Run
+    from mixmin.runs.status import Status
 
 
 def check_before_stage(run: Run, *, is_charged: bool) -> None:
-    """All ranks call this before a stage computes. `is_charged` says whether it will make a new charge."""
-    require_public_apart(run.config)
-    if (
-        is_charged
-        and run.config.privacy.epsilon
-        and (records := private_records_if_any(run))
-        and records.doubts
-    ):
-        raise InputError("\n".join(records.doubts))
+    """Before a stage computes. `is_charged` says whether it will make a new charge."""
+    config = run.config
+    require_public_apart(config)
+    if is_charged and config.privacy.epsilon:
+        _check_charge(run, private_records_if_any(run))
+    # Pretraining charges nothing and publishes what it reads, so it is checked wherever the data is at hand.
+    if config.not_private_because is None and config.public and private_records_if_any(run) is not None:
+        _require_no_copies(run)
+
+
+def check_before_run(run: Run, found: Mapping[str, Status]) -> None:
+    """Make now the checks of a charge that is still to come, so that nothing is published before a refusal.
+
+    `found` has the statuses of the run's stages.
+    """
+    if FINETUNE not in found or not found[FINETUNE].is_paid:
+        if run.config.privacy.epsilon:
+            _ = run.private_data
+        check_before_stage(run, is_charged=True)
+
+
+def check_sizes(run: Run, records: Records[Any]) -> None:
+    if run.config.not_private_because is None:
+        privacy = run.config.privacy
+        require_sizes(
+            max(privacy.delta, privacy.lifetime_delta or 0),
+            run.config.private.num_units,
+            num_units=len(records) if records.ids is None else len(set(records.ids)),
+            num_records=len(records),
+        )
+
+
+def _check_charge(run: Run, records: Records[Any] | None) -> None:
+    """There are no `records` where weights are learned from a user's own scores alone."""
+    if records is not None:
+        if records.doubts:
+            raise InputError("\n".join(records.doubts))
+        check_sizes(run, records)
+    if run.config.not_private_because is None:
+        run.ranks.from_leader(
+            lambda: require_one_name(
+                run.account.ledger,
+                run.config.private.name,
+                lambda: {} if records is None else of_records(PRIVATE_DATA, records),
+            )
+        )
+
+
+def _require_no_copies(run: Run) -> None:
+    """It takes a pass over all the data, so the cache remembers which data has passed."""
+    public, data = run.task.public, run.private_data
+    parts = [part for part in (data.records, data.fixed_test) if part is not None]
+    compared = digest(source_digest(), public.digest, [part.digest() for part in parts])
+    passed = run.task.context.private_cache / "no-copies" / compared
+    if run.ranks.from_leader(passed.exists):
+        return
+    if found := [overlap for part in parts for overlap in public.overlaps(part)]:
+        raise PrivacyRefusal(
+            "\n".join(map(str, found))
+            + "\nTake them out of the public set, in its file or with a `where` filter. Records that anyone "
+            "may see can leave the private data instead"
+        )
+    run.ranks.from_leader(lambda: write_text(passed, ""))

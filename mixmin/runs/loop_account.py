@@ -11,7 +11,7 @@ import math
 import secrets
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Annotated
 
@@ -27,6 +27,7 @@ from mixmin.privacy.plan import FINETUNE, Query, plan_run
 from mixmin.privacy.statement import Statement
 from mixmin.progress import log
 from mixmin.runs.account import LOOP, has_what_ifs, origin_of, own_ids, require_charged
+from mixmin.runs.fingerprint import PRIVATE_DATA
 from mixmin.runs.folder import ledger_path, open_ledger
 from mixmin.runs.in_memory import (
     Digests,
@@ -41,6 +42,8 @@ from mixmin.runs.in_memory import (
     to_json,
 )
 from mixmin.runs.lineage import Lineage, Origin, inherited_guarantees
+from mixmin.runs.names import require_one_name
+from mixmin.runs.sizes import require_sizes
 from mixmin.storage import digest
 from mixmin.training.ranks import Ranks
 
@@ -63,6 +66,15 @@ class LoopSettings(Section):
     num_workers: Annotated[int, Field(ge=0)]
 
 
+@dataclass(frozen=True)
+class LoopData:
+    """What the checks before a charge need of a loop's data. The counts are exact."""
+
+    num_units: int
+    num_records: int
+    digest: str
+
+
 class LoopAccount:
     """Making one decides whether a loop resumes, is new or is refused, and charges nothing.
 
@@ -70,8 +82,10 @@ class LoopAccount:
     `steps` times for it. All ranks make it, and call `pay` and `counted` together.
     """
 
-    def __init__(self, settings: LoopSettings, model: nn.Module, ranks: Ranks, *, rerun: bool) -> None:
-        self._settings, self._model, self._ranks = settings, model, ranks
+    def __init__(
+        self, settings: LoopSettings, model: nn.Module, data: LoopData, ranks: Ranks, *, rerun: bool
+    ) -> None:
+        self._settings, self._model, self._data, self._ranks = settings, model, data, ranks
         self._is_private = settings.epsilon < math.inf
         self._ledger = open_ledger(
             settings.ledger.expanduser().absolute() if settings.ledger else ledger_path(None)
@@ -107,11 +121,11 @@ class LoopAccount:
         """Of the model as it is now, which other loops may have trained since this one began."""
         return self._lineage_at(digests_of(self._model))
 
-    def pay(self, num_units: int) -> Budget:
-        """Charge, unless the loop resumes. `num_units` is the exact count, which is used only with noise."""
+    def pay(self) -> Budget:
+        """Charge, unless the loop resumes."""
         self._digests = digests_of(self._model)  # Other weights may have been loaded by now.
         self._start = self._ranks.from_leader(lambda: self._start_with(self._start, self._charge))
-        self._charge, self.origin, self._total, budget = self._ranks.from_leader(lambda: self._pay(num_units))
+        self._charge, self.origin, self._total, budget = self._ranks.from_leader(self._pay)
         self._ids = self._ranks.from_leader(lambda: own_ids(self._ledger, self._settings.name))
         note_training(self._model, self._digests, (self.origin, *self._start))
         return budget
@@ -130,6 +144,10 @@ class LoopAccount:
             gradient = compute()
         self._charge = self._ranks.from_leader(noted.result)
         return gradient
+
+    def has_moved(self) -> bool:
+        """Whether any weight has changed since the loop paid."""
+        return digests_of(self._model) != self._digests
 
     def note_weights(self) -> None:
         """So that the weights, as they are now, bring their lineage to whatever starts from a copy."""
@@ -172,9 +190,19 @@ class LoopAccount:
                 *(settings.name, _steps_taken(charge), settings.steps),
             )
             return charge, charge.queries, self._start_with((), charge), self._total_now()
+        self._check()
         start, queries = self._start_with((), None), self._calibrate()
         total = self._ledger.quote(self._data_set, self._plan, queries) if self._is_private else None
         return None, queries, start, total
+
+    def _check(self) -> None:
+        """Before a new charge: when the loop is made, and again when it pays, which may be much later."""
+        settings, data = self._settings, self._data
+        if self._is_private:
+            require_sizes(
+                settings.delta, settings.num_units, num_units=data.num_units, num_records=data.num_records
+            )
+            require_one_name(self._ledger, settings.name, lambda: {PRIVATE_DATA: data.digest})
 
     def _start_with(self, known: Lineage, resumed: Charge | None) -> Lineage:
         """What the model owes to anything but this loop's own charge."""
@@ -201,10 +229,12 @@ class LoopAccount:
             )
         return tuple(replace(query, partition="all") for query in plan.queries)
 
-    def _pay(self, num_units: int) -> tuple[Charge, Origin, Total | None, Budget]:
+    def _pay(self) -> tuple[Charge, Origin, Total | None, Budget]:
         settings = self._settings
         if self._charge is None:
+            self._check()
             inputs = {
+                PRIVATE_DATA: self._data.digest,
                 _SETTINGS: self._identity,
                 "epsilon": repr(settings.epsilon),
                 "delta": repr(settings.delta),
@@ -220,7 +250,9 @@ class LoopAccount:
         budget = Budget(self.queries, SecretKey.generate(), settings.num_units)
         # The noisy count was paid for once, so it is drawn once.
         if _UNITS not in self._charge.fingerprint:
-            self._charge = self._note({_UNITS: str(round(budget.expected_units(FINETUNE, num_units)))})
+            self._charge = self._note(
+                {_UNITS: str(round(budget.expected_units(FINETUNE, self._data.num_units)))}
+            )
         budget = replace(budget, num_units=int(self._charge.fingerprint[_UNITS]))
         return self._charge, self._lineage_in(self._charge)[0], self._total_now(), budget
 

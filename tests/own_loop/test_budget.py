@@ -121,7 +121,7 @@ def test_a_model_that_we_have_trained_brings_its_lineage(again, epsilon):
     train(model := new_model())
     model = again(model)
     assert train(model).statement()["epsilon"] == epsilon
-    stated = train(model, name="clinic").statement()
+    stated = train(model, name="clinic", units=[f"other {unit}" for unit in UNITS]).statement()
     assert (stated["epsilon"], [one["epsilon"] for one in stated["starts_from"]]) == (1, [epsilon])
 
 

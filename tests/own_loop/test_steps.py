@@ -116,12 +116,12 @@ def test_no_collator_or_transform_lets_one_unit_change_another(fixed_key, no_noi
         model = new_model()
         training = dpsgd(
             model, Jittered(records), lambda model, batch: model(batch).square().mean((1, 2)),
-            units=[record // 2 for record in records], clip_norm=0.01, steps=1, num_units=1,
+            units=[record // 2 for record in records], clip_norm=0.01, steps=1, num_units=20,
             collate_fn=padded_and_mixed, num_workers=num_workers,
         )  # fmt: skip
         return gradients(training, model)
 
-    assert torch.dist(total([1000, *range(40)]), total(range(40))) == pytest.approx(0.01, rel=1e-3)
+    assert torch.dist(total([1000, *range(40)]), total(range(40))) == pytest.approx(0.01 / 20, rel=1e-3)
 
 
 def test_a_dataset_with_a_generator_of_its_own_is_refused():

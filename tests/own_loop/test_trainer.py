@@ -93,7 +93,9 @@ def test_it_logs_epsilon_and_saves_a_release(tmp_path):
         trainer.train()
 
     loaded = transformers.AutoModelForSequenceClassification.from_pretrained(tmp_path / "model")
-    further = new_trainer(tmp_path / "further", loaded, name="clinic")
+    further = new_trainer(
+        tmp_path / "further", loaded, name="clinic", train_dataset=texts().select(range(1, len(texts())))
+    )
     further.train()
     assert [start["epsilon"] for start in further.statement()["starts_from"]] == [1]
 

@@ -17,11 +17,16 @@ from mixmin.runs.lineage import read_lineage
 from mixmin.runs.run import open_run
 from mixmin.storage import digest_files
 from tests.hub import Hub
-from tests.tiny import configure
+from tests.tiny import configure, write_private
 
 
 def stated(release):
     return json.loads((release / "privacy.json").read_text())
+
+
+def other_people(config, name="other"):
+    write_private(path := config.parent / f"{name}.parquet", seed=sum(name.encode()), prefix=name)
+    return {"private__name": name, "private__path": path}
 
 
 def start_of(config):
@@ -35,7 +40,7 @@ def test_a_released_model_starts_the_next_run_and_hands_on_its_guarantee(finishe
         finished,
         model={"name": str(start)},
         output=finished.parent / "second",
-        private__name="other",
+        **other_people(finished),
         privacy__epsilon=2,
         pretrain__steps=0,
         mixture__method="uniform",
@@ -103,7 +108,11 @@ def test_equal_weights_on_other_data_are_not_taken_for_the_same_run(fresh):
     """At this ε the learner all but always returns its prior."""
     start = None
     for number, (name, epsilon) in enumerate([("first", 0.01), ("second", 0.01), ("first", 0.02)]):
-        changes = {"private__name": name, "privacy__epsilon": 0.01, "output": fresh.parent / str(number)}
+        changes = {
+            **other_people(fresh, name),
+            "privacy__epsilon": 0.01,
+            "output": fresh.parent / str(number),
+        }
         release = mixmin.run(configure(fresh, **changes, **(starting_at(start) if start else {})))
         assert stated(release)["epsilon"] == epsilon
         start = release / "backbone"
@@ -123,7 +132,7 @@ def test_learned_weights_are_tied_to_what_their_start_cost(fresh):
 
 
 def test_a_new_backbone_does_not_stay_under_the_statement_of_an_old_one(finished):
-    other = {"private__name": "other", "mixture__method": "uniform", "output": finished.parent / "other"}
+    other = {**other_people(finished), "mixture__method": "uniform", "output": finished.parent / "other"}
     mixmin.run(configure(finished, **other))
     start = starting_at(finished.parent / "run/release/model")
     backbone = pretrain(configure(finished, **other, **start), rerun=True)
@@ -201,7 +210,8 @@ def test_a_cache_that_does_not_know_of_the_lineage_is_refused(finished, tmp_path
     hub.push("some/partial", finished.parent / "run/release/model", fetched=["model.safetensors"])
 
     def start(name):
-        return start_of(configure(finished, output=tmp_path / "next", **starting_at(name)))
+        elsewhere = {"output": tmp_path / "next", "privacy__ledger": tmp_path / "empty.sqlite"}
+        return start_of(configure(finished, **elsewhere, **starting_at(name)))
 
     assert start("some/listed").lineage == ()
     with pytest.raises(mixmin.PrivacyRefusal, match=r"does not say whether .* has a lineage\.json"):

@@ -1,0 +1,39 @@
+"""One data set has one name. Under a second, its total and its cap would start again."""
+
+from __future__ import annotations
+
+import unicodedata
+from collections.abc import Callable
+
+from mixmin.errors import PrivacyRefusal
+from mixmin.privacy.ledger import Charge, Ledger
+from mixmin.runs.fingerprint import Fingerprint
+
+
+def require_one_name(ledger: Ledger, name: str, digests: Callable[[], Fingerprint]) -> None:
+    """A name that has been charged stays good. `digests` gives those of the records, as a charge has them."""
+    if _spent(ledger, name):
+        return
+    others = {other: charges for other in ledger.data_sets() if (charges := _spent(ledger, other))}
+    ours = digests().items() if others else ()
+    for other, charges in others.items():
+        if _letters(other) == _letters(name):
+            raise PrivacyRefusal(
+                f"the name {name!r} is another spelling of {other!r} in the ledger {ledger.path}, and would "
+                f"start a new total. Write {other!r} or, if these are other people, a name that says so"
+            )
+        if any(charge.fingerprint.get(key) == value for charge in charges for key, value in ours):
+            raise PrivacyRefusal(
+                f"the ledger {ledger.path} has charged these records under the name {other!r}, and {name!r} "
+                f"would start a new total. Write {other!r}"
+            )
+
+
+def _spent(ledger: Ledger, name: str) -> list[Charge]:
+    return [charge for charge in ledger.charges(name) if charge.released and charge.queries]
+
+
+def _letters(name: str) -> str:
+    """With their marks, which in many scripts are the vowels."""
+    folded = unicodedata.normalize("NFKC", name).casefold()
+    return "".join(one for one in folded if unicodedata.category(one)[0] in "LMN")
