@@ -11,6 +11,7 @@ from mixmin.finetune import finetune
 from mixmin.learn_weights import learn_weights
 from mixmin.pretrain import pretrain
 from mixmin.privacy.plan import LEARN_WEIGHTS
+from mixmin.runs.checks import check_before_run
 from mixmin.runs.run import ConfigLike, Run, open_run
 from mixmin.runs.stage import was_interrupted
 from mixmin.runs.stages import StageSpec
@@ -37,6 +38,8 @@ def run(config: ConfigLike, *, rerun: bool = False) -> Path:
                 "finetune has been paid for on a mixture that was not learned. Put mixture.method back, or "
                 "add --rerun to run all stages, for a new charge"
             )
+        if not learns:  # Pretraining would publish before the first charge is checked.
+            check_before_run(opened, statuses(opened, specs))
         afresh = rerun and _has_ended(opened, specs)
         for spec in specs:
             if afresh and spec.records:

@@ -10,10 +10,11 @@ from typing import TYPE_CHECKING, Any
 from mixmin.config.in_memory import InMemory, module_in
 from mixmin.data.records import Records
 from mixmin.privacy.plan import FINETUNE, LEARN_WEIGHTS, SELECT, TEST_METRICS
-from mixmin.runs import backbone, fingerprint, folder, trial, upstream, weights
+from mixmin.runs import backbone, checks, fingerprint, folder, trial, upstream, weights
 from mixmin.runs.fingerprint import PRETRAIN, PRIVATE_DATA, Fingerprint, of_public, of_records, settings
 from mixmin.runs.in_memory import digests_in, digests_of, note_trained
 from mixmin.runs.lineage import write_lineage
+from mixmin.runs.unit_ids import note_units
 from mixmin.storage import digest_files, write_json
 
 if TYPE_CHECKING:
@@ -48,6 +49,9 @@ def _write_model(stage: Stage, model: Any, path: Path) -> None:
     write_json(path / folder.STATEMENT, stage.statement().as_json())
     write_lineage(path, stage.lineage())
     _note_tensors(stage, path)
+    if stage.run.config.privacy.epsilon:
+        everyone = stage.run.private_data.records
+        note_units(path.parent, read=stage.records.split_ids, known=everyone.split_ids, data=everyone)
 
 
 def _note_tensors(stage: Stage, model: Path) -> None:
@@ -141,7 +145,7 @@ def weights_from(scores: Records[Any]) -> StageSpec:
         WEIGHTS,
         fingerprint=lambda run: settings(run.config, LEARN_WEIGHTS) | of_records(fingerprint.SCORES, scores),
         check=lambda run, charges: None,
-        trial=lambda run: run.start,
+        trial=lambda run: (run.start, checks.check_sizes(run, scores)),
         records=lambda run: run.read_by(LEARN_WEIGHTS, scores),
         write=lambda stage, table, path: weights.write_learned(stage, table, path, scores),
     )

@@ -54,6 +54,11 @@ def require_stable_ids(folder: Path, now: Records[Any], *, has_changed: bool) ->
     )
 
 
+def were_read(folder: Path, ids: Iterable[str]) -> bool:
+    """Whether any of these units was."""
+    return not _hashes(ids).isdisjoint(read_json(folder / _FILE)["read"])
+
+
 def require_same_ids(scored: Iterable[str], private: Iterable[str]) -> None:
     in_scores, in_data = set(scored), set(private)
     if in_scores - in_data and in_data - in_scores:

@@ -159,11 +159,12 @@ def test_what_is_released_follows_from_the_noisy_sums_alone(trained, monkeypatch
     assert read(trained, "metrics.json") == first
 
 
-def test_respelt_ids_could_put_a_trained_on_unit_in_the_test_partition(trained, caplog):
+def test_respelt_ids_could_put_a_trained_on_unit_in_the_test_partition(trained):
     write_patients(trained.parent / "private.parquet", 600, prefix="patient-0")
     with pytest.raises(PrivacyRefusal, match="other ids"):
         evaluate(releasing(trained), rerun=True)
-    assert "has changed since finetune" in caplog.text
+    with pytest.raises(PrivacyRefusal, match="has changed since finetune"):
+        evaluate(trained)
     write_patients(trained.parent / "private.parquet", 600, seed=5)
     with pytest.raises(PrivacyRefusal, match="finetune read other records"):
         evaluate(releasing(trained), rerun=True)

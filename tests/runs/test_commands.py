@@ -70,16 +70,13 @@ def test_init_writes_a_valid_config_and_overwrites_nothing(tmp_path, data):
 
 
 def test_check_prints_the_plan_and_spends_nothing(fresh, capsys):
-    assert (
-        main(
-            ["check", "--config", str(fresh), "--public.corners.path", str(fresh.parent / "private.parquet")]
-        )
-        == 0
-    )
+    copy = ["--public.corners.path", str(fresh.parent / "private.parquet")]
+    assert main(["check", "--config", str(fresh), *copy]) == 3
+    assert "also appear in public.corners" in capsys.readouterr().err
+    assert main(["check", "--config", str(fresh)]) == 0
     printed = capsys.readouterr()
     for words in ("weights    20%", "Noise", "55.4%", "Rough time", "fast clipping rule"):
         assert words in printed.out
-    assert "also appear in public.corners" in printed.err
     assert not (fresh.parent / "ledger.sqlite").exists()
     assert not (fresh.parent / "run/release").exists()
 
