@@ -11,7 +11,7 @@ from torch import nn
 from mixmin.config.data import Data, Private
 from mixmin.config.names import public_name
 from mixmin.data.records import Records
-from mixmin.errors import InputError
+from mixmin.errors import InputError, PrivacyRefusal
 from mixmin.evaluation.bootstrap import CONFIDENCE, Array, Estimate
 from mixmin.evaluation.geometry import feature_change, suggestion, utilisation
 from mixmin.evaluation.measure import Entries, HeldOut, Scored
@@ -23,6 +23,7 @@ from mixmin.runs import stages
 from mixmin.runs.fingerprint import has_same_records
 from mixmin.runs.run import Run
 from mixmin.runs.status import charge_behind
+from mixmin.runs.unit_ids import require_stable_ids, were_read
 from mixmin.runs.upstream import require_trained
 from mixmin.storage import digest_files, read_json
 
@@ -66,9 +67,7 @@ def assess(run: Run) -> Entries:
             and run.config.privacy.epsilon
             and not has_same_records(charge.fingerprint, run.private_data.records)
         ):
-            log.warning(
-                "the private data has changed since finetune; if ids did, test units may have been seen"
-            )
+            run.ranks.from_leader(lambda: _require_unseen(run, charge, records))
         model = run.task.load(run.model)
         scored, validation = _finite(score(run, model, records)), _validation(run, model)
         entries, parts = measure.assess(scored, validation, options.resamples)
@@ -101,6 +100,20 @@ def assess(run: Run) -> Entries:
         }
         run.ranks.from_leader(lambda: write_evaluation(run.folder.private, evaluation, parts))
     return evaluation
+
+
+def _require_unseen(run: Run, charge: Charge, test: Records[Any]) -> None:
+    """The data has changed since finetuning, and metrics of units that were trained on would flatter."""
+    try:
+        require_stable_ids(run.folder.output_of(charge), run.private_data.records, has_changed=True)
+        is_unseen = not were_read(run.folder.output_of(charge), test.split_ids)
+    except PrivacyRefusal:
+        is_unseen = False
+    if not is_unseen:
+        raise PrivacyRefusal(
+            "the private data has changed since finetune, and the test set may hold units that were trained "
+            "on, under their own or other ids. Put the data back; new records can go in evaluation.external"
+        )
 
 
 def is_current(run: Run) -> bool:
