@@ -2,38 +2,47 @@
 
 from __future__ import annotations
 
+import inspect
 import json
 import os
+import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
+from sklearn import get_config
 from sklearn.base import BaseEstimator, ClassifierMixin, RegressorMixin
 from sklearn.utils.validation import check_is_fitted
 
-from mixmin.config import load_config
-from mixmin.errors import InputError, PrivacyRefusal
+from mixmin.config import Config, load_config
+from mixmin.errors import InputError, Outdated, PrivacyRefusal, explained
 from mixmin.pipeline import run
-from mixmin.progress import log
-from mixmin.runs.folder import MODEL, STATEMENT
-from mixmin.runs.run import Run, open_run
-from mixmin.storage import free_name
+from mixmin.runs.folder import MODEL, STATEMENT, ledger_path
+from mixmin.runs.scratch import scratch_folder
+from mixmin.storage import digest, free_name
 from mixmin.tasks.modalities.table.predict import predict_rows
 
 Keys = dict[str, Any]
 
+_UNIT = "private.unit"
+_SEPARATOR = re.compile(r"[\W_]")
+_FEWEST_FLAGGED = 3
+
 
 class _PrivateEstimator(BaseEstimator):  # type: ignore[misc]
+    __metadata_request__fit: ClassVar[Keys] = {"groups": True}
+
     def fit(self, X: Any, y: Any, groups: Any = None, public: Mapping[str, Any] | None = None) -> Self:
-        """Run all stages. Each call is a new charge on the ledger, also in a search or a cross-validation.
+        """Run all stages. Each call is a new charge on the ledger, also in a search or a cross-validation,
+        unless it repeats one that was interrupted.
 
         Args:
-            groups: each row's unit id, as text or integers. A search keeps `groups` for its splitter unless
-                it routes metadata, so there name a column of X as `unit`.
+            groups: each row's unit id, as text or integers. A search hands them on only if it routes
+                metadata, so otherwise name a column of X as `unit`.
             public: by name, a pair (X, y), or a DataFrame that has y's column.
         """
         if not self.name or self.epsilon is None or self.delta is None:
@@ -42,12 +51,19 @@ class _PrivateEstimator(BaseEstimator):  # type: ignore[misc]
         names = [str(name) for name in inputs.columns]
         task, keys, labels = self._labelled(y, names)
         private = _joined(inputs, labels, "y")
-        unit = self.unit
-        if groups is not None:
-            if unit is not None:
-                raise InputError("give either groups or unit, and not both")
+        overrides = dict(self.settings or {})
+        unit = overrides.get(_UNIT, self.unit)
+        if self.unit not in (None, unit) or (groups is not None and _UNIT in overrides and unit is None):
+            raise InputError(f"settings has another {_UNIT} than `unit` or `groups` means; give one of them")
+        if groups is not None and unit is None:
             unit = str(getattr(groups, "name", None) or "groups")
             private = _joined(private, {unit: groups}, "groups")
+        elif groups is not None and not np.array_equal(private.get(unit), np.asarray(groups, dtype=object)):
+            # A splitter's groups reach here too.
+            raise InputError(
+                f"groups differs from the unit {unit!r}; give one of them. To keep a search's groups for its "
+                "folds, call set_fit_request(groups=False)"
+            )
         if unit in private.columns and any(isinstance(one, float | np.floating) for one in private[unit]):
             raise InputError(
                 f"the unit ids in {unit!r} are floats, or some are missing. A float may have been rounded, "
@@ -55,22 +71,28 @@ class _PrivateEstimator(BaseEstimator):  # type: ignore[misc]
             )
         sets = {name: {"path": self._public(name, own, y, names)} for name, own in (public or {}).items()}
         columns = [name for name in names if name != unit] if self.columns is None else self.columns
-        keys |= {"name": self.name, "path": private, "unit": unit, "columns": columns}
+        if isinstance(X, pd.DataFrame) and self.columns is None and "private.columns" not in overrides:
+            _require_no_dummies(inputs[list(columns)])
+        # A unit of None would say that each row is meant to be one, which only the user can.
+        keys |= {"name": self.name, "path": private, "columns": columns} | ({"unit": unit} if unit else {})
         budget: Keys = {"epsilon": self.epsilon, "delta": self.delta, "ledger": self.ledger}
-        with TemporaryDirectory() as folder:
-            settings = {
-                "task": task,
-                "modality": "table",
-                "output": folder,
-                "private": keys | {"num_units": self.num_units},
-                "public": sets,
-                "privacy": budget | {"composition": "sequential"},
-                "split": {"weights": "auto", "test": 0},
-            }
-            config = load_config(settings, {**(self.settings or {}), "output": folder})
-            with open_run(config) as opened:
-                _require_public_apart(opened)
+        settings = {
+            "task": task,
+            "modality": "table",
+            "private": keys | {"num_units": self.num_units},
+            "public": sets,
+            "privacy": budget | {"composition": "sequential"},
+            "split": {"weights": "auto", "test": 0},
+        }
+        with TemporaryDirectory() as nowhere:
+            config = load_config(settings, overrides | {"output": nowhere})
+        key = _key_of_fit(config, [private, *(own["path"] for own in sets.values())])
+        with scratch_folder(ledger_path(config), key) as folder:
+            config = load_config(settings, overrides | {"output": folder})
+            try:
                 release = run(config)
+            except Outdated:  # What was interrupted cannot go on, so this call is a fit like any other.
+                release = run(config, rerun=True)
             files = (file for file in release.rglob("*") if file.is_file())
             self._files = {file.relative_to(release).as_posix(): file.read_bytes() for file in files}
         self._network = config.model.name
@@ -91,6 +113,19 @@ class _PrivateEstimator(BaseEstimator):  # type: ignore[misc]
             (root / name).parent.mkdir(parents=True, exist_ok=True)
             (root / name).write_bytes(content)
         return root
+
+    def __sklearn_clone__(self) -> Any:
+        """A search clones before it fits, and the clone's `fit` cannot tell that groups were kept from it."""
+        if self.unit is None and _UNIT not in (self.settings or {}) and _search_has_groups():
+            routes = get_config()["enable_metadata_routing"]
+            if not (routes and self.get_metadata_routing().consumes("fit", ["groups"])):
+                raise PrivacyRefusal(
+                    "scikit-learn keeps `groups` for its folds here, so each row would be protected and not "
+                    "each person. Put the ids in X and name that column as `unit`, or call "
+                    "sklearn.set_config(enable_metadata_routing=True). If each row is meant, pass "
+                    f"settings={{{_UNIT!r}: None}}"
+                )
+        return super().__sklearn_clone__()
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()
@@ -122,8 +157,10 @@ class PrivateClassifier(ClassifierMixin, _PrivateEstimator):  # type: ignore[mis
         name: how the ledger knows the data set.
         classes: the values that y may hold, which are never read off it. If y has a 0/1 column for each
             label, the labels' names.
-        columns: as `private.columns`. Left out, all of X's. X's dtypes and category levels decide nothing.
-        unit: the column of X that says whose row this is.
+        columns: as `private.columns`. Left out, all of X's, unless some look like dummies. X's dtypes and
+            category levels decide nothing.
+        unit: the column of X that says whose row this is. `settings={"private.unit": None}` says that each
+            row is a unit, although X has a column for a person or a search has groups.
         num_units: a rough, public count of the units. Left out, a noisy one is charged.
         settings: further keys of a config, such as `{"privacy.lifetime_epsilon": 3}`.
     """
@@ -215,13 +252,50 @@ class PrivateRegressor(RegressorMixin, _PrivateEstimator):  # type: ignore[misc]
         return "regression", {"labels": name, "label_range": self.label_range}, {name: y}
 
 
-def _require_public_apart(opened: Run) -> None:
-    """The frames have been copied, so it takes their rows to tell. Some rows may agree by chance."""
-    records = opened.private_data.records
-    for overlap in opened.task.public.overlaps(records):
-        if len(overlap.records) == len(records):
-            raise PrivacyRefusal(f"public[{overlap.public!r}] holds every row of X, and nothing protects it")
-        log.warning("%s", overlap)
+def _search_has_groups() -> bool:
+    """scikit-learn tells an estimator nothing of the search that it is in, so it takes the call stack."""
+    frame = inspect.currentframe()
+    while frame := frame and frame.f_back:
+        if frame.f_globals.get("__name__", "").startswith("sklearn."):
+            scopes = frame.f_locals, frame.f_locals.get("params")
+            if any(isinstance(scope, Mapping) and scope.get("groups") is not None for scope in scopes):
+                return True
+    return False
+
+
+def _require_no_dummies(inputs: pd.DataFrame) -> None:
+    """Columns' names are published, and `get_dummies` makes one for each value that private rows hold.
+
+    Its columns share a prefix and exclude each other. One that stands alone, as after `drop_first`, gives
+    somebody away only if it marks next to nobody else.
+    """
+    families: dict[str, list[NDArray[np.bool_]]] = {}
+    for name, cells in inputs.items():
+        if not str(name).isdigit() and cells.dropna().isin([0, 1, True, False]).all():
+            flags = cells.isin([1, True]).to_numpy()
+            if 0 < flags.sum() < _FEWEST_FLAGGED:
+                raise _named_by_private_rows(f"the column {name!r} of X marks next to no rows")
+            for separator in _SEPARATOR.finditer(str(name)) if flags.any() else ():
+                families.setdefault(str(name)[: separator.end()], []).append(flags)
+    for prefix, members in families.items():
+        if len(members) > 1 and np.sum(members, axis=0).max() == 1:
+            raise _named_by_private_rows(f"the columns {prefix}* of X exclude each other")
+
+
+def _named_by_private_rows(finding: str) -> PrivacyRefusal:
+    return PrivacyRefusal(
+        f"{finding}, as after get_dummies, so a name that is published may be a private row's value. Pass "
+        "the column as it was, with columns={NAME: {'categories': [...]}, ...}. If the names were fixed "
+        "without looking at these rows, list them in `columns`"
+    )
+
+
+def _key_of_fit(config: Config, tables: Sequence[pd.DataFrame]) -> str:
+    """It only finds the folder. The stages' own fingerprints decide what is resumed in it."""
+    places: Keys = {"output": True, "private": {"path"}, "public": {"__all__": {"path"}}}
+    with explained("X or a public set has a cell that is neither a number nor text"):
+        rows = [pd.util.hash_pandas_object(table, index=False).to_numpy().tobytes() for table in tables]
+    return digest(json.dumps(config.model_dump(exclude=places), default=str, sort_keys=True), *rows)
 
 
 def _frame(X: Any, names: Sequence[str] = ()) -> pd.DataFrame:

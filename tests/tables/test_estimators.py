@@ -1,12 +1,18 @@
 import pickle
 
 import numpy as np
+import pandas as pd
 import pytest
+from sklearn import config_context, get_config
 from sklearn.metrics import roc_auc_score
-from sklearn.model_selection import GridSearchCV, KFold
+from sklearn.model_selection import GridSearchCV, GroupKFold, KFold, cross_val_score
+from sklearn.pipeline import make_pipeline
 
+import mixmin
 from mixmin import InputError, PrivacyRefusal, PrivateClassifier, PrivateRegressor
 from mixmin.privacy.ledger import Ledger
+from mixmin.privacy.mechanism import GaussianMechanism
+from mixmin.runs.scratch import scratch_folder
 from tests.tables.wards import COLUMNS, stays
 
 ROWS, OTHER, TEST = stays(2000, 0), stays(500, 1), stays(500, 2)
@@ -52,7 +58,7 @@ def test_declared_classes_and_categories_count_and_a_frames_levels_do_not(tmp_pa
 
 
 def test_the_private_rows_are_no_public_set():
-    with pytest.raises(PrivacyRefusal, match="every row of X"):
+    with pytest.raises(PrivacyRefusal, match=r"also appear in public\.all"):
         PrivateClassifier(**BUDGET, classes=[0, 1]).fit(ROWS[COLUMNS], ROWS.septic, public={"all": ROWS})
 
 
@@ -70,4 +76,88 @@ def test_the_private_rows_are_no_public_set():
 def test_mistakes_cost_nothing(tmp_path, arguments, fitted, complaint):
     with pytest.raises(InputError, match=complaint):
         PrivateClassifier(**BUDGET, **arguments).fit(ROWS[COLUMNS], ROWS.septic, **fitted)
-    assert not (tmp_path / "ledger.sqlite").exists()
+    assert not any(tmp_path.iterdir())
+
+
+def quick(settings=(), **arguments):
+    settings = {"finetune.steps": 2, "finetune.sample_rate": 1, **dict(settings)}
+    return PrivateClassifier(**BUDGET, classes=[0, 1], settings=settings, **arguments)
+
+
+def charges(folder):
+    return Ledger(folder / "ledger.sqlite").charges("stays")
+
+
+def test_dummy_columns_are_refused_unless_they_are_declared(tmp_path):
+    rare = pd.DataFrame({"age": ROWS.age, "diagnosis": ["flu"] * 1999 + ["kuru"]})
+    for inputs in (pd.get_dummies(rare, drop_first=True), dummies := pd.get_dummies(ROWS[["age", "ward"]])):
+        with pytest.raises(PrivacyRefusal, match="get_dummies"):
+            quick().fit(inputs, ROWS.septic)
+    assert not charges(tmp_path)
+    quick(columns=list(dummies)).fit(dummies, ROWS.septic)
+    quick().fit(pd.DataFrame({"is_smoker": ROWS.smoker, "is_old": ROWS.age > 70}), ROWS.septic)
+
+
+@pytest.mark.parametrize(("settings", "is_said"), [({}, False), ({"private.unit": None}, True)])
+def test_only_the_user_says_that_each_row_is_a_unit(monkeypatch, settings, is_said):
+    configs = []
+    monkeypatch.setattr("mixmin.estimators.run", lambda config: configs.append(config) or mixmin.run(config))
+    quick(settings).fit(ROWS[["age"]], ROWS.septic)
+    assert ("unit" in configs[0].private.model_fields_set) == is_said
+
+
+def grid_search(model, inputs):
+    GridSearchCV(model, {"num_units": [1000]}, cv=GroupKFold(2), error_score="raise").fit(
+        inputs, ROWS.septic, groups=ROWS.patient
+    )
+
+
+def cross_validation(model, inputs):
+    given = {"groups": ROWS.patient}
+    given = {"params": given} if get_config()["enable_metadata_routing"] else given
+    cross_val_score(model, inputs, ROWS.septic, cv=GroupKFold(2), error_score="raise", **given)
+
+
+@pytest.mark.parametrize("search", [grid_search, cross_validation])
+@pytest.mark.parametrize("routes", [False, True])
+def test_a_search_with_groups_never_protects_rows_alone(tmp_path, search, routes):
+    with config_context(enable_metadata_routing=routes):
+        deprived = quick().set_fit_request(groups=False) if routes else quick()
+        for model in (deprived, make_pipeline(deprived)):
+            with pytest.raises(PrivacyRefusal, match="keeps `groups`"):
+                search(model, ROWS[["age"]])
+        assert not charges(tmp_path)
+        if routes:
+            search(quick(), ROWS[["age"]])
+        search(quick(unit="patient"), ROWS[["age", "patient"]])
+    assert {charge.fingerprint["private.unit"] for charge in charges(tmp_path)} == {'"patient"'}
+
+
+def test_a_search_may_protect_rows_if_it_has_no_groups_or_says_so():
+    cross_val_score(quick(), ROWS[["age"]], ROWS.septic, cv=2, error_score="raise")
+    cross_validation(quick({"private.unit": None}), ROWS[["age"]])
+
+
+def test_an_interrupted_fit_resumes_and_a_finished_one_is_charged_again(tmp_path, monkeypatch):
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    def fit():
+        quick().fit(ROWS[["age"]], ROWS.septic, groups=ROWS.patient)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(GaussianMechanism, "add_noise", interrupt)
+        with pytest.raises(KeyboardInterrupt):
+            fit()
+    for count in (1, 2):
+        fit()
+        assert [charge.state for charge in charges(tmp_path)] == ["finished"] * count
+        assert not any(path.is_dir() for path in tmp_path.iterdir())
+
+
+def test_equal_fits_at_one_time_have_a_folder_each(tmp_path):
+    with (
+        scratch_folder(tmp_path / "ledger", "key") as one,
+        scratch_folder(tmp_path / "ledger", "key") as other,
+    ):
+        assert one != other
