@@ -19,9 +19,19 @@ NOT_COVERED = (
     "which run to publish.",
     "Whatever read the private data before mixmin did: a scaler or another transformer that was fitted "
     "upstream, or a grid search with its folds, its scores and its choice.",
-    "Whether the data passed validation: a malformed record stops a run, and its operator sees that.",
-    "People who appear in another unit's records, or under more than one id.",
-    "Private records that are also in a public source or in the base model's training data.",
+    "Runs on the same people in another ledger, or under an unrelated name with changed records. The total "
+    "leaves them out.",
+    "People who appear in another unit's records, or under more than one id, as when ids change between "
+    "runs. Where each record is a unit, a person with several has less protection.",
+    "Private records that are also in the base model's training data, or in a public source in a form that "
+    "the search for copies misses: edited, or too plain to tell from chance.",
+    "What a starting model or a public source owes to private data, if it came without its lineage and the "
+    "ledger does not know it.",
+    "The operator's own code and scores. A model is tested for mixing records, which is no proof, and its "
+    "source file and arguments are published as they are.",
+    "Whether the data passed validation: a malformed record or a failed check stops a run, and its operator "
+    "sees that, the warnings and the running times.",
+    "When the runs stopped, for the total of all runs, unless its cap was fixed before the first of them.",
     "Floating-point effects: the proof is for real numbers, and the noise is drawn in floating point.",
 )
 _WHAT_IFS = (
@@ -53,7 +63,7 @@ _SELECTION = (
 
 @dataclass(frozen=True)
 class Inherited:
-    """The guarantee of the starting model for one data set that it, or its own starts, were trained on."""
+    """The guarantee for one data set that the starting model, or one that wrote public text, owes to."""
 
     private: bool
     epsilon: float | None
@@ -67,7 +77,10 @@ class Inherited:
                 "It starts from a model that was trained without privacy. Nothing protects that model's data."
             )
         unit = escape(self.unit)
-        start = f"It starts from a model with ε = {self.epsilon:g} and δ = {self.delta:g} for each {unit}"
+        start = (
+            f"It starts from the weights or the texts of a model with ε = {self.epsilon:g} and δ = "
+            f"{self.delta:g} for each {unit}"
+        )
         if self.same_data:
             return f"{start}, from the same data. That is added into the figures above."
         return (
