@@ -8,7 +8,7 @@ They and the names below are the public interface; all else may change.
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 __all__ = [
     "DPSGD",
     "Config",

@@ -81,8 +81,8 @@ class _PrivateEstimator(BaseEstimator):  # type: ignore[misc]
             "modality": "table",
             "private": keys | {"num_units": self.num_units},
             "public": sets,
-            "privacy": budget | {"composition": "sequential"},
-            "split": {"weights": "auto", "test": 0},
+            "privacy": budget,
+            "split": {"test": 0},
         }
         with TemporaryDirectory() as nowhere:
             config = load_config(settings, overrides | {"output": nowhere})

@@ -14,11 +14,12 @@ from mixmin.config.names import DESCRIPTION
 from mixmin.config.schema import Compute, Config
 from mixmin.data.images.shipped import PREPROCESSING, preprocessing_code
 from mixmin.errors import InputError, explained
+from mixmin.migration import read_description
 from mixmin.models.families import load_classifier
 from mixmin.models.onnx_model import INPUT, OUTPUT, save_onnx
 from mixmin.progress import log
 from mixmin.runs.folder import CARD, MODEL, STATEMENT, SUMMARY
-from mixmin.storage import read_json, replacing
+from mixmin.storage import copy, replacing
 from mixmin.tasks import predict
 from mixmin.training.ranks import Ranks
 
@@ -44,8 +45,8 @@ def predict(file):
 
 def export(folder: Path, out: Path, config: Config | None, *, onnx: bool) -> None:
     """`out` appears whole. It follows from the release alone, so it has the same guarantee at no cost."""
-    description = read_json(folder / DESCRIPTION)
-    takes_images = "shape" in description and description.get("modality", "image") == "image"
+    description = read_description(folder)
+    takes_images = description.get("modality") == "image"
     if out.exists():
         raise InputError(f"--out: {out} exists; remove it, or name another folder")
     is_in_release = folder.name == MODEL and (folder.parent / STATEMENT).exists()
@@ -56,7 +57,7 @@ def export(folder: Path, out: Path, config: Config | None, *, onnx: bool) -> Non
     if onnx and not (find_spec("onnxscript") and find_spec("onnxruntime")):
         raise InputError("--onnx needs onnxscript and onnxruntime; install mixmin's extra `onnx`")
     with replacing(out) as partial:
-        shutil.copytree(folder, partial / MODEL, copy_function=shutil.copyfile)
+        copy(folder, partial / MODEL)
         for name in (CARD, STATEMENT, SUMMARY) if is_in_release else ():
             if (folder.parent / name).exists():
                 shutil.copyfile(folder.parent / name, partial / name)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import errno
 import hashlib
 import json
 import os
@@ -51,7 +52,7 @@ def replacing(target: Path, *, scratch: Path | None = None) -> Iterator[Path]:
         yield partial
         flush(partial)
         target.parent.mkdir(parents=True, exist_ok=True)
-        partial.replace(target)
+        move(partial, target)
     except Exception as error:
         # safetensors and tokenizers report a full disk as errors of their own.
         if found := re.search(r"\(os error (\d+)\)", str(error)):
@@ -59,6 +60,28 @@ def replacing(target: Path, *, scratch: Path | None = None) -> Iterator[Path]:
         raise
     finally:
         remove(partial)
+
+
+def move(source: Path, target: Path) -> None:
+    """Each appears or disappears in one step, also where the two lie on different file systems."""
+    try:
+        source.replace(target)
+    except OSError as error:
+        if error.errno != errno.EXDEV:
+            raise
+        with replacing(target) as partial:
+            copy(source, partial)
+        hidden = source.with_name(f".{source.name}.partial")
+        remove(hidden)
+        remove(source.rename(hidden))
+
+
+def copy(source: Path, target: Path) -> None:
+    """Without the modes, since safetensors makes its files readable by their owner alone."""
+    if source.is_dir():
+        shutil.copytree(source, target, copy_function=shutil.copyfile)
+    else:
+        shutil.copyfile(source, target)
 
 
 def flush(path: Path) -> None:

@@ -19,9 +19,7 @@ public:
   supreme_court: {path: ../../../shared/data/text/public/supreme_court.jsonl.gz}
   ubuntu_irc: {path: ../../../shared/data/text/public/ubuntu_irc.jsonl.gz}
   wikipedia: {path: ../../../shared/data/text/public/wikipedia.jsonl.gz}
-privacy: {epsilon: 1, delta: 1e-5, composition: sequential}
-split: {weights: 0.2, test: 0.2}
-mixture: {method: learned, clusters: 256}
+privacy: {epsilon: 1, delta: 1e-5}
 model:
   name: llama
   pretrained: false
@@ -29,6 +27,5 @@ model:
          tie_word_embeddings: true}
   vocab_size: 2048
   max_length: 64
-proxies: {kind: ngram}
-pretrain: {steps: 1000, batch_size: 16}
-finetune: {method: full, steps: 30, sample_rate: 0.05, max_records_per_unit: 2}
+pretrain: {batch_size: 16}
+finetune: {steps: 30, sample_rate: 0.05, max_records_per_unit: 2}

@@ -8,7 +8,6 @@ private:
   name: enron-sent
   path: ../../data/maildir              # from CMU's archive of May 2015
   preset: mail
-  sent_only: true
   unit: mailbox
   num_units: 150
 public:                                 # streamed from the Hub, each up to its cap
@@ -25,8 +24,7 @@ public:                                 # streamed from the Hub, each up to its 
   usgpo: {path: common-pile/usgpo_filtered, max_tokens: 200000000}
   wikimedia: {path: common-pile/wikimedia_filtered, max_tokens: 200000000}
   youtube: {path: common-pile/youtube_filtered, max_tokens: 200000000}
-privacy: {epsilon: 1, delta: 1e-5, composition: sequential}
-mixture: {method: learned}
+privacy: {epsilon: 1, delta: 1e-5}
 model: {name: openai-community/gpt2-medium, pretrained: false, max_length: 512}
 pretrain: {steps: 20000, batch_size: 64}
 finetune: {method: full, steps: 20, sample_rate: 1, max_records_per_unit: 32}

@@ -14,9 +14,7 @@ public:
   stackexchange: {path: ../../../shared/data/text/public/stackexchange.jsonl.gz, max_tokens: 100000}
   ubuntu_irc: {path: ../../../shared/data/text/public/ubuntu_irc.jsonl.gz, max_tokens: 100000}
 privacy: {epsilon: 1, delta: 1e-5}
-split: {weights: 0.2, test: 0.2}
-mixture: {method: learned, clusters: 32}
-model: {name: distilbert/distilgpt2, pretrained: true, max_length: 16}
+model: {name: distilbert/distilgpt2, max_length: 16}
 pretrain: {steps: 5, batch_size: 8}
 finetune: {method: lora, lora_rank: 4, steps: 4, sample_rate: 0.01, max_records_per_unit: 1}
 compute: {physical_batch_size: 16}

@@ -13,9 +13,5 @@ private:
   num_units: 2000
 public:
   nih: {path: ../../../shared/data/cxr/nih_public.parquet, input: image, labels: labels, unit: patient_id, split_by: labels}
-privacy: {epsilon: 1, delta: 1e-5, composition: sequential}
-split: {weights: auto, test: 0.2}
-mixture: {method: learned, prior: by_name}
-model: {name: resnet18.a1_in1k, pretrained: true, image_size: 128, readout: stages}
-pretrain: {head_steps: 300, steps: 60, batch_size: 32}
-finetune: {method: head, steps: 50, sample_rate: 0.25}
+privacy: {epsilon: 1, delta: 1e-5}
+model: {name: resnet18.a1_in1k, image_size: 128}

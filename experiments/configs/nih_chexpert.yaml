@@ -17,7 +17,6 @@ public:
     aliases: {Pleural Effusion: Effusion}
     split_by: labels
 privacy: {epsilon: 1, delta: 1e-5}
-mixture: {method: learned, prior: by_name}
 model: {name: resnet50.a1_in1k, image_size: 224}
 pretrain: {method: full, steps: 10000, batch_size: 64, augmentation: jitter}
 finetune: {method: head, steps: 200, sample_rate: 0.25}

@@ -19,9 +19,10 @@ public:
     where: {view: [PA, AP]}
     split_by: labels
 privacy: {epsilon: 1, delta: 1e-5, composition: parallel}
+split: {weights: 0.2}
 mixture: {method: learned, prior: uniform, rule: published}
-model: {name: resnet50.a1_in1k, image_size: 224}
+model: {name: resnet50.a1_in1k, image_size: 224, readout: last}
 proxies: {kind: network, steps: 10000, args: {width: 32}}
-pretrain: {method: full, steps: 10000, batch_size: 64, augmentation: jitter}
+pretrain: {head_steps: 0, steps: 10000, batch_size: 64, augmentation: jitter}
 finetune: {method: full, steps: 200, sample_rate: 0.05}
 compute: {physical_batch_size: 64}

@@ -5,19 +5,17 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cache, cached_property, partial
-from importlib.resources import files
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
-import yaml
 
 import mixmin
 from experiments.harness.bench import Changes, model_of, varied
 from experiments.league.frozen import Sets, State, frozen_run, stored_array
 from experiments.league.opacus_head import Examples, Tuned, tuned_opacus
-from experiments.league.row import DELTA, EPSILON, Arms
+from experiments.league.row import DELTA, EPSILON, PARALLEL, Arms
 from mixmin.config.schema import Config
 from mixmin.data.disk_array import DiskArray
 from mixmin.evaluation import macro_auroc
@@ -67,6 +65,7 @@ class Problem:
         return arms | {
             "public": lambda: self.score(self._predictions(self._pretrained("stages", _PRIOR))),
             "uniform_opacus": lambda: opacus("last", pretrained=True).best,
+            "parallel": lambda: self._mixmin(PARALLEL)[MODEL],
             BACKBONE_ALONE: lambda: ours()[BACKBONE],
             NOT_LEARNED: lambda: self._mixmin(_PRIOR)[MODEL],
         }
@@ -78,8 +77,7 @@ class Problem:
 
     @cached_property
     def config(self) -> Config:
-        """What `mixmin init` writes, with this data and its size, and with the body left as it is."""
-        written = yaml.safe_load((files("mixmin.config") / "images.yaml").read_bytes())
+        """The shortest one, with the data's size, and with the body left as it is."""
         private = {
             "name": "league",
             "path": "train",
@@ -89,9 +87,18 @@ class Problem:
             "test": {"path": "test"},
         }
         public = {} if self.public is None else {"other": {"path": "public", "split_by": self.split_by}}
-        written |= {"task": self.task, "private": private, "public": public}
-        written["privacy"] |= {"epsilon": EPSILON, "delta": DELTA, "insecure_seed": self.seed}
-        return varied(Config.model_validate(written), {"pretrain": {"method": "head"}})
+        return Config.model_validate(
+            {
+                "task": self.task,
+                "output": "run",
+                "private": private,
+                "public": public,
+                "privacy": {"epsilon": EPSILON, "delta": DELTA, "insecure_seed": self.seed},
+                # The name only says that the features are a pretrained model's.
+                "model": {"name": "resnet18.a1_in1k"},
+                "pretrain": {"method": "head"},
+            }
+        )
 
     def _mixmin(self, *changes: Changes) -> dict[str, float]:
         with frozen_run(varied(self.config, *changes), self.sets("stages"), self.work, self.start) as run:

@@ -19,6 +19,7 @@ _MARKS: dict[str, dict[str, Any]] = {
     "opacus": {"marker": "^", "color": "#E69F00", "markersize": 7},
     "uniform_opacus": {"marker": "v", "color": "#D55E00", "markersize": 7},
     "dp_ebm": {"marker": "D", "color": "#009E73", "markersize": 6},
+    "parallel": {"marker": "o", "color": "#56B4E9", "markersize": 6, "fillstyle": "none"},
     "mixmin": {"marker": "o", "color": "#0072B2", "markersize": 9, "zorder": 1.9},
     "not_private": {"marker": "|", "color": "black", "markersize": 14, "markeredgewidth": 2},
 }
@@ -44,6 +45,6 @@ def draw(rows: Sequence[Results], path: Path) -> None:
     handles = [
         Line2D([], [], linestyle="none", label=COLUMNS[one], **_MARKS[one]) for one in columns_of(rows)
     ]
-    figure.legend(handles=handles, loc="outside upper center", ncols=6, frameon=False, fontsize="small")
+    figure.legend(handles=handles, loc="outside upper center", ncols=4, frameon=False, fontsize="small")
     figure.supxlabel("Test score at ε = 1, δ = 1e-5. Better is to the right.", fontsize="small")
     figure.savefig(path, dpi=100, metadata={"Software": None})

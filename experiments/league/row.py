@@ -15,9 +15,12 @@ COLUMNS = {
     "opacus": "Tuned Opacus",
     "uniform_opacus": "Uniform pretraining, tuned Opacus",
     "dp_ebm": "DP-EBM",
+    "parallel": "mixmin, parallel",
     "mixmin": "mixmin",
     "not_private": "No privacy",
 }
+PARALLEL = {"privacy.composition": "parallel"}
+"""The published design, where there are weights to learn."""
 RIVALS = ("public", "opacus", "uniform_opacus", "dp_ebm")
 
 Arms = Mapping[str, Callable[[], float]]

@@ -25,12 +25,13 @@ def league_table(rows: Sequence[Results]) -> str:
 
     def line(row: Results) -> list[str]:
         scores = [plain(mean(row["scores"].get(column, []))) for column in columns]
-        leads = _least_lead(row, ["opacus"]), _least_lead(row)
+        leads = _least_lead(row, ["parallel"]), _least_lead(row, ["opacus"]), _least_lead(row)
         return [f"{row['title']} ({row['metric']})", *scores, *leads, str(len(row["seeds"]))]
 
     header = [
         "Task",
         *(COLUMNS[column] for column in columns),
+        "Lead over parallel",
         "Lead over Opacus",
         "Lead over the best rival",
         "Seeds",

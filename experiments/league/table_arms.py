@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from sklearn import ensemble, metrics
 
 import mixmin
-from experiments.league.row import DELTA, EPSILON, Arms
+from experiments.league.row import DELTA, EPSILON, PARALLEL, Arms
 from mixmin.config import Config
 from mixmin.pretrain import pretrain
 from mixmin.runs.folder import MODEL, WEIGHTS
@@ -51,7 +51,10 @@ class TableProblem:
             "not_private": self.not_private,
         }
         if self.sites.public is not None:
-            return {"public": self.public, **arms}
+            learns = self.sites.public["site"].nunique() > 1
+            return {"public": self.public, **arms} | (
+                {"parallel": lambda: self.mixmin(PARALLEL)} if learns else {}
+            )
         unranged = {name: None if "range" in own else own for name, own in self.sites.inputs.items()}
         return arms | {"ranges not declared": lambda: self.mixmin({"private.columns": unranged})}
 
@@ -171,9 +174,8 @@ class TableProblem:
             "private": {"name": "league", "path": private, "columns": sites.inputs, "unit": sites.unit}
             | labels,
             "public": sets,
-            "privacy": {"epsilon": EPSILON, "delta": DELTA, "insecure_seed": self.seed}
-            | {"composition": "sequential"},
-            "split": {"weights": "auto", "test": 0},
+            "privacy": {"epsilon": EPSILON, "delta": DELTA, "insecure_seed": self.seed},
+            "split": {"test": 0},
             "compute": {"cache": self.work / "cache"},
         }
         return mixmin.load_config(settings, {"privacy.ledger": self.work / "ledger.sqlite", **overrides})

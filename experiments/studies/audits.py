@@ -99,8 +99,8 @@ def xrays(options: argparse.Namespace, work: Path) -> Iterator[Row]:
 
 def mail(options: argparse.Namespace, work: Path) -> Iterator[Row]:
     """The descent on likelihoods."""
-    privacy = {"privacy.epsilon": 1, "privacy.composition": "parallel"}
-    with open_run(load_config(CONFIGS / "enron.yaml", _apart(work, "enron") | privacy)) as run:
+    changes = {"privacy.composition": "parallel", "split.weights": 0.2, "mixture.clusters": 256}
+    with open_run(load_config(CONFIGS / "enron.yaml", _apart(work, "enron") | changes)) as run:
         yield from _attack(run, options.quick, each_step=False)
 
 
@@ -164,6 +164,7 @@ def _digits(work: Path, quick: bool, overrides: dict[str, Any] | None = None) ->
         "private.unit": "writer",
         "private.num_units": 600,
         "private.blank": "negative",
+        "privacy.composition": "parallel",
         "split.weights": 0.1,
     }
     return load_config(

@@ -31,7 +31,8 @@ from mixmin.evaluation.bootstrap import bootstrap
 from mixmin.runs.run import Run
 
 _NUM_CANDIDATES = 4
-_WHOLE_SETS: Changes = {"mixture.clusters": None}
+_WHOLE_SETS: Changes = {"mixture.rule": "adaptive"}
+_CLUSTERS: Changes = {"mixture.clusters": 256}
 
 
 @dataclass(frozen=True)
@@ -46,20 +47,21 @@ class Arm:
 
 # The first arm of each setting is its baseline.
 ARMS = {
-    "uniform over the ten sets": Arm("uniform", _WHOLE_SETS),
-    "learned over tokens": Arm("tokens", _WHOLE_SETS),
-    "learned over clusters": Arm("learned_sequential"),
-    "clusters learned without privacy": Arm("not_private", seeds=1),
-    "learned over the ten sets": Arm("learned_sequential", _WHOLE_SETS, seeds=1),
+    "uniform over the ten sets": Arm("uniform"),
+    "learned over tokens": Arm("learned"),
+    "learned over tokens, parallel": Arm("learned", {"privacy.composition": "parallel"}, seeds=1),
+    "learned over clusters": Arm("learned", _CLUSTERS),
+    "clusters learned without privacy": Arm("not_private", _CLUSTERS, seeds=1),
+    "learned over the ten sets": Arm("learned", _WHOLE_SETS, seeds=1),
     "random search over the ten sets": Arm("search", {**_WHOLE_SETS, "split.weights": 0.04}, seeds=1),
-    "in proportion to size": Arm("natural", _WHOLE_SETS, seeds=1),
-    "no pretraining": Arm("none", _WHOLE_SETS, seeds=1),
-    "150 busiest: uniform over the ten sets": Arm("uniform", _WHOLE_SETS, "busiest"),
-    "150 busiest: learned over tokens": Arm("tokens", _WHOLE_SETS, "busiest"),
-    "150 busiest: learned over clusters": Arm("learned_sequential", {}, "busiest"),
-    "distilgpt2: uniform over the ten sets": Arm("uniform", _WHOLE_SETS, "distilgpt2", seeds=1),
-    "distilgpt2: learned over tokens": Arm("tokens", _WHOLE_SETS, "distilgpt2", seeds=1),
-    "distilgpt2: as it comes": Arm("none", _WHOLE_SETS, "distilgpt2", seeds=1),
+    "in proportion to size": Arm("natural", seeds=1),
+    "no pretraining": Arm("none", seeds=1),
+    "150 busiest: uniform over the ten sets": Arm("uniform", {}, "busiest"),
+    "150 busiest: learned over tokens": Arm("learned", {}, "busiest"),
+    "150 busiest: learned over clusters": Arm("learned", {"mixture.clusters": 48}, "busiest"),
+    "distilgpt2: uniform over the ten sets": Arm("uniform", {}, "distilgpt2", seeds=1),
+    "distilgpt2: learned over tokens": Arm("learned", {"split.weights": 0.2}, "distilgpt2", seeds=1),
+    "distilgpt2: as it comes": Arm("none", {}, "distilgpt2", seeds=1),
 }
 
 
@@ -72,6 +74,8 @@ def main(argv: list[str]) -> None:
     def runs_of(arm: Arm) -> Iterator[Figures]:
         for seed in range(options.seeds or (1 if options.quick else arm.seeds)):
             config = varied(configs[arm.setting], arm.changes, seeded(seed))
+            if options.quick and config.mixture.clusters:
+                config = varied(config, {"mixture.clusters": 4})
             yield bench.run(mixtures.configured(config, arm.method), by_user)
 
     found = {row["arm"]: row for row in stored_results("enron", options).get("rows", [])}

@@ -11,9 +11,6 @@ from mixmin.errors import InputError
 
 _TEMPLATES = {"images": "images.yaml", "text": "text.yaml", "table": "table.yaml"}
 _EXAMPLE_HEADER = ["patient_id", "age", "HR", "ward", "outcome"]
-_PERSON = re.compile(
-    r"(?i)(patient|subject|person|user|customer|member|participant)[ _-]?(id|nbr|n[or]|number)?|mrn"
-)
 _ID = re.compile(r"(?i:(.*[ _-])?id|unnamed: \d+|__index_level_\d+__)|.*[a-z](ID|Id)")
 _LABEL = re.compile(r"(?i)labels?|outcome|target|class|y")
 
@@ -48,9 +45,10 @@ def main(parser: argparse.ArgumentParser, argv: Sequence[str]) -> None:
 def _table_keys(table: Path | None, folder: Path) -> dict[str, str]:
     """The label and the unit are guessed from the columns' names, since no row is read."""
     from mixmin.data.tables.header import read_header
+    from mixmin.data.units import names_a_person
 
     header = read_header(table) if table else _EXAMPLE_HEADER
-    unit = next(filter(_PERSON.fullmatch, header), None)
+    unit = next(filter(names_a_person, header), None)
     ids = [name for name in header if name != unit and _ID.fullmatch(name)]
     others = [name for name in header if name != unit and name not in ids]
     if len(others) < 2:

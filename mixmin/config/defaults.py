@@ -54,7 +54,7 @@ DEFAULTS = {
     "compute.physical_batch_size": Default(_MODEL, lambda config: 8192 if _is_table(config) else 32),
     "model.max_length": Default(_MODEL),
     "model.readout": Default((*_MODEL, "model.label_words")),
-    "mixture.rule": Default((*_SOURCES, "mixture.prior")),
+    "mixture.rule": Default((*_SOURCES, "mixture.prior", "mixture.method")),
     "mixture.method": Default(_SOURCES),
 }
 

@@ -22,17 +22,6 @@ public:                       # each set is read like the private one
 privacy:
   epsilon: 1
   delta: 1e-5                 # well below 1 / the number of units
-  composition: sequential     # both private stages read all units and share the budget; parallel divides the units
   # lifetime_epsilon: 3       # refuse any run that would take this data set past this total
 
-split: {weights: auto, test: 0.2}     # auto: a forecast from public data divides the budget between the stages
-mixture: {method: learned, prior: by_name}    # start from the public labels that have your classes' names
-
-model:
-  name: resnet18.a1_in1k      # a timm or transformers model, or a released model's folder
-  pretrained: true
-  image_size: 128
-  readout: stages             # the head also reads earlier stages; with last, the export is a plain timm model
-
-pretrain: {head_steps: 300, steps: 60, batch_size: 32}    # the head alone, then all; more steps suit larger sets
-finetune: {method: head, steps: 50, sample_rate: 0.25}    # or full, lora; the step size follows from the noise
+model: {name: resnet18.a1_in1k, image_size: 128}    # a timm or transformers model, or a released model's folder

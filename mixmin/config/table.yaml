@@ -26,7 +26,4 @@ $columns
 privacy:
   epsilon: 1
   delta: 1e-5                 # well below 1 / the number of units
-  composition: sequential     # both private stages read all units and share the budget
   # lifetime_epsilon: 3       # refuse any run that would take this data set past this total
-
-split: {weights: auto, test: 0.2}     # auto: a forecast from public data divides the budget between the stages

@@ -31,7 +31,7 @@ private:
 public:
   digit: {path: public.parquet, split_by: labels}
 privacy: {epsilon: 1, delta: 1e-5, ledger: ledger.sqlite}
-split: {weights: 0.25, test: 0.3}
+split: {test: 0.3}
 model: {name: resnet9, image_size: 8, args: {in_chans: 1, width: 8}}
 proxies: {steps: 150, args: {width: 8}}
 pretrain: {steps: 150}

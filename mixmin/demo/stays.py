@@ -26,8 +26,8 @@ private:
   num_units: 1200
 public:
   hospital: {path: public.csv, split_by: site}
-privacy: {epsilon: 1, delta: 1e-5, composition: sequential, ledger: ledger.sqlite}
-split: {weights: auto, test: 0.4}
+privacy: {epsilon: 1, delta: 1e-5, ledger: ledger.sqlite}
+split: {test: 0.4}
 mixture: {input_shift: true}
 evaluation: {resamples: 1000, geometry: false}
 compute: {cache: cache}

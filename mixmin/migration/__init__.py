@@ -6,13 +6,14 @@ files may be published already and the ledger knows them by their digests, so `r
 
 from mixmin.migration.folder import candidate_folder, migrate_folder
 from mixmin.migration.ledger import migrate_ledger
-from mixmin.migration.release import config_in_weights, read_metrics, read_pretraining
+from mixmin.migration.release import config_in_weights, read_description, read_metrics, read_pretraining
 
 __all__ = [
     "candidate_folder",
     "config_in_weights",
     "migrate_folder",
     "migrate_ledger",
+    "read_description",
     "read_metrics",
     "read_pretraining",
 ]

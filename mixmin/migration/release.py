@@ -5,6 +5,7 @@ from __future__ import annotations
 from pathlib import Path
 from typing import Any
 
+from mixmin.config.names import DESCRIPTION
 from mixmin.config.schema import Config
 from mixmin.migration.settings import COVERED, converted, stored_config
 from mixmin.storage import digest, read_json
@@ -32,6 +33,12 @@ def read_metrics(path: Path) -> dict[str, Any]:
         return content
     undefined = dict.fromkeys(("value", "low", "high"))
     return content | {"macro_auroc": None, "macro_auroc_interval": None, "metrics": {"auroc": undefined}}
+
+
+def read_description(folder: Path) -> dict[str, Any]:
+    """A model's mixmin.json. In version 0.1 whatever had a `shape` took images."""
+    content = read_json(folder / DESCRIPTION)
+    return {"modality": "image"} | content if "shape" in content else content
 
 
 def _hashed(value: str) -> str:

@@ -55,6 +55,7 @@ NAMES = {
     "the version of mixmin": "version.mixmin",
     "the Hub's commit of model.name": "version.model",
     "steps taken": "steps_taken",
+    "expected units": "expected_units",
 }
 NAMES |= {f"{old}, in any order": f"{new}.any_order" for old, new in NAMES.items()}
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from mixmin.config.schema import Model, Readout
 from mixmin.errors import UnsuitedReadout, explained
-from mixmin.models.encoders import start_encoder
+from mixmin.models.encoders import most_tokens, start_encoder
 from mixmin.models.mean_readout import reads_the_mean
 from mixmin.models.stored import StoredModel
 from mixmin.models.transformers_loader import read_config, read_tokenizer
@@ -15,8 +15,7 @@ _WITHOUT_A_LIMIT = 512
 def own_max_length(spec: Model, stored: StoredModel) -> int:
     with explained(f"model: cannot build {spec.name}"), stored.reading() as folder:
         settings = read_config(folder, stored.settings(spec.args))
-        positions = getattr(settings, "max_position_embeddings", _WITHOUT_A_LIMIT)
-        return int(min(positions - 2 * (positions == 514), read_tokenizer(folder).model_max_length))
+        return int(min(most_tokens(settings) or _WITHOUT_A_LIMIT, read_tokenizer(folder).model_max_length))
 
 
 def suited_readout(spec: Model, stored: StoredModel, outputs: tuple[str, ...]) -> Readout:

@@ -25,7 +25,7 @@ from mixmin.storage import read_json
 from proxies.text import PAD
 
 if TYPE_CHECKING:
-    from transformers import PreTrainedModel, PreTrainedTokenizerFast
+    from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerFast
 
 _WIDTH_STEP = 8
 _LONGEST_MADE_UP = 32
@@ -97,9 +97,7 @@ def start_encoder(spec: Model, stored: StoredModel, outputs: tuple[str, ...]) ->
                 f"model.name: to classify text it must be an encoder such as BERT, with a tokenizer.json and "
                 f"a padding token, and {spec.name} lacks one of these"
             )
-        positions = getattr(settings, "max_position_embeddings", spec.max_length)
-        # RoBERTa's first positions are taken by its padding.
-        if (most := min(positions, positions - 2 * (positions == 514))) < spec.max_length:
+        if (most := most_tokens(settings) or spec.max_length) < spec.max_length:
             raise InputError(f"model.max_length: it is {spec.max_length}, and the model takes {most} tokens")
         require_room_for_text(tokenizer, spec.max_length)
         model = TextClassifier(network, tokenizer, spec.max_length)
@@ -118,6 +116,12 @@ def start_encoder(spec: Model, stored: StoredModel, outputs: tuple[str, ...]) ->
 def _is_in_the_head_or_last_layer(network: PreTrainedModel, name: str) -> bool:
     layer = next(filter(str.isdigit, name.split(".")), None)
     return is_in_the_head(network, name) or layer == str(network.config.num_hidden_layers - 1)
+
+
+def most_tokens(settings: PreTrainedConfig) -> int | None:
+    """None where the model has no limit. RoBERTa's first two positions are taken by its padding."""
+    positions: int | None = getattr(settings, "max_position_embeddings", None)
+    return 512 if positions == 514 else positions
 
 
 def require_room_for_text(tokenizer: PreTrainedTokenizerFast, max_length: int) -> None:

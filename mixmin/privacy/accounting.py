@@ -1,17 +1,15 @@
 """From mechanisms to ε, and from ε to noise.
 
 Full batches compose exactly as Gaussian DP (Dong, Roth and Su, 2022). With subsampling we take the smaller
-of two upper bounds: Rényi DP, which holds at any δ, and a tight one. That is Opacus's PRV (Gopi, Lee and
-Wutschitz, 2021), with which stored runs were priced, or our own PLD where PRV cannot be run. A number from
-Opacus that is out of range gives way to a bound that does not rest on it. Opacus imports torch, so it is
-imported only when it is needed.
+of two upper bounds: a privacy loss distribution, which is tight, and Rényi DP, which holds at any δ. The
+divergences are Opacus's, and one that is out of range gives way to a bound that does not rest on it. Opacus
+imports torch, so it is imported only when it is needed.
 """
 
 from __future__ import annotations
 
 import logging
 import math
-import warnings
 from collections.abc import Callable, Iterable
 from functools import cache, lru_cache
 from typing import Any
@@ -31,10 +29,6 @@ COUNT_SHARE = 0.02
 # Calibrating a little below the target keeps another accountant's rounding from landing above it.
 _MARGIN = 0.999
 _UNSPENT = 0.002
-_PRV_RELATIVE_ERROR = 0.004
-# Beyond these PRV's grid takes gigabytes.
-_PRV_MIN_NOISE = 0.4
-_PRV_MAX_GRID = 2e7
 _RENYI_ROUNDING = 1e-11
 
 
@@ -95,7 +89,7 @@ def calibrate(
         mechanism = GaussianMechanism(math.exp(log_noise), sample_rate, steps)
         return math.log(max(epsilon_spent((*alongside, mechanism), delta), 1e-12) / target)
 
-    # The central limit theorem (Bu et al., 2020) starts the search close, which saves slow PRV calls.
+    # The central limit theorem (Bu et al., 2020) starts the search close.
     own_mu = math.sqrt(max(budget_mu(epsilon, delta) ** 2 - _mu(alongside) ** 2, 1e-6))
     start = -math.log(math.log1p((own_mu / sample_rate) ** 2 / steps)) / 2
     return GaussianMechanism(math.exp(just_below_zero(excess, start, _UNSPENT)), sample_rate, steps)
@@ -180,11 +174,8 @@ def _epsilon_spent(mechanisms: tuple[GaussianMechanism, ...], delta: float) -> f
     bound = gaussian_epsilon(_mu(mechanisms), delta)
     if _all_full_batch(mechanisms) or bound == 0:
         return bound
-    bound = min(bound, float(renyi_epsilon(renyi_divergence(mechanisms), delta).min()))
-    tight = _prv_epsilon(mechanisms, delta, bound)
-    if tight is None:
-        tight = max(one.epsilon(delta) for one in loss_distributions(mechanisms))
-    return min(bound, tight)
+    tight = max(one.epsilon(delta) for one in loss_distributions(mechanisms))
+    return min(bound, tight, float(renyi_epsilon(renyi_divergence(mechanisms), delta).min()))
 
 
 @lru_cache(maxsize=1024)
@@ -222,26 +213,3 @@ def _step_divergence(noise: float, rate: float, order: float) -> float:
         return high
     rounding = _RENYI_ROUNDING * (1 + low)
     return max(found, 0.0) if low - rounding <= found <= high + rounding else high
-
-
-def _prv_epsilon(mechanisms: tuple[GaussianMechanism, ...], delta: float, bracket: float) -> float | None:
-    """PRV's upper bound, with its tolerance scaled to `bracket`, or None where PRV cannot be run."""
-    # Full batches merge exactly into one step, which keeps the grid small.
-    sampled = [mechanism for mechanism in mechanisms if mechanism.sample_rate < 1]
-    if unsampled := tuple(mechanism for mechanism in mechanisms if mechanism.sample_rate == 1):
-        sampled.append(full_batch(_mu(unsampled), 1))
-    error, delta_error = bracket * _PRV_RELATIVE_ERROR, delta / 1000
-    steps = sum(mechanism.steps for mechanism in sampled)
-    if bracket == 0 or any(one.noise_multiplier < _PRV_MIN_NOISE for one in sampled if one.sample_rate < 1):
-        return None
-    if 2 * (2 * bracket + 3) / error * math.sqrt(steps * math.log(12 / delta_error) / 2) > _PRV_MAX_GRID:
-        return None
-    accountant = _opacus().PRVAccountant()
-    accountant.history = [(one.noise_multiplier, one.sample_rate, one.steps) for one in sampled]
-    try:
-        with warnings.catch_warnings(), np.errstate(all="ignore"):
-            warnings.simplefilter("ignore")
-            epsilon = float(accountant.get_epsilon(delta, eps_error=error, delta_error=delta_error))
-    except (ValueError, RuntimeError, MemoryError):
-        return None
-    return epsilon if 0 < epsilon < math.inf else None

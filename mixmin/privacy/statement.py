@@ -11,9 +11,7 @@ from mixmin.privacy.ledger import RECORD, Total
 from mixmin.privacy.plan import Query, run_epsilon
 from mixmin.privacy.trade_off import TradeOff, trade_off
 
-ACCOUNTANT = (
-    "Gaussian DP in closed form for full batches; otherwise the lesser of Opacus's PRV and RDP bounds"
-)
+ACCOUNTANT = "Gaussian DP in closed form for full batches; otherwise the lesser of a PLD and an RDP bound"
 NOT_COVERED = (
     "Choices that people made after looking at private data or at test metrics, such as settings or "
     "which run to publish.",

@@ -51,7 +51,7 @@ ANY_ORDER = ".any_order"
 
 PRETRAIN = "pretrain"
 
-# Any key that is not left out here counts, so a new one cannot be forgotten. These count by the data's digests.
+# Any key that is not left out here counts, so a new one cannot be forgotten. These count by their digests.
 _FILES = (
     *("private.path", "private.test.path", "private.image_root", "private.exclude", "private.blank"),
     *("public.*.path", "public.*.image_root", "public.*.blank"),

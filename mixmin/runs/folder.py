@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -18,7 +17,7 @@ from mixmin.config.schema import Config
 from mixmin.data.apart import file_in_common
 from mixmin.errors import InputError, PrivacyRefusal
 from mixmin.migration import migrate_ledger
-from mixmin.storage import replacing
+from mixmin.storage import copy, move, replacing
 
 if TYPE_CHECKING:
     from mixmin.privacy.ledger import Charge, Ledger
@@ -84,11 +83,7 @@ class RunFolder:
     def publish(self, name: str, source: Path) -> None:
         """Copy a file or a folder into the release, where it appears whole or not at all."""
         with self.writing(name) as partial:
-            # Without the modes, since safetensors makes its files readable by their owner alone.
-            if source.is_dir():
-                shutil.copytree(source, partial, copy_function=shutil.copyfile)
-            else:
-                shutil.copyfile(source, partial)
+            copy(source, partial)
 
     @contextmanager
     def writing(self, name: str) -> Iterator[Path]:
@@ -102,7 +97,7 @@ class RunFolder:
         if (self.release / name).exists():
             shelf = self.private / "superseded" / datetime.now(UTC).strftime("%Y%m%dT%H%M%S.%f")
             shelf.mkdir(parents=True)
-            (self.release / name).rename(shelf / name)
+            move(self.release / name, shelf / name)
 
     def lock(self) -> FileLock:
         """Make the folder and take it for this job. The system frees it however the job ends."""

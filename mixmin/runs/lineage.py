@@ -15,6 +15,7 @@ from pydantic import Field, TypeAdapter, ValidationError
 from mixmin.config.names import DESCRIPTION
 from mixmin.config.section import Share, Text
 from mixmin.errors import InputError, explained
+from mixmin.migration import read_pretraining
 from mixmin.models.stored import StoredModel
 from mixmin.privacy.keys import SecretKey
 from mixmin.privacy.statement import Inherited
@@ -65,8 +66,8 @@ def stored_lineage(stored: StoredModel) -> Lineage:
             )
         return ()
     with explained(f"model.name: {folder / PRETRAINING} is damaged"):
-        is_public = (folder / PRETRAINING).exists() and "the lineage" not in read_json(folder / PRETRAINING)[
-            "inputs"
+        is_public = (folder / PRETRAINING).exists() and not read_pretraining(folder / PRETRAINING)[
+            "has_lineage"
         ]
     return stated_lineage(folder / LINEAGE, folder / STATEMENT, may_be_empty=is_public)
 

@@ -47,7 +47,7 @@ from mixmin.runs.sizes import require_sizes
 from mixmin.storage import digest
 from mixmin.training.ranks import Ranks
 
-_SETTINGS, _UNITS, _START = "settings", "expected units", "start"
+_SETTINGS, _UNITS, _START = "settings", "expected_units", "start"
 
 
 class LoopSettings(Section):

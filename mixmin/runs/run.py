@@ -30,8 +30,8 @@ from mixmin.runs.folder import BACKBONE, MODEL, RunFolder, public_cache
 from mixmin.runs.planning import plan_name, plan_of
 from mixmin.runs.share import automatic_share
 from mixmin.runs.stage import Stage, open_stage
-from mixmin.runs.stored_config import StoredConfig, read_config, write_config
 from mixmin.runs.start import Start, read_start
+from mixmin.runs.stored_config import StoredConfig, read_config, write_config
 from mixmin.runs.weights import pinned_start
 from mixmin.storage import digest, read_json, write_json
 from mixmin.tasks import Context, Task, make_task

@@ -76,10 +76,10 @@ class StoredConfig:
         A user who changes something, or asks to pay again, and has taken a key out, means its default.
         """
         stored = {key: self.settings[key] for key in _KEPT if key in self.settings}
-        changed = {
-            key for key, value in stored.items() if config.gives(key) and config.value_of(key) != value
-        }
-        changed |= {key for key, value in _basis(config).items() if self.basis.get(key, value) != value}
+        now = _basis(config) | {key: config.value_of(key) for key in stored if config.gives(key)}
+        # Without a basis these are only defaults, and say nothing of what the user had written.
+        before = self.basis | stored if self.basis else {}
+        changed = {key for key, value in now.items() if before.get(key, value) != value}
         taken_out = {key for key in self.given if not config.gives(key)} if rerun or changed else set()
         outdated = taken_out | {
             key for key, one in DEFAULTS.items() if (changed | taken_out) & {*one.follows}

@@ -14,7 +14,7 @@ from typing import Any
 from mixmin.config.names import DESCRIPTION
 from mixmin.config.schema import Config
 from mixmin.errors import InputError
-from mixmin.storage import read_json
+from mixmin.migration import read_description
 from mixmin.tasks.base import BaseTask, Context, Prediction
 from mixmin.tasks.supervised.interfaces import Modality, Objective
 from mixmin.tasks.supervised.predict import predict_files
@@ -55,15 +55,12 @@ def make_task(context: Context) -> Task:
 
 def predict(folder: Path, inputs: Sequence[str], config: Config | None, ranks: Ranks) -> Iterator[Prediction]:
     """What the model in `folder` makes of each record in these files, or of each of these prompts."""
-    description = read_json(folder / DESCRIPTION)
+    description = read_description(folder)
     if description["task"] == _NEXT_TOKEN:
         from mixmin.tasks.objectives.next_token.predict import continue_prompts
 
         return continue_prompts(folder, inputs, ranks)
-    modality, objective = (
-        _modality(description.get("modality", "image")),
-        objective_named(description["task"]),
-    )
+    modality, objective = _modality(description["modality"]), objective_named(description["task"])
     return predict_files(modality, objective, folder, inputs, config, ranks)
 
 

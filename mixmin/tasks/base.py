@@ -89,7 +89,7 @@ class BaseTask(ABC, Generic[Module, Store]):
         return self.public.sources
 
     def default_of(self, key: str) -> dict[str, object]:
-        """A key that was left out, with the value that suits the model's files and the public data, if any."""
+        """A key that was left out, with the value that suits the model's files and the public data."""
         if key == "mixture.method" and self.config.public:
             require_public_apart(self.config)
             return {key: "learned" if self.sources.offered.sum(axis=1).max() > 1 else "uniform"}

@@ -47,7 +47,7 @@ def test_a_run_that_failed_goes_on_and_one_on_other_data_starts_again(bench, con
 def test_a_baseline_finetunes_with_all_of_epsilon_on_the_units_that_it_has_not_spent(
     bench, config, method, share
 ):
-    config = Mixtures(bench, num_candidates=2).configured(config, method)
+    config = Mixtures(bench, num_candidates=2).configured(varied(config, {"split.weights": 0.2}), method)
     with bench.open(config) as run:
         (query,) = run.plan.queries
     mu = math.sqrt(query.mechanism.steps) / query.mechanism.noise_multiplier

@@ -52,7 +52,6 @@ def test_calibration_is_tight_with_little_noise(epsilon, rate, steps):
 @pytest.mark.parametrize(("rate", "wrong"), [(0.11, -1.0), (0.12, 0.0), (0.13, math.nan)])
 def test_numbers_out_of_range_from_opacus_do_not_lower_epsilon(monkeypatch, rate, wrong):
     monkeypatch.setattr("opacus.accountants.analysis.rdp.compute_rdp", lambda **_: wrong)
-    monkeypatch.setattr("opacus.accountants.PRVAccountant.get_epsilon", lambda *_, **__: wrong)
     mechanism = GaussianMechanism(1.2345, rate, 20)
     truth = tight_epsilon([vars(mechanism)], 1e-5)
     assert epsilon_spent([mechanism], 1e-5) == pytest.approx(truth, rel=1e-3)

@@ -6,26 +6,48 @@ These go through the commands and the ledger's file alone, so that no refactorin
 import hashlib
 import json
 import math
+import pickle
 import re
+import shutil
 import sqlite3
 import tarfile
 from contextlib import closing
 from pathlib import Path
 
+import numpy as np
+import pandas as pd
 import pytest
+import torch
+from safetensors.torch import load_file
 
+from mixmin import DPSGD
 from mixmin.cli import main
 from tests.second_accountant import epsilon_of_statement
 
-ARCHIVES = sorted(Path(__file__).parent.glob("*.tar.gz"))
+HERE = Path(__file__).parent
+WITH_KEYS_LEFT_OUT = ["table", "auto", "accuracy", "blanks", "pictures", "notes", "language"]
+since_the_second = pytest.mark.parametrize("recorded", ["0.2.0"], indirect=True)
 
 
-@pytest.fixture(autouse=True, params=ARCHIVES, ids=lambda path: path.name)
+def unpack(version, folder):
+    with tarfile.open(HERE / f"{version}.tar.gz") as archive:
+        archive.extractall(folder, filter="tar")
+    return json.loads((HERE / f"{version}.json").read_text())
+
+
+@pytest.fixture
 def recorded(request, tmp_path, monkeypatch):
-    with tarfile.open(request.param) as archive:
-        archive.extractall(tmp_path, filter="tar")
     monkeypatch.chdir(tmp_path)
-    return json.loads(request.param.with_suffix("").with_suffix(".json").read_text())
+    return unpack(request.param, tmp_path)
+
+
+def pytest_generate_tests(metafunc):
+    """Each test meets every release, unless it names some."""
+    if not any(mark.args[0] == "recorded" for mark in metafunc.definition.iter_markers("parametrize")):
+        metafunc.parametrize("recorded", sorted(file.stem for file in HERE.glob("*.json")), indirect=True)
+
+
+pytestmark = pytest.mark.usefixtures("recorded")
 
 
 def mixmin(command, run, *more):
@@ -44,7 +66,7 @@ def results(run):
     return {
         file: hashlib.sha256(file.read_bytes()).hexdigest()
         for file in files
-        if file not in (release / "privacy.json", release / "README.md")
+        if file not in (release / "privacy.json", release / "privacy.html", release / "README.md")
     }
 
 
@@ -62,6 +84,89 @@ def test_a_finished_run_is_reused_at_no_cost(run):
     for command in ("check", "run", "learn_weights", "pretrain", "finetune", "evaluate", "report"):
         assert mixmin(command, run) == 0, command
     assert (charges(), results(run), guarantee(run)) == before
+
+
+@since_the_second
+@pytest.mark.parametrize("run", WITH_KEYS_LEFT_OUT)
+def test_a_finished_run_is_reused_although_the_defaults_have_moved(run):
+    before = charges(), results(run), stated(run)["mechanisms"]
+    for command in ("run", "check", "pretrain", "finetune"):
+        assert mixmin(command, run) == 0, command
+    assert (charges(), results(run), stated(run)["mechanisms"]) == before
+    assert epsilon_of_statement(stated(run)) <= stated(run)["epsilon"]
+
+
+@since_the_second
+@pytest.mark.parametrize("run", [f"{name}-begun" for name in WITH_KEYS_LEFT_OUT if name != "blanks"])
+def test_a_stopped_run_goes_on_with_the_defaults_that_it_began_with(run):
+    before, learned = charges(), stated(run)["mechanisms"]
+    assert mixmin("run", run) == 0
+    assert charges()[:-1] == before
+    assert stated(run)["mechanisms"][: len(learned)] == learned
+    finished = stated(run.removesuffix("-begun"))
+    assert [(one["name"], one["partition"], one["steps"]) for one in stated(run)["mechanisms"]] == [
+        (one["name"], one["partition"], one["steps"]) for one in finished["mechanisms"]
+    ]
+    assert epsilon_of_statement(stated(run)) <= stated(run)["all_runs"]["epsilon"] + 1e-3 <= 1.001
+
+
+@since_the_second
+def test_a_stopped_run_on_doubtful_data_goes_on_once_the_doubt_is_answered(capsys):
+    before = charges()
+    assert mixmin("run", "blanks-begun") == 2
+    assert "blank" in capsys.readouterr().err
+    assert mixmin("run", "blanks-begun", "--private.blank", "negative") == 0
+    assert charges()[:-1] == before
+
+
+@since_the_second
+def test_a_mailbox_keeps_the_folders_that_it_was_read_with():
+    before = charges(), results("mailboxes")
+    assert mixmin("run", "mailboxes") == 0
+    assert (charges(), results("mailboxes")) == before
+
+
+@since_the_second
+@pytest.mark.parametrize("run", ["pictures-begun", "notes-begun", "language-begun"])
+def test_a_machine_with_the_release_alone_pretrains_for_a_stopped_run(run):
+    shutil.copytree(f"{run}/release", "elsewhere/release")
+    assert mixmin("pretrain", run, "--output", "elsewhere", "--privacy.ledger", "none.sqlite") == 0
+    shutil.copytree("elsewhere/release", f"{run}/release", dirs_exist_ok=True)
+    before = charges()
+    assert mixmin("finetune", run) == 0
+    assert charges()[:-1] == before
+
+
+def loop(name, start):
+    model = torch.nn.Linear(4, 1)
+    model.load_state_dict(load_file(f"{start}.safetensors"))
+    data = {"x": torch.randn(60, 4), "y": torch.randn(60)}
+    budget = {"epsilon": 1, "delta": 1e-5, "ledger": "ledger.sqlite", "steps": 4, "sample_rate": 0.5}
+    return DPSGD(
+        model, lambda model, batch: (model(batch["x"])[:, 0] - batch["y"]) ** 2, data, name=name, **budget
+    )
+
+
+@since_the_second
+def test_a_stopped_loop_takes_the_steps_that_are_left():
+    before = charges()
+    assert len(list(loop("loop-begun", "loop-begun"))) == 2
+    assert charges() == before
+
+
+@since_the_second
+def test_the_weights_of_a_loop_keep_their_lineage():
+    (inherited,) = loop("another", "loop").statement().inherited
+    assert inherited.epsilon == 1
+
+
+@since_the_second
+def test_a_saved_estimator_predicts_what_it_did(capsys):
+    stays, expected = pd.read_csv("private.csv"), np.load("estimator-probabilities.npy")
+    estimator = pickle.loads(Path("estimator.pickle").read_bytes())
+    np.testing.assert_allclose(estimator.predict_proba(stays[["pulse"]]), expected, rtol=1e-5)
+    assert main(["predict", "--model", "estimator/model", "private.csv", "--out", "found.csv"]) == 0
+    np.testing.assert_allclose(pd.read_csv("found.csv")["class 1"], expected[:, 1], rtol=1e-4)
 
 
 def test_released_metrics_are_reused_at_no_cost():
@@ -107,10 +212,11 @@ def test_a_finished_sweep_is_reused_at_no_cost(recorded):
 
 def test_budget_gives_the_same_totals(recorded, capsys):
     assert main(["budget", "--ledger", "ledger.sqlite"]) == 0
-    printed = dict(re.findall(r"^(\w+): ε = ([\d.]+)", capsys.readouterr().out, re.MULTILINE))
+    printed = dict(re.findall(r"^([\w-]+): ε = ([\d.]+)", capsys.readouterr().out, re.MULTILINE))
     assert printed.keys() == recorded["totals"].keys()
     for name, total in recorded["totals"].items():
-        assert total - 1e-9 <= float(printed[name]) < total + 10 ** (math.floor(math.log10(total)) - 2)
+        # A tighter accountant may lower a total a little.
+        assert 0.98 * total <= float(printed[name]) < total + 10 ** (math.floor(math.log10(total)) - 2)
 
 
 @pytest.mark.parametrize(("run", "given"), [("image", "public.parquet"), ("text", "onion")])

@@ -154,7 +154,7 @@ def test_the_card_states_the_guarantee_and_its_limits(finished):
         "ε = 1, δ = 1e-05",
         "one value of patient",
         "All released runs",
-        "PRV",
+        "PLD",
         "| finetune | finetune |",
         "55.4%",
         "Floating-point",

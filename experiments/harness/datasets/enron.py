@@ -34,8 +34,6 @@ _SMALL: Changes = {
 }
 _FOR_FEW_USERS: Changes = {
     "private.num_units": _NUM_BUSIEST,
-    "mixture.clusters": 48,
-    "split.weights": 0.6,
     "finetune.steps": 8,
     "finetune.sample_rate": 1,
     "finetune.max_records_per_unit": 2,
@@ -51,7 +49,6 @@ _QUICK: Changes = {
     "model.args.hidden_size": 8,
     "model.vocab_size": 300,
     "model.max_length": 16,
-    "mixture.clusters": 4,
     "pretrain.steps": 2,
     "finetune.steps": 1,
     "finetune.sample_rate": 1,

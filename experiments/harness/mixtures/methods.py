@@ -9,18 +9,11 @@ from experiments.harness.bench import Bench, Changes, fixed_at, varied
 from experiments.harness.mixtures.random_search import NUM_CANDIDATES, searched
 from mixmin.config.schema import Config
 
-_LEARNED: Changes = {
-    "mixture.method": "learned",
-    "mixture.prior": "uniform",
-    "privacy.composition": "parallel",
-}
-_SEQUENTIAL = {"privacy.composition": "sequential"}
 _CHANGES: dict[str, Changes] = {
     "none": {"mixture.method": "uniform", "pretrain.steps": 0},
     "uniform": {"mixture.method": "uniform"},
     "natural": {"mixture.method": "natural"},
-    "tokens": {"mixture.rule": "tokens", "mixture.prior": "by_name", "privacy.composition": "sequential"},
-    "learned_sequential": _SEQUENTIAL,
+    "learned": {},
 }
 
 
@@ -32,10 +25,9 @@ class Mixtures:
     num_candidates: int = NUM_CANDIDATES
 
     def configured(self, config: Config, method: str) -> Config:
-        config = varied(config, _LEARNED)
         if method == "search":
             return varied(config, searched(self.bench, config, self.num_candidates))
         if method == "not_private":
-            from_all_units = varied(config, _SEQUENTIAL, {"privacy.epsilon": math.inf})
+            from_all_units = varied(config, {"privacy.epsilon": math.inf})
             return varied(config, fixed_at(self.bench.weights(from_all_units)))
         return varied(config, _CHANGES[method])

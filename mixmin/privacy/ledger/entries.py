@@ -61,7 +61,7 @@ class Charge(Request):
     id: int
     charged_at: str
     token: str
-    """Tells it from a charge with the same id, which a ledger that was restored from a backup gives out again."""
+    """Tells it from a charge with the same id, which a ledger gives out again once it has been restored."""
     key: SecretKey | None
     output: str | None
 

@@ -51,6 +51,10 @@ class Modality(ABC, Generic[P]):
         """The files of the starting model, if it has any."""
         return None
 
+    def default_of(self, key: str, outputs: tuple[str, ...]) -> dict[str, object]:
+        """A key that was left out, with the value that suits the model's files, if they bear on it."""
+        return {}
+
     @abstractmethod
     def start(self, outputs: tuple[str, ...]) -> P:
         """A new model with these outputs, on the CPU. The caller has seeded torch."""

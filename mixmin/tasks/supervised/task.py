@@ -51,9 +51,7 @@ class SupervisedTask(BaseTask[P, DiskArray]):
 
     def default_of(self, key: str) -> dict[str, object]:
         with seeded(self.config.seed):
-            return super().default_of(key) or getattr(self.modality, "default_of", lambda *_: {})(
-                key, self.objective.outputs
-            )
+            return super().default_of(key) or self.modality.default_of(key, self.objective.outputs)
 
     def read(self, spec: Private, keep: Sequence[str] = ()) -> Labelled:
         cache = self.context.private_cache
