@@ -1,4 +1,4 @@
-# What `mixmin init` writes, for all 14 findings of a 4% sample of NIH ChestX-ray14. Pretraining moves the whole network.
+# The shortest config, for all 14 findings of a 4% sample of NIH ChestX-ray14. Pretraining moves the whole network.
 # The files are not part of the project: experiments/README.md says what they hold. Point the paths at your own.
 task: multilabel
 output: ../../runs/nih

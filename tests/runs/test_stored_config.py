@@ -45,7 +45,7 @@ def test_a_default_that_moves_costs_nothing_and_reaches_new_folders(path, monkey
     mixmin.run(path)
     mixmin.run(path)
     assert stages(path) == ["learn_weights", "finetune"]
-    mixmin.run(configure(path, output="new"))
+    mixmin.run(configure(path, output=str(path.with_name("new"))))
     assert [stored(path.with_name(name))["finetune.steps"] for name in ("run", "new")] == [50, 7]
 
 
@@ -71,6 +71,6 @@ def test_a_machine_with_other_defaults_pretrains_as_the_weights_say(path, monkey
     shutil.copytree(here, there)
     with monkeypatch.context() as patch:
         patch.setitem(defaults.DEFAULTS, "pretrain.steps", defaults.Default((), lambda config: 7))
-        pretrain(configure(path, output="there", privacy__ledger="none.sqlite"))
+        pretrain(configure(path, output=str(there.parent), privacy__ledger=str(path.with_name("none.sqlite"))))
     shutil.copytree(there, here, dirs_exist_ok=True)
     assert finetune(path).is_dir()
