@@ -34,9 +34,11 @@ def run_audit(game: str, config: Config, options: Options) -> tuple[dict[str, An
     _require_auditable(game, config)
     require_public_apart(config)
     data = "made up" if game == "pipeline" else "private" if options.stand_in is None else "stand-in"
-    if options.stand_in is not None:
-        config = _with_stand_in(config, options.stand_in)
     with open_run(config) as run:
+        if options.stand_in is not None:
+            _ = run.automatic_share  # The plan is the real run's.
+            run.config = _with_stand_in(run.config, options.stand_in)
+            run.task = run.new_task(run.folder.private / "cache")
         setting = Setting.of(run)
         stages = [stage for stage in _STAGES[game] if stage in setting.run.plan.stages]
         with _listed(setting, game, stages if data == "private" else [], options):

@@ -36,7 +36,8 @@ def test_the_manual_shows_the_loop_as_it_is():
 def test_the_trainer(tmp_path, monkeypatch):
     small_text.classifier().save_pretrained("start")
     small_text.tokenizer().save_pretrained("start")
-    small_text.texts().select_columns(["text", "label", "user"]).to_parquet("reviews.parquet")
+    reviews = small_text.texts().select_columns(["text", "label"])
+    reviews.add_column("user", [f"user {row % 21}" for row in range(24)]).to_parquet("reviews.parquet")
     monkeypatch.setattr("datasets.config.HF_DATASETS_CACHE", tmp_path / "cache")
     monkeypatch.setattr("sys.argv", ["trainer.py", "start", "reviews.parquet", "model"])
     runpy.run_path(f"{ROOT}/examples/trainer.py")

@@ -12,7 +12,7 @@ SHOWN = {
     name
     for page in PAGES
     for name in re.findall(r"(?<![\w/.-])mixmin(?:\.\w+)+", page.read_text())
-    if not name.endswith(".json")
+    if not name.endswith((".json", ".STAGE"))
 }
 
 

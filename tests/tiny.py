@@ -44,6 +44,12 @@ def write_private(path, num_units=300, seed=1, prefix="patient-"):
     pq.write_table(pa.table(table), path)
 
 
+IN_PARALLEL = {
+    "privacy": {"epsilon": 1, "delta": 1e-5, "ledger": "ledger.sqlite", "composition": "parallel"},
+    "split": {"weights": 0.2},
+}
+
+
 def write_run(folder, **sections):
     """Write the data and run.yaml, whose top-level keys `sections` replace, and return the config's path."""
     write_private(folder / "private.parquet")

@@ -25,6 +25,7 @@ public:                                 # streamed from the Hub, each up to its 
   wikimedia: {path: common-pile/wikimedia_filtered, max_tokens: 200000000}
   youtube: {path: common-pile/youtube_filtered, max_tokens: 200000000}
 privacy: {epsilon: 1, delta: 1e-5}
+mixture: {rule: adaptive}               # the sets are the sources, as published
 model: {name: openai-community/gpt2-medium, pretrained: false, max_length: 512}
 pretrain: {steps: 20000, batch_size: 64}
 finetune: {method: full, steps: 20, sample_rate: 1, max_records_per_unit: 32}

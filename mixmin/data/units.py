@@ -80,9 +80,11 @@ class Lookalikes:
 
 
 def _may_be_one(first: str, second: str) -> bool:
-    """Of ids that are loosely equal. Punctuation tells addresses apart, and site 1-12 from site 11-2."""
+    """Of ids that are loosely equal. Punctuation tells apart addresses, -7 and 7, and site 1-12 and 11-2."""
     if "@" in first and "@" in second:
         return first.casefold().strip("<>'\",;") == second.casefold().strip("<>'\",;")
+    if first.lstrip("-") == second.lstrip("-") and first.lstrip("-").isdigit():
+        return False
     numbers = [[run.lstrip("0") for run in re.findall(r"\d+", unit)] for unit in (first, second)]
     return numbers[0] == numbers[1] or min(map(len, numbers)) == 1
 

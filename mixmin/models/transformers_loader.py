@@ -72,8 +72,8 @@ def read_network(
     for name, saved, needed in sorted(report["mismatched_keys"]):
         if not may_be_new(network, name):
             raise InputError(
-                f"model.name: {name} is {list(saved)} in {folder} and {list(needed)} in the model, so it would "
-                "stay random; take out the model.args that change its shape"
+                f"model.name: {name} is {list(saved)} in {folder} and {list(needed)} in the model, "
+                "so it would stay random; take out the model.args that change its shape"
             )
     missing = [name for name in report["missing_keys"] if not may_be_new(network, name)]
     refuse_unfilled(folder, missing, report["unexpected_keys"])

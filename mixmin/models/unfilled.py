@@ -14,7 +14,7 @@ def refuse_unfilled(origin: object, missing: Iterable[str], unused: Collection[s
         alike = [name for name in sorted(unused) if name.endswith(names[0])] or sorted(unused)
         hint = f"It has others that the model does not, such as {alike[0]}. " if alike else ""
         raise InputError(
-            f"model.name: {origin} lacks {len(names)} of the model's tensors, such as {names[0]}, which would "
-            f"stay random. {hint}Save the weights under the model's own names, or take out the model.args "
-            "that add layers"
+            f"model.name: {origin} lacks {len(names)} of the model's tensors, such as {names[0]}, which "
+            f"would stay random. {hint}Save the weights under the model's own names, or take out the "
+            "model.args that add layers"
         )

@@ -22,6 +22,10 @@ def full_batch_epsilon(accuracy: float, delta: float) -> float:
     epsilon = gaussian_epsilon(2 * float(ndtri(accuracy)), delta)
     if epsilon == 0:
         raise ValueError(f"δ = {delta:g} alone allows more than {accuracy}; lower privacy.delta")
+    if epsilon > MAX_EPSILON:
+        raise ValueError(
+            f"{accuracy} would allow an ε above {MAX_EPSILON:g}, which protects nobody; lower it"
+        )
     return _round_down(epsilon)
 
 

@@ -32,7 +32,7 @@ class UnitExamples:
     """Examples by number, given [examples, num_draws] uniform numbers with which to augment them."""
     num_draws: int = 0
     groups: Rows | None = None
-    """For each unit, a number that follows from its own records. A step loads only those with the same together."""
+    """For each unit, a number that follows from its own records. Only equal ones are loaded together."""
 
     @cached_property
     def sizes(self) -> Rows:

@@ -54,15 +54,16 @@ class Run:
     ranks: Ranks
     has_stated_total: bool = False
     """Whether the user has been told what this job does to the data set's total."""
+    held: Sequence[str] = field(default=(), kw_only=True)
+    """Keys that the user once wrote and has taken out, whose values the folder keeps."""
 
     def resolve(self, *, rerun: bool = False, defaults: Mapping[str, Any] = {}) -> None:
         """Settle the keys that the config leaves out: as the folder has run with them, or else by `defaults`,
         or else by today's. All ranks call this. It reads nothing private."""
         stored = self.ranks.from_leader(lambda: read_config(self.folder, self.config))
         settled = {**defaults, **stored.left_out_of(self.config, rerun=rerun)}
-        if kept := [
-            key for key in stored.given if key in settled and settled[key] != self.config.value_of(key)
-        ]:
+        self.held = [key for key in stored.given if key in settled]
+        if kept := [key for key in self.held if settled[key] != self.config.value_of(key)]:
             log.info("As in this folder's last run: %s", ", ".join(f"{key}: {settled[key]}" for key in kept))
         self.config = self.config.with_defaults(settled)
         for key, default in DEFAULTS.items():
@@ -74,7 +75,7 @@ class Run:
 
     def store_config(self) -> None:
         """For the leading rank alone."""
-        write_config(self.folder, StoredConfig.of(self.config))
+        write_config(self.folder, StoredConfig.of(self.config, self.held))
 
     def stage(self, spec: StageSpec, *, rerun: bool = False) -> AbstractContextManager[Stage]:
         return open_stage(self, spec, rerun=rerun)

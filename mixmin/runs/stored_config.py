@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
@@ -51,8 +51,9 @@ class StoredConfig:
     """Digests of the other keys that defaults follow from."""
 
     @classmethod
-    def of(cls, config: Config) -> StoredConfig:
-        settings, given = {key: config.value_of(key) for key in _KEPT}, list(filter(config.gives, _KEPT))
+    def of(cls, config: Config, held: Collection[str] = ()) -> StoredConfig:
+        settings = {key: config.value_of(key) for key in _KEPT}
+        given = [key for key in _KEPT if config.gives(key) or key in held]
         # That there is nothing to learn holds only until the public data gains a source.
         if settings["mixture.method"] == "uniform" and "mixture.method" not in given:
             del settings["mixture.method"]

@@ -11,7 +11,6 @@ from pathlib import Path
 from pkgutil import resolve_name
 from typing import Any
 
-from mixmin.config.names import DESCRIPTION
 from mixmin.config.schema import Config
 from mixmin.errors import InputError
 from mixmin.migration import read_description

@@ -24,7 +24,14 @@ from mixmin.training.loop import Schedule
 from mixmin.training.preconditioner import Limits, Preconditioner, from_sample
 from mixmin.training.private_features import corrected
 from mixmin.training.steps import VECTORS_AT_ONCE, Phase, PrivateSteps
-from mixmin.training.stretch import SHORTEST_STRETCH, best_stretch, loss_of_outputs, residuals
+from mixmin.training.stretch import (
+    SHORTEST_STRETCH,
+    best_level,
+    best_stretch,
+    loss_of_outputs,
+    mean_curvatures,
+    residuals,
+)
 
 # Shares of the steps.
 _FOR_BASE_RATES, _FOR_THE_START, _FOR_THE_FIRST_GRADIENT, _FOR_THE_SEARCH = 0.02, 0.04, 0.1, 0.06
@@ -32,7 +39,6 @@ _FOR_THE_LEVEL = 0.04
 
 _LARGEST_BIAS_INPUT = 0.2
 _OUTLYING_NORM = 4.0
-_LEVEL_IN_DOUBT = 0.15
 _USUAL_STRETCH_OF_NEW, _USUAL_STRETCH_OF_PRETRAINED = 1.2, 0.7
 _MOST_NUMBERS_IN_MEMORY = 2**27
 
@@ -156,16 +162,11 @@ class HeadFit:
         return Phase(module=change, loss=loss, examples=examples)
 
     def _curvatures(self, features: Tensor, shift: Tensor | float = 0.0) -> Tensor:
-        """The loss's mean second derivative in each output at the start, by Hutchinson's estimate."""
+        """At the start."""
         outputs = functional.linear(
             features.expand_as(self._sample["inputs"]), self._weight, self._bias + shift
         )
-        signs = torch.randn(outputs.shape, generator=torch.Generator().manual_seed(0)).sign()
-        with torch.enable_grad():
-            outputs = outputs.nan_to_num().requires_grad_()
-            total = loss_of_outputs(self._loss, self._sample, outputs).sum()
-            first = torch.autograd.grad(total, outputs, create_graph=True)[0]
-            return (torch.autograd.grad(first, outputs, signs)[0] * signs).mean(dim=0).clamp(min=1e-3)
+        return mean_curvatures(self._loss, self._sample, outputs)
 
     def _descend(
         self,
@@ -225,20 +226,12 @@ class HeadFit:
         return best_stretch(self._steps, examples, self._loss, line, usual=usual, count=count)
 
     def _level(self, examples: UnitExamples, slopes: Tensor, shift: Tensor, usual: Tensor) -> Tensor:
-        """A Newton step in the bias, towards the records' own rates, shrunk as far as it may be noise."""
-        steps, count = self._steps, self._for_the_level
-
-        def left_over(batch: Batch) -> Tensor:
-            return residuals(self._loss, batch, batch["start"] + shift + batch["inputs"][:, :-1] @ slopes.T)
+        def outputs(batch: Batch) -> Tensor:
+            return batch["start"] + shift + batch["inputs"][:, :-1] @ slopes.T
 
         # The larger curvature gives the shorter step.
-        curvatures, rate = (
-            self._curvatures(usual).maximum(self._curvatures(usual, shift)),
-            steps.mechanism.sample_rate,
-        )
-        variances = steps.noise(count) ** 2 + curvatures * (1 - rate) / (rate * count * steps.expected_units)
-        mean = steps.mean(examples, left_over, len(shift), count)
-        return -mean * curvatures / (curvatures**2 + variances / _LEVEL_IN_DOUBT**2)
+        curvatures = self._curvatures(usual).maximum(self._curvatures(usual, shift))
+        return best_level(self._steps, examples, self._loss, outputs, curvatures)
 
 
 def _in_memory(examples: UnitExamples, num_features: int) -> UnitExamples:

@@ -118,7 +118,7 @@ class CheckedJob:
         with _within_memory(job, self.config):
             self._train_the_module(examples, steps, checkpoint, spare=calibrating)
         if head and head.encode and calibrating:
-            calibrate(head.layer, job.loss, self._encoded(examples, head.encode), steps.of_residuals)
+            calibrate(head, job.loss, self._encoded(examples, head.encode), steps.of_residuals)
 
     def _weigh_the_units(
         self, examples: UnitExamples, steps: PrivateSteps, checkpoint: Checkpoint | None

@@ -9,12 +9,15 @@ QUICK = {"privacy__epsilon": 4, "privacy__insecure_seed": 0, "private__num_units
 
 @pytest.fixture(scope="session")
 def image_file(tmp_path_factory):
-    return tiny.write_run(tmp_path_factory.mktemp("images"))
+    """Under parallel composition each stage has the whole ε."""
+    return tiny.write_run(tmp_path_factory.mktemp("images"), **tiny.IN_PARALLEL)
 
 
 @pytest.fixture(scope="session")
 def text_file(tmp_path_factory):
-    return tiny_text.write_run(tmp_path_factory.mktemp("text"))
+    return tiny_text.write_run(
+        tmp_path_factory.mktemp("text"), **tiny.IN_PARALLEL, mixture={"rule": "adaptive"}
+    )
 
 
 @pytest.fixture

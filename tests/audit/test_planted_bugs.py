@@ -27,7 +27,7 @@ TABLE.remove((ONE_NOISE, "weights"))  # The sum over the positives is one step.
 @pytest.mark.parametrize(("bug", "game"), [*TABLE, ("none", "pipeline"), (BOTH_PARTITIONS, "pipeline")])
 def test_a_bug_is_caught_and_the_product_passes(image_file, configure, bug, game):
     with planted(bug):
-        results, _ = run_audit(game, configure(image_file), SIZES[game])
+        results, _ = run_audit(game, configure(image_file, finetune__steps=3), SIZES[game])
     assert results["verdict"] == ("pass" if bug == "none" else "violation")
     assert all(row["control_is_caught"] for row in results["rows"])
     if game == "pipeline":
@@ -48,8 +48,19 @@ def test_the_same_for_the_descent_on_likelihoods(image_file, configure, bug):
     assert results["verdict"] == ("pass" if bug == "none" else "violation")
 
 
-@pytest.mark.parametrize("bug", ["none", "clipping per record"])
-def test_a_text_canary_is_a_whole_user(text_file, configure, bug):
+@pytest.mark.parametrize("game", ["weights", "finetune"])
+@pytest.mark.parametrize("bug", ["none", "no clipping"])
+def test_the_same_under_sequential_composition(image_file, configure, bug, game):
+    config = configure(image_file, privacy__composition="sequential", split__weights="auto")
     with planted(bug):
-        results, _ = run_audit("weights", configure(text_file), SIZES["weights"])
+        results, _ = run_audit(game, config, SIZES[game])
+    assert results["verdict"] == ("pass" if bug == "none" else "violation")
+    assert results["accounted_epsilon"] < results["claimed_epsilon"]
+
+
+@pytest.mark.parametrize("rule", ["adaptive", "tokens"])
+@pytest.mark.parametrize("bug", ["none", "clipping per record"])
+def test_a_text_canary_is_a_whole_user(text_file, configure, bug, rule):
+    with planted(bug):
+        results, _ = run_audit("weights", configure(text_file, mixture__rule=rule), SIZES["weights"])
     assert results["verdict"] == ("pass" if bug == "none" else "violation")

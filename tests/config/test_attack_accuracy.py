@@ -39,7 +39,7 @@ def load(tmp_path):
     ],
 )
 def test_the_best_attack_is_just_below_what_was_asked_for(load, settings):
-    config = load(**settings)
+    config = load(split__weights=0.2, **settings)
     queries = plan_of(config).queries
     assert trade_off(queries).accuracy <= 0.6
     assert trade_off([query for query in queries if query.partition != "test"]).accuracy > 0.598

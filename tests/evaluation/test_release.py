@@ -166,7 +166,7 @@ def test_respelt_ids_could_put_a_trained_on_unit_in_the_test_partition(trained):
     with pytest.raises(PrivacyRefusal, match="has changed since finetune"):
         evaluate(trained)
     write_patients(trained.parent / "private.parquet", 600, seed=5)
-    with pytest.raises(PrivacyRefusal, match="finetune read other records"):
+    with pytest.raises(PrivacyRefusal, match="read other records"):
         evaluate(releasing(trained), rerun=True)
     assert "test_metrics" not in stages(trained)
 
@@ -225,7 +225,7 @@ def test_a_fixed_test_set_adds_up_in_the_ledger_and_must_be_apart_from_what_was_
     # The two sets are still disjoint, but the patients who were trained on are now the test set.
     write_patients(folder / "later.parquet", 100, seed=2)
     write_patients(folder / "private.parquet", 100, prefix="new-")
-    with pytest.raises(PrivacyRefusal, match="shares no unit"):
+    with pytest.raises(PrivacyRefusal, match="may hold units that were trained on"):
         evaluate(config, rerun=True)
 
 

@@ -3,7 +3,6 @@
 import csv
 import json
 import re
-import shutil
 from dataclasses import asdict
 from html.parser import HTMLParser
 
@@ -185,9 +184,10 @@ def test_runs_side_by_side(trained):
     assert Page(report([one.output for one in configs], out=trained.parent / "again.html")).text == text
     assert "Safe to publish" not in Page(report(configs[2].output)).text.partition("may be copied out")[2]
 
-    shutil.copytree(configs[1].output, trained.parent / "later")
-    write_patients(trained.parent / "private.parquet", 400)
-    later = configs[1].model_copy(update={"output": trained.parent / "later"})
+    later = configure(
+        trained, output=trained.parent / "later", privacy__insecure_seed=1, mixture__method="uniform"
+    )
+    mixmin.run(later)
     assert "cannot be paired: their test records differ" in Page(report([configs[0].output, later])).text
 
 
@@ -205,7 +205,8 @@ def test_a_report_is_never_stale_and_never_in_the_release(trained):
 
 
 def test_a_text_run_gets_the_parts_that_apply(tmp_path):
-    path = tiny_text.write_run(tmp_path, split={"test": 0.5}, evaluation={"resamples": 200, "release": True})
+    sections = {"split": {"test": 0.5}, "evaluation": {"resamples": 200, "release": True}}
+    path = tiny_text.write_run(tmp_path, mixture={"rule": "adaptive"}, **sections)
     mixmin.run(path)
     found = evaluate(path)
     released = json.loads((tmp_path / "run/release/metrics.json").read_text())

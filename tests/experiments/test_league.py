@@ -74,8 +74,8 @@ def test_rows_and_arms_are_run_and_stored_one_at_a_time(tmp_path, monkeypatch, c
     assert "Down" not in run("--rows", "up")
     gain[0] = 0.2
     printed = run("--rows", "down")
-    assert "| Up (AUROC) | 0.520 | 0.620 | +0.100 [+0.100, +0.100] |" in printed
-    assert "| Down (loss) | 0.520 | 0.720 | −0.200 [−0.200, −0.200] |" in printed
+    assert "| Up (AUROC) | 0.520 | 0.620 | – | +0.100 [+0.100, +0.100] |" in printed
+    assert "| Down (loss) | 0.520 | 0.720 | – | −0.200 [−0.200, −0.200] |" in printed
     assert "| Up | own | 0.400 | +0.220 [" in printed
     assert "| Up (AUROC) | 0.520 | 0.720 |" in run("--rows", "up", "--arms", "mixmin")
     stored = json.loads((tmp_path / "league/up.json").read_text())["scores"]

@@ -198,7 +198,8 @@ def test_volumes_train_with_augmentation_in_bf16(few):
         return file.getvalue()
 
     for name in ("public", "private"):
-        table = {"image": list(map(volume, range(10))), "labels": ["alpha", "beta"] * 5, "patient": range(10)}
+        seeds = range(10) if name == "public" else range(10, 20)
+        table = {"image": list(map(volume, seeds)), "labels": ["alpha", "beta"] * 5, "patient": range(10)}
         pq.write_table(pa.table(table), few.parent / f"{name}.parquet")
     finetune = {
         "method": "full",
@@ -209,7 +210,14 @@ def test_volumes_train_with_augmentation_in_bf16(few):
     }
     model = {"name": "resnet9_3d", "image_size": 4, "args": {"width": 4}}
     release = mixmin.run(
-        configure(few, model=model, finetune=finetune, mixture__method="natural", compute__precision="bf16")
+        configure(
+            few,
+            model=model,
+            finetune=finetune,
+            mixture__method="natural",
+            compute__precision="bf16",
+            private__num_units=10,
+        )
     )
     assert load_classifier(release / "model")(torch.zeros(1, 1, 4, 4, 4)).isfinite().all()
 

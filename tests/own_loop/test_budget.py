@@ -55,7 +55,7 @@ def test_a_new_loop_goes_on_under_the_same_charge_with_a_key_that_is_never_store
 
     resumed = dpsgd(num_units=None)
     assert (len(resumed), list(resumed), counts()) == (3, [2, 3, 4], [5])
-    assert ledger().charges("ward")[0].fingerprint["expected units"] == before.fingerprint["expected units"]
+    assert ledger().charges("ward")[0].fingerprint["expected_units"] == before.fingerprint["expected_units"]
     assert resumed.statement()["all_runs"]["epsilon"] <= 1
     assert keys[-1] != first_key
     assert not any(key.material in ledger().path.read_bytes() for key in (first_key, keys[-1]))
@@ -153,9 +153,9 @@ def test_zeroing_the_gradient_before_the_step_is_noticed(caplog):
     train(new_model())
     assert not caplog.text
     model = new_model()
-    for _ in dpsgd(model):
-        model.zero_grad()
-    assert "zero_grad() before step()" in caplog.text
+    with pytest.raises(InputError, match=r"zero_grad\(\) before step\(\)"):  # noqa: PT012
+        for _ in dpsgd(model):
+            model.zero_grad()
 
 
 def test_backward_inside_the_loop_is_refused_and_works_again_after_it():

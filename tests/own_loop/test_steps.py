@@ -81,7 +81,7 @@ def test_the_noise_is_as_stated_and_owes_nothing_to_the_seed():
         torch.manual_seed(0)
         model = nn.Linear(20_000, 1, bias=False)
         training = dpsgd(
-            model, {"x": torch.zeros(2, 20_000)}, lambda model, batch: model(batch["x"])[:, 0],
+            model, {"x": torch.zeros(10, 20_000)}, lambda model, batch: model(batch["x"])[:, 0],
             units=None, clip_norm=0.7, sample_rate=0.3,
         )  # fmt: skip
         return gradients(training, model), training.statement()["mechanisms"][0]["noise_multiplier"]

@@ -26,8 +26,8 @@ def test_a_published_accounting_table_is_reproduced(noise, steps, published, tig
     assert round(renyi_epsilon(renyi_divergence([mechanism]), 6e-6).min(), 1) == published
     # The table's tight values are upper bounds on a coarse grid, so ours is held against a fine one too.
     spent = epsilon_spent([mechanism], 6e-6)
-    assert spent == pytest.approx(tight, rel=0.01)
-    assert spent >= tight_epsilon([vars(mechanism)], 6e-6, about=tight / 5)
+    assert spent == pytest.approx(tight, abs=0.01)
+    assert spent >= tight_epsilon([vars(mechanism)], 6e-6, about=tight / 50)
 
 
 def test_gaussian_dp_has_its_published_value():

@@ -23,7 +23,8 @@ def runs_of(mechanisms):
 def test_at_every_order_the_total_rises_and_covers_dp_accounting(rate, noises, delta):
     mechanisms = [GaussianMechanism(noise, rate, 50) for noise in noises]
     charges, counts = runs_of(mechanisms), range(1, len(noises) + 1)
-    tight = [tight_epsilon(map(vars, mechanisms[:count]), delta, about=0.1) for count in counts]
+    # That is an upper bound too, which its grid raises by up to a hundredth.
+    tight = [0.99 * tight_epsilon(map(vars, mechanisms[:count]), delta, about=0.1) for count in counts]
     for order in RDP_ORDERS:
         totals = [total_epsilon(charges[:count], order, delta) for count in counts]
         assert np.all(np.diff(totals) > 0), order

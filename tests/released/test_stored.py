@@ -156,8 +156,8 @@ def test_a_stopped_loop_takes_the_steps_that_are_left():
 
 @since_the_second
 def test_the_weights_of_a_loop_keep_their_lineage():
-    (inherited,) = loop("another", "loop").statement().inherited
-    assert inherited.epsilon == 1
+    (inherited,) = loop("another", "loop").statement()["starts_from"]
+    assert inherited["epsilon"] == 1
 
 
 @since_the_second

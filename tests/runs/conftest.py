@@ -4,26 +4,32 @@ import pytest
 
 import mixmin
 from mixmin.privacy.ledger import Ledger
-from tests.tiny import write_run
-
-
-@pytest.fixture(scope="session")
-def _finished(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("finished")
-    mixmin.run(write_run(folder))
-    return folder
+from tests.tiny import IN_PARALLEL, write_run
 
 
 @pytest.fixture
-def finished(_finished, tmp_path):
+def _sections(request):
+    return IN_PARALLEL if request.node.get_closest_marker("in_parallel") else {}
+
+
+@pytest.fixture(scope="session")
+def _finished():
+    return {}
+
+
+@pytest.fixture
+def finished(_finished, _sections, tmp_path, tmp_path_factory):
     """The config of a finished private run, moved with its data and its ledger."""
-    shutil.copytree(_finished, tmp_path, dirs_exist_ok=True)
+    if (kind := bool(_sections)) not in _finished:
+        mixmin.run(write_run(folder := tmp_path_factory.mktemp("finished"), **_sections))
+        _finished[kind] = folder
+    shutil.copytree(_finished[kind], tmp_path, dirs_exist_ok=True)
     return tmp_path / "run.yaml"
 
 
 @pytest.fixture
-def fresh(tmp_path):
-    return write_run(tmp_path)
+def fresh(_sections, tmp_path):
+    return write_run(tmp_path, **_sections)
 
 
 @pytest.fixture

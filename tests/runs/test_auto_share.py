@@ -51,14 +51,14 @@ def test_check_names_the_same_share_whatever_the_private_data_is(fresh, charges,
         assert main(["check", "--config", str(fresh), "--proxies", "{kind: probe}", *flags]) == 0
         return next(line for line in capsys.readouterr().out.splitlines() if "auto" in line)
 
-    assert said().startswith("Recommended: --privacy.composition sequential --split.weights auto")
-    first = said("--split.weights", "auto")
-    write_private(fresh.parent / "private.parquet", num_units=20, seed=5)
-    assert said("--split.weights", "auto") == first
-    assert first.endswith("% of the units.")
+    first = said()
+    write_private(fresh.parent / "private.parquet", num_units=150, seed=5)
+    assert said() == first
+    assert first.endswith("% of μ².")
     assert charges() == []
 
 
+@pytest.mark.in_parallel
 def test_a_private_sweep_is_priced_with_the_share(fresh, charges, choose):
     choose(0.35)
     flags = ["--split", "{weights: auto, validation: 0.1}", "--proxies", "{kind: probe}"]

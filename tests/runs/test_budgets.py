@@ -126,7 +126,7 @@ def test_what_if_runs_stay_outside_the_total_and_out_of_releases(finished, charg
 def test_a_run_that_raises_the_total_says_so_once_before_it_charges(finished, monkeypatch, caplog):
     charge, said = Ledger.charge, []
     monkeypatch.setattr(
-        Ledger, "charge", lambda *args: said.append(caplog.text.count("mixmin compare")) or charge(*args)
+        Ledger, "charge", lambda *args: said.append(caplog.text.count("takes the total")) or charge(*args)
     )
     mixmin.run(configure(finished, output=finished.parent / "next"))
     assert said == [1, 1]
@@ -147,7 +147,10 @@ def test_a_paid_model_is_replaced_only_when_asked(fresh, charges):
     mixmin.run(configure(fresh, **uniform))
     mixmin.run(configure(fresh, privacy__epsilon=0, **uniform), rerun=True)
     mixmin.run(configure(fresh, **uniform))
-    for changed in (configure(fresh, privacy__epsilon=8, **uniform), fresh):
+    for changed in (
+        configure(fresh, privacy__epsilon=8, **uniform),
+        configure(fresh, mixture__method="learned"),
+    ):
         with pytest.raises(mixmin.PrivacyRefusal, match="--rerun"):
             mixmin.run(changed)
     assert [charge.stage for charge in charges() if charge.queries] == ["finetune"]

@@ -113,6 +113,7 @@ def test_a_run_that_is_charged_finishes(seed, tmp_path):
             main(["predict", "--model", f"{release}/model", f"{folder}/private.parquet", f"--out={out}"]) == 0
         )
         predictions = pd.read_csv(out).iloc[:, 1:]
-        assert predictions.size and np.isfinite(predictions.to_numpy(float)).all()
+        assert predictions.size
+        assert np.isfinite(predictions.to_numpy(float)).all()
         return
     pytest.fail("every run was refused")

@@ -69,10 +69,11 @@ def test_init_writes_a_valid_config_and_overwrites_nothing(tmp_path, data):
     assert main(["init", str(file)]) == 2
 
 
+@pytest.mark.in_parallel
 def test_check_prints_the_plan_and_spends_nothing(fresh, capsys):
     copy = ["--public.corners.path", str(fresh.parent / "private.parquet")]
     assert main(["check", "--config", str(fresh), *copy]) == 3
-    assert "also appear in public.corners" in capsys.readouterr().err
+    assert "which is private data" in capsys.readouterr().err
     assert main(["check", "--config", str(fresh)]) == 0
     printed = capsys.readouterr()
     for words in ("weights    20%", "Noise", "55.4%", "Rough time", "fast clipping rule"):

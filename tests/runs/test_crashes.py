@@ -66,7 +66,7 @@ def test_a_run_that_dies_at_every_turn_ends_as_an_unbroken_one(fresh, charges):
         ((loop._Trainer, "step", 2), {"after": True}),
         ((shutil, "copyfile", 1, full_disk), {}),
         ((Ledger, "charge", 1), {"after": True}),
-        ((loop._Trainer, "step", 4), {"after": True}),
+        ((loop._Trainer, "step", 3), {"after": True}),
         ((Ledger, "finish", 1), {}),
         ((Ledger, "finish", 1), {"after": True}),
         ((shutil, "copytree", 1, full_disk), {"after": True}),

@@ -57,7 +57,7 @@ def test_a_released_model_starts_the_next_run_and_hands_on_its_guarantee(finishe
 def test_a_start_that_saw_the_same_data_without_privacy_is_refused(fresh):
     start = mixmin.run(configure(fresh, privacy__epsilon=math.inf, mixture__method="uniform")) / "model"
     with pytest.raises(mixmin.PrivacyRefusal, match="without privacy"):
-        mixmin.run(configure(fresh, model={"name": str(start)}))
+        mixmin.run(configure(fresh, **starting_at(start)))
 
 
 def from_start(config, start, name, **changes):
@@ -211,7 +211,7 @@ def test_a_cache_that_does_not_know_of_the_lineage_is_refused(finished, tmp_path
 
     def start(name):
         elsewhere = {"output": tmp_path / "next", "privacy__ledger": tmp_path / "empty.sqlite"}
-        return start_of(configure(finished, **elsewhere, **starting_at(name)))
+        return start_of(configure(finished, **elsewhere, **starting_at(name), model__readout="last"))
 
     assert start("some/listed").lineage == ()
     with pytest.raises(mixmin.PrivacyRefusal, match=r"does not say whether .* has a lineage\.json"):

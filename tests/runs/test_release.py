@@ -59,6 +59,7 @@ def test_a_second_accountant_confirms_the_statement(fresh, changes):
     assert bool(counts) == ("private__num_units" in changes)
 
 
+@pytest.mark.in_parallel
 def test_what_runs_is_what_is_stated_and_stages_share_no_unit(fresh, monkeypatch):
     steps, learned_from, take_step = [], [], PrivateGradient.__call__
     monkeypatch.setattr(
@@ -87,7 +88,9 @@ def test_without_a_declared_count_the_divisor_is_noisy(fresh, monkeypatch):
     monkeypatch.setattr(
         PrivateGradient,
         "__call__",
-        lambda self, step: seen.add(self.expected_units - len(self.examples.tags)) or take_step(self, step),
+        lambda self, step: (
+            (step == 0 and seen.add(self.expected_units - len(self.examples.tags))) or take_step(self, step)
+        ),
     )
     for seed in range(2):
         mixmin.run(
@@ -145,6 +148,7 @@ def test_a_run_without_a_guarantee_says_so_everywhere(fresh, changes, charges):
     assert [charge.released for charge in charges()] == [False, False]
 
 
+@pytest.mark.in_parallel
 def test_the_card_states_the_guarantee_and_its_limits(finished):
     mixmin.run(configure(finished, output=finished.parent / "second"))
     release = finished.parent / "second/release"

@@ -57,6 +57,7 @@ def test_noise_is_drawn_only_under_an_open_charge(fresh, charges, monkeypatch):
         (learn_weights, {"split__weights": 0.3}, r"split\.weights"),
     ],
 )
+@pytest.mark.in_parallel
 def test_a_changed_setting_is_named_and_costs_nothing(finished, charges, stage, changes, named):
     before = digest_files(release_of(finished))
     with pytest.raises(PrivacyRefusal, match=named):
@@ -74,6 +75,7 @@ def test_changed_data_is_noticed(finished, stage):
 @pytest.mark.parametrize(
     "changes", [{"split__weights": 0.1}, {"privacy__composition": "sequential"}, {"privacy__epsilon": 0.5}]
 )
+@pytest.mark.in_parallel
 def test_not_even_rerun_finetunes_past_the_guarantee(finished, charges, changes):
     with pytest.raises(PrivacyRefusal):
         finetune(configure(finished, **changes), rerun=True)
@@ -88,6 +90,7 @@ def test_a_sequential_plan_cannot_change_once_the_weights_are_known(fresh):
         finetune(configure(fresh, privacy__composition="sequential", finetune__steps=9), rerun=True)
 
 
+@pytest.mark.in_parallel
 def test_rerun_charges_only_what_changed_and_loses_nothing(finished, charges):
     first = digest_files(release_of(finished) / "model")
     mixmin.run(configure(finished, finetune__steps=2), rerun=True)
@@ -190,6 +193,7 @@ def test_a_refused_run_leaves_its_cap_behind(finished):
             mixmin.run(configure(finished, output=finished.parent / "second", privacy__lifetime_epsilon=cap))
 
 
+@pytest.mark.in_parallel
 def test_weights_are_kept_for_corrected_labels_and_not_for_new_ids(finished):
     write_private(finished.parent / "private.parquet", seed=2)
     finetune(finished, rerun=True)

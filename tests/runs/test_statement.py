@@ -29,6 +29,7 @@ def with_unit(config, name):
     return configure(config, private__unit=name)
 
 
+@pytest.mark.in_parallel
 def test_the_attack_figures_are_those_of_a_second_accountant(finished):
     statement, advantages = stated(release := finished.parent / "run/release"), []
     for one in statement["mechanisms"]:
@@ -87,6 +88,7 @@ def test_later_jobs_keep_the_commit_and_its_cost_when_a_hub_model_moves_on(finis
     assert commit in card(release)
 
 
+@pytest.mark.in_parallel
 def test_renumbered_ids_cannot_put_a_record_in_both_partitions(fresh, charges):
     learn_weights(fresh)
     pretrain(fresh)
@@ -118,6 +120,7 @@ def test_a_run_without_a_budget_does_not_call_a_private_start_public(finished, n
     assert [earlier["epsilon"] for earlier in stated(release)["starts_from"]] == [1]
 
 
+@pytest.mark.in_parallel
 def test_restated_weights_leave_nothing_dearer_beside_them(fresh):
     release, dear = fresh.parent / "run/release", configure(fresh, privacy__epsilon=8)
     learn_weights(dear)
@@ -145,6 +148,7 @@ def test_a_start_whose_charge_the_ledger_lacks_is_refused(finished):
         mixmin.run(configure(finished, output=finished.parent / "third", **starting_at(start / "model")))
 
 
+@pytest.mark.in_parallel
 def test_the_weights_beside_a_backbone_stay_those_that_it_was_pretrained_on(fresh):
     pq.write_table(pa.table(pictures(24, seed=5)), fresh.parent / "small.parquet")
     public = {

@@ -15,9 +15,9 @@ from tests.runs.test_crashes import die
 from tests.tiny import configure
 
 
-def test_a_key_that_a_later_version_adds_counts_unless_it_is_left_out(fresh):
+def test_a_key_that_a_later_version_adds_counts_once_it_has_a_value(fresh):
     class Later(Config):
-        novel: int = 0
+        novel: int | None = None
 
     config = configure(fresh)
     for stage in ("learn_weights", "pretrain", "finetune"):

@@ -59,7 +59,7 @@ def test_a_key_that_is_taken_out_holds_until_the_user_pays_again(path):
 
 def test_a_change_that_is_refused_is_not_stored(path):
     mixmin.run(path)
-    with pytest.raises(Outdated, match="finetune.clip_norm"):
+    with pytest.raises(Outdated, match=r"finetune\.clip_norm"):
         mixmin.run(configure(path, finetune__clip_norm=3))
     mixmin.run(path)
     assert len(stages(path)) == 2
@@ -71,6 +71,8 @@ def test_a_machine_with_other_defaults_pretrains_as_the_weights_say(path, monkey
     shutil.copytree(here, there)
     with monkeypatch.context() as patch:
         patch.setitem(defaults.DEFAULTS, "pretrain.steps", defaults.Default((), lambda config: 7))
-        pretrain(configure(path, output=str(there.parent), privacy__ledger=str(path.with_name("none.sqlite"))))
+        pretrain(
+            configure(path, output=str(there.parent), privacy__ledger=str(path.with_name("none.sqlite")))
+        )
     shutil.copytree(there, here, dirs_exist_ok=True)
     assert finetune(path).is_dir()

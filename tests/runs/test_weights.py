@@ -24,6 +24,7 @@ def write_scores(path, best_for):
     return path
 
 
+@pytest.mark.in_parallel
 def test_scores_are_split_and_charged_as_usual(fresh, charges):
     with open_run(fresh) as run:
         own = set(run.partition(run.private_data.records, "weights").ids)

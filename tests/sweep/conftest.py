@@ -15,7 +15,14 @@ def write_run():
             "pretrain": {"method": "head", "steps": 2, "batch_size": 16},
             "finetune": {"steps": 3, "sample_rate": 1, "learning_rate": 0.01},
         }
-        config = tiny.write_run(folder, **quick | sections)
+        private = {
+            "name": "tiny",
+            "path": "private.parquet",
+            "classes": list(tiny.MEANING),
+            "unit": "patient",
+        }
+        quick["private"] = private | {"num_units": 60}
+        config = tiny.write_run(folder, **tiny.IN_PARALLEL | quick | sections)
         tiny.write_private(folder / "private.parquet", num_units=60)
         return config
 

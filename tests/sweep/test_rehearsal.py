@@ -20,7 +20,8 @@ def test_a_rehearsal_needs_no_private_data_and_leaves_the_ledger_alone(config, s
     rate = best["finetune.learning_rate"]
     assert f"The best: --finetune.learning_rate {rate} --privacy.epsilon inf" in capsys.readouterr().out
     assert not (config.parent / "ledger.sqlite").exists()
-    assert [path.name for path in (config.parent / "run").iterdir()] == ["rehearsal"]
+    assert {path.name for path in (config.parent / "run").iterdir()} == {"rehearsal", "private"}
+    assert [path.name for path in (config.parent / "run/private").iterdir()] == ["lock"]
     assert not list((config.parent / "run").rglob("release"))
     first = results(config)
     assert sweep(*arguments) == 0

@@ -24,7 +24,7 @@ KEY, MECHANISM = SecretKey.insecure(0), full_batch(1.0, 1)
 @pytest.fixture(scope="module")
 def prolific(tmp_path_factory):
     """A config whose user `prolific` wrote 10,000 emails that all pull the same way."""
-    path = write_run(tmp_path_factory.mktemp("prolific"))
+    path = write_run(tmp_path_factory.mktemp("prolific"), mixture={"rule": "adaptive"})
     many = [{"user": "prolific", "text": f"onion butter garlic {number}"} for number in range(10_000)]
     write_lines(path.parent / "mail.jsonl", [*many[:5000], *mail(20), *many[5000:]])
     return path

@@ -88,7 +88,7 @@ def test_each_text_is_likeliest_under_its_own_topic(fresh, proxies):
     (fresh.parent / "own.py").write_text(OWN_PROXIES)
     if "py" in proxies.get("kind", ""):
         proxies = {"kind": str(fresh.parent / proxies["kind"])}
-    with open_run(configure(fresh, proxies=proxies)) as run:
+    with open_run(configure(fresh, proxies=proxies, mixture__rule="adaptive")) as run:
         best = run.task.score(run.private_data.records)[:, 0].argmax(axis=1)
         on_topic = [row["text"].split()[0] in TOPICS[PRIVATE_TOPIC].split() for row in mail()]
         expected = np.where(on_topic, PRIVATE_TOPIC, "sailing")

@@ -14,7 +14,7 @@ from mixmin.errors import InputError
 from mixmin.learn_weights import learn_weights
 from mixmin.runs.run import open_run
 from tests.runs.test_ranks import run_arguments, torchrun
-from tests.text.tiny import TOPICS, mail
+from tests.text.tiny import mail
 from tests.tiny import configure
 
 TINY_LLAMA = {"hidden_size": 16, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
@@ -121,13 +121,13 @@ def test_weights_come_from_a_file_of_scores_without_a_model(fresh):
     assert weights["all"]["forum"] == pytest.approx(0.9, abs=0.08)
 
 
-def test_private_text_stays_out_of_the_shared_cache_even_where_no_stage_refuses_it(fresh):
+def test_private_text_stays_out_of_the_shared_cache_also_with_own_scores(fresh):
     rows = [f"user-{user},-900,-800" for user in range(300)]
     (fresh.parent / "scores.csv").write_text("\n".join(["user,books,forum", *rows]))
     shared = fresh.parent / "shared"
     config = configure(fresh, public__sailing__path=fresh.parent / "*.jsonl", compute__cache=shared)
-    learn_weights(config, scores=fresh.parent / "scores.csv")
-    assert list(fresh.parent.glob("run/private/cache/**/tokenizer.json"))
+    with pytest.raises(mixmin.PrivacyRefusal, match="which is private data"):
+        learn_weights(config, scores=fresh.parent / "scores.csv")
     assert not shared.exists()
 
 
@@ -156,7 +156,7 @@ def test_a_mistake_is_named_and_costs_nothing(fresh, changes, message):
 def test_check_passes_with_the_default_method_and_a_head_of_its_own(fresh, capsys):
     assert main(["check", "--config", str(fresh), "--finetune.head_clip_share", "0.5"]) == 0
     printed = capsys.readouterr().out
-    assert ", ".join(TOPICS) in printed
+    assert "public sources: token" in printed
     assert "Every trained parameter has a fast clipping rule" in printed
 
 

@@ -69,7 +69,8 @@ def test_the_probabilities_are_those_of_a_plain_fit(tmp_path, table, epsilon, ma
     plain = LogisticRegression().fit(rows[["x"]], rows["y"]).predict_proba(rows[["x"]])[:, 1]
     predicted = predictions(tmp_path, rows, epsilon, **settings)
     assert predicted.mean() == pytest.approx(plain.mean(), rel=margin)
-    assert np.abs(predicted - plain).mean() < 2.5 * margin * plain.mean()
+    if "model" not in settings:  # A random network's features are another model than the plain fit's.
+        assert np.abs(predicted - plain).mean() < 2.5 * margin * plain.mean()
 
 
 def test_without_noise_descent_converges_to_the_plain_fit(tmp_path):
