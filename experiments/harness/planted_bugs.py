@@ -33,9 +33,10 @@ def _unclipped(original: Callable[..., Any], *arguments: Any) -> Any:
         return original(*arguments)
 
 
-def _each_record_a_unit(original: Callable[..., Any], clipper: Clipper, parts: Iterable[Part]) -> Any:
+def _each_record_a_unit(original: Callable[..., Any], clipper: Clipper, parts: Iterable[Part], num_units: int = 0) -> Any:
     numbers = count()
-    return original(clipper, ((np.fromiter(numbers, np.int64, len(units)), load) for units, load in parts))
+    apart = ((np.fromiter(numbers, np.int64, len(units)), load) for units, load in parts)
+    return original(clipper, apart, num_units)
 
 
 def _overlapping(original: Callable[..., Any], split: Split, partition: str) -> Any:
@@ -52,6 +53,11 @@ def _noise(share: float, step_drawn: Callable[[int], int]) -> Patch:
     return Patch(GaussianMechanism, "add_noise", add_noise)
 
 
+def _off_the_grid(_: Callable[..., Any], self: Any, total: Any, norm: float, key: Any, step: int) -> Any:
+    normals = key.generator("noise", step).standard_normal(total.shape, total.dtype)
+    return total + normals * (self.noise_multiplier * norm)
+
+
 BUGS: dict[str, list[Patch]] = {
     "none": [],
     "half the noise": [_noise(0.5, lambda step: step)],
@@ -64,6 +70,7 @@ BUGS: dict[str, list[Patch]] = {
         Patch(Clipper, "sum_parts", _each_record_a_unit),
     ],
     "the same noise in every step": [_noise(1.0, lambda step: 0)],
+    "noise in floating point": [Patch(GaussianMechanism, "add_noise", _off_the_grid)],
     "a unit in both partitions": [Patch(Split, "__getitem__", _overlapping)],
 }
 

@@ -23,7 +23,7 @@ def preflight(config: Config) -> None:
         records, sources = run.private_data.records, task.sources
         found = statuses(run, stages_of(run))
         check_before_run(run, found)
-        slow = try_later_stages(run).slow_parameters
+        obstacle = try_later_stages(run).obstacle
 
         print("The config and the data are valid.")
         print(f"\n{len(sources.names)} public sources: {_some(sources.names) or 'finetune gets all of ε'}")
@@ -40,9 +40,8 @@ def preflight(config: Config) -> None:
             whole = "the units" if config.privacy.composition == "parallel" else "μ²"
             print(f"\nsplit.weights: auto gives the weights {share:.0%} of {whole}.")
         print(
-            "\nThese parameters have no fast clipping rule, so each unit takes a pass of its own: "
-            f"{_some(slow)}"
-            if slow
+            f"\nEach unit takes a pass of its own, which is slower, because {obstacle}."
+            if obstacle
             else "\nEvery trained parameter has a fast clipping rule."
         )
         num_records = {FINETUNE: 0.0} | {one.name: len(records) * one.interval.share for one in plan.queries}

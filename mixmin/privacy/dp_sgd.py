@@ -17,6 +17,7 @@ from mixmin.privacy.clipping import Batch, Clipper, Part
 from mixmin.privacy.clipping.transfer import pinned, send
 from mixmin.privacy.keys import SecretKey, UnitTags
 from mixmin.privacy.mechanism import GaussianMechanism, Observer
+from mixmin.privacy.noise import Noise
 
 Rows = NDArray[np.int64]
 
@@ -123,30 +124,25 @@ class PrivateGradient:
     observer: Observer | None = None
 
     def __call__(self, step: int) -> torch.Tensor:
-        device = self.clipper.device
+        clipper, mechanism = self.clipper, self.mechanism
+        on_cpu = clipper.device.type == "cpu"
+        noise = None if on_cpu else mechanism.noise(clipper.size, clipper.clip_norm, self.key, step)
         with ThreadPoolExecutor(1, thread_name_prefix="mixmin-noise") as host:
             # Noise does not depend on the data, so the host draws it while an accelerator computes.
-            ahead = host.submit(self._noise, step) if self.peers.rank == 0 and device.type != "cpu" else None
-            sampled = self.mechanism.sample(self.examples.tags, self.key, step)
+            ahead = noise and host.submit(lambda: pinned(torch.from_numpy(noise.normals()), clipper.device))
+            sampled = mechanism.sample(self.examples.tags, self.key, step)
             on_this_rank = self.examples.tags.view("<u8")[:, 0] % self.peers.size == self.peers.rank
             rows, draws = self._draw(sampled & on_this_rank, step)
-            total = self.clipper.sum_parts(self.examples.parts(rows, draws))
-        if ahead is not None:
-            total += send(ahead.result(), device)
-        elif self.peers.rank == 0:
-            total = self._with_noise(total, step)
-        total = self.peers.sum(total)
+            total = self.peers.sum(clipper.sum_parts(self.examples.parts(rows, draws), int(sampled.sum())))
+        # Each rank adds the same noise to the whole sum. Anything added after it would be off the grid.
+        if on_cpu:
+            total = torch.from_numpy(mechanism.add_noise(total.numpy(), clipper.clip_norm, self.key, step))
+        elif noise and ahead:
+            total = _on_device(noise, total, send(ahead.result(), clipper.device))
+        total = total.to(clipper.dtype)
         if self.observer is not None:
             self.observer(step, total.clone())
-        return total.div_(self.mechanism.sample_rate * self.expected_units)
-
-    def _with_noise(self, total: torch.Tensor, step: int) -> torch.Tensor:
-        noisy = self.mechanism.add_noise(total.numpy(), self.clipper.clip_norm, self.key, step)
-        return torch.from_numpy(noisy)
-
-    def _noise(self, step: int) -> torch.Tensor:
-        zeros = torch.zeros((), dtype=self.clipper.dtype).expand(self.clipper.size)
-        return pinned(self._with_noise(zeros, step), self.clipper.device)
+        return total.div_(mechanism.sample_rate * self.expected_units)
 
     def _draw(self, is_drawn: NDArray[np.bool_], step: int) -> tuple[Rows, NDArray[np.float64]]:
         """Each unit's examples for this step, and their augmentations, from that unit's own stream."""
@@ -165,3 +161,12 @@ class PrivateGradient:
             rows.append(own)
         chosen = np.concatenate(rows)
         return chosen, np.concatenate(draws) if num_draws else np.empty((len(chosen), 0))
+
+
+def _on_device(noise: Noise, total: torch.Tensor, normals: torch.Tensor) -> torch.Tensor:
+    """As `Noise.added_to`. Only the few numbers that are near a tie go to the host."""
+    noisy, is_open = noise.nearest(total, normals)
+    places = is_open.nonzero().flatten()
+    on_host, sums = torch.stack([places.double(), total[places].double()]).cpu().numpy()
+    settled = torch.from_numpy(noise.settled(on_host.astype(np.intp), sums)).to(total.dtype)
+    return noisy.index_copy_(0, places, send(settled, total.device))

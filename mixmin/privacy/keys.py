@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import secrets
-from collections.abc import Iterable, Mapping, Set
+from collections.abc import Callable, Iterable, Mapping, Set
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
@@ -20,8 +20,6 @@ UnitTags = NDArray[np.uint8]
 
 _KEY_BYTES = 32
 _TAG_BYTES = 16
-# Small enough to stay in the cache. It is part of the draw: another size gives other numbers.
-_NORMALS_AT_ONCE = 2**15
 
 
 def unit_ids(units: Any) -> list[str]:
@@ -73,16 +71,17 @@ class SecretKey:
         key = int.from_bytes(self.derive("stream", *labels).material, "little")
         return np.random.Generator(ChaCha(key=key, rounds=20))
 
-    def normals(self, count: int, dtype: np.dtype[Float], *labels: Label) -> NDArray[Float]:
-        """Independent standard normals from an AES-256 stream, several times as fast as `generator`'s."""
-        key = self.derive("normals", *labels).material
-        stream = Cipher(algorithms.AES(key), modes.CTR(bytes(16))).encryptor()
-        normals = np.empty(count + count % 2, dtype)
-        zeros = memoryview(bytes(min(len(normals), _NORMALS_AT_ONCE) // 2 * (8 + dtype.itemsize)))
-        for start in range(0, count, _NORMALS_AT_ONCE):
-            pairs = normals[start : start + _NORMALS_AT_ONCE].reshape(2, -1)
-            _box_muller(stream.update(zeros[: pairs.shape[1] * (8 + dtype.itemsize)]), pairs)
-        return normals[:count]
+    def stream(self, *labels: Label) -> Callable[[int], bytes]:
+        """Reads so many more bytes of an AES-256 stream, which is several times as fast as `generator`."""
+        cipher = Cipher(algorithms.AES(self.derive("blocks", *labels).material), modes.CTR(bytes(16))).encryptor()
+        return lambda length: cipher.update(bytes(length))
+
+    def blocks(self, places: NDArray[np.intp], *labels: Label) -> NDArray[np.uint8]:
+        """[places, 16]: the bytes of the same stream from 16 times each place on."""
+        counters = np.zeros((len(places), 2), ">u8")
+        counters[:, 1] = places
+        cipher = Cipher(algorithms.AES(self.derive("blocks", *labels).material), modes.ECB()).encryptor()
+        return np.frombuffer(cipher.update(counters.tobytes()), np.uint8).reshape(-1, 16)
 
     def uniform_per_unit(self, units: UnitTags, *labels: Label) -> NDArray[np.float64]:
         """A number in [0, 1) for each unit, which no other unit's presence changes."""
@@ -90,26 +89,6 @@ class SecretKey:
         cipher = Cipher(algorithms.AES(self.derive("per unit", *labels).material), modes.ECB())
         words = np.frombuffer(cipher.encryptor().update(units.tobytes()), dtype="<u8")[::2]
         return np.asarray((words >> np.uint64(11)) * 2.0**-53, dtype=np.float64)
-
-
-def _box_muller(bits: bytes, pairs: NDArray[Float]) -> None:
-    """Fill [2, n] with normals, from n words of 8 bytes for the radii and then n as wide as a float.
-
-    A radius gets 63 bits even in single precision, as floats are dense near 0, where the tail comes from.
-    The tail then reaches 9.4 standard deviations; that of numpy's single-precision sampler ends at 8.2.
-    """
-    count, width = pairs.shape[1], pairs.dtype.itemsize
-    radius = np.abs(np.frombuffer(bits, "<i8", count).astype(pairs.dtype))
-    radius += 0.5
-    radius *= 2.0**-63
-    np.log(radius, out=radius)
-    radius *= -2
-    np.sqrt(radius, out=radius)
-    angle = np.frombuffer(bits, f"<i{width}", count, offset=8 * count).astype(pairs.dtype)
-    angle *= 2 * np.pi * 2.0 ** (-8 * width)
-    np.cos(angle, out=pairs[0])
-    np.sin(angle, out=pairs[1])
-    pairs *= radius
 
 
 def _encode(label: Label) -> bytes:

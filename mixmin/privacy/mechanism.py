@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from mixmin.privacy.keys import Float, SecretKey, UnitTags
+from mixmin.privacy.noise import Noise
 
 Observer = Callable[[int, Any], None]
 """Called with each step's number and its noisy sum, which the guarantee covers. Audits listen here."""
@@ -46,14 +47,16 @@ class GaussianMechanism:
         return key.uniform_per_unit(units, "sample", step) < self.sample_rate
 
     def add_noise(self, total: NDArray[Float], clip_norm: float, key: SecretKey, step: int) -> NDArray[Float]:
-        """Return `total` plus the step's noise. Call it once a step, with all that the step releases."""
+        """`total` plus the step's noise, on a grid. Call it once a step, with all that the step releases."""
+        noise = self.noise(total.size, clip_norm, key, step)
+        return total if noise is None else noise.added_to(total)
+
+    def noise(self, size: int, clip_norm: float, key: SecretKey, step: int) -> Noise | None:
+        """What `add_noise` adds, for a sum on an accelerator."""
         self._require_accounted(step)
         if self.noise_multiplier == 0:
-            return total
-        noisy = key.normals(total.size, total.dtype, "noise", step).reshape(total.shape)
-        noisy *= self.noise_multiplier * clip_norm
-        noisy += total
-        return noisy
+            return None
+        return Noise(self.noise_multiplier * clip_norm, size, key.derive("noise", step))
 
     def _require_accounted(self, step: int) -> None:
         if not 0 <= step < self.steps:

@@ -57,13 +57,21 @@ def fit_or_load(
         proxy.load_state_dict(load_file(folder / _FILE))
 
 
+def scores_apart(scores: Callable[[Block], Array], records: Block, kind: str) -> Array:
+    """A user's proxy is any code on arrays, which cannot be followed, so it is shown one record at a time."""
+    return _one_by_one(scores, records) if names_code(kind) else scores(records)
+
+
 def require_independence(
     scores: Callable[[Block], Array], public: Block, kind: str, *, rtol: float, atol: float
 ) -> None:
-    """A proxy that adapts to its batch would let one unit move every other unit's scores."""
-    alone = np.concatenate([scores(public[row : row + 1]) for row in range(len(public))])
-    if not np.allclose(scores(public), alone, rtol=rtol, atol=atol):
+    """A proxy that adapts to its batch would be another on one record alone."""
+    if not np.allclose(scores(public), _one_by_one(scores, public), rtol=rtol, atol=atol):
         raise PrivacyRefusal(
             f"proxies.kind: {kind} gives a record other scores in a batch than alone, so clipping cannot "
             "bound what a unit contributes; score each record by itself"
         )
+
+
+def _one_by_one(scores: Callable[[Block], Array], records: Block) -> Array:
+    return np.concatenate([scores(records[row : row + 1]) for row in range(len(records))])

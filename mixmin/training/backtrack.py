@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import math
+from functools import partial
 
 import torch
 from torch import Tensor
 
-from mixmin.privacy.clipping import Batch
+from mixmin.privacy.clipping import Batch, each_record
 from mixmin.privacy.clipping.batches import padded
 from mixmin.privacy.clipping.model_loss import count_records
-from mixmin.privacy.clipping.state import left_as_it_was
 from mixmin.training.loop import trained_parameters
 from mixmin.training.steps import Phase, PrivateSteps
 
@@ -20,10 +20,7 @@ _CLIPPED_AT_DEVIATIONS = 2.0
 
 @torch.no_grad()
 def backtrack(phase: Phase, start: list[Tensor], public: Batch, steps: PrivateSteps) -> None:
-    """Keep the share of the way from `start` with the least private loss, as the steps that are left tell.
-
-    The module must compute each record by itself, as `check_model` has found.
-    """
+    """Keep the share of the way from `start` with the least private loss, as the steps that are left tell."""
     parameters, device = list(trained_parameters(phase.module).values()), steps.ranks.device
     ends = [parameter.clone() for parameter in parameters]
 
@@ -37,8 +34,7 @@ def backtrack(phase: Phase, start: list[Tensor], public: Batch, steps: PrivateSt
         batch, losses = {name: value.to(device) for name, value in batch.items()}, []
         for share in _SHARES_KEPT:
             move_to(share)
-            with left_as_it_was(phase.module):
-                losses.append(phase.loss(phase.module, batch)[:count].float())
+            losses.append(each_record(phase.module, partial(phase.loss, phase.module), batch)[:count].float())
         return torch.stack(losses[1:], dim=1) - losses[0][:, None]
 
     def usual_size() -> float:

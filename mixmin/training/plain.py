@@ -17,6 +17,7 @@ from mixmin.data.sources import Sources, Weights
 from mixmin.errors import InputError
 from mixmin.mixture.sampler import MixtureSampler
 from mixmin.privacy.clipping import Batch, Loss, sound_backward
+from mixmin.privacy.clipping.precision import autocast, full_precision
 from mixmin.training.checkpoint import Checkpoint
 from mixmin.training.jobs import Pretraining
 from mixmin.training.loop import Schedule, train, trained_parameters
@@ -52,14 +53,12 @@ class PlainGradient:
         parameters, device = list(trained_parameters(self.module).values()), self.ranks.device
         if self.ranks.rank < self.batch_size:
             batch = self.load(step, slice(self.ranks.rank, None, self.ranks.size))
-            with (
-                torch.enable_grad(),
-                torch.autocast(device.type, torch.bfloat16, enabled=self.ranks.autocast),
-            ):
-                losses = self.loss(self.module, {name: value.to(device) for name, value in batch.items()})
-                mean = losses.float().sum() / self.batch_size
-            with sound_backward(mean):
-                parts = torch.autograd.grad(mean, parameters, materialize_grads=True)
+            with full_precision(device):
+                with torch.enable_grad(), autocast(device, enabled=self.ranks.autocast):
+                    losses = self.loss(self.module, {name: value.to(device) for name, value in batch.items()})
+                    mean = losses.float().sum() / self.batch_size
+                with sound_backward(mean):
+                    parts = torch.autograd.grad(mean, parameters, materialize_grads=True)
         else:
             parts = tuple(map(torch.zeros_like, parameters))
         gradient = self.ranks.sum(torch.cat([part.reshape(-1) for part in parts]))

@@ -44,8 +44,6 @@ class Ranks:
             raise InputError("compute.device is cuda, and torch finds no CUDA device")
         cuda = compute.device != "cpu" and torch.cuda.is_available()
         device = torch.device("cuda", local_rank) if cuda else torch.device("cpu")
-        if cuda and "LOCAL_RANK" in os.environ:  # Alone, the host's current device stays as it is.
-            torch.cuda.set_device(device)
         has_bf16 = cuda and torch.cuda.is_bf16_supported(including_emulation=False)
         autocast = has_bf16 if compute.precision == "auto" else compute.precision == "bf16"
         return cls.on(device, autocast=autocast)
@@ -56,6 +54,8 @@ class Ranks:
         if int(os.environ.get("WORLD_SIZE", 1)) == 1:
             return cls(device, autocast)
         cuda, local_rank = device.type == "cuda", int(os.environ.get("LOCAL_RANK", 0))
+        if cuda:  # NCCL gathers objects on the current device.
+            torch.cuda.set_device(device)
         if not distributed.is_initialized():
             distributed.init_process_group("cpu:gloo,cuda:nccl" if cuda else "gloo", timeout=_PATIENCE)
             atexit.register(distributed.destroy_process_group)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Collection, Iterable, Sequence
-from contextlib import closing
+from contextlib import closing, suppress
 from itertools import islice
 from numbers import Integral, Real
 from typing import Any, Final
@@ -14,13 +14,16 @@ import torch
 from numpy.typing import ArrayLike, NDArray
 from torch import Tensor, nn
 
+from mixmin.privacy.clipping.apart import Apart
 from mixmin.privacy.clipping.batches import Load, Pack, pack_units, prefetch
-from mixmin.privacy.clipping.fallback import NoOnePass, log_once
+from mixmin.privacy.clipping.check import check_once
+from mixmin.privacy.clipping.dropout import WithoutDropout
+from mixmin.privacy.clipping.fallback import NoOnePass, NotApart, log_once
 from mixmin.privacy.clipping.model_loss import Batch, Loss, ModelLoss, count_records, select
 from mixmin.privacy.clipping.one_pass import add_in_one_pass
-from mixmin.privacy.clipping.probe import probes_for
-from mixmin.privacy.clipping.state import parameters_unchanged, state_restored
-from mixmin.privacy.clipping.total import ClippedTotal
+from mixmin.privacy.clipping.precision import full_precision
+from mixmin.privacy.clipping.state import parameters_unchanged
+from mixmin.privacy.clipping.total import MOST_UNITS_IN_SINGLE, ClippedTotal
 from mixmin.privacy.keys import unit_ids
 
 Part = tuple[NDArray[Any], Load]
@@ -38,12 +41,14 @@ class Clipper:
     Guarantee: adding or removing one unit moves `sum` by at most `clip_norm` in L2 norm, up to rounding,
     whatever its records hold and however many they are. A gradient that is not finite counts as zero. The
     model's buffers, attributes and `.grad`s are left as they were, and a model that writes to a parameter is
-    refused. This holds for a model that computes each record by itself, and for one that a probe finds mixing
-    them, which is then shown one unit at a time.
+    refused. This rests on no test of the model. Each record's loss is computed as if that record were alone
+    (`apart`), and where the model's code does not allow that, each unit has a pass of its own. Which of the
+    two a unit gets follows from the code and from its own records. The model and the loss must keep nothing
+    between calls outside the model's layers.
 
     On an accelerator, or below single precision, the size of a batch chooses kernels that round differently.
-    There physical batches are padded to one size, so that no unit changes how the others are computed,
-    unless the model itself takes a branch by what the whole batch holds.
+    There physical batches are padded to one size, so that no unit changes how the others are computed.
+    `half_precision` says that the model or the loss goes below single precision by itself.
 
     With `head_share`, the parameters named in `head` are clipped to sqrt(head_share) × clip_norm and the
     rest to sqrt(1 - head_share) × clip_norm. With `autocast`, the forward pass is in bf16; norms and sums
@@ -61,6 +66,7 @@ class Clipper:
         head: Collection[str] = (),
         head_share: float | None = None,
         autocast: bool = False,
+        half_precision: bool = False,
     ) -> None:
         if not _is_positive(clip_norm, Real):
             raise ValueError(f"clip_norm must be a number above 0, not {clip_norm!r}")
@@ -74,8 +80,8 @@ class Clipper:
         self.size = sum(parameter.numel() for parameter in self._model_loss.parameters)
         """The length of the sum."""
         self._on_cpu = self.device.type == "cpu"
-        is_half_precision = autocast or self._model_loss.rounding > torch.finfo(torch.float32).eps
-        self._pads = not self._on_cpu or is_half_precision
+        is_stored_in_half = self._model_loss.rounding > torch.finfo(torch.float32).eps
+        self._pads = not self._on_cpu or autocast or half_precision or is_stored_in_half
         self._groups, shares = _clipping_groups(self._model_loss.names, head, head_share)
         self._clip_norms = [math.sqrt(share) * clip_norm for share in shares]
 
@@ -83,18 +89,27 @@ class Clipper:
         """One flat tensor on the model's device: the trained parameters, in `named_parameters()` order.
 
         `units[i]` is the unit of record i, and `load(indices)` gives those records. Two physical batches
-        are held at a time, however many there are. Once the model has been probed, the host waits for an
-        accelerator twice: to learn which units need a pass of their own, and that no parameter has changed.
+        are held at a time, however many there are. The host waits for an accelerator
+        twice: to learn which units need a pass of their own, and that no parameter has changed.
         """
-        return self.sum_parts([(units, load)])
+        is_long = len(units) > MOST_UNITS_IN_SINGLE
+        return self.sum_parts([(units, load)], len(np.unique(units)) if is_long else 0)
 
-    def sum_parts(self, parts: Iterable[Part]) -> Tensor:
-        """The same for a logical batch that comes in parts, whose tensors may differ in shape."""
+    def sum_parts(self, parts: Iterable[Part], num_units: int = 0) -> Tensor:
+        """The same for a logical batch that comes in parts, whose tensors may differ in shape.
+
+        With a `num_units` above `MOST_UNITS_IN_SINGLE` the sum is in double precision.
+        """
         seen: set[object] = set()
         previous = np.empty(0)
         passed: _Passed = []
-        with torch.inference_mode(False), torch.enable_grad(), parameters_unchanged(self._model_loss.model):
-            total = ClippedTotal(self._model_loss, self._groups, self._clip_norms)
+        with (
+            torch.inference_mode(False),
+            torch.enable_grad(),
+            full_precision(self.device),
+            parameters_unchanged(self._model_loss.model),
+        ):
+            total = ClippedTotal(self._model_loss, self._groups, self._clip_norms, num_units)
             for units, load in parts:
                 # A batch of one part may have millions of units, and skips this.
                 seen.update(previous.tolist())
@@ -142,13 +157,12 @@ class Clipper:
 
     def _add_units(self, batch: Batch, sizes: NDArray[np.intp], total: ClippedTotal) -> Tensor | None:
         """Returns whether each unit was left out of the one pass, or None if all took a pass of their own."""
-        for probe in probes_for(self._model_loss, batch):
-            try:
-                return add_in_one_pass(self._model_loss, probe, batch, sizes, total)
-            except NoOnePass as obstacle:
-                cause = str(obstacle)
+        try:
+            return add_in_one_pass(self._model_loss, batch, sizes, total)
+        except NoOnePass as obstacle:
+            cause, may_be_apart = str(obstacle), not isinstance(obstacle, NotApart)
         for size, end in zip(sizes.tolist(), np.cumsum(sizes).tolist(), strict=True):
-            self._add_unit([select(batch, slice(end - size, end))], size, total)
+            self._add_unit([select(batch, slice(end - size, end))], size, total, may_be_apart=may_be_apart)
         log_once(self._model_loss.model, cause)
         return None
 
@@ -164,16 +178,30 @@ class Clipper:
                 log_once(self._model_loss.model, _IMPRECISE)
         passed.clear()
 
-    def _add_unit(self, batches: Iterable[Batch], num_records: int, total: ClippedTotal) -> None:
+    def _add_unit(
+        self, batches: Iterable[Batch], num_records: int, total: ClippedTotal, *, may_be_apart: bool = True
+    ) -> None:
         """Add the gradient of one unit's mean loss by plain autograd, which needs no rule."""
-        model_loss = self._model_loss
         gradients: dict[int, Tensor] = {}
         for batch in batches:
-            with state_restored(model_loss.model):
-                loss = model_loss.losses(batch).to(model_loss.dtype).sum() / num_records
-                for index, part in model_loss.gradients(loss).items():
-                    gradients[index] = gradients[index] + part if index in gradients else part
+            for index, part in self._gradients(batch, 1 / num_records, may_be_apart=may_be_apart).items():
+                gradients[index] = gradients[index] + part if index in gradients else part
         total.add_unit(gradients)
+
+    def _gradients(self, batch: Batch, share: float, *, may_be_apart: bool) -> dict[int, Tensor]:
+        """Records are apart here too if they can be. Other units decide whether this one comes here, so it
+        must get what the one pass would have given it."""
+        model_loss, count = self._model_loss, count_records(batch)
+
+        def by(mode: WithoutDropout) -> dict[int, Tensor]:
+            with model_loss.isolated():
+                losses = mode.forward(model_loss.losses, batch)
+                return model_loss.gradients(mode, losses, torch.full((count,), share, dtype=torch.float64))
+
+        if may_be_apart:
+            with suppress(NoOnePass):
+                return by(Apart(count))
+        return by(WithoutDropout())
 
 
 def clipped_gradient_sum(
@@ -183,16 +211,21 @@ def clipped_gradient_sum(
 
     `batch` is a dict of tensors with the records first, `loss(model, batch)` gives one loss a record, and
     `units` holds an integer or a string a record, in any order. No noise is added, and no gradient is left on
-    the model.
+    the model. Dropout is off. Inside `torch.autocast` the forward pass is in bf16.
 
-    Guarantee: that of `Clipper`. Adding or removing one unit moves the sum by at most `clip_norm`.
+    Guarantee: that of `Clipper`. Adding or removing one unit moves the sum by at most `clip_norm`. A model or a
+    loss that means something else on each record by itself is refused.
     """
     if not _is_positive(clip_norm, Real) or clip_norm == math.inf:
         raise ValueError(f"clip_norm must be a finite number above 0, not {clip_norm!r}")
     ids, num_records = np.array(unit_ids(units), dtype=object), count_records(batch)
     if len(ids) != num_records:
         raise ValueError(f"units must hold one id a record: it has {len(ids)}, the batch {num_records}")
-    clipper = Clipper(model, loss, clip_norm=clip_norm, physical_batch_size=max(1, num_records))
+    model_loss = ModelLoss(model, loss)
+    if num_records:
+        check_once(model_loss, batch)
+    autocast, size = torch.is_autocast_enabled(model_loss.device.type), max(1, num_records)
+    clipper = Clipper(model, loss, clip_norm=clip_norm, physical_batch_size=size, autocast=autocast)
     return clipper.unflatten(clipper.sum(ids, lambda indices: select(batch, torch.from_numpy(indices))))
 
 

@@ -18,15 +18,14 @@ class NoOnePass(Exception):
     """Why a physical batch cannot be clipped in one pass. Nothing of it has been added."""
 
 
+class NotApart(NoOnePass):
+    """The same where the cause lies in the model's code, so that no unit's records can go side by side."""
+
+
 def is_out_of_memory(error: BaseException) -> bool:
     """Smaller passes would hide this error, and make every later step slow."""
     is_named = isinstance(error, RuntimeError) and any(words in str(error) for words in _OUT_OF_MEMORY)
     return is_named or isinstance(error, torch.OutOfMemoryError | MemoryError)
-
-
-def cause_of(error: Exception) -> str:
-    first_line = str(error).partition("\n")[0]
-    return f"the pass cannot be traced ({type(error).__name__}: {first_line})"
 
 
 def log_once(model: nn.Module, cause: str) -> None:

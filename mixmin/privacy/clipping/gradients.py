@@ -118,7 +118,7 @@ class Outer:
 
     def add_to(self, total: Tensor, weights: Tensor, dropped: Tensor | None) -> None:
         """Add the gradients of the records that are not `dropped`, each times its weight, to `total`."""
-        own = self.ready(total.dtype)
+        own = self.ready(weights.dtype)
         left, right, matrix = own.left, own.right, total.view(self.height, -1)
         if dropped is not None:
             right = right.masked_fill(dropped[:, None, None], 0)
@@ -128,9 +128,11 @@ class Outer:
         else:
             left = left * weights[:, None, None]
         if self.is_lookup:
-            matrix.index_add_(0, left.flatten(), right.flatten(0, 1))
-        else:
+            matrix.index_add_(0, left.flatten(), right.flatten(0, 1).to(total.dtype))
+        elif total.dtype == weights.dtype:
             matrix.addmm_(left.flatten(0, 1).T, right.flatten(0, 1))
+        else:
+            matrix += left.flatten(0, 1).T @ right.flatten(0, 1)
 
 
 def _gram(first: Tensor, second: Tensor) -> Tensor:
@@ -230,7 +232,10 @@ class UnitGradients:
             first = -len(self._formed)
             if dropped is not None:
                 self._formed.masked_fill_(dropped[first:, None], 0)
-            total.addmv_(self._formed.T, weights[first:])
+            if total.dtype == weights.dtype:
+                total.addmv_(self._formed.to(total.dtype).T, weights[first:])
+            else:
+                total += weights[first:] @ self._formed
         if self._factored and self._units.count < self._units.num_records:
             owners = self._units.of_record[: len(self._factored[0].left)]
             weights, dropped = weights[owners], None if dropped is None else dropped[owners]

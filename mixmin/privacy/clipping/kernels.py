@@ -14,22 +14,6 @@ CHANNEL_BLOCK = 16
 """A CPU's convolution kernels take up to this many channels at a time."""
 
 
-@contextmanager
-def exact_products(device: torch.device) -> Iterator[None]:
-    """Switch off TF32 and bf16 inside single-precision products, so that rounding is what IEEE says."""
-    flags: Any = torch.backends
-    on_cuda = device.type == "cuda"
-    backends = [flags.cuda.matmul, flags.cudnn.conv] if on_cuda else [flags.mkldnn.matmul, flags.mkldnn.conv]
-    reduced = [(b, b.fp32_precision) for b in backends if b.fp32_precision not in ("none", "ieee")]
-    for backend, _ in reduced:
-        backend.fp32_precision = "ieee"
-    try:
-        yield
-    finally:
-        for backend, precision in reduced:
-            backend.fp32_precision = precision
-
-
 def convolution_backward(
     outputs: Tensor, inputs: Tensor, weight: Tensor, bias_shape: object, stride: Sequence[int], *rest: object
 ) -> tuple[Tensor | None, ...]:

@@ -4,13 +4,16 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 
 import torch
 from torch import Tensor, nn
+from torch.autograd.graph import get_gradient_edge
 
+from mixmin.privacy.clipping.dropout import WithoutDropout, generators_restored, hold_layers
 from mixmin.privacy.clipping.kernels import sound_backward
-from mixmin.privacy.clipping.state import refuse_batch_statistics, state_restored
+from mixmin.privacy.clipping.precision import autocast
+from mixmin.privacy.clipping.state import state_restored
 from mixmin.privacy.clipping.transfer import send
 
 Batch = dict[str, Tensor]
@@ -60,45 +63,50 @@ class ModelLoss:
 
     @property
     def rounding(self) -> float:
-        """The relative error of one operation in a pass with `full_precision`."""
+        """The relative error of one operation on the parameters as they are stored."""
         dtypes = {parameter.dtype for parameter in self.model.parameters() if parameter.is_floating_point()}
-        if torch.is_autocast_enabled(self.device.type):  # The caller's own, which the model may need.
-            dtypes.add(torch.get_autocast_dtype(self.device.type))
         return max(torch.finfo(dtype).eps for dtype in dtypes)
 
-    def losses(self, batch: Batch, *, full_precision: bool = False) -> Tensor:
+    def isolated(self) -> AbstractContextManager[None]:
+        return isolated(self.model, self.device)
+
+    def losses(self, batch: Batch) -> Tensor:
         """One forward pass, on a copy of the batch, since a model or a loss may write to what it is given."""
         num_records = len(next(iter(batch.values())))
         batch = {name: value.clone() for name, value in batch.items()}
-        with ExitStack() as settings:
-            if self.autocast and not full_precision:
-                settings.enter_context(torch.autocast(self.device.type, torch.bfloat16))
-            # A compiler would run again for every tap and unit size. Unless it is loaded, there is none.
-            if "torch._dynamo" in sys.modules:
-                settings.enter_context(torch.compiler.set_stance("force_eager"))
-            try:
-                losses = self.loss(self.model, batch)
-            except ValueError as error:
-                if "more than 1 value per channel" in str(error):  # BatchNorm was shown one record.
-                    refuse_batch_statistics(self.model)
-                raise
+        with autocast(self.device, enabled=self.autocast):
+            losses = self.loss(self.model, batch)
         if not isinstance(losses, Tensor) or losses.shape != (num_records,):
             found = f"shape {tuple(losses.shape)}" if isinstance(losses, Tensor) else type(losses).__name__
             raise ValueError(f"loss must return one value a record (use reduction='none'), not {found}")
         return losses
 
-    def gradients(self, loss: Tensor, *, retain_graph: bool = False) -> dict[int, Tensor]:
-        """By plain autograd, under the index of each parameter that `loss` depends on."""
-        if not loss.requires_grad:
+    def gradients(
+        self, mode: WithoutDropout, losses: Tensor, weights: Tensor, *others: Tensor, retain_graph: bool = False
+    ) -> dict[int, Tensor]:
+        """Of the weighted `losses` of that pass by autograd, under the index of each parameter that it
+        reaches. It also runs all that leads to `others`."""
+        if not losses.requires_grad:
             return {}
-        with sound_backward(loss):
-            found = torch.autograd.grad(loss, self.parameters, retain_graph=retain_graph, allow_unused=True)
-        return {index: part.to_dense().to(self.dtype) for index, part in enumerate(found) if part is not None}
+        weights = send(weights.to(losses.dtype), losses.device)
+        # Given tensors in place of edges, `grad` would be a call of the mode's, within which that is off.
+        start, *wanted = map(get_gradient_edge, [losses, *self.parameters, *others])
+        with sound_backward(losses):
+            found = mode.backward(
+                lambda: torch.autograd.grad([start], wanted, [weights], retain_graph, allow_unused=True)
+            )
+        reached = enumerate(found[: len(self.parameters)])
+        return {index: part.to_dense().to(self.dtype) for index, part in reached if part is not None}
 
-    @contextmanager
-    def dry_run(self) -> Iterator[None]:
-        """Restore the model's state and torch's generators, so that the next pass draws the same masks."""
-        devices = [] if self.device.type == "cpu" else [self.device]
-        device_type = self.device.type if devices else "cuda"
-        with torch.random.fork_rng(devices, device_type=device_type), state_restored(self.model):
-            yield
+
+@contextmanager
+def isolated(model: nn.Module, device: torch.device) -> Iterator[None]:
+    """Around each pass over private records, with its backward pass, so that it has no bearing on the next."""
+    with ExitStack() as undo:
+        undo.enter_context(state_restored(model))
+        undo.enter_context(generators_restored(device))
+        # Compiled code cannot be followed. Unless the compiler is loaded, there is none.
+        if "torch._dynamo" in sys.modules:
+            undo.enter_context(torch.compiler.set_stance("force_eager"))
+        hold_layers(model)
+        yield

@@ -12,12 +12,9 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn import functional
 
-from mixmin.privacy.clipping.fallback import NoOnePass, cause_of, is_out_of_memory
+from mixmin.privacy.clipping.fallback import NoOnePass
 from mixmin.privacy.clipping.gradients import Outer, UnitGradients, form
-from mixmin.privacy.clipping.kernels import exact_products
 from mixmin.privacy.clipping.model_loss import Batch, ModelLoss, count_records
-from mixmin.privacy.clipping.probe import Probe
-from mixmin.privacy.clipping.state import state_restored
 from mixmin.privacy.clipping.total import ClippedTotal
 from mixmin.privacy.clipping.tracer import Operand, Tap, Trace
 from mixmin.privacy.clipping.units import Units
@@ -25,43 +22,38 @@ from mixmin.privacy.clipping.units import Units
 # The rounding error that a squared norm may hold is added to it, to be on the safe side. Where that would be
 # more than this share of it, the unit is left to autograd.
 _MAX_MARGIN = 2**-13
+_MAX_NAMED = 4
 
 
 def add_in_one_pass(
-    model_loss: ModelLoss, probe: Probe, batch: Batch, sizes: NDArray[np.intp], total: ClippedTotal
+    model_loss: ModelLoss, batch: Batch, sizes: NDArray[np.intp], total: ClippedTotal
 ) -> Tensor:
     """Add the clipped gradients of units that hold `sizes` records each, in that order, or raise NoOnePass.
 
     Returns, on the device, whether each unit was left out because its norm could not be trusted. Nothing here
     makes the host wait for an accelerator.
     """
-    if probe.obstacle is not None:
-        raise NoOnePass(probe.obstacle)
-    device, keys = model_loss.device, {key for key, _ in probe.layout}
-    collector = _Collector(model_loss, probe, Units(sizes, device), total)
+    collector = _Collector(model_loss, Units(sizes, model_loss.device), total)
     shares = np.zeros(count_records(batch))
     shares[: sizes.sum()] = np.repeat(1 / sizes, sizes)
-    try:
-        with state_restored(model_loss.model):
-            waits = device.type == "cpu" or probe.reorders
-            trace = Trace(model_loss, batch, keys.__contains__, collector.on_backward, waits=waits)
-            if not probe.admits(trace) or trace.backward(torch.from_numpy(shares)):
-                raise NoOnePass("the forward pass makes other calls on a whole batch than on a few records")
-    except RuntimeError as error:  # Plain autograd raises a real error again.
-        if is_out_of_memory(error):
-            raise
-        raise NoOnePass(cause_of(error)) from None
-    with torch.no_grad(), torch.autocast(device.type, enabled=False), exact_products(device):
-        return collector.clip_and_add(trace.found_reordered)
+    with model_loss.isolated():
+        trace = Trace(model_loss, len(shares), collector.on_backward)
+        losses = trace.forward(model_loss.losses, batch)
+        collector.uses_to_come.update(trace.uses)
+        if untapped := model_loss.gradients(trace, losses, torch.from_numpy(shares), trace.anchor):
+            names = ", ".join(model_loss.names[index] for index in sorted(untapped)[:_MAX_NAMED])
+            raise NoOnePass(f"some parameters are used where it cannot be seen, or have hooks ({names})")
+    with torch.no_grad():
+        return collector.clip_and_add()
 
 
 class _Collector:
     """Turns each tapped call's input and output gradient into per-unit gradients, and takes their norms."""
 
-    def __init__(self, model_loss: ModelLoss, probe: Probe, units: Units, total: ClippedTotal) -> None:
+    def __init__(self, model_loss: ModelLoss, units: Units, total: ClippedTotal) -> None:
         self._parameters, self._dtype = model_loss.parameters, model_loss.dtype
         self._units, self._total = units, total
-        self._uses_to_come = Counter(index for key, _ in probe.layout for index in key.sources)
+        self.uses_to_come = Counter[int]()
         self._gradients = defaultdict[int, UnitGradients](partial(UnitGradients, units, self._dtype))
         self._squares, self._errors = total.clip_norms.new_zeros(2, len(total.clip_norms), units.count)
 
@@ -72,39 +64,38 @@ class _Collector:
         inputs = outputs if inputs is None else inputs[rows]
         if inputs.is_floating_point():
             inputs = inputs.to(self._dtype)
-        with exact_products(outputs.device):
-            for operand, rule in tap.operands:
-                part = rule(inputs, outputs, num_records)
-                part = self._units.sum(part) if isinstance(part, Tensor) else part
-                for index, own in self._to_parameters(operand, part):
-                    self._gradients[index].add(own)
-            # Norms are cheapest now, while the gradient is in the cache.
-            self._uses_to_come.subtract(tap.key.sources)
-            for index in tap.key.sources:
-                if self._uses_to_come[index] == 0:
-                    self._measure(index)
+        for operand, rule in tap.operands:
+            part = rule(inputs, outputs, num_records)
+            part = self._units.sum(part) if isinstance(part, Tensor) else part
+            for index, own in self._to_parameters(operand, part):
+                self._gradients[index].add(own)
+        # Norms are cheapest now, while the gradient is in the cache.
+        self.uses_to_come.subtract(tap.sources)
+        for index in tap.sources:
+            if self.uses_to_come[index] == 0:
+                self._measure(index)
 
     def _measure(self, index: int) -> None:
         group = self._total.groups[index]
         self._gradients[index].measure(self._squares[group], self._errors[group])
 
-    def clip_and_add(self, leave_all_out: Tensor | bool) -> Tensor:
+    def clip_and_add(self) -> Tensor:
         """Returns whether each unit was left out."""
         for index in self._gradients:
-            if self._uses_to_come[index] > 0:  # The loss does not depend on one of its uses.
+            if self.uses_to_come[index] > 0:  # The loss does not depend on one of its uses.
                 self._measure(index)
         total, squares, margin = self._total, self._squares, self._errors
         precise = margin <= _MAX_MARGIN * torch.maximum(squares, total.clip_norms.square())
         weights = total.weights(squares.clamp(min=0) + margin)
         # A denormal weight may round up to nearly twice its value.
         trusted = precise & (squares + margin).isfinite() & (weights >= torch.finfo(self._dtype).tiny)
-        left_out = ~trusted.all(0) | leave_all_out
-        by_group = weights.masked_fill(left_out, 0).to(self._dtype).unbind()
+        left_out = ~trusted.all(0)
+        by_group = weights.masked_fill(left_out, 0).to(total.dtype_of_products(self._units.num_records)).unbind()
         dropped = None if left_out.is_cpu and not left_out.any() else left_out
         while self._gradients:
             index, gradients = self._gradients.popitem()
             gradients.add_to(total.parts[index], by_group[total.groups[index]], dropped)
-        return torch.as_tensor(left_out)
+        return left_out
 
     def _to_parameters(self, operand: Operand, part: Tensor | Outer) -> Iterator[tuple[int, Tensor | Outer]]:
         """Carry the units' gradients from an operand back to the parameters that it was computed from."""

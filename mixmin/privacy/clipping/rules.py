@@ -9,16 +9,15 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
 from mixmin.privacy.clipping.convolution import Convolution
+from mixmin.privacy.clipping.dropout import Function
 from mixmin.privacy.clipping.gradients import Outer
 
-Function = Callable[..., Any]
 GradSampler = Callable[[Tensor, Tensor, int], Tensor | Outer]
 """From the input, the output's gradient and the number of records, which share their rows equally.
 
@@ -30,20 +29,16 @@ A tensor that it returns is [records, *the operand's shape], in memory of its ow
 class Site:
     """A call in which every row of the output is made from the same row of the input, and from operands."""
 
-    rows: int
-    """The first dimension of the output."""
+    input: Tensor
     operands: Sequence[tuple[Tensor | None, GradSampler]]
-    input: Tensor | None = None
-    """Left out where no rule reads it."""
-    columns: int | None = None
-    """The second dimension of the output, where the rules hold with the first two dimensions swapped."""
 
 
 def find_site(function: Function, args: Sequence[object], kwargs: dict[str, object]) -> Site | None:
     """Describe a call, if there is a rule for this function with these arguments."""
-    describe = _SITES.get(function)
+    if (describe := _SITES.get(function)) is None:
+        return None
     try:
-        return describe(*args, **kwargs) if describe else None
+        return describe(*args, **kwargs)
     except TypeError:  # An argument that the rule does not know, such as `alpha` or `out`.
         return None
 
@@ -73,16 +68,10 @@ def _outer(left: Tensor, right: Tensor, num_records: int) -> Outer:
     return Outer(left.reshape(num_records, -1, height), right.reshape(num_records, -1, width), height)
 
 
-def _columns(rows: Tensor, shape: Sequence[int]) -> int | None:
-    """The second dimension of `rows`, if an operand of `shape` is the same all along it."""
-    return rows.shape[1] if rows.ndim - 2 >= len(shape) else None
-
-
 def _product(input: Tensor, weight: Tensor, bias: Tensor | None, rule: GradSampler) -> Site | None:
     if input.ndim < 2 or weight.ndim != 2 or (bias is not None and bias.ndim != 1):
         return None
-    operands = [(weight, rule), (bias, _shift(() if bias is None else bias.shape))]
-    return Site(len(input), operands, input, _columns(input, input.shape[-1:]))
+    return Site(input, [(weight, rule), (bias, _shift(() if bias is None else bias.shape))])
 
 
 def _linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Site | None:
@@ -120,7 +109,7 @@ def _convolution(
     else:
         sides = [(side, side) for side in per_axis(0 if isinstance(padding, str) else padding)]
     geometry = Convolution(weight.shape, per_axis(stride), sides, per_axis(dilation), groups)
-    return Site(len(input), [(weight, geometry.gradients), (bias, _channel_shift)], input)
+    return Site(input, [(weight, geometry.gradients), (bias, _channel_shift)])
 
 
 def _transposed_convolution(
@@ -147,18 +136,7 @@ def _transposed_convolution(
             inputs = functional.pad(inputs, [width for extra in reversed(surplus) for width in (0, extra)])
         return geometry.gradients(outputs, inputs, num_records)
 
-    return Site(len(input), [(weight, rule), (bias, _channel_shift)], input)
-
-
-def _prelu(input: Tensor, weight: Tensor) -> Site | None:
-    if input.ndim < 2:
-        return None
-
-    def rule(inputs: Tensor, outputs: Tensor, num_records: int) -> Tensor:
-        slopes = _channel_sums(inputs.clamp(max=0).mul_(outputs), num_records)
-        return (slopes if weight.numel() > 1 else slopes.sum(1)).view(num_records, *weight.shape)
-
-    return Site(len(input), [(weight, rule)], input)
+    return Site(input, [(weight, rule), (bias, _channel_shift)])
 
 
 def _embedding(
@@ -170,7 +148,7 @@ def _embedding(
     scale_grad_by_freq: bool = False,
     sparse: bool = False,
 ) -> Site | None:
-    if input.ndim == 0 or max_norm is not None or scale_grad_by_freq:
+    if input.ndim == 0 or max_norm is not None:
         return None
 
     def rule(ids: Tensor, outputs: Tensor, num_records: int) -> Outer:
@@ -179,7 +157,7 @@ def _embedding(
         rows = ids.reshape(num_records, -1).long()
         return Outer(rows, outputs.reshape(*rows.shape, -1), len(weight))
 
-    return Site(len(input), [(weight, rule)], input, _columns(input, ()))
+    return Site(input, [(weight, rule)])
 
 
 def _trailing_norm(
@@ -195,7 +173,7 @@ def _trailing_norm(
     def scale(inputs: Tensor, outputs: Tensor, num_records: int) -> Tensor:
         return _sum_to(shape, normalize(inputs).mul_(outputs), num_records)
 
-    return Site(len(input), [(weight, scale), (bias, _shift(shape))], input, _columns(input, shape))
+    return Site(input, [(weight, scale), (bias, _shift(shape))])
 
 
 def _layer_norm(
@@ -225,7 +203,7 @@ def _channel_norm(
     def scale(inputs: Tensor, outputs: Tensor, num_records: int) -> Tensor:
         return _channel_sums(normalize(inputs).mul_(outputs), num_records)
 
-    return Site(len(input), [(weight, scale), (bias, _channel_shift)], input)
+    return Site(input, [(weight, scale), (bias, _channel_shift)])
 
 
 def _group_norm(
@@ -272,51 +250,10 @@ def _instance_norm(
     return _batch_norm(input, running_mean, running_var, weight, bias, eps=eps)
 
 
-def _rows_and_operand(first: object, second: object) -> tuple[Tensor, Tensor] | None:
-    """Of two arguments, the one that has the rows and the one that is broadcast over them."""
-    if isinstance(first, Tensor) and isinstance(second, Tensor):
-        for rows, operand in (first, second), (second, first):
-            if rows.ndim > operand.ndim or (rows.ndim == operand.ndim > 0 and len(operand) == 1 < len(rows)):
-                return rows, operand
-    return None
+def _with_layout(input: Tensor, *, memory_format: torch.memory_format) -> Site | None:
+    """vmap has no rule for channels last."""
+    return Site(input, []) if input.ndim > 1 else None
 
-
-def _add(input: object, other: object) -> Site | None:
-    if (pair := _rows_and_operand(input, other)) is None:
-        return None
-    rows, operand = pair
-    return Site(len(rows), [(operand, _shift(operand.shape))], None, _columns(rows, operand.shape))
-
-
-def _multiply(input: object, other: object) -> Site | None:
-    if (pair := _rows_and_operand(input, other)) is None:
-        return None
-    rows, operand = pair
-
-    def scale(inputs: Tensor, outputs: Tensor, num_records: int) -> Tensor:
-        return _sum_to(operand.shape, inputs * outputs, num_records)
-
-    return Site(len(rows), [(operand, scale)], rows, _columns(rows, operand.shape))
-
-
-def _expand(input: Tensor, *sizes: Any) -> Site | None:
-    shape = input.detach().expand(*sizes).shape
-    if len(shape) > input.ndim or (input.ndim > 0 and len(input) == 1):
-        return Site(shape[0], [(input, _shift(input.shape))])
-    return None
-
-
-def _repeat(input: Tensor, *sizes: Any) -> Site | None:
-    counts = sizes if isinstance(sizes[0], int) else sizes[0]
-    if any(count != 1 for count in counts[1:]) or (len(counts) == input.ndim and len(input) != 1):
-        return None
-    return Site(counts[0], [(input, _shift(input.shape))])
-
-
-OUT_OF_PLACE: dict[Function, Function] = {
-    **dict.fromkeys([Tensor.add_, Tensor.__iadd__], Tensor.add),
-    **dict.fromkeys([Tensor.mul_, Tensor.__imul__], Tensor.mul),
-}
 
 _SITES: dict[Function, Callable[..., Site | None]] = {
     functional.linear: _linear,
@@ -327,15 +264,11 @@ _SITES: dict[Function, Callable[..., Site | None]] = {
         [functional.conv_transpose1d, functional.conv_transpose2d, functional.conv_transpose3d],
         _transposed_convolution,
     ),
-    **dict.fromkeys([functional.prelu, Tensor.prelu], _prelu),
     functional.embedding: _embedding,
     functional.layer_norm: _layer_norm,
     **dict.fromkeys([functional.rms_norm, torch.rms_norm], _rms_norm),
     functional.group_norm: _group_norm,
     functional.batch_norm: _batch_norm,
     functional.instance_norm: _instance_norm,
-    **dict.fromkeys([torch.add, Tensor.add, Tensor.__add__, Tensor.__radd__], _add),
-    **dict.fromkeys([torch.mul, Tensor.mul, Tensor.__mul__, Tensor.__rmul__], _multiply),
-    Tensor.expand: _expand,
-    Tensor.repeat: _repeat,
+    Tensor.contiguous: _with_layout,
 }

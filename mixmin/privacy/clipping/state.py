@@ -118,10 +118,3 @@ def _fingerprints(model: nn.Module) -> dict[str, tuple[int, Tensor]]:
         version = 0 if parameter.is_inference() else parameter._version
         fingerprints[name] = version, bits.sum(dtype=bits.dtype)
     return fingerprints
-
-
-@contextmanager
-def left_as_it_was(model: nn.Module) -> Iterator[None]:
-    """For each pass over private records outside the clipper, so that none stays behind in the model."""
-    with parameters_unchanged(model), state_restored(model):
-        yield

@@ -12,18 +12,30 @@ from mixmin.privacy.clipping.memory import empty
 from mixmin.privacy.clipping.model_loss import ModelLoss
 from mixmin.privacy.clipping.transfer import send
 
+MOST_UNITS_IN_SINGLE = 2**13
+"""A sum of more is held in double precision. In single, its last place would pass a thousandth of a clip norm."""
+
+_LONGEST_PRODUCT_IN_SINGLE = 256
+
 
 class ClippedTotal:
-    """A flat sum of gradients. Parameters are in groups, each with its own clip norm."""
+    """A flat sum of `num_units` gradients. Parameters are in groups, each with its own clip norm."""
 
-    def __init__(self, model_loss: ModelLoss, groups: Sequence[int], clip_norms: Sequence[float]) -> None:
-        self._parameters = model_loss.parameters
+    def __init__(
+        self, model_loss: ModelLoss, groups: Sequence[int], clip_norms: Sequence[float], num_units: int = 0
+    ) -> None:
+        self._parameters, self._dtype = model_loss.parameters, model_loss.dtype
+        dtype = torch.float64 if num_units > MOST_UNITS_IN_SINGLE else self._dtype
         sizes = [parameter.numel() for parameter in self._parameters]
-        self._flat = empty(sum(sizes), dtype=model_loss.dtype, device=model_loss.device).zero_()
+        self._flat = empty(sum(sizes), dtype=dtype, device=model_loss.device).zero_()
         self.parts = self._flat.split(sizes)
         """For each parameter, flat, and until `finish` in the order of `channels_last`."""
         self.groups = groups
         self.clip_norms = send(torch.tensor(clip_norms, dtype=torch.float64), model_loss.device)[:, None]
+
+    def dtype_of_products(self, num_records: int) -> torch.dtype:
+        """Large models have small physical batches, whose products would take too long in double precision."""
+        return self._flat.dtype if num_records > _LONGEST_PRODUCT_IN_SINGLE else self._dtype
 
     def weights(self, squares: Tensor) -> Tensor:
         """The clipping factors, from squared norms of [groups, units]."""

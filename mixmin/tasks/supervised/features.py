@@ -12,8 +12,8 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from mixmin.models.predictor import Predictor
+from mixmin.privacy.clipping import each_record
 from mixmin.privacy.clipping.batches import padded
-from mixmin.privacy.clipping.state import left_as_it_was
 from mixmin.privacy.clipping.transfer import send
 from mixmin.storage import digest
 from mixmin.tasks.base import Context
@@ -46,13 +46,12 @@ class Encoder:
         ]
         return digest(body, layers, self._model.preprocessing, self._model.origin)
 
-    @torch.no_grad()
     def __call__(self, inputs: Block) -> NDArray[np.float32]:
         size, features = self._ranks.padding(self._batch_size), []
         for batch in torch.from_numpy(inputs).split(self._batch_size):
-            full = padded({"inputs": batch}, size)["inputs"]
-            with left_as_it_was(self._model):
-                features.append(self._model.features(send(full, self._ranks.device))[: len(batch)])
+            full = {"inputs": send(padded({"inputs": batch}, size)["inputs"], self._ranks.device)}
+            found = each_record(self._model, lambda one: self._model.features(one["inputs"]), full)
+            features.append(found[: len(batch)])
         return torch.cat(features).cpu().numpy()
 
     def cached(self, records: Labelled, cache: Path, *, whole_store: bool = False) -> Inputs:

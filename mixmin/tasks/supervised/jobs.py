@@ -128,7 +128,7 @@ class SupervisedJobs(Generic[P]):
         )
 
     def _finetuning_on_features(self, loss: Loss, features: Features) -> Finetuning:
-        # The body runs outside the clipping, so it is checked here that it keeps records apart.
+        # Only the head is in the job, which would leave a body that mixes records unchecked.
         public = self._stand_ins(_CHECKED_RECORDS)
         check_model(self.model, loss, public)
         return Finetuning(

@@ -12,6 +12,7 @@ from mixmin.config.data import Data
 from mixmin.config.names import DESCRIPTION
 from mixmin.config.schema import Compute, Config
 from mixmin.models.predictor import Predictor
+from mixmin.privacy.clipping import each_record
 from mixmin.storage import free_name, read_json
 from mixmin.tasks.base import Prediction
 from mixmin.tasks.supervised.interfaces import Modality, Objective, P
@@ -22,10 +23,9 @@ from mixmin.training.ranks import Ranks
 def model_outputs(model: Predictor, records: Labelled, ranks: Ranks, batch_size: int) -> torch.Tensor:
     """[records, outputs], on the CPU."""
 
-    @torch.no_grad()
     def apply(part: slice) -> torch.Tensor:
-        outputs: torch.Tensor = model(torch.from_numpy(records.store[records.rows[part]]).to(ranks.device))
-        return outputs.cpu()
+        inputs = torch.from_numpy(records.store[records.rows[part]]).to(ranks.device)
+        return each_record(model, lambda one: model(one["inputs"]), {"inputs": inputs}).cpu()
 
     blocks = ranks.map(apply, len(records), batch_size, "Predicting")
     return torch.cat([torch.empty((0, model.num_outputs)), *blocks])

@@ -17,7 +17,7 @@ from mixmin.mixture.scores import LazyScores
 from mixmin.progress import log
 from mixmin.storage import digest
 from mixmin.tasks.base import Array
-from mixmin.tasks.proxy_cache import fit_or_load, proxy_kind, require_independence
+from mixmin.tasks.proxy_cache import fit_or_load, proxy_kind, require_independence, scores_apart
 from mixmin.tasks.supervised.features import Encoder
 from mixmin.tasks.supervised.input_shift import PoolSample
 from mixmin.tasks.supervised.interfaces import Modality, Objective, P
@@ -148,7 +148,7 @@ class Scorer(Generic[P]):
         context, rows = self.modality.context, np.arange(len(inputs))
         at_once = context.config.compute.physical_batch_size * (32 if self.encoder else 1)
         blocks = context.ranks.map(
-            lambda part: proxy.probabilities(inputs[rows[part]]), len(inputs), at_once, "Scoring"
+            lambda part: scores_apart(proxy.probabilities, inputs[rows[part]], self._kind), len(inputs), at_once, "Scoring"
         )
         return np.concatenate([np.empty((0, proxy.num_labels)), *blocks])
 

@@ -209,7 +209,7 @@ class SupervisedTask(BaseTask[P, DiskArray]):
         return self.modality.read(spec, self._untrained, cache, self.objective.reader(spec), keep)
 
     def _require_records_kept_apart(self) -> None:
-        """The body encodes private records in batches, outside any clipping."""
+        """A body that mixes records would be refused by finetuning, after the weights' charge."""
         model = self.start()
         model.train_only_the_head()
         inputs = {"inputs": model.made_up_inputs(4)}

@@ -20,6 +20,8 @@ from mixmin.errors import InputError
 from mixmin.evaluation.language import LanguageModelling
 from mixmin.mixture.scores import Likelihood
 from mixmin.models.stored import StoredModel
+from mixmin.privacy.clipping import Batch, each_record
+from mixmin.tasks.proxy_cache import scores_apart
 from mixmin.tasks.base import Array, BaseTask, Context, ModelCard
 from mixmin.tasks.modalities.text import models
 from mixmin.tasks.modalities.text.models import LanguageModel
@@ -70,7 +72,7 @@ class NextTokenTask(BaseTask[LanguageModel, TokenStore]):
         windows = RecordWindows.one_of_each(records, self.config.model.max_length)
 
         def scores(tokens: Windows, _: Windows) -> Block:
-            return proxies.log_likelihoods(tokens)
+            return scores_apart(proxies.log_likelihoods, tokens, self._proxy_kind)
 
         return self._sums(windows, scores, width, "Scoring", _WINDOWS_SCORED_AT_ONCE)[:, None]
 
@@ -107,7 +109,8 @@ class NextTokenTask(BaseTask[LanguageModel, TokenStore]):
         """[records, 2]: the summed loss in nats of each text, or of a chat's answers, and their tokens."""
 
         def measure(windows: Windows, targets: Windows) -> Block:
-            losses = summed_loss(model.network, self._on_device(windows), self._on_device(targets))
+            batch = {"windows": self._on_device(windows), "targets": self._on_device(targets)}
+            losses = each_record(model.network, lambda one: summed_loss(model.network, **one), batch)
             return np.stack([losses.cpu().numpy(), (targets[:, 1:] != PAD).sum(axis=1)], axis=1)
 
         return self._sums(
@@ -121,11 +124,14 @@ class NextTokenTask(BaseTask[LanguageModel, TokenStore]):
         return np.stack([losses, losses], axis=1)
 
     def embed(self, model: LanguageModel, records: Texts) -> NDArray[np.float32]:
-        def encode(windows: Windows, _: Windows) -> Block:
-            tokens = self._on_device(windows)
+        def summed_states(batch: Batch) -> torch.Tensor:
+            tokens = batch["tokens"]
             states = model.network.base_model(input_ids=tokens[:, :-1].clamp(min=0), use_cache=False)[0]
             counted = torch.cat([states, torch.ones_like(states[..., :1])], dim=2)
-            return np.asarray((counted * (tokens[:, 1:, None] != PAD)).sum(dim=1).cpu())
+            return (counted * (tokens[:, 1:, None] != PAD)).sum(dim=1)
+
+        def encode(windows: Windows, _: Windows) -> Block:
+            return np.asarray(each_record(model.network, summed_states, {"tokens": self._on_device(windows)}).cpu())
 
         width = model.network.get_output_embeddings().in_features + 1
         sums = self._sums(
