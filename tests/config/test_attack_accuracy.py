@@ -77,7 +77,7 @@ def test_dumps_and_copies_keep_the_budget_that_was_given(load):
         ("attack_accuracy: 60", "attack_accuracy: must be less than 1"),
         ("attack_accuracy: 0.5", "attack_accuracy: must be greater than 0.5"),
         ("attack_accuracy: 0.500001", "lower privacy.delta"),
-        ("attack_accuracy: 0.99999", "attack_accuracy: .* above 50"),
+        ("attack_accuracy: 0.99999", "0.99999 .* above 50"),
     ],
 )
 def test_a_budget_that_cannot_be_met_is_refused(load, budget, message):

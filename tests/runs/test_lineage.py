@@ -211,7 +211,8 @@ def test_a_cache_that_does_not_know_of_the_lineage_is_refused(finished, tmp_path
 
     def start(name):
         elsewhere = {"output": tmp_path / "next", "privacy__ledger": tmp_path / "empty.sqlite"}
-        return start_of(configure(finished, **elsewhere, **starting_at(name), model__readout="last"))
+        settled = {"model__readout": "last", "mixture__method": "learned"}  # Or the model would be built.
+        return start_of(configure(finished, **elsewhere, **starting_at(name), **settled))
 
     assert start("some/listed").lineage == ()
     with pytest.raises(mixmin.PrivacyRefusal, match=r"does not say whether .* has a lineage\.json"):

@@ -162,7 +162,7 @@ def test_the_card_states_the_guarantee_and_its_limits(finished):
         "| finetune | finetune |",
         "55.4%",
         "Floating-point",
-        "also in a public source",
+        "or in a public source",
     ):
         assert words in card
 

@@ -76,7 +76,7 @@ def test_a_user_with_10000_emails_moves_the_models_update_by_the_clip_norm_at_mo
 def test_an_example_holds_its_owners_text_and_no_other(fresh):
     rows = [{"user": topic, "text": words} for _ in range(3) for topic, words in TOPICS.items()]
     write_lines(fresh.parent / "mail.jsonl", rows)
-    with open_run(configure(fresh, model__max_length=5)) as run:
+    with open_run(configure(fresh, model__max_length=5, mixture__rule="adaptive")) as run:
         job = run.task.finetuning(run.task.start(), np.full((1, len(TOPICS)), 1 / len(TOPICS)))
         examples = job.examples(run.private_data.records)
         for words, own in zip(TOPICS.values(), examples.by_unit, strict=True):

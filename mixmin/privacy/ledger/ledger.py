@@ -139,6 +139,11 @@ class Ledger:
         with transaction(self.path) as database:
             _note_model(database, digests, lineage)
 
+    def restate_models(self, lineage: str, larger: str) -> None:
+        """The tensors that were noted with `lineage` now owe `larger`, which covers it."""
+        with transaction(self.path) as database:
+            database.execute("UPDATE models SET lineage = ? WHERE lineage = ?", (larger, lineage))
+
     def lineages_of(self, digests: Iterable[str]) -> list[str]:
         """Of the noted models that have one of these tensors, newest first."""
         wanted = set(digests)
