@@ -4,7 +4,7 @@ The `ledger` and a run's `folder` are rewritten once, after a backup. A release 
 files may be published already and the ledger knows them by their digests, so `release` converts what is read.
 """
 
-from mixmin.migration.folder import candidate_folder, migrate_folder
+from mixmin.migration.folder import candidate_folder, migrate_folder, read_stored_config
 from mixmin.migration.ledger import migrate_ledger
 from mixmin.migration.release import config_in_weights, read_description, read_metrics, read_pretraining
 
@@ -16,4 +16,5 @@ __all__ = [
     "read_description",
     "read_metrics",
     "read_pretraining",
+    "read_stored_config",
 ]

@@ -6,12 +6,14 @@ import json
 import shutil
 from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 from mixmin.config.schema import Config
 from mixmin.migration.settings import DEFAULTS, NAMES, converted, stored_config
 from mixmin.storage import digest, read_json, replacing, write_json
 
 _RELEASES = ("release", "not-private")
+_OLD_DEFAULTS = "has_the_defaults_of_format_1"
 
 
 def migrate_folder(config: Config) -> None:
@@ -29,13 +31,20 @@ def migrate_folder(config: Config) -> None:
             path.exists() for path in (config.output / name, private / "checkpoints" / name)
         )
         if has_run or is_old_sweep:
-            write_json(private / "config" / f"{name}.json", {"format": 2, **stored_config(config)})
+            write_json(private / "config" / f"{name}.json", {"format": 2, _OLD_DEFAULTS: True})
         if is_old_sweep:
             _migrate_sweep(private, sweep, has_winner=(config.output / name / "selection.json").exists())
     if has_state:
         _back_up(private, state)
         kept = {key: value for key, value in read_json(state).items() if key != "version"}
         write_json(state, kept | {"format": 2})
+
+
+def read_stored_config(path: Path, config: Config) -> dict[str, Any]:
+    """Some defaults of format 1 followed from other keys, and whichever config opens the folder first need
+    not be the one that ran."""
+    content = read_json(path, newest_format=2)
+    return stored_config(config) if content.get(_OLD_DEFAULTS) else content
 
 
 def candidate_folder(

@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 from torch.utils.data import DataLoader, Dataset, IterableDataset, TensorDataset, default_collate
 
+from mixmin.data.units import lookalike_doubts, names_a_person
 from mixmin.errors import InputError, PrivacyRefusal, explained, suggest
 from mixmin.privacy.clipping import Batch, Loss, Part
 from mixmin.privacy.clipping.model_loss import count_records, select
@@ -36,6 +37,9 @@ def as_examples(
     data: Any, loss: AnyLoss, units: Any, *, collate_fn: Collate | None, num_workers: int, batch_size: int
 ) -> tuple[UnitExamples, Loss]:
     """The examples, and `loss` for their batches. `units` holds an id a record, or names a column of them."""
+    if units is ...:
+        _require_no_person(data)
+        units = None
     if isinstance(units, str):
         data, units = _without_column(data, units)
     if type(data) is TensorDataset and collate_fn is None:
@@ -80,9 +84,20 @@ def _require_repeatable(examples: UnitExamples) -> None:
                 )
 
 
+def _columns(data: Any) -> list[str] | None:
+    return list(data) if isinstance(data, Mapping) else getattr(data, "column_names", None)
+
+
+def _require_no_person(data: Any) -> None:
+    if name := next((one for one in _columns(data) or () if names_a_person(str(one))), None):
+        raise InputError(
+            f"{name!r} seems to say whose each record is, and units is left out, so the guarantee would "
+            f"cover one record and not one person; pass units={name!r}, or units=None if that is meant"
+        )
+
+
 def _without_column(data: Any, column: str) -> tuple[Any, Any]:
-    columns = list(data) if isinstance(data, Mapping) else getattr(data, "column_names", None)
-    if columns is None:
+    if (columns := _columns(data)) is None:
         raise InputError(f"units names a column, and a {type(data).__name__} has none; pass an id a record")
     if column not in columns:
         raise InputError(f"the data has no column {column!r} for the units; {suggest(column, columns)}")
@@ -101,6 +116,8 @@ def _units(units: Any, num_records: int) -> tuple[NDArray[np.uint8], Rows]:
     if len(ids) != num_records:
         raise InputError(f"units must hold one id a record: it has {len(ids)}, and data has {num_records}")
     places = {unit: place for place, unit in enumerate(dict.fromkeys(ids))}
+    if units is not None and (doubts := lookalike_doubts(places, "units")):
+        raise InputError(doubts[0])
     return tag_units(places), np.array([places[unit] for unit in ids])
 
 

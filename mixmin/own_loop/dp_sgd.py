@@ -55,7 +55,8 @@ class DPSGD:
         epsilon: `math.inf` trains without clipping or noise, as a baseline.
         sample_rate: the chance that a unit takes part in a step.
         name: how the ledger knows this data set, as `private.name` in a config.
-        units: an integer or a string a record, or the name of their column. Left out, a record is a unit.
+        units: an integer or a string a record, or the name of their column. With None a record is a unit,
+            as it is if this is left out and no column is named for a person.
         num_units: a rough, public count of the units. Left out, a little of the budget buys a noisy one.
         clip_norm: the limit on the gradient of a unit's mean loss.
         ledger: its file. Left out, $MIXMIN_LEDGER or a file in your state folder.
@@ -78,7 +79,7 @@ class DPSGD:
         steps: int,
         sample_rate: float,
         name: str,
-        units: Any = None,
+        units: Any = ...,
         num_units: int | None = None,
         clip_norm: float = 1.0,
         ledger: str | os.PathLike[str] | None = None,
@@ -96,7 +97,11 @@ class DPSGD:
                 steps=steps,
                 sample_rate=sample_rate,
                 name=name,
-                unit=units if isinstance(units, str) else None if units is None else UNNAMED_UNIT,
+                unit=units
+                if isinstance(units, str)
+                else None
+                if units is None or units is ...
+                else UNNAMED_UNIT,
                 num_units=num_units,
                 clip_norm=clip_norm,
                 ledger=None if ledger is None else Path(ledger),

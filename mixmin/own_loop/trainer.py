@@ -49,7 +49,7 @@ class PrivateTrainer(Trainer):  # type: ignore[misc]
         delta: float,
         sample_rate: float,
         name: str,
-        units: Any = None,
+        units: Any = ...,
         num_units: int | None = None,
         loss: AnyLoss | None = None,
         ledger: str | os.PathLike[str] | None = None,

@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from mixmin.config.in_memory import InMemory
 from mixmin.data.apart import require_public_apart
+from mixmin.data.files import files_at, is_hub_id
 from mixmin.data.records import Records
 from mixmin.errors import InputError, PrivacyRefusal
 from mixmin.privacy.plan import FINETUNE
-from mixmin.runs.fingerprint import PRIVATE_DATA, of_records, source_digest
+from mixmin.runs.fingerprint import SCORES, Fingerprint, of_private, of_records, source_digest
 from mixmin.runs.names import require_one_name
 from mixmin.runs.scores import private_records_if_any
 from mixmin.runs.sizes import require_sizes
@@ -20,14 +23,20 @@ if TYPE_CHECKING:
     from mixmin.runs.status import Status
 
 
-def check_before_stage(run: Run, *, is_charged: bool) -> None:
-    """Before a stage computes. `is_charged` says whether it will make a new charge."""
+def check_before_stage(run: Run, *, is_charged: bool, scores: Records[Any] | None = None) -> None:
+    """Before a stage computes. `is_charged` says whether it will make a new charge, and `scores` are the
+    user's own, where it reads those in place of the private and the public data."""
     config = run.config
     require_public_apart(config)
     if is_charged and config.privacy.epsilon:
-        _check_charge(run, private_records_if_any(run))
+        if scores is not None:
+            _check_charge(run, scores, lambda: of_records(SCORES, scores))
+        if (
+            records := run.private_data.records if scores is None else private_records_if_any(run)
+        ) is not None:
+            _check_charge(run, records, lambda: of_private(records))
     # Pretraining charges nothing and publishes what it reads, so it is checked wherever the data is at hand.
-    if config.not_private_because is None and config.public and private_records_if_any(run) is not None:
+    if config.not_private_because is None and config.public and scores is None and _is_at_hand(run):
         _require_no_copies(run)
 
 
@@ -37,36 +46,37 @@ def check_before_run(run: Run, found: Mapping[str, Status]) -> None:
     `found` has the statuses of the run's stages.
     """
     if FINETUNE not in found or not found[FINETUNE].is_paid:
-        if run.config.privacy.epsilon:
-            _ = run.private_data
         check_before_stage(run, is_charged=True)
 
 
-def check_sizes(run: Run, records: Records[Any]) -> None:
+def _check_charge(run: Run, records: Records[Any], digests: Callable[[], Fingerprint]) -> None:
+    if records.doubts:
+        raise InputError("\n".join(records.doubts))
+    privacy, private = run.config.privacy, run.config.private
     if run.config.not_private_because is None:
-        privacy = run.config.privacy
         require_sizes(
             max(privacy.delta, privacy.lifetime_delta or 0),
-            run.config.private.num_units,
+            private.num_units,
             num_units=len(records) if records.ids is None else len(set(records.ids)),
             num_records=len(records),
         )
+        run.ranks.from_leader(lambda: require_one_name(run.account.ledger, private.name, digests))
 
 
-def _check_charge(run: Run, records: Records[Any] | None) -> None:
-    """There are no `records` where weights are learned from a user's own scores alone."""
-    if records is not None:
-        if records.doubts:
-            raise InputError("\n".join(records.doubts))
-        check_sizes(run, records)
-    if run.config.not_private_because is None:
-        run.ranks.from_leader(
-            lambda: require_one_name(
-                run.account.ledger,
-                run.config.private.name,
-                lambda: {} if records is None else of_records(PRIVATE_DATA, records),
-            )
-        )
+def _is_at_hand(run: Run) -> bool:
+    """Data that is there and cannot be read is an error, or one bad row would switch the search off."""
+    path = run.config.private.path
+    if isinstance(path, InMemory):
+        return True
+    if not is_hub_id(path):
+        return any(files_at(Path(path)))
+    try:
+        _ = run.private_data
+    except InputError as error:
+        if not isinstance(error.__cause__, OSError):
+            raise
+        return False
+    return True
 
 
 def _require_no_copies(run: Run) -> None:

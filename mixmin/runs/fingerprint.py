@@ -26,7 +26,7 @@ Fingerprint = dict[str, str]
 PRIVATE_DATA, PUBLIC_DATA, SCORES = "digest.private_data", "digest.public_data", "digest.scores"
 TEST_RECORDS, PUBLIC_ORDER = "digest.test_records", "digest.public_order"
 THE_MIXTURE, THE_LINEAGE, THE_BACKBONE = "digest.mixture", "digest.lineage", "digest.backbone"
-THE_MODEL, CANDIDATES = "digest.model", "digest.candidates"
+THE_MODEL, CANDIDATES, PRIVATE_INPUTS = "digest.model", "digest.candidates", "digest.private_inputs"
 SHARE, CODE, COMMIT = "automatic.share", "version.mixmin", "version.model"
 _IN_WORDS = {
     PRIVATE_DATA: "the private data",
@@ -106,6 +106,12 @@ def source_digest() -> str:
 
 def of_records(name: str, records: Records[Any]) -> Fingerprint:
     return {name: records.digest(), name + ANY_ORDER: records.digest(ordered=False)}
+
+
+def of_private(records: Records[Any]) -> Fingerprint:
+    """Also without the labels, by which the ledger knows the same people in a run for another outcome."""
+    inputs = sorted(zip(records.contents.tolist(), records.split_ids.tolist(), strict=True))
+    return of_records(PRIVATE_DATA, records) | {PRIVATE_INPUTS + ANY_ORDER: digest(inputs)}
 
 
 def of_public(public: PublicData[Any]) -> Fingerprint:

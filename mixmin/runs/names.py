@@ -14,7 +14,10 @@ def require_one_name(ledger: Ledger, name: str, digests: Callable[[], Fingerprin
     """A name that has been charged stays good. `digests` gives those of the records, as a charge has them."""
     if _spent(ledger, name):
         return
-    others = {other: charges for other in ledger.data_sets() if (charges := _spent(ledger, other))}
+    # Two spellings that each have a cap and no charge would otherwise refuse each other for good.
+    capped = set() if name in (with_caps := ledger.capped()) else with_caps
+    spent = {other: _spent(ledger, other) for other in ledger.data_sets()}
+    others = {other: charges for other, charges in spent.items() if charges or other in capped}
     ours = digests().items() if others else ()
     for other, charges in others.items():
         if _letters(other) == _letters(name):

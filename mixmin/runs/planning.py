@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
 from mixmin.config.schema import Config
 from mixmin.errors import InputError
-from mixmin.privacy.plan import Plan, plan_run, with_test_metrics
+from mixmin.privacy.plan import Plan, Query, plan_run, run_epsilon, with_test_metrics
+from mixmin.privacy.statement import round_up
 from mixmin.privacy.trade_off import trade_off
 from mixmin.storage import digest
 
@@ -24,6 +26,15 @@ def plan_of(config: Config, **known: Any) -> Plan:
     # The metrics change no other query, so they are no part of the plan's name, and may be asked for later.
     releases, privacy = config.evaluation.release, config.privacy
     return with_test_metrics(plan, privacy.full_batch_epsilon, privacy.delta) if releases else plan
+
+
+def stated_epsilon(config: Config, queries: Sequence[Query]) -> float:
+    """An ε that follows from `attack_accuracy` may have come out higher when these were charged."""
+    privacy = config.privacy
+    if privacy.attack_accuracy is None or not trade_off(queries).accuracy <= privacy.attack_accuracy:
+        return privacy.epsilon
+    spent = run_epsilon(queries, privacy.delta)
+    return privacy.epsilon if spent <= privacy.epsilon else round_up(spent)
 
 
 def plan_name(config: Config, **known: Any) -> str:

@@ -21,6 +21,7 @@ from mixmin.runs.card import card
 from mixmin.runs.fingerprint import SCORES, THE_BACKBONE
 from mixmin.runs.folder import BACKBONE, CARD, MODEL, STATEMENT, SUMMARY, WEIGHTS
 from mixmin.runs.lineage import LINEAGE, Origin, read_lineage
+from mixmin.runs.planning import stated_epsilon
 from mixmin.runs.stages import StageSpec
 from mixmin.runs.status import charge_behind
 from mixmin.runs.summary import summary
@@ -35,11 +36,12 @@ if TYPE_CHECKING:
 def statement_of(run: Run, charges: Sequence[Charge], starts: Iterable[Origin]) -> Statement:
     """The config's ε, δ and unit are in the last charge's fingerprint, so they are what was paid for."""
     account, config = run.account, run.config
+    queries = tuple(query for charge in charges for query in charge.queries)
     return Statement(
-        config.privacy.epsilon,
+        stated_epsilon(config, queries),
         config.privacy.delta,
         config.private.unit,
-        tuple(query for charge in charges for query in charge.queries),
+        queries,
         all_runs=account.ledger.total(config.private.name) if account.is_private else None,
         not_private_because=config.not_private_because,
         inherited=account.inherited(starts),

@@ -73,9 +73,12 @@ class Run:
                 if self.config is not before and key != "mixture.method":
                     del self.task
 
-    def store_config(self) -> None:
-        """For the leading rank alone."""
-        write_config(self.folder, StoredConfig.of(self.config, self.held))
+    def store_config(self, *, keeping: Sequence[str]) -> None:
+        """For the leading rank alone. `keeping` names keys that an earlier stage ran with otherwise."""
+        now = StoredConfig.of(self.config, self.held)
+        write_config(
+            self.folder, now.keeping(keeping, read_config(self.folder, self.config)) if keeping else now
+        )
 
     def stage(self, spec: StageSpec, *, rerun: bool = False) -> AbstractContextManager[Stage]:
         return open_stage(self, spec, rerun=rerun)

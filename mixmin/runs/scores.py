@@ -10,7 +10,7 @@ import numpy as np
 from mixmin.data.records import Records
 from mixmin.data.scores import read_scores
 from mixmin.data.sources import Sources
-from mixmin.data.withdrawn import withdrawn_ids, without
+from mixmin.data.withdrawn import require_withdrawals_found, withdrawn_ids, without
 from mixmin.errors import InputError
 from mixmin.runs.unit_ids import require_same_ids
 
@@ -28,7 +28,8 @@ def scores_of(run: Run, path: Path) -> tuple[Records[Any], Sources]:
     if private.unit is None:
         raise InputError("--scores needs private.unit, the column by which both files name a record's unit")
     records, sources = read_scores(path, private.unit, run.folder.private / "cache")
-    records = without(withdrawn_ids(private), records)
+    require_withdrawals_found(private, withdrawn := withdrawn_ids(private), [records])
+    records = without(withdrawn, records)
     if private.test and (test := run.private_data.fixed_test) is not None:
         held_out = set(test.split_ids)
         records = records.select(np.array([unit not in held_out for unit in records.split_ids]))
@@ -38,7 +39,7 @@ def scores_of(run: Run, path: Path) -> tuple[Records[Any], Sources]:
 
 
 def private_records_if_any(run: Run) -> Records[Any] | None:
-    """Those who want only the weights need no private data that mixmin can read."""
+    """Those who want only the weights from their own scores need no private data that mixmin can read."""
     try:
         return run.private_data.records
     except InputError:

@@ -21,8 +21,10 @@ from mixmin.runs import release
 from mixmin.runs.account import require_charged
 from mixmin.runs.checks import check_before_stage
 from mixmin.runs.lineage import Lineage
+from mixmin.runs.planning import stated_epsilon
 from mixmin.runs.stages import StageSpec
 from mixmin.runs.status import Status, status
+from mixmin.runs.upstream import changes_to_weights
 from mixmin.storage import digest, remove, replacing
 from mixmin.training.checkpoint import Checkpoint
 
@@ -41,7 +43,8 @@ def open_stage(run: Run, spec: StageSpec, *, rerun: bool) -> Iterator[Stage]:
     stage = Stage(run, spec, status(run, spec), rerun)
     stage.status = run.ranks.from_leader(stage.admit)
     if stage.pending:
-        check_before_stage(run, is_charged=spec.records is not None and not stage.status.is_paid)
+        is_charged = spec.records is not None and not stage.status.is_paid
+        check_before_stage(run, is_charged=is_charged, scores=spec.scores)
         spec.trial(run)
         with run.timed(spec.name):
             yield stage
@@ -127,9 +130,8 @@ class Stage:
 
     def lineage(self) -> Lineage:
         assert self.status.charge is not None
-        return self.run.account.origin(
-            self.status.charge, self.run.config.privacy.epsilon
-        ), *self.run.start.lineage
+        epsilon = stated_epsilon(self.run.config, self._with_earlier(self.status.charge.queries))
+        return self.run.account.origin(self.status.charge, epsilon), *self.run.start.lineage
 
     def statement(self) -> Statement:
         """Of the result that is being saved."""
@@ -168,18 +170,21 @@ class Stage:
     def _store_config(self, paid_for: Sequence[Query]) -> None:
         """A sweep's choice is among several configs, and stores what they share."""
         if paid_for and self.spec.name != SELECT:
-            self.run.store_config()
+            self.run.store_config(keeping=changes_to_weights(self.run, self.status.upstream))
 
     def _close_charge(self, charge: Charge) -> None:
         output = self.status.result and self.spec.digest(self.status.result)
         assert output, "the block saved no result"
         self.run.account.ledger.finish(charge, output)
 
+    def _with_earlier(self, queries: Sequence[Query]) -> list[Query]:
+        return [*(query for charge in self.status.upstream.values() for query in charge.queries), *queries]
+
     def _require_room(self) -> None:
         name, privacy = self.spec.name, self.run.config.privacy
-        earlier = [query for charge in self.status.upstream.values() for query in charge.queries]
-        spent = run_epsilon([*earlier, *self.run.plan.stages[name]], privacy.delta)
-        if not spent <= privacy.epsilon:
+        queries = self._with_earlier(self.run.plan.stages[name])
+        spent = run_epsilon(queries, privacy.delta)
+        if not spent <= stated_epsilon(self.run.config, queries):
             raise PrivacyRefusal(
                 f"with what is already in the release, {name} would make it ε = {round_up(spent):g}, past "
                 f"privacy.epsilon = {privacy.epsilon:g}; run the earlier stages again with --rerun, or put "

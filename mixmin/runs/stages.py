@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING, Any
 from mixmin.config.in_memory import InMemory, module_in
 from mixmin.data.records import Records
 from mixmin.privacy.plan import FINETUNE, LEARN_WEIGHTS, SELECT, TEST_METRICS
-from mixmin.runs import backbone, checks, fingerprint, folder, trial, upstream, weights
-from mixmin.runs.fingerprint import PRETRAIN, PRIVATE_DATA, Fingerprint, of_public, of_records, settings
+from mixmin.runs import backbone, fingerprint, folder, trial, upstream, weights
+from mixmin.runs.fingerprint import PRETRAIN, Fingerprint, of_public, of_records, settings
 from mixmin.runs.in_memory import digests_in, digests_of, note_trained
 from mixmin.runs.lineage import write_lineage
 from mixmin.runs.unit_ids import note_units
@@ -37,6 +37,8 @@ class StageSpec:
     """Tries what could fail after the charge."""
     records: Callable[[Run], Records[Any]] | None = None
     """The private records that it reads, if it is charged."""
+    scores: Records[Any] | None = None
+    """The user's own, where those records are of them."""
     write: Callable[[Stage, Any, Path], None] = lambda stage, content, path: write_json(path, content)
     digest: Callable[[Path], str | None] = digest_files
     """How the ledger knows the result."""
@@ -65,7 +67,7 @@ def _note_tensors(stage: Stage, model: Path) -> None:
 
 
 def _private_data(run: Run) -> Fingerprint:
-    return of_records(PRIVATE_DATA, run.private_data.records) if run.config.privacy.epsilon else {}
+    return fingerprint.of_private(run.private_data.records) if run.config.privacy.epsilon else {}
 
 
 SELECTION = StageSpec(
@@ -145,7 +147,8 @@ def weights_from(scores: Records[Any]) -> StageSpec:
         WEIGHTS,
         fingerprint=lambda run: settings(run.config, LEARN_WEIGHTS) | of_records(fingerprint.SCORES, scores),
         check=lambda run, charges: None,
-        trial=lambda run: (run.start, checks.check_sizes(run, scores)),
+        trial=lambda run: run.start,
+        scores=scores,
         records=lambda run: run.read_by(LEARN_WEIGHTS, scores),
         write=lambda stage, table, path: weights.write_learned(stage, table, path, scores),
     )

@@ -59,6 +59,12 @@ class StoredConfig:
             del settings["mixture.method"]
         return cls(settings, given, _basis(config))
 
+    def keeping(self, keys: Collection[str], before: StoredConfig) -> StoredConfig:
+        """With these keys as they were."""
+        settings = self.settings | {key: value for key, value in before.settings.items() if key in keys}
+        given = [key for key in _KEPT if key in (before.given if key in keys else self.given)]
+        return StoredConfig(settings, given, self.basis)
+
     def for_pretraining(self) -> StoredConfig:
         """What another machine needs. All of it is public."""
 
@@ -95,7 +101,7 @@ class StoredConfig:
 def read_config(folder: RunFolder, config: Config) -> StoredConfig:
     """A machine that only pretrains has release/ alone, whose weights say what they were learned for."""
     if folder.config.exists():
-        file, content = folder.config, read_json(folder.config, newest_format=2)
+        file, content = folder.config, migration.read_stored_config(folder.config, config)
     else:
         try:
             file, content = folder.release / WEIGHTS, read_json(folder.release / WEIGHTS)

@@ -16,6 +16,7 @@ from mixmin.privacy.plan import SELECT
 from mixmin.privacy.selection import choose_best
 from mixmin.progress import log
 from mixmin.runs import stages
+from mixmin.runs.checks import check_before_stage
 from mixmin.runs.fingerprint import CANDIDATES, Fingerprint, changes, listed
 from mixmin.runs.folder import MODEL, SELECTION, WEIGHTS, RunFolder
 from mixmin.runs.run import Run, open_run
@@ -105,10 +106,12 @@ def _owed(trainer: CandidateTrainer, entries: Sequence[Entry], rerun: bool) -> d
         if entry.weights is not None and entry.weights.output not in owed:
             with trainer.open(entry.weights) as run:
                 if not _is_paid(run, [stages.WEIGHTS], rerun):
+                    check_before_stage(run, is_charged=True)
                     owed[run.config.output] = (run.plan_name, run.plan.stages[stages.WEIGHTS.name])
         with trainer.open(entry.model) as run:
             has_begun = run.ranks.from_leader((run.folder.release / WEIGHTS).exists)
             if not (has_begun and _is_paid(run, [stages.BACKBONE, stages.MODEL], rerun)):
+                check_before_stage(run, is_charged=True)
                 owed[run.config.output] = (run.plan_name, run.plan.stages[stages.MODEL.name])
     return owed
 

@@ -47,3 +47,12 @@ def test_a_loop_that_wipes_its_gradients_stops_with_steps_left():
     training = dpsgd(model, steps=9)
     assert len([(optimizer.step(), optimizer.zero_grad()) for _ in training]) == 5
     assert len(ledger().charges("ward")) == 1
+
+
+def test_the_unit_is_the_person_unless_it_is_said_otherwise():
+    data = new_data() | {"patient_id": torch.arange(50) // 2}
+    with pytest.raises(InputError, match="units='patient_id'"):
+        dpsgd(data=data, units=...)
+    with pytest.raises(InputError, match="look alike"):
+        dpsgd(units=[f"{letter}{number}" for number in range(25) for letter in "Pp"])
+    assert dpsgd(data=data, units=None).statement()["unit"] == "record"

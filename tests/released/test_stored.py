@@ -229,3 +229,10 @@ def test_a_model_starts_a_new_run_with_its_lineage():
     start = ["--model.name", "./warm/release/model"]
     assert mixmin("run", "warm", "--output", "next", *start, "--mixture.method", "uniform") == 0
     assert stated("next")["epsilon"] == 3
+
+
+@since_the_second
+def test_a_config_that_is_refused_does_not_settle_an_old_folders_defaults():
+    before = charges()
+    assert mixmin("run", "table", "--model.name", "mlp") != 0
+    assert (mixmin("run", "table"), charges()) == (0, before)

@@ -151,3 +151,48 @@ def test_a_release_lists_all_that_the_manual_says_is_not_covered(stays):
     assert json.loads((release / "privacy.json").read_text())["not_covered"] == list(NOT_COVERED)
     for name in ("README.md", "privacy.html"):
         assert all(limit in unescape((release / name).read_text()) for limit in NOT_COVERED)
+
+
+def test_a_bad_private_row_does_not_switch_off_the_search_for_copies(stays):
+    file = stays.with_name("private.csv")
+    rows = pd.read_csv(file)
+    rows.assign(patient=rows["patient"].mask(rows.index == 5)).to_csv(file, index=False)
+    with pytest.raises(InputError, match="patient"):
+        pretrain(configure(stays, mixture__method="uniform"))
+    assert is_untouched(stays)
+
+
+def test_another_outcome_of_the_same_people_is_no_other_data_set(stays):
+    mixmin.run(configure(stays, mixture__method="uniform"))
+    other = {
+        "private__labels": "course",
+        "private__classes": ["grave", "middling", "mild"],
+        "task": "multiclass",
+    }
+    with pytest.raises(PrivacyRefusal, match="has charged these records"):
+        mixmin.run(configure(stays, private__name="course", output=stays.with_name("other"), **other))
+
+
+def test_a_cap_holds_for_other_spellings_before_its_first_charge(stays):
+    with pytest.raises(PrivacyRefusal):
+        mixmin.run(configure(stays, privacy__lifetime_epsilon=0.1))
+    with pytest.raises(PrivacyRefusal, match="another spelling"):
+        mixmin.run(configure(stays, private__name="Stays"))
+
+
+def test_own_scores_meet_the_same_checks(stays):
+    def learn(ids, **changes):
+        pd.DataFrame({"patient": ids, "first": -1.0, "second": -2.0}).to_csv(scores, index=False)
+        return learn_weights(
+            configure(stays, private__path=stays.with_name("elsewhere.csv"), **changes), scores=scores
+        )
+
+    scores, ids = stays.with_name("scores.csv"), [f"{number:03}" for number in range(200)]
+    (withdrawn := stays.with_name("withdrawn.txt")).write_text("7\n")
+    with pytest.raises(InputError, match="'007' is, and would stay in"):
+        learn(ids, private__exclude=withdrawn)
+    with pytest.raises(InputError, match="look alike"):
+        learn([*ids, "7"])
+    learn(ids)
+    with pytest.raises(PrivacyRefusal, match="has charged these records"):
+        learn(ids, private__name="others", output=stays.with_name("other"))

@@ -12,6 +12,8 @@ from mixmin.finetune import finetune
 from mixmin.learn_weights import learn_weights
 from mixmin.pretrain import pretrain
 from mixmin.privacy.ledger import Ledger
+from mixmin.privacy.plan import run_epsilon
+from mixmin.runs.planning import plan_of, stated_epsilon
 from tests.tables.wards import write_run
 from tests.tiny import configure
 
@@ -76,3 +78,16 @@ def test_a_machine_with_other_defaults_pretrains_as_the_weights_say(path, monkey
         )
     shutil.copytree(there, here, dirs_exist_ok=True)
     assert finetune(path).is_dir()
+
+
+def test_a_flag_that_no_charge_covers_is_not_stored(path):
+    mixmin.run(path)
+    finetune(configure(path, proxies__steps=50))
+    mixmin.run(path)
+    assert len(stages(path)) == 2
+
+
+def test_a_derived_epsilon_is_never_stated_below_what_was_charged(path):
+    config = configure(path, privacy__attack_accuracy=0.6)
+    queries = plan_of(configure(path, privacy__attack_accuracy=0.6, split__weights=0.2)).queries
+    assert config.privacy.epsilon < run_epsilon(queries, 1e-5) <= stated_epsilon(config, queries)

@@ -49,6 +49,12 @@ class Ledger:
         with transaction(self.path) as database:
             return read_charges(database, name)
 
+    def capped(self) -> set[str]:
+        """The data sets that have a cap."""
+        with transaction(self.path) as database:
+            rows = database.execute("SELECT name FROM data_sets WHERE lifetime_epsilon IS NOT NULL")
+            return {row["name"] for row in rows}
+
     def total(self, name: str) -> Total | None:
         """The total so far, or None if nothing has been released."""
         with transaction(self.path) as database:
