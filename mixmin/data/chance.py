@@ -86,7 +86,7 @@ def _too_many_pairs(ours: Indices, theirs: Indices) -> NDArray[np.bool_]:
     within = [np.count_nonzero(twice & (side == 2)) for side in (ours, theirs)]
     expected = 2 * math.sqrt(math.prod(count + 3 * math.sqrt(count) + 3 for count in within))
     split = twice & (ours == 1)
-    return np.asarray(split & _is_beyond(np.count_nonzero(split), expected))
+    return np.asarray(split & _is_beyond(int(split.sum()), expected))
 
 
 def _under_one_id(private: Keyed, public: Keyed, num_agreeing: int) -> NDArray[np.bool_]:

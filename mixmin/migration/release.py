@@ -11,7 +11,7 @@ from mixmin.migration.settings import COVERED, converted, stored_config
 from mixmin.storage import digest, read_json
 
 
-def config_in_weights(weights: dict[str, Any], config: Config) -> object:
+def config_in_weights(weights: dict[str, Any], config: Config) -> Any:
     return weights["config"] if "config" in weights else stored_config(config)
 
 

@@ -9,6 +9,7 @@ import json
 import math
 import runpy
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -189,11 +190,12 @@ class Loaded:
     @torch.no_grad()
     def logits(self, rows: Iterable[Mapping[str, object]], decimal: str | None = None) -> Tensor:
         """[rows, outputs], for rows as `csv.DictReader` or `DataFrame.to_dict("records")` gives them."""
-        plain, columns = self._values["plain"], self.description["columns"]
-        decimal = decimal or self.description["decimal"]
-        coders = {plain(column["name"]): coder(column, self._values, decimal) for column in columns}
-        named = ({plain(name): cell for name, cell in row.items()} for row in rows)
-        cells = [[code(row[name]) for name, code in coders.items()] for row in named]
+        columns, decimal = self.description["columns"], decimal or self.description["decimal"]
+        coders = [coder(column, self._values, decimal) for column in columns]
+        named = cache(partial(self._values["columns_named"], [column["name"] for column in columns]))
+        cells = [
+            [code(row[name]) for name, code in zip(named(tuple(row)), coders, strict=True)] for row in rows
+        ]
         outputs: Tensor = self.network(torch.tensor(cells).view(-1, len(columns)))
         return outputs
 

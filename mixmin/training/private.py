@@ -15,6 +15,7 @@ from mixmin.config.schema import Config
 from mixmin.privacy.budget import Budget
 from mixmin.privacy.clipping import Batch, Clipper, ModelCheck, check_model
 from mixmin.privacy.dp_sgd import Rows, UnitExamples
+from mixmin.storage import remove
 from mixmin.training.backtrack import backtrack
 from mixmin.training.checkpoint import Checkpoint, Tensors
 from mixmin.training.head import HeadFit
@@ -161,7 +162,7 @@ class CheckedJob:
         if saved := stored.load():
             return saved[1]
         outdated = [checkpoint.path, *map(checkpoint.path.with_suffix, later)]
-        self.ranks.from_leader(lambda: [path.unlink(missing_ok=True) for path in outdated])
+        self.ranks.from_leader(lambda: list(map(remove, outdated)))
         result = compute()
         if stored.writes:
             stored.save(0, result)

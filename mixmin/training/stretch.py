@@ -88,7 +88,7 @@ def calibrate(head: LinearHead, loss: Loss, examples: UnitExamples, steps: Priva
     if for_the_level:
         sample = head.sample()
         curvatures = mean_curvatures(loss, sample, outputs(sample))
-        layer.bias += best_level(steps, examples, loss, outputs, curvatures).to(layer.bias)
+        layer.bias.add_(best_level(steps, examples, loss, outputs, curvatures).to(layer.bias))
 
 
 def _fitted(derivatives: NDArray[np.float32]) -> NDArray[np.float64]:

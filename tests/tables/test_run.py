@@ -2,6 +2,7 @@
 
 import csv
 import json
+import runpy
 import subprocess
 import sys
 
@@ -178,3 +179,16 @@ def test_a_small_site_borrows_the_rows_of_another_only_if_they_help(tmp_path, si
 
     gain = auroc(0.001) - auroc(0)
     assert gain > 0.01 if sign > 0 else abs(gain) < 0.01
+
+
+def test_the_shipped_code_takes_the_column_that_is_spelt_exactly(tmp_path):
+    folder = mixmin.run(write_run(tmp_path, 300, finetune={"steps": 2})) / "model"
+    shipped = runpy.run_path(str(folder / "table.py"))["load"](folder)
+    row = {"age": 40, "pulse": 120, "ward": "MICU", "smoker": 1}
+    assert (
+        shipped.predict([row | {"Pulse": 80}])
+        == shipped.predict([row])
+        != shipped.predict([row | {"pulse": 80}])
+    )
+    with pytest.raises(ValueError, match="could be the column 'AGE' or 'Age'"):
+        shipped.predict([{"AGE": 1, "Age": 2, "pulse": 3, "ward": "CCU", "smoker": 0}])
