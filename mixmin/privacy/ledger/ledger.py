@@ -49,6 +49,12 @@ class Ledger:
         with transaction(self.path) as database:
             return read_charges(database, name)
 
+    def capped(self) -> set[str]:
+        """The data sets that have a cap."""
+        with transaction(self.path) as database:
+            rows = database.execute("SELECT name FROM data_sets WHERE lifetime_epsilon IS NOT NULL")
+            return {row["name"] for row in rows}
+
     def total(self, name: str) -> Total | None:
         """The total so far, or None if nothing has been released."""
         with transaction(self.path) as database:
@@ -138,6 +144,11 @@ class Ledger:
         """Keep the digests of trained tensors, with what they owe to private data."""
         with transaction(self.path) as database:
             _note_model(database, digests, lineage)
+
+    def restate_models(self, lineage: str, larger: str) -> None:
+        """The tensors that were noted with `lineage` now owe `larger`, which covers it."""
+        with transaction(self.path) as database:
+            database.execute("UPDATE models SET lineage = ? WHERE lineage = ?", (larger, lineage))
 
     def lineages_of(self, digests: Iterable[str]) -> list[str]:
         """Of the noted models that have one of these tensors, newest first."""
