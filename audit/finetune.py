@@ -35,8 +35,13 @@ def play(setting: Setting, options: Options) -> list[Finding]:
     findings = []
     if options.gradient_canaries:
         ids = setting.ids_in(FINETUNE, options.gradient_canaries)
-        runs = (_with_gradient_canaries(setting, background, ids, noisy=noisy) for noisy in (True, False))
-        findings.append(Finding("gradient", "each step", *runs))
+        (sums, holes), (control, _) = (
+            _with_gradient_canaries(setting, background, ids, noisy=noisy) for noisy in (True, False)
+        )
+        findings += [
+            Finding("gradient", "each step", sums, control),
+            Finding("low bits", "each step", holes, control),
+        ]
     if options.input_canaries:
         canaries = input_canaries(setting, setting.ids_in(FINETUNE, options.input_canaries), spare)
         runs = (_with_input_canaries(setting, background, canaries, noisy=noisy) for noisy in (True, False))
@@ -46,7 +51,8 @@ def play(setting: Setting, options: Options) -> list[Finding]:
 
 def _with_gradient_canaries(
     setting: Setting, background: Records[Any], ids: list[str], *, noisy: bool
-) -> OneRun:
+) -> tuple[OneRun, OneRun]:
+    """Scored by the sums, and by their low bits."""
     model, weights = _start(setting.run)
     canaries, included = (
         GradientCanaries(setting, ids, setting.records_per_canary),
@@ -57,7 +63,7 @@ def _with_gradient_canaries(
         setting.run, lambda phase: phase.task.finetuning(model, weights), background
     )
     finetuner.train(setting.budget(FINETUNE, "gradient", noisy=noisy), audit=canaries.audit)
-    return OneRun(canaries.scores, included)
+    return OneRun(canaries.scores, included), OneRun(canaries.holes, included)
 
 
 def _with_input_canaries(

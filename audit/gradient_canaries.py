@@ -34,22 +34,24 @@ class GradientCanaries:
         self._tags, self._num_records = tag_units(ids), num_records
         self._push = _TIMES_THE_CLIP_NORM * setting.run.config.finetune.clip_norm
         # Finetuning, and a refit after it, count as they would in the likelihood ratio.
-        self._say_by_phase = [
-            query.mechanism.sample_rate / query.mechanism.noise_multiplier**2
-            for query in setting.run.plan.stages[FINETUNE]
-            if query.name not in (COUNT[FINETUNE], RANGES)
-        ]
+        queries = setting.run.plan.stages[FINETUNE]
+        phases = [query.mechanism for query in queries if query.name not in (COUNT[FINETUNE], RANGES)]
+        self._say_by_phase = [one.sample_rate / one.noise_multiplier**2 for one in phases]
+        self._deviations = [one.noise_multiplier * setting.run.config.finetune.clip_norm for one in phases]
         self.start(np.zeros(len(ids), dtype=np.bool_))
 
     def start(self, included: NDArray[np.bool_]) -> None:
         """Begin a run."""
         self._slots, self._phase, self._sign = np.flatnonzero(included), -1, 1.0
         self.scores: Array = np.zeros(len(included))
+        self.holes: Array = np.zeros(len(included))
+        """How often a canary's coordinate was a number that scaled noise alone never is."""
 
     def observe(self, step: int, noisy_sum: Tensor) -> None:
         self._phase += step == 0
         own = noisy_sum[-len(self.scores) :].double().cpu().numpy()
         self.scores += self._say_by_phase[self._phase] * self._sign * own
+        self.holes += _in_a_hole(own.astype(np.float32), self._deviations[self._phase])
         self._sign = -self._sign
 
     @property
@@ -95,6 +97,13 @@ class _LossWithCanaries:
         pushed: Tensor = module["slots"](batch[_SLOT])[:, 0] * batch[_PUSH]
         inputs = {name: value for name, value in batch.items() if name not in (_SLOT, _PUSH)}
         return pushed + self.loss(module["model"], inputs) * (batch[_PUSH] == 0) if inputs else pushed
+
+
+def _in_a_hole(values: NDArray[np.float32], deviation: float) -> NDArray[np.bool_]:
+    """Whether no number in single precision gives each value when multiplied by `deviation` (Mironov, 2012)."""
+    nearest = (np.abs(values) / np.float32(deviation)).view(np.int32)
+    tried = (nearest[:, None] + np.arange(-2, 3, dtype=np.int32)).clip(min=0).view(np.float32)
+    return np.asarray((tried * np.float32(deviation) != np.abs(values)[:, None]).all(axis=1))
 
 
 def _marks(slots: Rows, pushes: Array) -> Batch:

@@ -15,6 +15,7 @@ from torch.nn import functional
 from transformers import GPT2Config, GPT2LMHeadModel
 
 from mixmin.privacy.clipping import Batch, Loss
+from mixmin.privacy.clipping.precision import autocast
 from mixmin.privacy.clipping.transfer import send
 
 Indices = NDArray[np.intp]
@@ -43,9 +44,16 @@ class Case:
         return next(self.model.parameters()).device
 
     def on(self, device: torch.device) -> Self:
+        return replace(self, model=self.model.to(device).eval())
+
+    @property
+    def autocast(self) -> bool:
         """A GPU computes in bf16, as it does in a run."""
-        loss = self.loss if device.type == "cpu" else torch.autocast(device.type, torch.bfloat16)(self.loss)
-        return replace(self, model=self.model.to(device).eval(), loss=loss)
+        return self.device.type != "cpu"
+
+    def plain_loss(self, model: nn.Module, batch: Batch) -> Tensor:
+        with autocast(self.device, enabled=self.autocast):
+            return self.loss(model, batch)
 
     def load(self, positions: Indices) -> Batch:
         return {

@@ -16,6 +16,7 @@ from torch import Tensor, nn
 
 from experiments.benchmarks.speed_cases import Case
 from mixmin.privacy.clipping import Batch, Clipper, clipped_gradient_sum
+from mixmin.privacy.clipping.precision import autocast
 from mixmin.privacy.dp_sgd import PrivateGradient, UnitExamples
 from mixmin.privacy.keys import SecretKey, tag_units
 from mixmin.privacy.mechanism import GaussianMechanism
@@ -39,7 +40,7 @@ def plain_call(case: Case) -> Step:
     batch = case.load(np.arange(case.physical_batch_size))
 
     def call(_: Units) -> None:
-        case.loss(case.model, batch).sum().backward()
+        case.plain_loss(case.model, batch).sum().backward()
         case.model.zero_grad()
 
     return call
@@ -50,7 +51,8 @@ def our_call(case: Case) -> Step:
 
     def call(units: Units) -> None:
         first = units[: case.physical_batch_size]
-        clipped_gradient_sum(case.model, case.loss, batch, units=first, clip_norm=_CLIP_NORM)
+        with autocast(case.device, enabled=case.autocast):
+            clipped_gradient_sum(case.model, case.loss, batch, units=first, clip_norm=_CLIP_NORM)
 
     return call
 
@@ -65,7 +67,7 @@ def plain(case: Case) -> Step:
     def step(units: Units) -> None:
         for start in range(0, len(units), case.physical_batch_size):
             batch = case.load(np.arange(len(units))[start : start + case.physical_batch_size])
-            (case.loss(case.model, batch).sum() / len(units)).backward()
+            (case.plain_loss(case.model, batch).sum() / len(units)).backward()
         optimizer.step()
         optimizer.zero_grad()
 
@@ -75,7 +77,13 @@ def plain(case: Case) -> Step:
 def ours(case: Case) -> Step:
     """What `finetune` runs, at a sampling rate of 1 so that every step has the same records."""
     model, optimizer = case.model, _adam(case.model)
-    clipper = Clipper(model, case.loss, clip_norm=_CLIP_NORM, physical_batch_size=case.physical_batch_size)
+    clipper = Clipper(
+        model,
+        case.loss,
+        clip_norm=_CLIP_NORM,
+        physical_batch_size=case.physical_batch_size,
+        autocast=case.autocast,
+    )
     mechanism = GaussianMechanism(_NOISE_MULTIPLIER, sample_rate=1, steps=1)
 
     def step(units: Units) -> None:
@@ -125,7 +133,7 @@ def opacus_hooks(case: Case) -> Step:
 
     def step(units: Units) -> None:
         for batch in _opacus_batches(case, units, optimizer):
-            case.loss(model, batch).sum().backward()
+            case.plain_loss(model, batch).sum().backward()
 
     return step
 
@@ -139,7 +147,7 @@ def opacus_ghost(case: Case) -> Step:
 
     def step(units: Units) -> None:
         for batch in _opacus_batches(case, units, optimizer):
-            DPTensorFastGradientClipping(model, optimizer, case.loss(model, batch), "sum").backward()
+            DPTensorFastGradientClipping(model, optimizer, case.plain_loss(model, batch), "sum").backward()
 
     return step
 

@@ -33,7 +33,9 @@ def _unclipped(original: Callable[..., Any], *arguments: Any) -> Any:
         return original(*arguments)
 
 
-def _each_record_a_unit(original: Callable[..., Any], clipper: Clipper, parts: Iterable[Part], num_units: int = 0) -> Any:
+def _each_record_a_unit(
+    original: Callable[..., Any], clipper: Clipper, parts: Iterable[Part], num_units: int = 0
+) -> Any:
     numbers = count()
     apart = ((np.fromiter(numbers, np.int64, len(units)), load) for units, load in parts)
     return original(clipper, apart, num_units)

@@ -11,57 +11,63 @@ from torch import nn
 from torch.autograd.graph import get_gradient_edge
 
 from mixmin.errors import InputError, PrivacyRefusal, explained
-from mixmin.own_loop.data import concatenate, form_of
-from mixmin.privacy.clipping import Batch, Loss, check_model
-from mixmin.privacy.clipping.model_loss import ModelLoss, count_records, select
-from mixmin.privacy.clipping.state import parameters_unchanged, refuse_batch_statistics, state_restored
+from mixmin.own_loop.data import Reading, concatenate, form_of
+from mixmin.privacy.clipping import Batch, ModelCheck, check_model
+from mixmin.privacy.clipping.check import refuse_coupling
+from mixmin.privacy.clipping.dropout import WithoutDropout
+from mixmin.privacy.clipping.model_loss import ModelLoss
+from mixmin.privacy.clipping.precision import full_precision
+from mixmin.privacy.clipping.state import parameters_unchanged, refuse_batch_statistics
 from mixmin.privacy.dp_sgd import UnitExamples
 
 _UNITS_TRIED, _RECORDS_CHECKED = 64, 4
 
 
+class Buffers:
+    """A copy of the model's. A forward pass of the caller's may put records into them, without noise."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self._model = model
+        self._saved = {name: buffer.clone() for name, buffer in self._now().items()}
+
+    def put_back(self) -> list[str]:
+        """Returns the names of those that had changed. The model may have been moved or cast since."""
+        now = self._now()
+        moved = [
+            name
+            for name, old in self._saved.items()
+            if name in now and not now[name].nan_to_num().equal(old.to(now[name]).nan_to_num())
+        ]
+        for name in moved:
+            now[name].data = self._saved[name].to(now[name], copy=True)
+        return moved
+
+    def require_unchanged(self, when: str) -> None:
+        if moved := self.put_back():
+            raise PrivacyRefusal(
+                f"the buffer {moved[0]} changed {when}, and would be released without noise. It has been put "
+                "back, so save the model again; call model.eval() before a forward pass of your own"
+            )
+
+    def _now(self) -> dict[str, torch.Tensor]:
+        return {
+            name: buffer
+            for name, buffer in self._model.state_dict(keep_vars=True).items()
+            if isinstance(buffer, torch.Tensor) and not isinstance(buffer, nn.Parameter)
+        }
+
+
 @contextmanager
-def dropout_off(model: nn.Module) -> Iterator[None]:
-    """Dropout draws from torch's generator, which is no secret, so one unit would shift the others' masks.
-
-    It sets the flags itself, since a model's own `train` may do more, such as merging an adapter.
-    """
-    training = [layer for layer in model.modules() if layer.training]
-    for layer in training:
-        # cuDNN has no backward pass for a recurrent layer in eval() mode.
-        layer.training = isinstance(layer, nn.RNNBase) and not layer.dropout
-    try:
-        yield
-    finally:
-        for layer in training:
-            layer.training = True
-
-
-@contextmanager
-def only_noisy_updates(model: nn.Module) -> Iterator[None]:
+def only_noisy_updates(model: nn.Module, buffers: Buffers) -> Iterator[None]:
     """For the caller's turn between two steps, in which habits of a plain loop could put records into the
     model without noise: `backward()`, and a forward pass that updates running statistics."""
-    saved = {
-        name: (buffer, buffer.clone())
-        for name, buffer in model.state_dict(keep_vars=True).items()
-        if isinstance(buffer, torch.Tensor) and not isinstance(buffer, nn.Parameter)
-    }
     # A node lives only while it is held, and runs when .grad is written.
     nodes = [get_gradient_edge(one).node for one in model.parameters() if one.requires_grad]
-    try:
-        with ExitStack() as hooks:
-            for node in nodes:
-                hooks.enter_context(node.register_prehook(_refuse_backward))
-            yield
-    finally:
-        moved = [name for name, (now, old) in saved.items() if not now.nan_to_num().equal(old.nan_to_num())]
-        for name in moved:
-            saved[name][0].data = saved[name][1]
-    if moved:
-        raise PrivacyRefusal(
-            f"the buffer {moved[0]} changed inside the loop, and would be released without noise. It has "
-            "been put back; call model.eval() before a forward pass of your own"
-        )
+    with ExitStack() as hooks:
+        for node in nodes:
+            hooks.enter_context(node.register_prehook(_refuse_backward))
+        yield
+    buffers.require_unchanged("inside the loop")
 
 
 def _refuse_backward(_: object) -> None:
@@ -80,39 +86,76 @@ def require_no_gradient_hooks(model: nn.Module) -> None:
             )
 
 
-def require_fit(model: nn.Module, loss: Loss, examples: UnitExamples) -> Batch:
-    """There are no public records here, so a few private ones serve, and are returned."""
+def require_trainable(model: nn.Module) -> None:
     if not isinstance(model, nn.Module):
         raise InputError(f"model must be a torch.nn.Module, not a {type(model).__name__}")
     if any(
         isinstance(layer, nn.parallel.DistributedDataParallel | nn.DataParallel) for layer in model.modules()
     ):
         raise InputError("pass the model's .module: under torchrun the ranks' gradients are summed for you")
+    for name, parameter in model.named_parameters():
+        if parameter.is_mps:
+            raise InputError("Apple's mps has no double precision, which the norms need; train on the CPU")
+        if parameter.requires_grad and parameter.dtype == torch.float16:
+            raise InputError(
+                f"{name} is in float16, where an optimizer's small numbers become 0. Call model.float(), or "
+                "load it with dtype=torch.float32, and ask for bf16 precision if you want the speed"
+            )
     refuse_batch_statistics(model)
     require_no_gradient_hooks(model)
-    with explained("the model and the loss fail on a few records"), dropout_off(model):
-        records = _some_records(ModelLoss(model, loss), examples)
-        check_model(model, loss, records)
-    return records
+
+
+def first_that_fits(model: nn.Module, readings: Iterator[Reading]) -> tuple[Reading, Batch, ModelCheck]:
+    """There are no public records here, so a few private ones serve, and are returned."""
+    faults = []
+    for reading in readings:
+        try:
+            with explained("the model and the loss fail on a few records"):
+                model_loss = ModelLoss(model, reading.loss)
+                records = _some_records(model_loss, reading.examples)
+                check = check_model(model, reading.loss, records)
+                _require_same_alone(model, reading)
+            return reading, records, check
+        except InputError as fault:
+            faults.append(fault)
+    raise faults[0]
+
+
+def _losses(model_loss: ModelLoss, batch: Batch) -> torch.Tensor:
+    on_device = {name: value.to(model_loss.device) for name, value in batch.items()}
+    with torch.enable_grad(), full_precision(model_loss.device), model_loss.isolated():
+        return WithoutDropout().forward(model_loss.losses, on_device).detach()
 
 
 def _some_records(model_loss: ModelLoss, examples: UnitExamples) -> Batch:
     """Of one shape, and with a finite loss, since any other record counts as zero and stops nothing."""
     found: dict[Hashable, list[Batch]] = {}
     places = np.unique(np.linspace(0, len(examples.owners) - 1, _UNITS_TRIED).astype(np.int64))
-    with parameters_unchanged(model_loss.model), model_loss.dry_run():
+    with parameters_unchanged(model_loss.model):
         for place in np.random.default_rng(0).permutation(places):
             ((_, load),) = examples.parts(
                 np.array([place]), np.full((1, examples.num_draws), 1 / (place + 2))
             )
-            record = {name: value.to(model_loss.device) for name, value in load(np.array([0])).items()}
-            with torch.no_grad(), state_restored(model_loss.model):
-                is_finite = model_loss.losses(record).isfinite().all()
-            if is_finite:
+            if _losses(model_loss, record := load(np.array([0]))).isfinite().all():
                 found.setdefault(form_of(record), []).append(record)
             if any(len(records) == _RECORDS_CHECKED for records in found.values()):
                 break
     if not found:
-        raise InputError("the loss is not finite on any of the records that were tried")
-    batch = concatenate(max(found.values(), key=len))
-    return batch if count_records(batch) > 1 else select(batch, [0, 0])
+        raise InputError(
+            "the loss is not finite on any of the records that were tried, each by itself. A loss that "
+            "compares records with each other cannot be trained"
+        )
+    return concatenate(max(found.values(), key=len))
+
+
+def _require_same_alone(model: nn.Module, reading: Reading) -> None:
+    """Records that go as bytes are never in one batch, so the check has not seen them together."""
+    if (few := reading.together()) is None:
+        return
+    together, alone = few
+    try:
+        joint = _losses(ModelLoss(model, lambda own, _: reading.loss(own, together)), alone)
+    except ValueError:  # As where the records are packed into one.
+        return
+    if not torch.allclose(joint, _losses(ModelLoss(model, reading.loss), alone), 0.05, 1e-4, equal_nan=True):
+        raise refuse_coupling("the loss, or the model,", "it differs in a batch")

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import random
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import Any
@@ -12,46 +12,50 @@ from typing import Any
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from torch import Tensor, nn
 from torch.utils.data import DataLoader, Dataset, IterableDataset, TensorDataset, default_collate
 
 from mixmin.data.units import lookalike_doubts, names_a_person
 from mixmin.errors import InputError, PrivacyRefusal, explained, suggest
+from mixmin.own_loop.collated import AnyLoss, CallersLoss, Tree, leaves, pickled
 from mixmin.privacy.clipping import Batch, Loss, Part
+from mixmin.privacy.clipping.dropout import generators_restored
 from mixmin.privacy.clipping.model_loss import count_records, select
 from mixmin.privacy.dp_sgd import Rows, UnitExamples
 from mixmin.privacy.keys import tag_units, unit_ids
 
 Collate = Callable[[list[Any]], Any]
-AnyLoss = Callable[[Any, Any], Tensor]
-"""Gives one loss a record, from a batch in the form that the caller's data has."""
 
 Draws = NDArray[np.float64]
 Group = tuple[Rows, Batch]
 """The unit of each record, and the records."""
 
-_UNITS_A_TASK = 32
+_UNITS_A_TASK, _FEW = 32, 4
 
 
-def as_examples(
+@dataclass(frozen=True)
+class Reading:
+    """One way to hand the caller's data to the caller's loss."""
+
+    examples: UnitExamples
+    loss: Loss
+    together: Callable[[], tuple[Batch, Batch] | None] = lambda: None
+    """Where records go as bytes: a few as one batch of the caller's, and the same few each by itself."""
+
+
+def readings_of(
     data: Any, loss: AnyLoss, units: Any, *, collate_fn: Collate | None, num_workers: int, batch_size: int
-) -> tuple[UnitExamples, Loss]:
-    """The examples, and `loss` for their batches. `units` holds an id a record, or names a column of them."""
+) -> Iterator[Reading]:
+    """The faster first. `units` holds an id a record, or names a column of them."""
     if units is ...:
         _require_no_person(data)
         units = None
     if isinstance(units, str):
         data, units = _without_column(data, units)
-    if type(data) is TensorDataset and collate_fn is None:
-        data, loss = _as_batch(data.tensors), partial(_on_tuple, loss)
-    if isinstance(data, Mapping):
-        if collate_fn is not None:
-            raise InputError("collate_fn is for a Dataset; a dict of tensors is collated already")
-        with explained("data must be a dict of tensors with the records first, or a Dataset"):
-            tensors = {name: torch.as_tensor(value).detach() for name, value in data.items()}
-            num_records = count_records(tensors)
-        tags, owners = _units(units, num_records)
-        return UnitExamples(tags, owners, lambda rows, _: select(tensors, torch.from_numpy(rows))), loss
+    if isinstance(data, Mapping) and collate_fn is not None:
+        raise InputError("collate_fn is for a Dataset; a dict of tensors is collated already")
+    if isinstance(data, Mapping) or (type(data) is TensorDataset and collate_fn is None):
+        yield _of_tensors(data if isinstance(data, Mapping) else data.tensors, loss, units)
+        return
 
     if isinstance(data, IterableDataset) or not (hasattr(data, "__getitem__") and hasattr(data, "__len__")):
         raise InputError(
@@ -60,15 +64,29 @@ def as_examples(
         )
     if collate_fn is None and hasattr(data, "with_format") and data.format["type"] is None:
         data = data.with_format("torch")
-    tags, owners = _units(units, len(data))
-    reader = _Reader(data, collate_fn or default_collate)
+    (tags, owners), collate = _units(units, len(data)), collate_fn or default_collate
     with explained("data[0] cannot be read and collated"), _generators_restored():
-        first = reader.collate([data[0]])
-    if not isinstance(first, Mapping):
-        loss = partial(_on_tensor if isinstance(first, Tensor) else _on_tuple, loss)
-    examples = _ReadByUnit(tags, owners, reader, 1, num_workers=num_workers, batch_size=batch_size)
-    _require_repeatable(examples)
-    return examples, loss
+        tree = Tree.of(collate([first := data[0]]))
+        has_records_first = all(tree.flat(collate([first] * count), count) for count in (1, 2))
+    for form in [tree, None] if has_records_first else [None]:
+        reader = _Reader(data, collate, form)
+        examples = _ReadByUnit(tags, owners, reader, 1, num_workers=num_workers, batch_size=batch_size)
+        _require_repeatable(examples)
+        yield Reading(examples, CallersLoss(loss, form), reader.together)
+
+
+def _of_tensors(data: Any, loss: AnyLoss, units: Any) -> Reading:
+    def as_tensors(part: Any) -> Any:
+        if isinstance(part, Mapping):
+            return {name: as_tensors(value) for name, value in part.items()}
+        return tuple(map(as_tensors, part)) if part is data else torch.as_tensor(part).detach()
+
+    with explained("data must be a dict of tensors with the records first, or a Dataset"):
+        tree = Tree.of(held := as_tensors(data))
+        num_records = count_records(tensors := leaves(held))
+    tags, owners = _units(units, num_records)
+    examples = UnitExamples(tags, owners, lambda rows, _: select(tensors, torch.from_numpy(rows)))
+    return Reading(examples, CallersLoss(loss, tree))
 
 
 def _require_repeatable(examples: UnitExamples) -> None:
@@ -121,45 +139,40 @@ def _units(units: Any, num_records: int) -> tuple[NDArray[np.uint8], Rows]:
     return tag_units(places), np.array([places[unit] for unit in ids])
 
 
-def _as_batch(collated: Any) -> Batch:
-    """What is not a tensor, such as a column of text, is left out."""
-    values = [collated] if isinstance(collated, Tensor) else collated
-    fields = values.items() if isinstance(values, Mapping) else enumerate(values)
-    return {str(name): value for name, value in fields if isinstance(value, Tensor)}
-
-
-def _on_tuple(loss: AnyLoss, model: nn.Module, batch: Batch) -> Tensor:
-    return loss(model, tuple(batch.values()))
-
-
-def _on_tensor(loss: AnyLoss, model: nn.Module, batch: Batch) -> Tensor:
-    return loss(model, batch["0"])
-
-
 @dataclass(frozen=True)
 class _Reader:
     """Loads the records of one unit. Random transforms draw from that unit's own secret seed."""
 
     data: Any
     collate: Collate
+    tree: Tree | None
 
     def __call__(self, rows: Rows, draws: Draws) -> Batch:
         seed = int(draws[0, 0] * 2**53)
         random.seed(seed)
         np.random.seed(seed % 2**32)  # noqa: NPY002
         torch.default_generator.manual_seed(seed)
-        return _as_batch(self.collate([self.data[row] for row in rows.tolist()]))
+        items = [self.data[row] for row in rows.tolist()]
+        with suppress(RuntimeError, ValueError):  # The unit's records may differ in shape.
+            if self.tree and (batch := self.tree.flat(self.collate(items), len(items))):
+                return batch
+        with explained(f"data[{rows[0]}], or another record of its unit, cannot be collated and pickled"):
+            return pickled([self.collate([item]) for item in items])
+
+    def together(self) -> tuple[Batch, Batch] | None:
+        """None if the records go as tensors, if these cannot be collated together, or if collating draws."""
+        if self.tree:
+            return None
+        with _generators_restored(), suppress(RuntimeError, ValueError):
+            items = [self.data[row] for row in range(min(len(self.data), _FEW))]
+            first, second = (pickled([self.collate([item]) for item in items]) for _ in range(2))
+            if all(map(torch.equal, first.values(), second.values())):
+                return pickled([self.collate(items)]), first
+        return None
 
 
-@contextmanager
-def _generators_restored() -> Iterator[None]:
-    python, numpy = random.getstate(), np.random.get_state()  # noqa: NPY002
-    try:
-        with torch.random.fork_rng(devices=[]):
-            yield
-    finally:
-        random.setstate(python)
-        np.random.set_state(numpy)  # noqa: NPY002
+def _generators_restored() -> AbstractContextManager[None]:
+    return generators_restored(torch.device("cpu"))
 
 
 @dataclass(frozen=True, kw_only=True)

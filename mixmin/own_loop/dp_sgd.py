@@ -8,15 +8,23 @@ import sys
 from collections.abc import Generator, Iterator
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from pydantic import ValidationError
 from torch import nn
 
 from mixmin.errors import InputError, PrivacyRefusal
-from mixmin.own_loop.checks import dropout_off, only_noisy_updates, require_fit, require_no_gradient_hooks
-from mixmin.own_loop.data import AnyLoss, Collate, as_examples
+from mixmin.own_loop.checks import (
+    Buffers,
+    first_that_fits,
+    only_noisy_updates,
+    require_no_gradient_hooks,
+    require_trainable,
+)
+from mixmin.own_loop.collated import AnyLoss
+from mixmin.own_loop.data import Collate, readings_of
+from mixmin.own_loop.length import rate_of, steps_of
 from mixmin.privacy.accounting import epsilon_spent
 from mixmin.privacy.clipping import Batch, Clipper
 from mixmin.privacy.dp_sgd import UnitExamples, noisy_gradients
@@ -45,15 +53,19 @@ class DPSGD:
 
     Guarantee: all the gradients together, and whatever is computed from them alone, are (ε, δ)-DP for adding
     or removing all records of one unit. The ledger is charged before the first step, and counts each step
-    before `.grad` is set. A new `DPSGD` with the settings of an unfinished one takes the steps that are left.
+    before `.grad` is set. A new `DPSGD` with the settings and the weights of an unfinished one takes the steps
+    that are left.
 
     Args:
-        model: it is neither wrapped nor changed. Dropout is off while a gradient is computed.
-        loss: `loss(model, batch)` gives one loss a record. It sees private data, so it must keep none.
+        model: it is neither wrapped nor changed. It stays in its mode, with dropout off.
+        loss: `loss(model, batch)` gives one loss a record, which must not depend on other records. It
+            sees private data, so it must keep nothing from one call to the next.
         data: a dict of tensors with the records first, a torch `Dataset` or a `datasets.Dataset`. Item i
             must read no record but i.
         epsilon: `math.inf` trains without clipping or noise, as a baseline.
-        sample_rate: the chance that a unit takes part in a step.
+        steps: how many are taken. Or give `epochs`, in each of which a unit takes part once on average.
+        sample_rate: the chance that a unit takes part in a step. Or give `batch_size`, the expected number of
+            units in a step, with `num_units`.
         name: how the ledger knows this data set, as `private.name` in a config.
         units: an integer or a string a record, or the name of their column. With None a record is a unit,
             as it is if this is left out and no column is named for a person.
@@ -63,6 +75,7 @@ class DPSGD:
         lifetime_epsilon: refuse to take the data set's total past this. The ledger remembers it.
         max_records_per_unit: a larger unit gives this many records to a step, drawn anew each time.
         physical_batch_size: how many records are computed at once. It changes speed and memory only.
+        precision: of the forward pass, `fp32` or `bf16`. `auto` is `bf16` inside `torch.autocast`.
         collate_fn: it is given one unit's records at a time. Units of equal shapes are computed together.
         num_workers: processes that read a `Dataset`.
         rerun: take all steps under a new charge, even if there is an unfinished loop to go on with.
@@ -76,9 +89,11 @@ class DPSGD:
         *,
         epsilon: float,
         delta: float,
-        steps: int,
-        sample_rate: float,
         name: str,
+        steps: int | None = None,
+        epochs: float | None = None,
+        sample_rate: float | None = None,
+        batch_size: int | None = None,
         units: Any = ...,
         num_units: int | None = None,
         clip_norm: float = 1.0,
@@ -86,15 +101,17 @@ class DPSGD:
         lifetime_epsilon: float | None = None,
         max_records_per_unit: int | None = None,
         physical_batch_size: int = 256,
+        precision: Literal["auto", "fp32", "bf16"] = "auto",
         collate_fn: Collate | None = None,
         num_workers: int = 0,
         rerun: bool = False,
     ) -> None:
+        sample_rate = rate_of(sample_rate, batch_size, num_units)
         try:
             self._settings = settings = LoopSettings(
                 epsilon=epsilon,
                 delta=delta,
-                steps=steps,
+                steps=steps_of(steps, epochs, sample_rate),
                 sample_rate=sample_rate,
                 name=name,
                 unit=units
@@ -108,22 +125,33 @@ class DPSGD:
                 lifetime_epsilon=lifetime_epsilon,
                 max_records_per_unit=max_records_per_unit,
                 physical_batch_size=physical_batch_size,
+                precision=precision,
                 num_workers=num_workers,
             )
         except ValidationError as error:
             faults = (f"{fault['loc'][0]}={fault['input']!r}: {fault['msg']}" for fault in error.errors())
             raise InputError("; ".join(faults)) from None
-        batch_size = settings.physical_batch_size
-        self._examples, loss = as_examples(
-            data, loss, units, collate_fn=collate_fn, num_workers=settings.num_workers, batch_size=batch_size
+        require_trainable(model)
+        size = settings.physical_batch_size
+        readings = readings_of(
+            data, loss, units, collate_fn=collate_fn, num_workers=settings.num_workers, batch_size=size
         )
-        records = require_fit(model, loss, self._examples)
-        self._model, self._parameters = model, trained_parameters(model)
-        limit = settings.clip_norm if settings.epsilon < math.inf else math.inf
-        self._clipper = Clipper(model, loss, clip_norm=limit, physical_batch_size=batch_size)
-        with dropout_off(model), naming("physical_batch_size", batch_size):
+        reading, records, check = first_that_fits(model, readings)
+        self._model, self._parameters, self._examples = model, trained_parameters(model), reading.examples
+        device = next(iter(self._parameters.values())).device
+        autocast = torch.is_autocast_enabled(device.type) if precision == "auto" else precision == "bf16"
+        self._clipper = Clipper(
+            model,
+            reading.loss,
+            clip_norm=settings.clip_norm if settings.epsilon < math.inf else math.inf,
+            physical_batch_size=size,
+            autocast=autocast,
+            half_precision=check.half_precision,
+        )
+        with naming("physical_batch_size", size):
             rehearse(self._clipper, records, min(1, 2 * settings.sample_rate) * len(self._examples.owners))
-        self._ranks = Ranks.on(next(iter(self._parameters.values())).device)
+        self._ranks = Ranks.on(device, autocast=autocast)
+        self._buffers: Buffers | None = None
         self._require_ranks_alike()
         self._account = LoopAccount(
             settings, model, _described(self._examples, records), self._ranks, rerun=rerun
@@ -158,12 +186,15 @@ class DPSGD:
 
     def statement(self) -> dict[str, Any]:
         """The guarantee, in the form of privacy.json. It covers all steps, also those not yet taken."""
+        if self._buffers:
+            self._buffers.require_unchanged("since the loop began")
         return self._account.statement().as_json()
 
     def _steps(self) -> Generator[int]:
         settings, account = self._settings, self._account
         # The key lives in this frame alone, which can be neither copied nor pickled.
         budget = account.pay()
+        self._buffers = Buffers(self._model)
         gradients = noisy_gradients(
             budget,
             FINETUNE,
@@ -180,6 +211,7 @@ class DPSGD:
         finally:
             if not is_finalizing():
                 account.note_weights()
+                self._buffers.put_back()
 
     def _hand_out(self, gradients: Iterator[torch.Tensor], status: Status) -> Iterator[int]:
         parameters, steps = self._parameters.values(), range(self._account.first_step, self._settings.steps)
@@ -191,9 +223,10 @@ class DPSGD:
                 )
             require_no_gradient_hooks(self._model)
             self._model.zero_grad()  # A frozen parameter may still hold a gradient without noise.
-            with dropout_off(self._model), naming("physical_batch_size", self._settings.physical_batch_size):
+            with naming("physical_batch_size", self._settings.physical_batch_size):
                 set_gradients(parameters, self._account.counted(step, gradients.__next__))
-            with only_noisy_updates(self._model):
+            assert self._buffers is not None
+            with only_noisy_updates(self._model, self._buffers):
                 yield step
             was_cleared = all(parameter.grad is None for parameter in parameters)
             if step - steps.start == _STEPS_TO_MOVE and was_cleared and not self._account.has_moved():

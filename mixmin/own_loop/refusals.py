@@ -12,6 +12,7 @@ from mixmin.errors import PrivacyRefusal
 _CHOOSES = "it would choose the model by a metric that has no noise"
 _SAMPLES = "each step is a Poisson sample of units, whose size sample_rate sets"
 _SHARDS = "a unit's whole gradient must be in one process to be clipped"
+_SCALES = "loss scaling would skip steps by what the records hold; use bf16"
 _UPLOADS = "it would upload logs and metrics that have no noise; upload the folder of save_model yourself"
 
 # By name: whether the value is at fault, and why.
@@ -32,12 +33,26 @@ _ARGUMENTS: dict[str, tuple[Callable[[Any], bool], str]] = {
     "debug": (bool, "it would print activations of private records"),
     "neftune_noise_alpha": (bool, "its noise is not secret, and one unit would shift that of the others"),
     "max_grad_norm": (lambda value: not value > 0, "it is the norm to which each unit's gradient is clipped"),
-    "fp16": (bool, "loss scaling would skip steps by what the records hold; use bf16"),
+    "fp16": (bool, _SCALES),
     "use_liger_kernel": (bool, "its kernels give one loss for a whole batch"),
     "deepspeed": (bool, _SHARDS),
     "fsdp": (bool, _SHARDS),
     "parallelism_config": (bool, _SHARDS),
     "push_to_hub": (bool, _UPLOADS),
+    "skip_memory_metrics": (
+        lambda value: not value,
+        "it would log memory use, which follows from the records",
+    ),
+    "torch_compile": (bool, "compiled code cannot be followed, so it would run as it is"),
+    "tf32": (bool, "norms need exact products, so it would be switched off; use bf16"),
+    "device": (
+        lambda value: value.type == "mps",
+        "it has no double precision for the norms; set use_cpu=True",
+    ),
+    "n_gpu": (
+        lambda value: value > 1,
+        "one process trains on one GPU; use torchrun, or CUDA_VISIBLE_DEVICES",
+    ),
 }
 _OWN_LOSS = "it gives one loss for a whole batch; pass loss=, which gives one a record"
 METHODS = {
@@ -67,6 +82,7 @@ def refuse_parts(trainer: Any, base: type) -> None:
     scheduler = type(trainer.lr_scheduler).__name__
     faults = {
         f"compute_loss_func: {_OWN_LOSS}": trainer.compute_loss_func is not None,
+        f"mixed precision in fp16: {_SCALES}": trainer.accelerator.mixed_precision not in ("no", "bf16"),
         "model_init: one charge trains one model; pass model=": trainer.model_init is not None,
         f"{scheduler}: {_CHOOSES}": scheduler in ("ReduceLROnPlateau", "GreedyLR"),
         f"EarlyStoppingCallback: {_CHOOSES}": any(

@@ -5,12 +5,13 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.nn import functional
+from transformers.trainer_pt_utils import LabelSmoother
 
 from mixmin.errors import InputError
 from mixmin.own_loop.data import Collate
-from mixmin.privacy.clipping import Batch
 
 _IGNORED = -100
 _SHORTEST = 16
@@ -18,47 +19,39 @@ _SHORTEST = 16
 
 @dataclass(frozen=True)
 class RecordLoss:
-    """The loss that the model would give each record by itself. Its own is a mean over the whole batch."""
+    """The model's own loss, with all its terms, on each record by itself. The clipper shows it one at a time
+    and computes them side by side, so the loop is over several only where it cannot."""
 
     label_smoothing: float
 
-    def __call__(self, model: Any, batch: Batch) -> Tensor:
-        if "labels" not in batch:
-            raise InputError(
-                "the collated records have no labels. Give train_dataset a column `label` or `labels`, or "
-                "for a language model use DataCollatorForLanguageModeling(tokenizer, mlm=False)"
-            )
-        labels = batch["labels"]
-        logits = model(**{name: value for name, value in batch.items() if name != "labels"})["logits"].float()
-        if logits.ndim == 2:
-            return self._of_classes(
-                logits, labels, getattr(getattr(model, "config", None), "problem_type", None)
-            )
-        if not model.can_generate() or model.config.is_encoder_decoder:
-            raise InputError(
-                "this model is neither a causal language model nor a sequence classifier, so pass "
-                "loss=, a function of the model and a batch that gives one loss a record"
-            )
-        # Prompt tuning puts tokens of its own in front.
-        logits, targets = logits[:, -labels.shape[1] :], functional.pad(labels[:, 1:], (0, 1), value=_IGNORED)
-        losses = self._cross_entropy(logits.flatten(0, 1), targets.flatten()).view(targets.shape)
-        return losses.sum(1) / (targets != _IGNORED).sum(1).clamp(min=1)
+    def __call__(self, model: Any, batch: dict[str, Any]) -> Tensor:
+        count = len(next(value for value in batch.values() if isinstance(value, Tensor)))
+        if count == 1:
+            return self._of_one(model, batch)
+        records = ({name: value[row : row + 1] for name, value in batch.items()} for row in range(count))
+        return torch.cat([self._of_one(model, record) for record in records])
 
-    def _of_classes(self, logits: Tensor, labels: Tensor, problem_type: str | None) -> Tensor:
-        if problem_type == "regression" or (problem_type is None and logits.shape[1] == 1):
-            return (logits - labels.view(logits.shape)).square().mean(1)
-        if problem_type == "multi_label_classification" or (
-            problem_type is None and labels.is_floating_point()
-        ):
-            return functional.binary_cross_entropy_with_logits(logits, labels.float(), reduction="none").mean(
-                1
+    def _of_one(self, model: Any, record: dict[str, Any]) -> Tensor:
+        config, labels = getattr(model, "config", None), record.get("labels")
+        is_a_class = labels is not None and labels.ndim == 1 and not labels.is_floating_point()
+        if is_a_class and getattr(config, "problem_type", "") is None and model.config.num_labels > 1:
+            # Most models settle this themselves. DeBERTa would pick its rows by their labels instead.
+            model.config.problem_type = "single_label_classification"
+        outputs = model(**record)
+        if (loss := outputs.get("loss") if isinstance(outputs, dict) else None) is None:
+            raise InputError(
+                "the model gives no loss. Give train_dataset a column `label` or `labels`; for a language model "
+                "use DataCollatorForLanguageModeling(tokenizer, mlm=False); or pass loss=, a function of the "
+                "model and a batch that gives one loss a record"
             )
-        return self._cross_entropy(logits, labels.view(-1))
-
-    def _cross_entropy(self, logits: Tensor, targets: Tensor) -> Tensor:
-        return functional.cross_entropy(
-            logits, targets, reduction="none", label_smoothing=self.label_smoothing
-        )
+        if self.label_smoothing and labels is not None and not labels.is_floating_point():
+            shifts = (
+                outputs["logits"].ndim == 3 and model.can_generate() and not model.config.is_encoder_decoder
+            )
+            logits = outputs["logits"][:, -labels.shape[1] :] if shifts else outputs["logits"]
+            loss = LabelSmoother(self.label_smoothing)({"logits": logits}, labels, shift_labels=shifts)
+        one: Tensor = loss.float().reshape(1)
+        return one
 
 
 @dataclass(frozen=True)
@@ -71,24 +64,27 @@ class RoundedUp:
     collate: Collate
     pad_token_id: int
     longest: int | None
+    is_encoder_decoder: bool
 
-    def __call__(self, records: list[Any]) -> Batch:
+    def __call__(self, records: list[Any]) -> dict[str, Any]:
         batch = dict(self.collate(records))
         fillers = {
             "input_ids": self.pad_token_id,
             "attention_mask": 0,
             "token_type_ids": 0,
             "labels": _IGNORED,
+            "decoder_input_ids": self.pad_token_id,
         }
         if not {"input_ids", "attention_mask"} <= batch.keys() <= fillers.keys():
             return batch
-        shape = batch["input_ids"].shape
-        stride = max(_SHORTEST, 2 ** (shape[-1].bit_length() - 2))
-        missing = min(-shape[-1] % stride, max(0, (self.longest or 2 * stride + shape[-1]) - shape[-1]))
         # Labels of classes may happen to be as many as the tokens, and are floats then.
-        by_token = [
-            name for name, value in batch.items() if value.shape == shape and not value.is_floating_point()
-        ]
         return batch | {
-            name: functional.pad(batch[name], (0, missing), value=fillers[name]) for name in by_token
+            name: functional.pad(value, (0, self._missing(value.shape[-1])), value=fillers[name])
+            for name, value in batch.items()
+            if not value.is_floating_point()
+            and (value.shape == batch["input_ids"].shape or (self.is_encoder_decoder and value.ndim == 2))
         }
+
+    def _missing(self, length: int) -> int:
+        stride: int = max(_SHORTEST, 2 ** (length.bit_length() - 2))
+        return min(-length % stride, max(0, (self.longest or 2 * stride + length) - length))

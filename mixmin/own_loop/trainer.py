@@ -7,33 +7,39 @@ import os
 import time
 import warnings
 from collections.abc import Iterator
-from contextlib import closing
+from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import Any, NoReturn
 
 import torch
+from torch.nn.modules.batchnorm import _BatchNorm
 from transformers import Trainer, TrainingArguments
 from transformers.trainer import TRAINING_ARGS_NAME
 from transformers.trainer_utils import TrainOutput
 
 from mixmin.errors import InputError, PrivacyRefusal
-from mixmin.own_loop.data import AnyLoss
+from mixmin.own_loop.checks import require_trainable
+from mixmin.own_loop.collated import AnyLoss
 from mixmin.own_loop.dp_sgd import DPSGD
+from mixmin.own_loop.length import rate_of, steps_of
 from mixmin.own_loop.refusals import METHODS, refuse_arguments, refuse_parts
 from mixmin.own_loop.sequences import RecordLoss, RoundedUp
-from mixmin.progress import quietly
+from mixmin.progress import log, quietly
 from mixmin.runs.folder import STATEMENT
 from mixmin.runs.in_memory import note_training
 from mixmin.runs.lineage import LINEAGE, read_lineage, write_lineage
 from mixmin.storage import write_json
 from mixmin.training.ranks import Ranks
 
+_PUBLIC_LOGS = frozenset(["epsilon", "learning_rate", "train_runtime", "epoch", "step"])
+
 
 class PrivateTrainer(Trainer):  # type: ignore[misc]
-    """A `transformers.Trainer` for causal language models and sequence classifiers, with or without peft.
+    """A `transformers.Trainer` that trains the model's own loss on each record, with or without peft.
 
     Guarantee: that of `DPSGD`, for the folder that `save_model` writes and for the training logs, apart from
-    times. Metrics on `eval_dataset` have no noise, and a checkpoint holds them.
+    times. Metrics on `eval_dataset` have no noise. A checkpoint holds them, and so does the folder beside
+    `output_dir` to which `save_metrics` and `save_state` write.
 
     It takes the Trainer's arguments and, with the same meaning, those of `DPSGD` below. The rest come from
     `args`: `max_steps` (or else `num_train_epochs / sample_rate`) is the number of steps, `max_grad_norm` the
@@ -47,8 +53,9 @@ class PrivateTrainer(Trainer):  # type: ignore[misc]
         *others: Any,
         epsilon: float,
         delta: float,
-        sample_rate: float,
         name: str,
+        sample_rate: float | None = None,
+        batch_size: int | None = None,
         units: Any = ...,
         num_units: int | None = None,
         loss: AnyLoss | None = None,
@@ -60,8 +67,7 @@ class PrivateTrainer(Trainer):  # type: ignore[misc]
     ) -> None:
         args = args or TrainingArguments()
         refuse_arguments(args)
-        if not 0 < sample_rate <= 1:
-            raise InputError(f"sample_rate must be above 0 and at most 1, not {sample_rate}")
+        sample_rate = rate_of(sample_rate, batch_size, num_units)
         super().__init__(model, args, *others, **named)
         refuse_parts(self, PrivateTrainer)
         self._loss = loss or RecordLoss(args.label_smoothing_factor)
@@ -105,14 +111,31 @@ class PrivateTrainer(Trainer):  # type: ignore[misc]
     def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
         """Write the weights, the model's config, the tokenizer, privacy.json and lineage.json."""
         origin, folder = self._begun()._account.origin, Path(output_dir or self.args.output_dir)
-        for checkpoint in folder.glob("checkpoint-*"):
+
+        def is_covered(checkpoint: Path) -> bool:
             is_own = (checkpoint / LINEAGE).exists() and read_lineage(checkpoint / LINEAGE)[0] == origin
-            if not is_own or self.eval_dataset is not None:
-                raise PrivacyRefusal(
-                    f"the statement would not cover {checkpoint}, which is of another training or holds "
-                    "metrics without noise; give save_model a folder of its own"
-                )
+            return is_own and not self._has_exact_metrics
+
+        uncovered = [one for one in folder.glob("checkpoint-*") if not is_covered(one)]
+        if not _internal_call:
+            logs = ("*_results.json", "trainer_state.json", *["runs"] * self._has_exact_metrics)
+            uncovered += [one for pattern in logs for one in folder.glob(pattern)]
+        if uncovered:
+            raise PrivacyRefusal(
+                f"the statement would not cover {uncovered[0]}, which is of another training or holds metrics "
+                "without noise; give save_model a folder of its own"
+            )
         super().save_model(output_dir, _internal_call)
+
+    def save_metrics(self, *arguments: Any, **named: Any) -> None:
+        """As `Trainer.save_metrics`, into OUTPUT_DIR-private."""
+        with self._privately():
+            super().save_metrics(*arguments, **named)
+
+    def save_state(self) -> None:
+        """As `Trainer.save_state`, into OUTPUT_DIR-private."""
+        with self._privately():
+            super().save_state()
 
     def _load_from_checkpoint(self, resume_from_checkpoint: str, model: Any = None) -> None:
         """The lineage comes first, so that no weights are loaded without it."""
@@ -128,9 +151,9 @@ class PrivateTrainer(Trainer):  # type: ignore[misc]
         ignore_keys_for_eval: Any,
     ) -> Any:
         """All of the Trainer's loop is replaced, so that nothing but `DPSGD` reads the training data."""
-        # Rounded, since 3 / 0.1 is a little over 30.
-        epochs_in_steps = math.ceil(round(args.num_train_epochs / self._sample_rate, 6))
-        max_steps = args.max_steps if args.max_steps > 0 else epochs_in_steps
+        max_steps = (
+            args.max_steps if args.max_steps > 0 else steps_of(None, args.num_train_epochs, self._sample_rate)
+        )
         training = self._new_training(max_steps, resume_from_checkpoint)
         self._init_training_state(
             max_steps, max_steps, math.ceil(max_steps * self._sample_rate), resume_from_checkpoint, trial
@@ -143,6 +166,7 @@ class PrivateTrainer(Trainer):  # type: ignore[misc]
         with closing(training.__iter__()) as steps:
             while training.steps_taken < max_steps and not self.control.should_training_stop:
                 self._take_epoch(steps, ignore_keys_for_eval)
+            self._set_optimizer_mode("eval")
         metrics = {"train_runtime": round(time.monotonic() - started, 2), "epsilon": self._epsilon()}
         self.log(dict(metrics))
         self._tell("on_train_end")
@@ -168,7 +192,10 @@ class PrivateTrainer(Trainer):  # type: ignore[misc]
         collate = self._get_collator_with_removed_columns(self.data_collator, "training")
         if getattr(self.processing_class, "padding_side", "right") == "right":
             pad_token_id = getattr(config, "pad_token_id", None) or 0
-            collate = RoundedUp(collate, pad_token_id, getattr(config, "max_position_embeddings", None))
+            longest = getattr(config, "max_position_embeddings", None)
+            collate = RoundedUp(collate, pad_token_id, longest, getattr(config, "is_encoder_decoder", False))
+        require_trainable(self.model)
+        self._set_training_mode()
         training = DPSGD(
             self.model,
             self._loss,
@@ -177,6 +204,7 @@ class PrivateTrainer(Trainer):  # type: ignore[misc]
             sample_rate=self._sample_rate,
             clip_norm=self.args.max_grad_norm,
             physical_batch_size=self.args.per_device_train_batch_size,
+            precision="bf16" if self.args.bf16 or self.accelerator.mixed_precision == "bf16" else "fp32",
             collate_fn=collate,
             num_workers=self.args.dataloader_num_workers,
             rerun=self._rerun and self._training is None and not checkpoint,
@@ -208,8 +236,9 @@ class PrivateTrainer(Trainer):  # type: ignore[misc]
         self._tell("on_epoch_begin")
         while state.global_step < state.max_steps and state.epoch < epoch + 1:
             self._tell("on_step_begin")
-            # The Trainer shows the progress.
-            with quietly(), torch.autocast(self.args.device.type, torch.bfloat16, enabled=self.args.bf16):
+            self._set_training_mode()
+            self._set_optimizer_mode("train")
+            with quietly():  # The Trainer shows the progress.
                 state.global_step = next(steps) + 1
             self._tell("on_pre_optimizer_step")
             self.optimizer.step()
@@ -231,8 +260,38 @@ class PrivateTrainer(Trainer):  # type: ignore[misc]
         if self.control.should_evaluate:
             self._evaluate(None, ignore_keys_for_eval, skip_scheduler=True)
         if self.control.should_save:
+            self._set_optimizer_mode("eval")
             self._save_checkpoint(self.model, None)
             self._tell("on_save")
+
+    def _set_training_mode(self) -> None:
+        """BatchNorm keeps its statistics, as it did when the model was checked."""
+        for layer in self.model.train().modules():
+            if isinstance(layer, _BatchNorm):
+                layer.eval()
+
+    def _set_optimizer_mode(self, mode: str) -> None:
+        """A schedule-free optimizer puts other weights into the model for each."""
+        if callable(switch := getattr(self.optimizer, mode, None)):
+            switch()
+
+    @property
+    def _has_exact_metrics(self) -> bool:
+        return self.eval_dataset is not None or any(
+            entry.keys() - _PUBLIC_LOGS for entry in self.state.log_history
+        )
+
+    @contextmanager
+    def _privately(self) -> Iterator[None]:
+        """`output_dir` is also where `save_model` states its guarantee."""
+        usual = self.args.output_dir
+        (folder := Path(f"{Path(usual).absolute()}-private")).mkdir(mode=0o700, parents=True, exist_ok=True)
+        log.info("Metrics have no noise, so they go to %s.", folder)
+        self.args.output_dir = str(folder)
+        try:
+            yield
+        finally:
+            self.args.output_dir = usual
 
     def _epsilon(self) -> float:
         """As in the statement, with what the model had cost the same data before."""
@@ -252,7 +311,8 @@ class PrivateTrainer(Trainer):  # type: ignore[misc]
         (folder / STATEMENT).unlink(missing_ok=True)
         super()._save(str(folder), state_dict)
         (folder / TRAINING_ARGS_NAME).unlink()
-        write_json(folder / STATEMENT, statement)
+        if not (folder.name.startswith("checkpoint-") and self._has_exact_metrics):
+            write_json(folder / STATEMENT, statement)
         write_lineage(folder, training._account.lineage())
         training._account.note_weights()
 

@@ -73,7 +73,9 @@ class SecretKey:
 
     def stream(self, *labels: Label) -> Callable[[int], bytes]:
         """Reads so many more bytes of an AES-256 stream, which is several times as fast as `generator`."""
-        cipher = Cipher(algorithms.AES(self.derive("blocks", *labels).material), modes.CTR(bytes(16))).encryptor()
+        cipher = Cipher(
+            algorithms.AES(self.derive("blocks", *labels).material), modes.CTR(bytes(16))
+        ).encryptor()
         return lambda length: cipher.update(bytes(length))
 
     def blocks(self, places: NDArray[np.intp], *labels: Label) -> NDArray[np.uint8]:

@@ -56,7 +56,9 @@ class Noise:
         """For `nearest`, where the host draws them while an accelerator computes the sum."""
         return np.concatenate([normals for _, normals in self._blocks()])
 
-    def nearest(self, total: Numbers, normals: Numbers, margin: float = _SINGLE_MARGIN) -> tuple[Numbers, Any]:
+    def nearest(
+        self, total: Numbers, normals: Numbers, margin: float = _SINGLE_MARGIN
+    ) -> tuple[Numbers, Any]:
         """The noisy sum, and where it is too near a tie to tell. Those numbers must come from `settled`."""
         rest = total * (1 / self.grid)
         whole = rest.round()
@@ -84,7 +86,9 @@ class Noise:
         normals = radius * np.where(is_sine, np.sin(angle), np.cos(angle))
         noisy, is_open = self.nearest(total.astype(np.float64), normals, _DOUBLE_MARGIN)
         for at in np.flatnonzero(is_open):
-            digits = [(int(word[at]) << 64) + int(low) for word, low in zip((first, second), more[at], strict=True)]
+            digits = [
+                (int(word[at]) << 64) + int(low) for word, low in zip((first, second), more[at], strict=True)
+            ]
             noisy[at] = self._exact(float(total[at]), int(pairs[at]), digits, is_sine=bool(is_sine[at]))
         return noisy.astype(total.dtype)
 

@@ -15,7 +15,7 @@ from mixmin.privacy.plan import FINETUNE
 from mixmin.runs.fingerprint import SCORES, Fingerprint, of_private, of_records, source_digest
 from mixmin.runs.names import require_one_name
 from mixmin.runs.scores import private_records_if_any
-from mixmin.runs.sizes import require_sizes
+from mixmin.runs.sizes import require_round, require_sizes
 from mixmin.storage import digest, write_text
 
 if TYPE_CHECKING:
@@ -60,6 +60,8 @@ def _check_charge(run: Run, records: Records[Any], digests: Callable[[], Fingerp
             num_units=len(records) if records.ids is None else len(set(records.ids)),
             num_records=len(records),
         )
+        keys = ("privacy.delta", "privacy.lifetime_delta", "finetune.sample_rate")
+        require_round({key: run.config.value_of(key) for key in keys})
         run.ranks.from_leader(lambda: require_one_name(run.account.ledger, private.name, digests))
 
 

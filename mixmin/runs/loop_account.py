@@ -13,7 +13,7 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal
 
 from pydantic import Field
 from torch import Tensor, nn
@@ -43,7 +43,7 @@ from mixmin.runs.in_memory import (
 )
 from mixmin.runs.lineage import Lineage, Origin, inherited_guarantees
 from mixmin.runs.names import require_one_name
-from mixmin.runs.sizes import require_sizes
+from mixmin.runs.sizes import require_round, require_sizes
 from mixmin.storage import digest
 from mixmin.training.ranks import Ranks
 
@@ -63,6 +63,7 @@ class LoopSettings(Section):
     lifetime_epsilon: Epsilon | None
     max_records_per_unit: Count | None
     physical_batch_size: Count
+    precision: Literal["auto", "fp32", "bf16"]
     num_workers: Annotated[int, Field(ge=0)]
 
 
@@ -124,6 +125,7 @@ class LoopAccount:
     def pay(self) -> Budget:
         """Charge, unless the loop resumes."""
         self._digests = digests_of(self._model)  # Other weights may have been loaded by now.
+        self._ranks.from_leader(self._require_own_weights)
         self._start = self._ranks.from_leader(lambda: self._start_with(self._start, self._charge))
         self._charge, self.origin, self._total, budget = self._ranks.from_leader(self._pay)
         self._ids = self._ranks.from_leader(lambda: own_ids(self._ledger, self._settings.name))
@@ -195,6 +197,22 @@ class LoopAccount:
         total = self._ledger.quote(self._data_set, self._plan, queries) if self._is_private else None
         return None, queries, start, total
 
+    def _require_own_weights(self) -> None:
+        """A script that starts again from its top would give a fresh model only the last steps."""
+        origin, ledger = self.origin, self._ledger
+        if (
+            self._charge is None
+            or origin is None
+            or not ledger.knows_models_of(origin.charge or origin.data_set)
+        ):
+            return
+        if origin not in lineage_of(self._model, self._digests, ledger):
+            raise PrivacyRefusal(
+                f"an unfinished loop on {self._settings.name!r} has these settings and has taken {self.steps_taken} "
+                f"of its {self._settings.steps} steps, with other weights than this model's. Load its checkpoint "
+                "to go on, or pass rerun=True to take all steps under a new charge"
+            )
+
     def _check(self) -> None:
         """Before a new charge: when the loop is made, and again when it pays, which may be much later."""
         settings, data = self._settings, self._data
@@ -202,6 +220,7 @@ class LoopAccount:
             require_sizes(
                 settings.delta, settings.num_units, num_units=data.num_units, num_records=data.num_records
             )
+            require_round({"delta": settings.delta, "sample_rate": settings.sample_rate})
             require_one_name(self._ledger, settings.name, lambda: {PRIVATE_DATA: data.digest})
 
     def _start_with(self, known: Lineage, resumed: Charge | None) -> Lineage:

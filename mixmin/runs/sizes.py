@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Mapping
+from fractions import Fraction
 
 from mixmin.errors import InputError, PrivacyRefusal
 
 _HANDFUL = 20
 _FURTHEST_OFF = 3
+_LARGEST_DENOMINATOR = 16
 
 
 def require_sizes(delta: float, declared: int | None, *, num_units: int, num_records: int) -> None:
@@ -29,3 +32,21 @@ def require_sizes(delta: float, declared: int | None, *, num_units: int, num_rec
             f"{'high' if declared > num_units else 'low'}, and every noisy mean would be off by as much. "
             "Give a rough, public count of the units, or leave it out and a noisy one is bought"
         )
+
+
+def require_round(published: Mapping[str, float | None]) -> None:
+    """A rate such as 256 / n, or a δ such as 1 / 10n, would publish n. Whether this refuses follows from the
+    number alone."""
+    for name, value in published.items():
+        if value and not _is_round(value):
+            raise PrivacyRefusal(
+                f"{name} = {value!r} is published, and its digits may show the exact size of the data. Write a "
+                f"round number, such as {value:.1e}, that does not follow from a count"
+            )
+
+
+def _is_round(value: float) -> bool:
+    """With three digits, a power of 2, or a fraction that people would say."""
+    fractions = (Fraction(value).limit_denominator(_LARGEST_DENOMINATOR), 1 / min(round(1 / value), 100))
+    usual = (float(f"{value:.3g}"), 2.0 ** round(math.log2(value)), *fractions)
+    return any(math.isclose(value, one) for one in usual)

@@ -125,12 +125,15 @@ class Apart(WithoutDropout):
     @contextmanager
     def _watched(self) -> Iterator[None]:
         """An error counts although the model caught it, since one record's values may have raised it."""
+        _functorch._set_vmap_fallback_warning_enabled(False)  # An operation without a rule is looped over.
         try:
             yield
         except Exception as error:
             if isinstance(error, PrivacyRefusal) or is_out_of_memory(error):
                 raise
             self._note(error)
+        finally:
+            _functorch._set_vmap_fallback_warning_enabled(True)
         if self._obstacle is not None:
             raise type(self._obstacle)(*self._obstacle.args)
 
@@ -164,11 +167,17 @@ class Apart(WithoutDropout):
             return False
         if func == _REQUIRES_GRAD and is_of_records(args[0]):  # vmap would say no.
             return _functorch.get_unwrapped(args[0]).requires_grad
+        if func is Tensor.requires_grad_ and is_of_records(
+            args[0]
+        ):  # As transformers does for checkpointing.
+            return args[0]
         # For these, torch's rules are slower than one call on all records' rows, or there are none.
         if func is functional.scaled_dot_product_attention:
             return self._attention(**kwargs)
         site = find_site(func, args, kwargs)
-        if site and [*map(id, filter(is_of_records, tensors_in([*args, *kwargs.values()])))] == [id(site.input)]:
+        if site and [*map(id, filter(is_of_records, tensors_in([*args, *kwargs.values()])))] == [
+            id(site.input)
+        ]:
             return self.by_rows(site, lambda rows: call_with(func, args, kwargs, {id(site.input): rows}))
         return func(*args, **kwargs)
 

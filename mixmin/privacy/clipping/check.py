@@ -144,7 +144,9 @@ def _follow(model_loss: ModelLoss, records: Batch, *, vary_labels: bool) -> floa
 
     def differ(one: Tensor, other: Tensor) -> bool:
         tolerance = max(_TOLERANCE, 8 * follower.rounding)
-        return not torch.allclose(one, other, rtol=tolerance, atol=_LOSS_FLOOR + 8 * follower.rounding, equal_nan=True)
+        return not torch.allclose(
+            one, other, rtol=tolerance, atol=_LOSS_FLOOR + 8 * follower.rounding, equal_nan=True
+        )
 
     if differ(first, again) or (coupling and coupling[1] == REMEMBERED):
         raise PrivacyRefusal(
@@ -164,12 +166,16 @@ def _repeated(records: Batch, number: int) -> Batch:
 
 def _primes_apart_from(lengths: set[int]) -> Iterator[int]:
     for number in count(_FEWEST_FOLLOWED):
-        if all(number % factor for factor in range(2, number)) and all(one % number for one in lengths if one):
+        if all(number % factor for factor in range(2, number)) and all(
+            one % number for one in lengths if one
+        ):
             yield number
 
 
 def _frozen_generators(device: torch.device) -> bytes:
-    return pickle.dumps([one.tolist() if isinstance(one, Tensor) else one for one in generator_states(device)])
+    return pickle.dumps(
+        [one.tolist() if isinstance(one, Tensor) else one for one in generator_states(device)]
+    )
 
 
 def _require_same_buffers(model: nn.Module, before: dict[str, Tensor]) -> None:

@@ -62,7 +62,9 @@ class Follower(TorchDispatchMode):
             for name, layer in self._model.named_modules():
                 if not isinstance(layer, torch.jit.ScriptModule):
                     named = f"{name or 'the model'} ({type(layer).__name__})"
-                    hooks.enter_context(layer.register_forward_pre_hook(lambda *_, own=named: self._enter(own)))
+                    hooks.enter_context(
+                        layer.register_forward_pre_hook(lambda *_, own=named: self._enter(own))
+                    )
                     hooks.enter_context(layer.register_forward_hook(self._leave, always_call=True))
             with self:
                 yield
@@ -95,7 +97,9 @@ class Follower(TorchDispatchMode):
                 self.rounding = max(self.rounding, torch.finfo(tensor.dtype).eps)
         return result
 
-    def _couples(self, func: Any, name: str, args: Sequence[Any], private: list[Tensor], output: Tensor) -> bool:
+    def _couples(
+        self, func: Any, name: str, args: Sequence[Any], private: list[Tensor], output: Tensor
+    ) -> bool:
         axes = self._axes(output)
         if not axes:
             return False
@@ -113,14 +117,18 @@ class Follower(TorchDispatchMode):
             return any(one is shared for one in private)
         if name in _ALONG_AN_AXIS:
             along = args[2:3] if name == "roll" else args[1:2]
-            return any(axis % output.ndim - output.ndim in axes for axis in torch.tensor(along).flatten().tolist())
+            return any(
+                axis % output.ndim - output.ndim in axes for axis in torch.tensor(along).flatten().tolist()
+            )
         if "batch_norm" in name:
             return axes[0] == -output.ndim and any(value is True for value in args)
         return "attention" in name and axes[0] == -2
 
     def _axes(self, tensor: Tensor) -> list[int]:
         """Counted from the last, as broadcasting does."""
-        return [at - tensor.ndim for at, length in enumerate(tensor.shape) if length and not length % self._count]
+        return [
+            at - tensor.ndim for at, length in enumerate(tensor.shape) if length and not length % self._count
+        ]
 
     def _enter(self, layer: str) -> None:
         self._layers.append(layer)

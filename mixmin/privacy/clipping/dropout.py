@@ -108,7 +108,9 @@ class WithoutDropout(TorchFunctionMode):
         if func in _WITH_A_TRAINING_FLAG:
             kwargs = (kwargs or {}) | {"training": False}
         elif func is functional.scaled_dot_product_attention:
-            named = dict(zip(("query", "key", "value", "attn_mask", "dropout_p", "is_causal"), args, strict=False))
+            named = dict(
+                zip(("query", "key", "value", "attn_mask", "dropout_p", "is_causal"), args, strict=False)
+            )
             args, kwargs = (), named | (kwargs or {}) | {"dropout_p": 0.0}
         return self._call(func, args, kwargs or {})
 

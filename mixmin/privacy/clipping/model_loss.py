@@ -82,7 +82,12 @@ class ModelLoss:
         return losses
 
     def gradients(
-        self, mode: WithoutDropout, losses: Tensor, weights: Tensor, *others: Tensor, retain_graph: bool = False
+        self,
+        mode: WithoutDropout,
+        losses: Tensor,
+        weights: Tensor,
+        *others: Tensor,
+        retain_graph: bool = False,
     ) -> dict[int, Tensor]:
         """Of the weighted `losses` of that pass by autograd, under the index of each parameter that it
         reaches. It also runs all that leads to `others`."""

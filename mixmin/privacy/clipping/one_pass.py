@@ -90,7 +90,9 @@ class _Collector:
         # A denormal weight may round up to nearly twice its value.
         trusted = precise & (squares + margin).isfinite() & (weights >= torch.finfo(self._dtype).tiny)
         left_out = ~trusted.all(0)
-        by_group = weights.masked_fill(left_out, 0).to(total.dtype_of_products(self._units.num_records)).unbind()
+        by_group = (
+            weights.masked_fill(left_out, 0).to(total.dtype_of_products(self._units.num_records)).unbind()
+        )
         dropped = None if left_out.is_cpu and not left_out.any() else left_out
         while self._gradients:
             index, gradients = self._gradients.popitem()

@@ -24,7 +24,9 @@ def full_precision(device: torch.device) -> Iterator[None]:
     """
     flags: Any = torch.backends
     on_cuda = [flags.cuda.matmul, flags.cudnn.conv, flags.cudnn.rnn]
-    backends = on_cuda if device.type == "cuda" else [flags.mkldnn.matmul, flags.mkldnn.conv, flags.mkldnn.rnn]
+    backends = (
+        on_cuda if device.type == "cuda" else [flags.mkldnn.matmul, flags.mkldnn.conv, flags.mkldnn.rnn]
+    )
     reduced = [backend for backend in backends if backend.fp32_precision not in ("none", "ieee")]
     with ExitStack() as undo:
         undo.enter_context(autocast(device, enabled=False))

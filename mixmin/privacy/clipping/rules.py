@@ -255,6 +255,11 @@ def _with_layout(input: Tensor, *, memory_format: torch.memory_format) -> Site |
     return Site(input, []) if input.ndim > 1 else None
 
 
+def _pooling(input: Tensor, output_size: object) -> Site | None:
+    """With channels last, vmap would loop over the records."""
+    return Site(input, [])
+
+
 _SITES: dict[Function, Callable[..., Site | None]] = {
     functional.linear: _linear,
     torch.addmm: _addmm,
@@ -271,4 +276,5 @@ _SITES: dict[Function, Callable[..., Site | None]] = {
     functional.batch_norm: _batch_norm,
     functional.instance_norm: _instance_norm,
     Tensor.contiguous: _with_layout,
+    **dict.fromkeys([functional.adaptive_avg_pool2d, functional.adaptive_avg_pool3d], _pooling),
 }

@@ -86,7 +86,9 @@ class Trace(Apart):
     def __init__(self, model_loss: ModelLoss, count: int, hook: Hook) -> None:
         super().__init__(count)
         self._hook = hook
-        self._operands = {id(p): Operand(p, frozenset([i]), None) for i, p in enumerate(model_loss.parameters)}
+        self._operands = {
+            id(p): Operand(p, frozenset([i]), None) for i, p in enumerate(model_loss.parameters)
+        }
         self.anchor = torch.zeros((), device=model_loss.device, requires_grad=True)
         """Every tap depends on it, so asking for its gradient runs them all."""
         self.uses: list[int] = []
@@ -118,7 +120,9 @@ class Trace(Apart):
         compute = super()._compute
         return call_with(lambda *own, **named: compute(func, own, named), args, kwargs, copies)
 
-    def _tapped(self, func: Function, args: Sequence[Any], kwargs: dict[str, Any], site: Site, tap: Tap) -> Tensor:
+    def _tapped(
+        self, func: Function, args: Sequence[Any], kwargs: dict[str, Any], site: Site, tap: Tap
+    ) -> Tensor:
         def compute(rows: Tensor) -> Tensor:
             others = {id(operand.tensor): operand.tensor.detach() for operand, _ in tap.operands}
             output = call_with(func, args, kwargs, others | {id(site.input): rows})

@@ -150,6 +150,13 @@ class Ledger:
         with transaction(self.path) as database:
             database.execute("UPDATE models SET lineage = ? WHERE lineage = ?", (larger, lineage))
 
+    def knows_models_of(self, origin: str) -> bool:
+        """Whether any noted tensor has this id in its lineage."""
+        with transaction(self.path) as database:
+            return bool(
+                database.execute("SELECT 1 FROM models WHERE instr(lineage, ?)", (origin,)).fetchone()
+            )
+
     def lineages_of(self, digests: Iterable[str]) -> list[str]:
         """Of the noted models that have one of these tensors, newest first."""
         wanted = set(digests)

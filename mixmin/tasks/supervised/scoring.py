@@ -148,7 +148,10 @@ class Scorer(Generic[P]):
         context, rows = self.modality.context, np.arange(len(inputs))
         at_once = context.config.compute.physical_batch_size * (32 if self.encoder else 1)
         blocks = context.ranks.map(
-            lambda part: scores_apart(proxy.probabilities, inputs[rows[part]], self._kind), len(inputs), at_once, "Scoring"
+            lambda part: scores_apart(proxy.probabilities, inputs[rows[part]], self._kind),
+            len(inputs),
+            at_once,
+            "Scoring",
         )
         return np.concatenate([np.empty((0, proxy.num_labels)), *blocks])
 

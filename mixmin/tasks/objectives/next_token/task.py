@@ -21,7 +21,6 @@ from mixmin.evaluation.language import LanguageModelling
 from mixmin.mixture.scores import Likelihood
 from mixmin.models.stored import StoredModel
 from mixmin.privacy.clipping import Batch, each_record
-from mixmin.tasks.proxy_cache import scores_apart
 from mixmin.tasks.base import Array, BaseTask, Context, ModelCard
 from mixmin.tasks.modalities.text import models
 from mixmin.tasks.modalities.text.models import LanguageModel
@@ -30,6 +29,7 @@ from mixmin.tasks.modalities.text.selection import is_a_choice
 from mixmin.tasks.objectives.next_token.jobs import WINDOWS_PER_UNIT, NextTokenJobs
 from mixmin.tasks.objectives.next_token.predict import model_card
 from mixmin.tasks.objectives.next_token.scoring import fitted_proxies, kind_of_proxy, unfitted_proxies
+from mixmin.tasks.proxy_cache import scores_apart
 from mixmin.training.jobs import Finetuning, Pretraining
 from mixmin.training.plain import seeded
 from proxies.base import Block
@@ -131,7 +131,9 @@ class NextTokenTask(BaseTask[LanguageModel, TokenStore]):
             return (counted * (tokens[:, 1:, None] != PAD)).sum(dim=1)
 
         def encode(windows: Windows, _: Windows) -> Block:
-            return np.asarray(each_record(model.network, summed_states, {"tokens": self._on_device(windows)}).cpu())
+            return np.asarray(
+                each_record(model.network, summed_states, {"tokens": self._on_device(windows)}).cpu()
+            )
 
         width = model.network.get_output_embeddings().in_features + 1
         sums = self._sums(
