@@ -109,9 +109,15 @@ def of_records(name: str, records: Records[Any]) -> Fingerprint:
 
 
 def of_private(records: Records[Any]) -> Fingerprint:
-    """Also without the labels, by which the ledger knows the same people in a run for another outcome."""
+    return of_records(PRIVATE_DATA, records) | of_inputs(records)
+
+
+def of_inputs(records: Records[Any] | None) -> Fingerprint:
+    """By this the ledger knows the same people under another outcome. `changes` passes over it."""
+    if records is None:
+        return {}
     inputs = sorted(zip(records.contents.tolist(), records.split_ids.tolist(), strict=True))
-    return of_records(PRIVATE_DATA, records) | {PRIVATE_INPUTS + ANY_ORDER: digest(inputs)}
+    return {PRIVATE_INPUTS + ANY_ORDER: digest(inputs)}
 
 
 def of_public(public: PublicData[Any]) -> Fingerprint:

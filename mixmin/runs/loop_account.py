@@ -42,7 +42,7 @@ from mixmin.runs.in_memory import (
     to_json,
 )
 from mixmin.runs.lineage import Lineage, Origin, inherited_guarantees
-from mixmin.runs.names import require_one_name
+from mixmin.runs.names import require_one_name, set_cap
 from mixmin.runs.sizes import require_sizes
 from mixmin.storage import digest
 from mixmin.training.ranks import Ranks
@@ -180,7 +180,7 @@ class LoopAccount:
     def _open(self, rerun: bool) -> tuple[Charge | None, tuple[Query, ...], Lineage, Total | None]:
         settings = self._settings
         if self._is_private:
-            self._ledger.set_cap(self._data_set)
+            set_cap(self._ledger, self._data_set)
         charges = self._ledger.charges(settings.name)
         alike = [one for one in charges if one.stage == LOOP and one.fingerprint[_SETTINGS] == self._identity]
         if alike and _steps_taken(charge := alike[-1]) < settings.steps and not rerun:

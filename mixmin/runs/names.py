@@ -6,7 +6,7 @@ import unicodedata
 from collections.abc import Callable
 
 from mixmin.errors import PrivacyRefusal
-from mixmin.privacy.ledger import Charge, Ledger
+from mixmin.privacy.ledger import Charge, DataSet, Ledger
 from mixmin.runs.fingerprint import Fingerprint
 
 
@@ -30,6 +30,13 @@ def require_one_name(ledger: Ledger, name: str, digests: Callable[[], Fingerprin
                 f"the ledger {ledger.path} has charged these records under the name {other!r}, and {name!r} "
                 f"would start a new total. Write {other!r}"
             )
+
+
+def set_cap(ledger: Ledger, data_set: DataSet) -> None:
+    """Another spelling must not get a cap of its own."""
+    if data_set.lifetime_epsilon is not None:
+        require_one_name(ledger, data_set.name, dict)
+        ledger.set_cap(data_set)
 
 
 def _spent(ledger: Ledger, name: str) -> list[Charge]:

@@ -21,6 +21,7 @@ from mixmin.runs import release
 from mixmin.runs.account import require_charged
 from mixmin.runs.checks import check_before_stage
 from mixmin.runs.lineage import Lineage
+from mixmin.runs.names import set_cap
 from mixmin.runs.planning import stated_epsilon
 from mixmin.runs.stages import StageSpec
 from mixmin.runs.status import Status, status
@@ -39,7 +40,7 @@ def open_stage(run: Run, spec: StageSpec, *, rerun: bool) -> Iterator[Stage]:
     Afterwards the result is in the release, under a statement that covers it.
     """
     if spec.records and run.config.not_private_because is None:
-        run.ranks.from_leader(lambda: run.account.ledger.set_cap(run.account.data_set))
+        run.ranks.from_leader(lambda: set_cap(run.account.ledger, run.account.data_set))
     stage = Stage(run, spec, status(run, spec), rerun)
     stage.status = run.ranks.from_leader(stage.admit)
     if stage.pending:

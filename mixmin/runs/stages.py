@@ -14,6 +14,7 @@ from mixmin.runs import backbone, fingerprint, folder, trial, upstream, weights
 from mixmin.runs.fingerprint import PRETRAIN, Fingerprint, of_public, of_records, settings
 from mixmin.runs.in_memory import digests_in, digests_of, note_trained
 from mixmin.runs.lineage import write_lineage
+from mixmin.runs.scores import private_records_if_any
 from mixmin.runs.unit_ids import note_units
 from mixmin.storage import digest_files, write_json
 
@@ -145,7 +146,11 @@ def weights_from(scores: Records[Any]) -> StageSpec:
     """The first stage on a user's own scores. It needs neither the public data nor the private."""
     return replace(
         WEIGHTS,
-        fingerprint=lambda run: settings(run.config, LEARN_WEIGHTS) | of_records(fingerprint.SCORES, scores),
+        fingerprint=lambda run: (
+            settings(run.config, LEARN_WEIGHTS)
+            | of_records(fingerprint.SCORES, scores)
+            | fingerprint.of_inputs(private_records_if_any(run))
+        ),
         check=lambda run, charges: None,
         trial=lambda run: run.start,
         scores=scores,

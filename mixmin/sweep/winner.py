@@ -11,7 +11,7 @@ from mixmin.privacy.plan import run_epsilon
 from mixmin.privacy.statement import Statement, round_up
 from mixmin.progress import log
 from mixmin.runs.folder import BACKBONE, MODEL, SELECTION, STATEMENT, WEIGHTS, RunFolder
-from mixmin.runs.in_memory import to_json
+from mixmin.runs.in_memory import changed, digests_in, to_json
 from mixmin.runs.lineage import LINEAGE, Origin, as_entry, read_lineage, write_lineage
 from mixmin.runs.release import restating, statement_of
 from mixmin.runs.run import Run
@@ -34,8 +34,8 @@ def release_winner(stage: Stage, trainer: CandidateTrainer, entries: Sequence[En
     lineage = [run.account.origin(status.charge, statement.epsilon), *starts]
     winner = read_json(status.result)["winner"]
     # Its tensors are known to the ledger by the candidate's own charge, which is a part of the whole price.
-    own = read_lineage(releases[winner] / MODEL / LINEAGE)
-    run.account.ledger.restate_models(to_json(own), to_json(tuple(dict.fromkeys(lineage))))
+    finetuned = changed(*(digests_in(releases[winner] / name) for name in (BACKBONE, MODEL)))
+    run.account.ledger.restate_models(finetuned, to_json(tuple(dict.fromkeys(lineage))))
 
     as_winner = Run(entries[winner].candidate.config, folder, run.ranks)
     with restating(as_winner, statement, replacing=None if status.is_published else stage.spec):

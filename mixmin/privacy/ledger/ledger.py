@@ -145,10 +145,11 @@ class Ledger:
         with transaction(self.path) as database:
             _note_model(database, digests, lineage)
 
-    def restate_models(self, lineage: str, larger: str) -> None:
-        """The tensors that were noted with `lineage` now owe `larger`, which covers it."""
+    def restate_models(self, digests: Iterable[str], larger: str) -> None:
+        """The noted models that have one of these tensors now owe `larger`, which covers what they did."""
         with transaction(self.path) as database:
-            database.execute("UPDATE models SET lineage = ? WHERE lineage = ?", (larger, lineage))
+            rows = [(larger, digest) for digest in digests]
+            database.executemany("UPDATE models SET lineage = ? WHERE instr(digests, ?)", rows)
 
     def lineages_of(self, digests: Iterable[str]) -> list[str]:
         """Of the noted models that have one of these tensors, newest first."""
