@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import random
-from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass
 from functools import cached_property, partial
@@ -107,10 +107,14 @@ def _columns(data: Any) -> list[str] | None:
 
 
 def _require_no_person(data: Any) -> None:
-    if name := next((one for one in _columns(data) or () if names_a_person(str(one))), None):
+    columns = _columns(data)
+    if columns is None and isinstance(data, Dataset | Sequence) and not isinstance(data, IterableDataset):
+        with suppress(Exception), _generators_restored():  # What cannot be read is reported later.
+            columns = _columns(data[0])
+    if name := next((one for one in columns or () if names_a_person(str(one))), None):
         raise InputError(
             f"{name!r} seems to say whose each record is, and units is left out, so the guarantee would "
-            f"cover one record and not one person; pass units={name!r}, or units=None if that is meant"
+            "cover one record and not one person; pass those ids as units, or units=None if that is meant"
         )
 
 

@@ -22,6 +22,7 @@ ONE_NOISE = "the same noise in every step"
 BOTH_PARTITIONS = "a unit in both partitions"
 TABLE = [(bug, game) for bug in BUGS if bug != BOTH_PARTITIONS for game in ("weights", "finetune")]
 TABLE.remove((ONE_NOISE, "weights"))  # The sum over the positives is one step.
+TABLE.remove(("noise in floating point", "weights"))  # Both draw theirs in one place.
 
 
 @pytest.mark.parametrize(("bug", "game"), [*TABLE, ("none", "pipeline"), (BOTH_PARTITIONS, "pipeline")])

@@ -265,7 +265,6 @@ FAST = {
     "subclassed_linear": lambda: through(Doubled(SIZE, 3)),
     "subclassed_convolution": lambda: through(Standardized(SIZE, 4, 3)),
     "forward_hooks": forward_hooks,
-    "backward_hook": backward_hook,
     "hook_after_use": hook_after_use,
     "bare_image": four_dimensions(lambda m, x: x.view(-1, SIZE, 3, 2, 1) * m.block),
     "kernel_as_matrix": four_dimensions(lambda m, x: functional.linear(x, m.block.flatten(1))),
@@ -302,36 +301,38 @@ FAST = {
     "checkpointed_with_an_operand_as_argument": lambda m, x: checkpoint(
         lambda x, weight: m.second(x @ weight).tanh(), m.first(x), m.table.exp(), use_reentrant=False
     ),
-}
-"""These take one pass for all units."""
-
-SLOW = {
     "einsum": lambda m, x: torch.einsum("btd,de->bte", m.first(x), m.table),
     "weight_on_the_left": lambda m, x: m.table @ m.first(x),
-    "tapped_and_untapped": lambda m, x: m.first(x) / (2 + m.first.bias),
+    "tapped_and_copied": lambda m, x: m.first(x) / (2 + m.first.bias),
     "reversed": lambda m, x: m.first(x.flip(0)).flip(0),
     "two_views": lambda m, x: torch.sub(*m.first(torch.cat([x, x.cos()])).chunk(2)),
     "in_chunks": lambda m, x: torch.cat([m.first(part) for part in x.split(4)]),
     "record_by_record": lambda m, x: torch.stack([m.first(record) for record in x]),
     "prototypes": lambda m, x: m.first(m.table)[ids(x)] / (2 + x.cos()),
     "sorted_by_torch": sorted_by_torch,
-    "sorted_by_python": sorted_by_python,
-    "experts": experts,
-    "recurrent": recurrent,
     "time_first_and_reversed": lambda m, x: m.first(x.transpose(0, 1).flip(1)).flip(1).transpose(0, 1),
     "attention_with_extra_keys": lambda: Oddity(
         lambda m, x: m.layer(x, x, x)[0],
         layer=nn.MultiheadAttention(SIZE, 2, add_bias_kv=True, batch_first=True),
     ),
+    "complex": lambda m, x: torch.fft.irfft(torch.fft.rfft(m.first(x)) * m.vector[:4]),
+}
+"""These take one pass for all units."""
+
+SLOW = {
+    "sorted_by_python": sorted_by_python,
+    "experts": experts,
+    "recurrent": recurrent,
     "own_function": lambda m, x: functional.linear(x, StraightThrough.apply(m.table)),
+    "backward_hook": backward_hook,
     "parameter_hook": parameter_hook,
     "hook_on_a_view": hook_on_a_view,
     "gradient_written_to": gradient_written_to,
     "gradient_penalty": gradient_penalty,
     "vmap": lambda m, x: torch.vmap(m.first)(x),
-    "complex": lambda m, x: torch.fft.irfft(torch.fft.rfft(m.first(x)) * m.vector[:4]),
+    "writes_to_an_operand": lambda m, x: (1 * m.table).expand_as(x).clone().add_(m.first(x)),
 }
-"""These have a parameter, or a use of one, that no rule covers."""
+"""In these each unit takes a pass of its own."""
 
 
 def gated_by_zero():
@@ -358,12 +359,12 @@ MIXING = {
     "head_of_zeros": (batch_norm_before_a_head_of_zeros, r"layer \(BatchNorm1d\)"),
     "detached_mean": (lambda: through(Centre()), r"layer \(Centre\)"),
     "attention_across_records": (attention_across_records, r"layer.self_attn \(MultiheadAttention\)"),
-    "largest_of_the_batch": (lambda m, x: m.first(x / x.max()), r"first \(Linear\)"),
-    "sorted_and_centred": (lambda m, x: sorted_by_torch(m, x - x.mean(0)), "first"),
+    "largest_of_the_batch": (lambda m, x: m.first(x / x.max()), "the model"),
+    "sorted_and_centred": (lambda m, x: sorted_by_torch(m, x - x.mean(0)), "the model"),
     "neighbour": (lambda m, x: m.first(x) * m.second(x).roll(1, 0), "the model"),
     "batch_size": (lambda m, x: m.first(x) / len(x), "the model"),
     "only_in_larger_batches": (lambda m, x: m.first(x - x.mean(0) * (len(x) > 4)), "the model"),
-    "scaled_by_frequency": (lambda: lookup(scale_grad_by_freq=True), "embed.weight"),
-    "gated_by_zero": (gated_by_zero, "gate"),
+    "scaled_by_frequency": (lambda: lookup(scale_grad_by_freq=True), r"embed \(Embedding\)"),
+    "gated_by_zero": (gated_by_zero, "the model"),
 }
 """In these, one record's output depends on the others. With what a refusal must name."""

@@ -4,6 +4,7 @@ from contextlib import contextmanager
 
 import numpy as np
 import torch
+from torch._C import _functorch as functorch
 
 from mixmin.privacy.clipping import Clipper, clipped_gradient_sum
 
@@ -49,7 +50,11 @@ def forward_passes(model):
     passes = []
 
     def count(_, args, kwargs):
-        passes.append(len(next(iter([*args, *kwargs.values()]))))
+        first = next(iter([*args, *kwargs.values()]))
+        side_by_side = first.numel() and functorch.is_batchedtensor(first)
+        passes.append(
+            len(first) * (functorch.get_unwrapped(first).numel() // first.numel() if side_by_side else 1)
+        )
 
     handle = model.register_forward_pre_hook(count, with_kwargs=True)
     yield passes

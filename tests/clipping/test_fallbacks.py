@@ -6,7 +6,7 @@ import torch
 
 from mixmin.privacy.clipping import Clipper, clipped_gradient_sum
 from tests.clipping import reference
-from tests.clipping.oddities import FAST, MIXING, SLOW, UNITS, build, loss
+from tests.clipping.oddities import FAST, SLOW, UNITS, build, loss
 
 OUT_OF_MEMORY = {
     "cuda": torch.OutOfMemoryError("CUDA ran short"),
@@ -16,26 +16,18 @@ OUT_OF_MEMORY = {
 
 
 @pytest.mark.parametrize("kind", [*OUT_OF_MEMORY, "cpu"])
-@pytest.mark.parametrize("fitting", [1, 4])
-def test_running_out_of_memory_is_raised_though_single_units_would_fit(kind, fitting):
-    def function(m, x):
-        if len(x) > fitting and kind == "cpu":
+def test_running_out_of_memory_is_raised_though_single_units_would_fit(kind):
+    def fail(*_):
+        if passes[-1] > 1 and kind == "cpu":
             torch.empty(2**58)
-        if len(x) > fitting:
+        if passes[-1] > 1:
             raise OUT_OF_MEMORY[kind]
-        return m.first(x)
 
-    model, batch = build(function)
-    with pytest.raises((RuntimeError, MemoryError)):
-        clipped_gradient_sum(model, loss, batch, units=range(len(UNITS)), clip_norm=1)
-
-
-def test_a_pass_that_runs_out_of_memory_after_the_probe_is_raised():
-    model, batch = build(lambda m, x: (torch.empty(2**58 * int(len(x) > 4 and x.max() > 50)), m.first(x))[1])
-    clipped_gradient_sum(model, loss, batch, units=UNITS, clip_norm=1)
-    batch["x"][0] = 100
-    with reference.forward_passes(model) as passes, pytest.raises(RuntimeError, match="allocate"):
-        clipped_gradient_sum(model, loss, batch, units=UNITS, clip_norm=1)
+    model, batch = build(FAST["called_twice"])
+    model.register_forward_hook(fail)
+    clipper = Clipper(model, loss, clip_norm=1, physical_batch_size=8)
+    with reference.forward_passes(model) as passes, pytest.raises((RuntimeError, MemoryError)):
+        clipper.sum(np.arange(len(UNITS)), reference.loader(batch))
     assert passes == [len(UNITS)]
 
 
@@ -48,20 +40,14 @@ def warnings_of_two_steps(caplog, model, batch):
 @pytest.mark.parametrize(
     ("oddity", "cause"),
     [
-        (SLOW["einsum"], "no rule covers the way that some parameters are used (table)"),
-        (SLOW["in_chunks"], "other calls on a whole batch"),
-        (MIXING["detached_mean"][0], "depends on another's (layer (Centre))"),
+        (SLOW["parameter_hook"], "have hooks (first.weight)"),
+        (SLOW["sorted_by_python"], "calling .item()"),
+        (SLOW["own_function"], "autograd.Function"),
     ],
 )
 def test_a_fallback_is_logged_once_with_its_cause(caplog, oddity, cause):
     (message,) = warnings_of_two_steps(caplog, *build(oddity))
     assert cause in message
-
-
-def test_a_private_function_of_torch_that_has_gone_is_named(caplog, monkeypatch):
-    monkeypatch.delattr(torch._C._autograd, "_top_saved_tensors_default_hooks")
-    (message,) = warnings_of_two_steps(caplog, *build(FAST["called_twice"]))
-    assert "_top_saved_tensors_default_hooks" in message
 
 
 def test_one_pass_logs_nothing_until_a_unit_is_left_out(caplog):
@@ -72,7 +58,7 @@ def test_one_pass_logs_nothing_until_a_unit_is_left_out(caplog):
     assert "not finite" in message
 
 
-def test_a_rehearsal_fills_a_physical_batch_and_spares_the_first_step_its_probe():
+def test_a_rehearsal_fills_a_physical_batch():
     model, batch = build(FAST["called_twice"])
     clipper = Clipper(model, loss, clip_norm=1, physical_batch_size=20)
     with reference.forward_passes(model) as passes:

@@ -16,7 +16,7 @@ from tests.clipping.families import FAMILIES, UNITS, build
 @pytest.mark.parametrize("family", FAMILIES)
 def test_one_pass_equals_the_loop(family):
     model, loss, batch = build(family)
-    assert check_model(model, loss, batch).slow_parameters == ()
+    assert check_model(model, loss, batch).obstacle is None
     assert reference.assert_exact(model, loss, batch, UNITS) == [len(UNITS)]
 
 

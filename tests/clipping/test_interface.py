@@ -2,6 +2,7 @@
 
 import copy
 import gc
+import warnings
 import weakref
 from contextlib import nullcontext
 
@@ -11,6 +12,7 @@ import torch
 from torch import nn
 
 from mixmin.privacy.clipping import Clipper, check_model, clipped_gradient_sum
+from mixmin.privacy.clipping.precision import full_precision
 from mixmin.privacy.errors import PrivacyRefusal
 from tests.clipping import reference
 from tests.clipping.families import UNITS, image_loss, images
@@ -144,7 +146,7 @@ def test_other_precisions(case, dtype):
         model.to(dtype)
         batch["x"] = batch["x"].to(dtype)
     with torch.autocast("cpu") if dtype == "autocast" else nullcontext():
-        assert check_model(model, loss, batch).slow_parameters == ()
+        assert check_model(model, loss, batch).obstacle is None
         actual = clipped_gradient_sum(model, loss, batch, units=UNITS, clip_norm=clip_norm)
     assert actual["0.weight"].dtype == (torch.float64 if dtype == torch.float64 else torch.float32)
     assert reference.relative_error(reference.flatten(actual), expected) < (
@@ -198,6 +200,27 @@ def test_batchnorm_that_is_shown_one_record_gets_our_message():
     model, loss, batch = images(nn.Sequential(nn.Linear(5, 3), nn.BatchNorm1d(3)), (5,))
     with pytest.raises(PrivacyRefusal, match=r"1 \(BatchNorm1d\).*model\.eval\(\)"):
         clipped_gradient_sum(model, loss, batch, units=range(8), clip_norm=1)
+
+
+@pytest.mark.parametrize("physical_batch_size", [200, 8192])
+def test_one_of_very_many_units_moves_the_sum_by_the_clip_norm(physical_batch_size):
+    count = 500 * physical_batch_size // 2
+    x = torch.rand(count + 1, 1, generator=torch.Generator().manual_seed(0)) + 0.5
+    clipper = Clipper(
+        nn.Linear(1, 1), lambda m, b: m(b["x"])[:, 0], clip_norm=0.3, physical_batch_size=physical_batch_size
+    )
+    whole, without = (clipper.sum(np.arange(len(own)), reference.loader({"x": own})) for own in (x, x[1:]))
+    assert float((whole - without).norm()) == pytest.approx(0.3, rel=2e-3)
+
+
+def test_tf32_is_off_for_all_of_cudnn_and_its_own_flags_still_work():
+    cudnn = torch.backends.cudnn
+    before = cudnn.conv.fp32_precision, cudnn.rnn.fp32_precision, cudnn.allow_tf32
+    with warnings.catch_warnings(action="ignore"), full_precision(torch.device("cuda")):
+        assert "tf32" not in (cudnn.conv.fp32_precision, cudnn.rnn.fp32_precision)
+        with cudnn.flags(enabled=False):
+            pass
+    assert (cudnn.conv.fp32_precision, cudnn.rnn.fp32_precision, cudnn.allow_tf32) == before
 
 
 def test_a_unit_may_not_come_in_two_parts(case):

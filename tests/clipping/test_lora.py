@@ -86,7 +86,7 @@ def test_common_models_take_one_pass(family):
     model, loss, batch = FAMILIES[family]()
     head = model.get_output_embeddings() if "ids" in batch else None
     add_adapters(model, loss, batch, rank=2, head=head, seed=0)
-    assert check_model(model, loss, batch).slow_parameters == ()
+    assert check_model(model, loss, batch).obstacle is None
 
 
 def test_shared_weights_are_named_and_left(caplog):
@@ -111,7 +111,7 @@ def test_a_bf16_base_is_held_in_bf16_and_merged_without_rounding(case):
     trained = loss(model, batch)
 
     keep_bf16(model)
-    assert check_model(model, loss, batch).slow_parameters == ()
+    assert check_model(model, loss, batch).obstacle is None
     clipper = Clipper(model, loss, clip_norm=clip_norm, physical_batch_size=8, autocast=True)
     assert reference.relative_error(clipper.sum(np.array(UNITS), reference.loader(batch)), expected) < 0.05
     assert {one.dtype for name, one in model.named_parameters() if "original" in name} == {torch.bfloat16}

@@ -28,7 +28,7 @@ def perceptron():
 
 
 def with_hostile_unit(batch, units, kind):
-    """50 records more, spread among the others, at the front, where the probe looks first."""
+    """50 records more, spread among the others and at the front."""
     hostile = {"x": HOSTILE[kind](torch.randn(50, *batch["x"].shape[1:])), "y": torch.arange(50) % 3}
     order = np.argsort(np.r_[np.arange(50), 5 + 5 * np.arange(len(units))], kind="stable")
     joined = {name: torch.cat([hostile[name], value])[order] for name, value in batch.items()}
@@ -63,7 +63,7 @@ def test_the_other_units_contribute_what_they_did(kind):
 
 @pytest.mark.parametrize("value", [torch.nan, torch.inf, 1e30])
 @pytest.mark.parametrize("family", ["resnet18_group_norm", "convnext", "efficientnet"])
-def test_a_bad_record_costs_its_neighbours_nothing_once_the_model_is_known(family, value):
+def test_a_bad_record_costs_its_neighbours_nothing(family, value):
     model, loss, batch = families.build(family)
     units = np.array(families.UNITS)
     clip_norm, without = reference.median_clipped_sum(
@@ -135,7 +135,7 @@ def test_a_unit_with_zero_gradient_moves_nothing_under_autocast(family):
 
 
 @pytest.mark.parametrize("count", [4, 32])
-def test_a_record_that_is_not_finite_moves_nothing_though_it_is_the_first_to_be_probed(count):
+def test_a_record_that_is_not_finite_moves_nothing_though_it_is_the_first(count):
     def total(x):
         model, _, _ = perceptron()
         clipper = Clipper(

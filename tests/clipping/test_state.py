@@ -2,13 +2,14 @@
 
 import copy
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
 from torch.nn import functional
 
 from mixmin.errors import PrivacyRefusal
-from mixmin.privacy.clipping import check_model, clipped_gradient_sum
+from mixmin.privacy.clipping import Clipper, check_model, clipped_gradient_sum
 from tests.clipping import reference
 from tests.clipping.oddities import SIZE, UNITS, Oddity, build, ids, lookup, loss
 
@@ -88,23 +89,25 @@ def test_what_an_attribute_remembers_of_one_unit_does_not_reach_the_next(functio
         reference.unit_gradients(copy.deepcopy(start), loss, {"x": record[None]}, [0])
         for record in batch["x"]
     ]
-    total = clipped_gradient_sum(start, loss, batch, units=range(SIZE), clip_norm=0.01)
+    total = Clipper(start, loss, clip_norm=0.01, physical_batch_size=8).sum(
+        np.arange(SIZE), reference.loader(batch)
+    )
     expected = reference.clip_and_sum(torch.cat(alone), 0.01)
-    assert reference.relative_error(reference.flatten(total), expected) < 1e-4
+    assert reference.relative_error(total, expected) < 1e-4
     torch.testing.assert_close(start.memory, MEMORIES[function], rtol=0, atol=0)
 
 
 @pytest.mark.parametrize("function", MEMORIES)
 def test_a_model_that_remembers_fails_the_check(function):
-    """A frozen body also runs outside the clipper, where nothing is put back."""
     model, batch = build(lambda: Oddity(function, memory=copy.deepcopy(MEMORIES[function])).eval())
     with pytest.raises(PrivacyRefusal, match=r"remember nothing|depend on another's"):
         check_model(model, loss, batch)
 
 
-def test_dropout_that_eval_does_not_switch_off_is_refused():
+def test_dropout_that_eval_does_not_switch_off_is_off_too():
     """Masks are drawn by position in the batch, from a generator that is no secret."""
-    model, batch = build(lambda m, x: m.second(functional.dropout(m.first(x))))
-    nn.init.zeros_(model.second.weight)
-    with pytest.raises(PrivacyRefusal, match="no random numbers"):
-        check_model(model.eval(), loss, batch)
+    sums = [
+        reference.flatten(clipped_gradient_sum(model, loss, batch, units=UNITS, clip_norm=1))
+        for model, batch in map(build, [lambda m, x: functional.dropout(m.first(x)), lambda m, x: m.first(x)])
+    ]
+    torch.testing.assert_close(*sums)

@@ -49,6 +49,7 @@ CASES = {
     "transposed_convolution": lambda: oddity("transposed_convolution"),
     "picks_rows": lambda: picks_rows(lambda x: 0),
     "without_a_rule": lambda: oddity("einsum"),
+    "unit_by_unit": lambda: oddity("own_function"),
 }
 if DEVICE.type == "cuda":  # Too slow on the played device.
     CASES |= {name: lambda name=name: families.build(name) for name in families.FAMILIES}
@@ -69,22 +70,22 @@ def private_gradient(model, loss, batch, units, clip_norm, physical_batch_size):
 def test_a_step_equals_the_loop_with_the_same_noise_as_on_the_cpu(name):
     model, loss, batch = CASES[name]()
     clip_norm, expected = reference.median_clipped_sum(model, loss, batch, families.UNITS)
-    noise = 1e-3 * clip_norm * SecretKey.insecure(0).normals(len(expected), np.dtype("f4"), "noise", 1)
     gradient = private_gradient(model.to(DEVICE), loss, batch, families.UNITS, clip_norm, 5)
     actual = gradient(1)
     assert actual.device == DEVICE
-    assert reference.relative_error(actual.cpu() - torch.from_numpy(noise), expected) < 1e-4
+    noisy = gradient.mechanism.add_noise(expected.float().numpy(), clip_norm, SecretKey.insecure(0), 1)
+    assert reference.relative_error(actual.cpu(), torch.from_numpy(noisy)) < 1e-4
 
 
-@pytest.mark.parametrize("name", ["convolutions", "tied_embedding", "picks_rows", "without_a_rule"])
+@pytest.mark.parametrize("name", ["convolutions", "tied_embedding", "without_a_rule", "unit_by_unit"])
 @pytest.mark.parametrize("units", [[0, 1], [0, 1, 2, 3, 3, 4, 4, 5, 5, 5, *[6] * 9]], ids=["one", "six"])
-def test_the_host_waits_twice_a_step_whatever_the_number_of_physical_batches(name, units):
+def test_the_host_waits_four_times_a_step_whatever_the_number_of_physical_batches(name, units):
     model, loss, batch = CASES[name]()
     gradient = private_gradient(model.to(DEVICE), loss, batch, units, 1, 4)
     gradient(0)
     with host_waits() as waits:
         gradient(1)
-    assert 1 <= len(waits) <= 2, waits
+    assert 1 <= len(waits) <= 4, waits
 
 
 @pytest.mark.parametrize("scale", [torch.nan, 1e25])
@@ -108,8 +109,8 @@ def test_rows_that_only_a_later_batch_reorders_are_not_taken_for_the_records():
     clipper = Clipper(copy.deepcopy(model).to(DEVICE), loss, clip_norm=0.01, physical_batch_size=8)
     clipper.rehearse(batch)
     batch["x"][0, 0, 0] = 100
-    expected = reference.clip_and_sum(reference.unit_gradients(model, loss, batch, families.UNITS), 0.01)
-    actual = clipper.sum(np.array(families.UNITS), reference.loader(batch))
+    expected = reference.clip_and_sum(reference.unit_gradients(model, loss, batch, range(8)), 0.01)
+    actual = clipper.sum(np.arange(8), reference.loader(batch))
     assert reference.relative_error(actual.cpu(), expected) < 1e-4
 
 
@@ -134,7 +135,7 @@ def test_bf16_is_near_the_loop(family):
 
 def test_a_model_is_checked_on_the_device():
     model, loss, batch = convolutions()
-    assert check_model(model.to(DEVICE), loss, batch).slow_parameters == ()
+    assert check_model(model.to(DEVICE), loss, batch).obstacle is None
 
 
 def test_the_device_is_strict_and_its_waits_are_seen():

@@ -34,7 +34,7 @@ _PASS_CALLS_ON = (
     "warnings",
     __name__,
     "tests.device.accelerator",
-    "mixmin.privacy.clipping.tracer",
+    *(f"mixmin.privacy.clipping.{name}" for name in ("apart", "coupling", "dropout", "tracer")),
 )
 _libraries = []
 

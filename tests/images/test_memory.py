@@ -84,6 +84,6 @@ def test_checkpointed_blocks_save_less_and_give_the_same_sum_in_one_pass(family)
     without = numbers_saved()
     with activation_checkpointing(model):
         assert numbers_saved() < 0.9 * without
-        assert check_model(model, loss, batch).slow_parameters == ()
+        assert check_model(model, loss, batch).obstacle is None
         assert reference.assert_exact(model, loss, batch, families.UNITS) == [len(families.UNITS)]
     assert numbers_saved() == without

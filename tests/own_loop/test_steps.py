@@ -194,7 +194,7 @@ def test_pretrained_batchnorm_trains_once_it_is_in_eval_mode():
             for name in ("epsilon", "delta", "clip_norm")
             for value in (0, math.nan, None)
         ],
-        ({"sample_rate": 64}, "sample_rate=64"),
+        ({"sample_rate": 64}, "at most 1, not 64"),
         ({"steps": 2.5}, "steps=2.5"),
         ({"name": " "}, "name"),
         ({"units": UNITS[1:]}, "it has 49, and data has 50"),

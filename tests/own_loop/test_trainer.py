@@ -9,6 +9,7 @@ import transformers
 
 import mixmin
 from mixmin import InputError, PrivacyRefusal
+from tests.clipping import reference
 from tests.own_loop.small import ledger
 from tests.own_loop.small_text import USERS, classifier, language_model, new_trainer, texts, tokenizer
 from tests.own_loop.test_budget import counts
@@ -163,6 +164,8 @@ class OwnLoss(mixmin.PrivateTrainer):
         {"include_num_input_tokens_seen": "all"},
         {"max_grad_norm": 0},
         {"push_to_hub": True},
+        {"skip_memory_metrics": False},
+        {"torch_compile": True},
         {"compute_loss_func": print},
     ],
     ids=lambda changes: next(iter(changes)),
@@ -184,3 +187,120 @@ def test_so_is_what_comes_in_by_another_door(tmp_path):
     with pytest.raises(InputError, match="DataCollatorForLanguageModeling"):
         new_trainer(tmp_path, language_model(), train_dataset=texts().remove_columns("label")).train()
     assert not ledger().path.exists()
+
+
+def moved_by_one_step(tmp_path, model, rows, collator=transformers.default_data_collator, **changes):
+    """Without privacy, beside the mean gradient of the model's own loss on each record."""
+    start = copy.deepcopy(model).eval()
+    settings = {"optim": "sgd", "max_steps": 1, "learning_rate": 1, "epsilon": math.inf} | changes
+    new_trainer(
+        tmp_path,
+        model,
+        train_dataset=rows,
+        data_collator=collator,
+        units=None,
+        num_units=len(rows),
+        **settings,
+    ).train()
+    sum(start(**collator([row])).loss / len(rows) for row in rows).backward()
+    pairs = [
+        (old, new)
+        for old, new in zip(start.parameters(), model.parameters(), strict=True)
+        if old.grad is not None
+    ]
+    return torch.cat([(old - new).flatten() for old, new in pairs]), torch.cat(
+        [old.grad.flatten() for old, _ in pairs]
+    )
+
+
+SIZES = {
+    "vocab_size": 30,
+    "hidden_size": 8,
+    "intermediate_size": 8,
+    "num_hidden_layers": 1,
+    "pad_token_id": 0,
+}
+SIZES |= {"num_attention_heads": 2, "num_key_value_heads": 2, "use_cache": False}
+
+
+def built(kind, task, **more):
+    torch.manual_seed(0)
+    return getattr(transformers, f"AutoModelFor{task}").from_config(
+        transformers.AutoConfig.for_model(kind, **SIZES | more)
+    )
+
+
+OWN_LOSSES = {
+    "router": lambda: built(
+        "mixtral", "CausalLM", num_local_experts=3, output_router_logits=True, router_aux_loss_coef=0.5
+    ),
+    "prompt": lambda: peft.get_peft_model(
+        built("llama", "CausalLM"), peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=2)
+    ),
+    "tags": lambda: built("bert", "TokenClassification", num_labels=30),
+    "T5": lambda: built("t5", "Seq2SeqLM", decoder_start_token_id=0, d_ff=8, d_kv=4),
+}
+TOKENS = torch.randint(1, 30, (8, 7), generator=torch.Generator().manual_seed(0)).tolist()
+
+
+@pytest.mark.parametrize("name", OWN_LOSSES)
+def test_the_loss_is_the_models_own(tmp_path, name):
+    rows = [{"input_ids": ids, "attention_mask": [1] * 7, "labels": ids} for ids in TOKENS]
+    moved, expected = moved_by_one_step(tmp_path, OWN_LOSSES[name](), rows)
+    assert torch.dist(moved, expected) < 1e-3 * expected.norm()
+
+
+def test_a_collator_may_pack_its_records(tmp_path):
+    collator = transformers.DataCollatorWithFlattening(return_flash_attn_kwargs=True)
+    moved, expected = moved_by_one_step(
+        tmp_path, built("llama", "CausalLM"), [{"input_ids": ids} for ids in TOKENS], collator
+    )
+    assert torch.dist(moved, expected) < 1e-3 * expected.norm()
+
+
+@pytest.mark.parametrize("kind", ["bert", "deberta-v2"])
+def test_checkpointing_recomputes_each_block_in_the_one_pass(tmp_path, caplog, kind):
+    model, calls = built(kind, "SequenceClassification"), []
+    rows = [{"input_ids": ids, "attention_mask": [1] * 7, "labels": ids[0] % 2} for ids in TOKENS]
+    model.base_model.encoder.layer[0].intermediate.register_forward_pre_hook(lambda *_: calls.append("block"))
+    model.classifier.register_forward_pre_hook(lambda *_: calls.append("head"))
+    new_trainer(
+        tmp_path, model, train_dataset=rows, units=None, max_steps=1, gradient_checkpointing=True
+    ).train()
+    assert calls[-3:] == ["block", "head", "block"]
+    assert "pass of their own" not in caplog.text
+
+
+def test_bf16_passes_are_padded_from_the_first_step(tmp_path):
+    model, seen = classifier(), set()
+    trainer = new_trainer(tmp_path, model, bf16=True, per_device_train_batch_size=32, sample_rate=0.5)
+    with reference.forward_passes(model) as passes:
+        model.classifier.register_forward_hook(lambda *call: seen.add((passes[-1], call[2].dtype)))
+        trainer.train()
+    assert {size for size, dtype in seen if dtype == torch.bfloat16} == {32}
+
+
+def test_a_schedule_free_optimizer_is_told_when_it_trains(tmp_path):
+    class Switching(torch.optim.SGD):
+        def train(self):
+            modes.append("train")
+
+        def eval(self):
+            modes.append("eval")
+
+    modes, model = [], classifier()
+    new_trainer(tmp_path, model, optimizers=(Switching(model.parameters()), None), max_steps=1).train()
+    assert (modes[0], modes[-1]) == ("train", "eval")
+
+
+def test_exact_metrics_never_lie_beside_a_statement(tmp_path):
+    trainer = new_trainer(out := tmp_path / "out", eval_dataset=texts(), save_strategy="no")
+    trainer.train()
+    trainer.save_model()
+    trainer.save_metrics("eval", trainer.evaluate())
+    trainer.save_state()
+    assert not [file for file in out.glob("*.json") if "eval_loss" in file.read_text()]
+    assert "eval_loss" in (tmp_path / "out-private/eval_results.json").read_text()
+    (out / "all_results.json").touch()
+    with pytest.raises(PrivacyRefusal, match=r"would not cover .*all_results"):
+        trainer.save_model()
