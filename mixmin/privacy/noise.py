@@ -23,7 +23,7 @@ Numbers = TypeVar("Numbers", bound=Any)
 """An array of numpy's, or a tensor on any device."""
 
 # Small enough to stay in the cache. It is part of the draw: another size gives other numbers.
-_AT_ONCE = 2**15
+_AT_ONCE = 2**16
 # Within these radii, the error of each precision is at most half of its margin, in steps of the grid.
 _SINGLE_RADII, _SINGLE_MARGIN = (2**-6, 4.5), 2**-11
 _DOUBLE_RADII, _DOUBLE_MARGIN = (2**-12, 7.0), 2**-32
@@ -79,7 +79,8 @@ class Noise:
         halves = np.minimum(_AT_ONCE, self._size + 1 - starts) // 2
         is_sine = places - starts >= halves
         pairs = places - is_sine * halves
-        first, second = self._words(pairs), self._words(pairs + halves).view("<i4")
+        first, second = self._words(np.concatenate([pairs, pairs + halves])).reshape(2, -1)
+        second = second.view("<i4")
         more = self._key.blocks(pairs, "more digits").view("<u8")
         radius = self._radius((first + more[:, 0] * 2.0**-64) * 2.0**-32, _DOUBLE_RADII)
         angle = (second + more[:, 1] * 2.0**-64) * (math.tau * 2.0**-32)

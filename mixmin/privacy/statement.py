@@ -25,12 +25,12 @@ NOT_COVERED = (
     "the search for copies misses: edited, or too plain to tell from chance.",
     "What a starting model or a public source owes to private data, if it came without its lineage and the "
     "ledger does not know it.",
-    "The operator's own code and scores. A model is tested for mixing records, which is no proof, and its "
-    "source file and arguments are published as they are.",
+    "The operator's own code and scores: whatever a model, a loss or a proxy keeps between calls outside the "
+    "model's layers, and its source file and arguments, which are published as they are.",
     "Whether the data passed validation: a malformed record or a failed check stops a run, and its operator "
     "sees that, the warnings and the running times.",
     "When the runs stopped, for the total of all runs, unless its cap was fixed before the first of them.",
-    "Floating-point effects: the proof is for real numbers, and the noise is drawn in floating point.",
+    "Rounding before the noise is added, by which one unit can move the sum a little more than the clip norm.",
 )
 _WHAT_IFS = (
     "Any choice, such as that of ε, made from the runs on this data that are not private (`mixmin compare`, "

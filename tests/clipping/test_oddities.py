@@ -111,8 +111,10 @@ def test_a_branch_that_only_a_record_that_is_not_finite_takes():
     model, batch = build(lambda m, x: m.first(x - x.nanmean(0) if x.isnan().any() else x))
     batch["x"][0] = torch.nan
     rows = reference.unit_gradients(model, loss, {"x": batch["x"][1:]}, range(SIZE - 1))
-    actual = clipped_gradient_sum(model, loss, batch, units=range(SIZE), clip_norm=0.01)
-    assert reference.relative_error(reference.flatten(actual), reference.clip_and_sum(rows, 0.01)) < 1e-4
+    actual = Clipper(model, loss, clip_norm=0.01, physical_batch_size=8).sum(
+        np.arange(SIZE), reference.loader(batch)
+    )
+    assert reference.relative_error(actual, reference.clip_and_sum(rows, 0.01)) < 1e-4
 
 
 def test_a_loss_that_is_made_anew_for_each_call_is_checked_once():

@@ -77,7 +77,7 @@ def test_the_divisor_is_public(num_units):
 
 @pytest.mark.parametrize("poison", [1e3, 1e30, np.inf, np.nan])
 def test_a_unit_with_50_hostile_records_moves_the_sum_by_at_most_the_clip_norm(poison):
-    honest, mechanism = np.random.default_rng(0).normal(size=(20, 6)), GaussianMechanism(2, 1, 1)
+    honest, mechanism = np.random.default_rng(0).normal(size=(20, 6)), GaussianMechanism(0, 1, 1)
     without = step_on(honest, range(20), mechanism, clip_norm=0.5)(0)
     hostile = step_on(
         [*honest, *np.full((50, 6), poison)], [*range(20), *["x"] * 50], mechanism, clip_norm=0.5

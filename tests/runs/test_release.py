@@ -161,7 +161,7 @@ def test_the_card_states_the_guarantee_and_its_limits(finished):
         "PLD",
         "| finetune | finetune |",
         "55.4%",
-        "Floating-point",
+        "Rounding before the noise",
         "or in a public source",
     ):
         assert words in card

@@ -55,6 +55,7 @@ def check_model(model: nn.Module, loss: Loss, batch: Batch) -> ModelCheck:
     model_loss = ModelLoss(model, loss)
     with _trying(model_loss, batch) as records:
         rounding = _require_records_apart(model_loss, records)
+    with _trying(model_loss, batch) as records:
         obstacle = _compare_with_autograd(model_loss, _repeated(records, int(_UNIT_SIZES.sum())), rounding)
     return ModelCheck(obstacle, rounding > torch.finfo(torch.float32).eps)
 
@@ -156,8 +157,21 @@ def _follow(model_loss: ModelLoss, records: Batch, *, vary_labels: bool) -> floa
     if coupling:
         raise refuse_coupling(coupling[0], f"through {coupling[1]}")
     if differ(torch.cat([first, last]), together[[0, -2]]):
-        raise refuse_coupling(f"the loss, or the model ({type(model).__name__}),", "it differs in a batch")
+        with model_loss.isolated():
+            nudged, _ = run({name: _nudged(value) for name, value in batch.items()})
+        if not differ(nudged, together):  # Otherwise rounding explains it.
+            raise refuse_coupling(
+                f"the loss, or the model ({type(model).__name__}),", "it differs in a batch"
+            )
     return follower.rounding
+
+
+def _nudged(values: Tensor) -> Tensor:
+    """By some thirty roundings, in turn up and down."""
+    if not values.is_floating_point():
+        return values
+    turns = torch.arange(values.numel(), device=values.device).view(values.shape) % 3 - 1
+    return values * (1 + 2**-18 * turns).to(values.dtype)
 
 
 def _repeated(records: Batch, number: int) -> Batch:

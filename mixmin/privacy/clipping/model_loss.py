@@ -39,7 +39,7 @@ def count_records(batch: Batch) -> int:
 def select(batch: Batch, records: slice | list[int] | Tensor) -> Batch:
     """Some records of a batch."""
     if isinstance(records, Tensor):
-        return {name: value[send(records, value.device)] for name, value in batch.items()}
+        return {name: value.index_select(0, send(records, value.device)) for name, value in batch.items()}
     return {name: value[records] for name, value in batch.items()}
 
 
