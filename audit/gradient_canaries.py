@@ -100,7 +100,8 @@ class _LossWithCanaries:
 
 
 def _in_a_hole(values: NDArray[np.float32], deviation: float) -> NDArray[np.bool_]:
-    """Whether no number in single precision gives each value when multiplied by `deviation` (Mironov, 2012)."""
+    """Whether no number in single precision gives each value when multiplied by `deviation` (Mironov,
+    2012)."""
     nearest = (np.abs(values) / np.float32(deviation)).view(np.int32)
     tried = (nearest[:, None] + np.arange(-2, 3, dtype=np.int32)).clip(min=0).view(np.float32)
     return np.asarray((tried * np.float32(deviation) != np.abs(values)[:, None]).all(axis=1))

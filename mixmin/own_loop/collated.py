@@ -1,8 +1,8 @@
 """Between what a caller's collate function gives, and the flat tensors that the clipper takes.
 
-A tree of tensors with the records first goes as its leaves. Anything else, such as a graph or a unit's images of
-several sizes, goes as the bytes of each record by itself. Reading those takes the host, so such a unit gets a
-pass of its own.
+A tree of tensors with the records first goes as its leaves. Anything else, such as a graph or a unit's images
+of several sizes, goes as the bytes of each record by itself. Reading those takes the host, so such a unit
+gets a pass of its own.
 """
 
 from __future__ import annotations

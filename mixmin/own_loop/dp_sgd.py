@@ -53,8 +53,8 @@ class DPSGD:
 
     Guarantee: all the gradients together, and whatever is computed from them alone, are (ε, δ)-DP for adding
     or removing all records of one unit. The ledger is charged before the first step, and counts each step
-    before `.grad` is set. A new `DPSGD` with the settings and the weights of an unfinished one takes the steps
-    that are left.
+    before `.grad` is set. A new `DPSGD` with the settings and the weights of an unfinished one takes the
+    steps that are left.
 
     Args:
         model: it is neither wrapped nor changed. It stays in its mode, with dropout off.

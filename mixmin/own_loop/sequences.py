@@ -40,9 +40,9 @@ class RecordLoss:
         outputs = model(**record)
         if (loss := outputs.get("loss") if isinstance(outputs, dict) else None) is None:
             raise InputError(
-                "the model gives no loss. Give train_dataset a column `label` or `labels`; for a language model "
-                "use DataCollatorForLanguageModeling(tokenizer, mlm=False); or pass loss=, a function of the "
-                "model and a batch that gives one loss a record"
+                "the model gives no loss. Give train_dataset a column `label` or `labels`; for a language "
+                "model use DataCollatorForLanguageModeling(tokenizer, mlm=False); or pass loss=, a function "
+                "of the model and a batch that gives one loss a record"
             )
         if self.label_smoothing and labels is not None and not labels.is_floating_point():
             shifts = (

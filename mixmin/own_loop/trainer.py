@@ -122,8 +122,8 @@ class PrivateTrainer(Trainer):  # type: ignore[misc]
             uncovered += [one for pattern in logs for one in folder.glob(pattern)]
         if uncovered:
             raise PrivacyRefusal(
-                f"the statement would not cover {uncovered[0]}, which is of another training or holds metrics "
-                "without noise; give save_model a folder of its own"
+                f"the statement would not cover {uncovered[0]}, which is of another training or holds "
+                "metrics without noise; give save_model a folder of its own"
             )
         super().save_model(output_dir, _internal_call)
 

@@ -39,7 +39,8 @@ class Noise:
 
     def __init__(self, deviation: float, size: int, key: SecretKey) -> None:
         self.grid = math.ldexp(1, math.frexp(deviation)[1] - 5)
-        """A power of 2 from a 32nd to a 16th of the deviation. Rounding to it adds under 0.02% to the noise."""
+        """A power of 2 from a 32nd to a 16th of the deviation. Rounding to it adds under 0.02% to the
+        noise."""
         self._scale, self._size, self._key = deviation / self.grid, size, key
 
     def added_to(self, total: NDArray[Float]) -> NDArray[Float]:

@@ -30,7 +30,8 @@ NOT_COVERED = (
     "Whether the data passed validation: a malformed record or a failed check stops a run, and its operator "
     "sees that, the warnings and the running times.",
     "When the runs stopped, for the total of all runs, unless its cap was fixed before the first of them.",
-    "Rounding before the noise is added, by which one unit can move the sum a little more than the clip norm.",
+    "Rounding before the noise is added, by which one unit can move the sum a little more than the clip "
+    "norm.",
 )
 _WHAT_IFS = (
     "Any choice, such as that of ε, made from the runs on this data that are not private (`mixmin compare`, "

@@ -208,9 +208,10 @@ class LoopAccount:
             return
         if origin not in lineage_of(self._model, self._digests, ledger):
             raise PrivacyRefusal(
-                f"an unfinished loop on {self._settings.name!r} has these settings and has taken {self.steps_taken} "
-                f"of its {self._settings.steps} steps, with other weights than this model's. Load its checkpoint "
-                "to go on, or pass rerun=True to take all steps under a new charge"
+                f"an unfinished loop on {self._settings.name!r} has these settings and has taken "
+                f"{self.steps_taken} of its {self._settings.steps} steps, with other weights than this "
+                "model's. Load its checkpoint to go on, or pass rerun=True to take all steps under a new "
+                "charge"
             )
 
     def _check(self) -> None:

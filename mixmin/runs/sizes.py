@@ -40,8 +40,8 @@ def require_round(published: Mapping[str, float | None]) -> None:
     for name, value in published.items():
         if value and not _is_round(value):
             raise PrivacyRefusal(
-                f"{name} = {value!r} is published, and its digits may show the exact size of the data. Write a "
-                f"round number, such as {value:.1e}, that does not follow from a count"
+                f"{name} = {value!r} is published, and its digits may show the exact size of the data. Write "
+                f"a round number, such as {value:.1e}, that does not follow from a count"
             )
 
 

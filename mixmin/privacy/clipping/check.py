@@ -76,8 +76,9 @@ def refuse_coupling(layer: str, how: str) -> PrivacyRefusal:
     return PrivacyRefusal(
         f"{layer} makes one record's output depend on another's ({how}). Each record is computed by itself, "
         "so this would not train what you wrote. In place of Cox's loss use hazards in discrete time or "
-        "constant in pieces; of a pairwise or contrastive loss, pairs within one record or fixed public ones; "
-        "of weights or statistics of the batch, declared or public ones; and of BatchNorm, GroupNorm or LayerNorm."
+        "constant in pieces; of a pairwise or contrastive loss, pairs within one record or fixed public "
+        "ones; of weights or statistics of the batch, declared or public ones; and of BatchNorm, GroupNorm "
+        "or LayerNorm."
     )
 
 
@@ -138,9 +139,9 @@ def _follow(model_loss: ModelLoss, records: Batch, *, vary_labels: bool) -> floa
         _require_same_buffers(model, buffers)
         if generators != _frozen_generators(model_loss.device):
             raise PrivacyRefusal(
-                f"{follower.drawing or 'the model or the loss'} draws random numbers, so one unit would change "
-                f"what the others get. {DRAW_IN_THE_DATASET}. A layer that draws only in training can be put "
-                "in eval() mode"
+                f"{follower.drawing or 'the model or the loss'} draws random numbers, so one unit would "
+                f"change what the others get. {DRAW_IN_THE_DATASET}. A layer that draws only in training can "
+                "be put in eval() mode"
             )
 
     def differ(one: Tensor, other: Tensor) -> bool:
@@ -151,8 +152,9 @@ def _follow(model_loss: ModelLoss, records: Batch, *, vary_labels: bool) -> floa
 
     if differ(first, again) or (coupling and coupling[1] == REMEMBERED):
         raise PrivacyRefusal(
-            "the model or the loss gives a record another loss after other records, so one unit could change how "
-            "others are computed. It must remember nothing of earlier batches, and have no generator of its own."
+            "the model or the loss gives a record another loss after other records, so one unit could change "
+            "how others are computed. It must remember nothing of earlier batches, and have no generator of "
+            "its own."
         )
     if coupling:
         raise refuse_coupling(coupling[0], f"through {coupling[1]}")
@@ -239,8 +241,8 @@ def _compare_with_autograd(model_loss: ModelLoss, batch: Batch, rounding: float)
     worst = max(errors, key=errors.__getitem__)
     if errors[worst] > max(_TOLERANCE, 8 * rounding):
         raise PrivacyRefusal(
-            f"the clipped gradient of {worst} differs from autograd's by {errors[worst]:.1%}. Look for a hook "
-            "on its gradient, or for a layer in which one record's gradient depends on another's."
+            f"the clipped gradient of {worst} differs from autograd's by {errors[worst]:.1%}. Look for a "
+            "hook on its gradient, or for a layer in which one record's gradient depends on another's."
         )
     return None
 

@@ -213,8 +213,8 @@ def clipped_gradient_sum(
     `units` holds an integer or a string a record, in any order. No noise is added, and no gradient is left on
     the model. Dropout is off. Inside `torch.autocast` the forward pass is in bf16.
 
-    Guarantee: that of `Clipper`. Adding or removing one unit moves the sum by at most `clip_norm`. A model or a
-    loss that means something else on each record by itself is refused.
+    Guarantee: that of `Clipper`. Adding or removing one unit moves the sum by at most `clip_norm`. A model or
+    a loss that means something else on each record by itself is refused.
     """
     if not _is_positive(clip_norm, Real) or clip_norm == math.inf:
         raise ValueError(f"clip_norm must be a finite number above 0, not {clip_norm!r}")

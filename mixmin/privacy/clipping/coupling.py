@@ -1,8 +1,9 @@
 """Find where a model or a loss, run on a plain batch, makes one record depend on others.
 
 The guarantee does not rest on this, since records are always computed apart. But such a loss would then be
-another than its author wrote: alone, a patient is in nobody's risk set. So the records' axis is followed through
-the operations, where a rare value hides nothing. The axis is known by its length, a prime that divides no other.
+another than its author wrote: alone, a patient is in nobody's risk set. So the records' axis is followed
+through the operations, where a rare value hides nothing. The axis is known by its length, a prime that
+divides no other.
 """
 
 from __future__ import annotations

@@ -1,7 +1,7 @@
 """Switch off what is random in a pass, and leave the model's training mode as it is otherwise.
 
-A draw goes by a record's place in the batch and by the draws before it, from a generator that is no secret, so
-one unit would shift what the others get. Which layers are held follows from the model alone.
+A draw goes by a record's place in the batch and by the draws before it, from a generator that is no secret,
+so one unit would shift what the others get. Which layers are held follows from the model alone.
 """
 
 from __future__ import annotations
@@ -25,12 +25,13 @@ Result = TypeVar("Result")
 Function = Callable[..., Any]
 
 DRAW_IN_THE_DATASET = (
-    "Draw them in the Dataset, where the global generators are seeded in secret for each unit, and hand them to "
-    "the loss in the batch"
+    "Draw them in the Dataset, where the global generators are seeded in secret for each unit, and hand them "
+    "to the loss in the batch"
 )
 
 _REGULARISER = re.compile("Drop|Stochastic|RReLU")
-# Of transformers' layers that skip blocks or jitter their input, and of spectral normalisation's power iteration.
+# Of transformers' layers that skip blocks or jitter their input, and of spectral normalisation's power
+# iteration.
 _HELD_IF_THEY_HAVE = frozenset(["layerdrop", "jitter_noise", "input_jitter_noise", "n_power_iterations"])
 _WITH_A_TRAINING_FLAG = frozenset(
     getattr(functional, name)
@@ -40,8 +41,8 @@ _WITH_A_TRAINING_FLAG = frozenset(
 
 
 def hold_layers(model: nn.Module) -> None:
-    """For a pass after which the attributes are put back. It sets the flags itself, since a model's own `eval`
-    may do more, such as merging an adapter."""
+    """For a pass after which the attributes are put back. It sets the flags itself, since a model's own
+    `eval` may do more, such as merging an adapter."""
     for layer in model.modules():
         if isinstance(layer, nn.RNNBase):
             # cuDNN has no backward pass for a recurrent layer in eval() mode.

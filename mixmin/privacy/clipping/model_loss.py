@@ -106,7 +106,8 @@ class ModelLoss:
 
 @contextmanager
 def isolated(model: nn.Module, device: torch.device) -> Iterator[None]:
-    """Around each pass over private records, with its backward pass, so that it has no bearing on the next."""
+    """Around each pass over private records, with its backward pass, so that it has no bearing on the
+    next."""
     with ExitStack() as undo:
         undo.enter_context(state_restored(model))
         undo.enter_context(generators_restored(device))

@@ -19,8 +19,8 @@ def autocast(device: torch.device, *, enabled: bool) -> AbstractContextManager[o
 def full_precision(device: torch.device) -> Iterator[None]:
     """Without autocast, and without TF32 or bf16 inside single-precision products.
 
-    The flags are the whole process's, so this belongs around all of a step. Inside itself it changes none, and
-    a thread that reads ahead may enter it too.
+    The flags are the whole process's, so this belongs around all of a step. Inside itself it changes none,
+    and a thread that reads ahead may enter it too.
     """
     flags: Any = torch.backends
     on_cuda = [flags.cuda.matmul, flags.cudnn.conv, flags.cudnn.rnn]

@@ -13,7 +13,8 @@ from mixmin.privacy.clipping.model_loss import ModelLoss
 from mixmin.privacy.clipping.transfer import send
 
 MOST_UNITS_IN_SINGLE = 2**13
-"""A sum of more is held in double precision. In single, its last place would pass a thousandth of a clip norm."""
+"""A sum of more is held in double precision. In single, its last place would pass a thousandth of a clip
+norm."""
 
 _LONGEST_PRODUCT_IN_SINGLE = 256
 
@@ -34,7 +35,8 @@ class ClippedTotal:
         self.clip_norms = send(torch.tensor(clip_norms, dtype=torch.float64), model_loss.device)[:, None]
 
     def dtype_of_products(self, num_records: int) -> torch.dtype:
-        """Large models have small physical batches, whose products would take too long in double precision."""
+        """Large models have small physical batches, whose products would take too long in double
+        precision."""
         return self._flat.dtype if num_records > _LONGEST_PRODUCT_IN_SINGLE else self._dtype
 
     def weights(self, squares: Tensor) -> Tensor:
