@@ -13,7 +13,7 @@ from torch.autograd.graph import get_gradient_edge
 from mixmin.errors import InputError, PrivacyRefusal, explained
 from mixmin.own_loop.data import Reading, concatenate, form_of
 from mixmin.privacy.clipping import Batch, ModelCheck, check_model
-from mixmin.privacy.clipping.check import refuse_coupling
+from mixmin.privacy.clipping.check import refuse_coupling, require_mean_of_records
 from mixmin.privacy.clipping.dropout import WithoutDropout
 from mixmin.privacy.clipping.model_loss import ModelLoss
 from mixmin.privacy.clipping.precision import full_precision
@@ -115,6 +115,8 @@ def first_that_fits(model: nn.Module, readings: Iterator[Reading]) -> tuple[Read
                 records = _some_records(model_loss, reading.examples)
                 check = check_model(model, reading.loss, records)
                 _require_same_alone(model, reading)
+                if unsplit := reading.loss.unsplit:
+                    require_mean_of_records(model, unsplit, records)
             return reading, records, check
         except InputError as fault:
             faults.append(fault)
@@ -132,7 +134,8 @@ def _some_records(model_loss: ModelLoss, examples: UnitExamples) -> Batch:
     found: dict[Hashable, list[Batch]] = {}
     places = np.unique(np.linspace(0, len(examples.owners) - 1, _UNITS_TRIED).astype(np.int64))
     with parameters_unchanged(model_loss.model):
-        for place in np.random.default_rng(0).permutation(places):
+        # The first gave the batches their form.
+        for place in [0, *np.random.default_rng(0).permutation(places[1:])]:
             ((_, load),) = examples.parts(
                 np.array([place]), np.full((1, examples.num_draws), 1 / (place + 2))
             )

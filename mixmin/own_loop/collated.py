@@ -11,18 +11,25 @@ import io
 import pickle
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from functools import cached_property
-from typing import Any
+from typing import Any, NoReturn, Protocol, runtime_checkable
 
 import torch
 from torch import Tensor, nn
 
-from mixmin.privacy.clipping import Batch
+from mixmin.errors import InputError
+from mixmin.privacy.clipping import Batch, Loss
 
 AnyLoss = Callable[[Any, Any], Tensor]
 """Gives one loss a record, from a batch in the form that the caller's data has."""
 
 _PICKLED = "pickled"
+
+
+@runtime_checkable
+class SplitLoss(Protocol):
+    """A loss that was written for a whole batch, and is given each record by itself."""
+
+    def of_batch(self, model: Any, batch: Any) -> Tensor: ...
 
 
 @dataclass(frozen=True)
@@ -33,41 +40,47 @@ class Tree:
 
     @classmethod
     def of(cls, collated: Any) -> Tree:
-        return cls(_mapped(collated, Tensor, lambda name, _: name))
+        return cls(_mapped(collated, lambda name, part: name if isinstance(part, Tensor) else ...))
 
     def flat(self, collated: Any, count: int) -> Batch | None:
         """None unless it has this form and `count` records."""
         batch = leaves(collated)
         fits = all(one.layout == torch.strided and one.shape[:1] == (count,) for one in batch.values())
-        return batch if batch and fits and batch.keys() == self._leaves else None
+        return batch if batch and fits and Tree.of(collated) == self else None
 
     def rebuilt(self, batch: Batch) -> Any:
-        return _mapped(self.names, str, lambda _, name: batch[name])
+        return _mapped(self.names, lambda name, part: _Withheld(name) if part is ... else batch[part], str)
 
-    @cached_property
-    def _leaves(self) -> set[str]:
-        found: set[str] = set()
-        _mapped(self.names, str, lambda _, name: found.add(name))
-        return found
+
+class _Withheld:
+    """In the place of what holds no tensor, such as a column of text. A loss that reads it must be given
+    bytes instead, so nothing that is done with it may succeed."""
+
+    def __init__(self, name: str) -> None:
+        self._name = name
+
+    def _refuse(self, *_: object) -> NoReturn:
+        raise InputError(
+            f"the loss reads {self._name}, which holds no tensor, only for some records; make it a tensor"
+        )
+
+    __getattr__ = __getitem__ = __iter__ = __len__ = __bool__ = __eq__ = __hash__ = __repr__ = _refuse
 
 
 def leaves(collated: Any) -> Batch:
     """As plain tensors, since the notes that a subclass keeps of its records would not survive joining."""
-    batch: Batch = {}
-    _mapped(collated, Tensor, lambda name, leaf: batch.update({name: leaf.as_subclass(Tensor)}))
-    return batch
+    parts: dict[str, Any] = {}
+    _mapped(collated, parts.__setitem__)
+    return {name: part.as_subclass(Tensor) for name, part in parts.items() if isinstance(part, Tensor)}
 
 
-def _mapped(tree: Any, kind: type, change: Callable[[str, Any], Any], name: str = "batch") -> Any:
-    """A dict loses what holds no tensor, such as a column of text. A tuple has None in its place."""
-    if isinstance(tree, kind):
-        return change(name, tree)
+def _mapped(tree: Any, change: Callable[[str, Any], Any], kind: type = Tensor, name: str = "batch") -> Any:
+    """Changes each `kind`, and each largest part that holds none."""
+    if isinstance(tree, kind) or not _holds(tree, kind):
+        return None if tree is None else change(name, tree)
     if isinstance(tree, Mapping):
-        kept = {key: part for key, part in tree.items() if _holds(part, kind)}
-        return {key: _mapped(part, kind, change, f"{name}[{key!r}]") for key, part in kept.items()}
-    if not _holds(tree, kind):
-        return None
-    parts = [_mapped(part, kind, change, f"{name}[{at}]") for at, part in enumerate(tree)]
+        return {key: _mapped(part, change, kind, f"{name}[{key!r}]") for key, part in tree.items()}
+    parts = [_mapped(part, change, kind, f"{name}[{at}]") for at, part in enumerate(tree)]
     return tree._make(parts) if hasattr(tree, "_make") else type(tree)(parts)
 
 
@@ -99,6 +112,11 @@ class CallersLoss:
         records = (_Unpickler(row.tobytes(), rows.device).load() for row in rows.cpu().numpy())
         losses = [self.loss(model, record) for record in records]
         return torch.cat(losses) if losses[0].ndim else losses[0]
+
+    @property
+    def unsplit(self) -> Loss | None:
+        """The one number that the caller's code makes of a batch, where it makes one."""
+        return CallersLoss(self.loss.of_batch, self.tree) if isinstance(self.loss, SplitLoss) else None
 
 
 class _Pickler(pickle.Pickler):

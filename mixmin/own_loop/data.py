@@ -17,7 +17,7 @@ from torch.utils.data import DataLoader, Dataset, IterableDataset, TensorDataset
 from mixmin.data.units import lookalike_doubts, names_a_person
 from mixmin.errors import InputError, PrivacyRefusal, explained, suggest
 from mixmin.own_loop.collated import AnyLoss, CallersLoss, Tree, leaves, pickled
-from mixmin.privacy.clipping import Batch, Loss, Part
+from mixmin.privacy.clipping import Batch, Part
 from mixmin.privacy.clipping.dropout import generators_restored
 from mixmin.privacy.clipping.model_loss import count_records, select
 from mixmin.privacy.dp_sgd import Rows, UnitExamples
@@ -37,7 +37,7 @@ class Reading:
     """One way to hand the caller's data to the caller's loss."""
 
     examples: UnitExamples
-    loss: Loss
+    loss: CallersLoss
     together: Callable[[], tuple[Batch, Batch] | None] = lambda: None
     """Where records go as bytes: a few as one batch of the caller's, and the same few each by itself."""
 

@@ -27,17 +27,18 @@ class RecordLoss:
     def __call__(self, model: Any, batch: dict[str, Any]) -> Tensor:
         count = len(next(value for value in batch.values() if isinstance(value, Tensor)))
         if count == 1:
-            return self._of_one(model, batch)
-        records = ({name: value[row : row + 1] for name, value in batch.items()} for row in range(count))
-        return torch.cat([self._of_one(model, record) for record in records])
+            return self.of_batch(model, batch)
+        sliced = {name: value for name, value in batch.items() if isinstance(value, Tensor | list)}
+        records = ({name: value[row : row + 1] for name, value in sliced.items()} for row in range(count))
+        return torch.cat([self.of_batch(model, batch | record) for record in records])
 
-    def _of_one(self, model: Any, record: dict[str, Any]) -> Tensor:
-        config, labels = getattr(model, "config", None), record.get("labels")
+    def of_batch(self, model: Any, batch: dict[str, Any]) -> Tensor:
+        config, labels = getattr(model, "config", None), batch.get("labels")
         is_a_class = labels is not None and labels.ndim == 1 and not labels.is_floating_point()
         if is_a_class and getattr(config, "problem_type", "") is None and model.config.num_labels > 1:
             # Most models settle this themselves. DeBERTa would pick its rows by their labels instead.
             model.config.problem_type = "single_label_classification"
-        outputs = model(**record)
+        outputs = model(**batch)
         if (loss := outputs.get("loss") if isinstance(outputs, dict) else None) is None:
             raise InputError(
                 "the model gives no loss. Give train_dataset a column `label` or `labels`; for a language "

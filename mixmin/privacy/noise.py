@@ -44,12 +44,13 @@ class Noise:
         self._scale, self._size, self._key = deviation / self.grid, size, key
 
     def added_to(self, total: NDArray[Float]) -> NDArray[Float]:
-        flat, noisy, places = total.reshape(-1), np.empty(self._size, total.dtype), []
+        flat, noisy = total.reshape(-1), np.empty(self._size, total.dtype)
+        places: list[NDArray[np.intp]] = [np.empty(0, np.intp)]
         for start, normals in self._blocks():
             own = slice(start, start + len(normals))
             noisy[own], is_open = self.nearest(flat[own], normals)
             places.append(start + np.flatnonzero(is_open))
-        if len(left := np.concatenate([np.empty(0, np.intp), *places])):
+        if len(left := np.concatenate(places)):
             noisy[left] = self.settled(left, flat[left])
         return noisy.reshape(total.shape)
 

@@ -71,6 +71,18 @@ BATCHES = {
         lambda m, b: square(m(b["x"])) * torch.tensor([len(note) / 50 for note in b["note"]]),
         False,
     ),
+    "lengths that may be None": (
+        lambda at: X[at],
+        lambda items: (torch.stack(items), [3] * len(items)),
+        lambda m, b: square(m(b[0])) / (1 if b[1] is None else torch.tensor(b[1])),
+        False,
+    ),
+    "a field that may be missing": (
+        lambda at: {"x": X[at]} | ({"site": "north"} if at == 45 else {}),
+        lambda items: default_collate(items) if len(items) == 1 else items,
+        lambda m, b: square(m(b["x"])) * (9 if "site" in b else 1),
+        False,
+    ),
     "graphs": (lambda at: X[at : at + 1 + at % 3], Graphs, lambda m, b: square(pooled(m, b)), False),
     "time first": (
         lambda at: X[[at, 0]],

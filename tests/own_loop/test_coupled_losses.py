@@ -2,6 +2,7 @@
 
 import contextlib
 import random
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -39,6 +40,29 @@ def caught(h, rare):
     return h
 
 
+def validated(h, rare):
+    try:
+        return h + torch.distributions.Normal(0, 1.0 - 2 * rare).scale[:, None]
+    except ValueError:
+        return -h
+
+
+def tracked(h, rare):
+    mean = torch.zeros(1)
+    functional.instance_norm(rare[:, None, None].expand(-1, 1, 2).float(), mean, torch.ones(1), momentum=1)
+    return h * (1 - 99 * mean)
+
+
+def looked_up(h, rare):
+    """The rare record's id is past its own table's end."""
+    try:
+        return torch.cat(
+            [functional.embedding(one[None] * 3, row[None]) for row, one in zip(h, rare, strict=True)]
+        ) * (1 - 99 * rare[:, None])
+    except IndexError:
+        return h
+
+
 ALONE = [
     lambda h, rare: h.tanh(),
     lambda h, rare: h.softmax(1) * 3,
@@ -68,6 +92,10 @@ COUPLING = [
     Spreads.apply,
     hooked,
     caught,
+    validated,
+    tracked,
+    looked_up,
+    lambda h, rare: -h if "True" in f"{rare}" else h,
     lambda h, rare: -h if len(h) > 24 else h,
     lambda h, rare: h * (1 - 2 * (torch.arange(len(h)) > 20))[:, None],
 ]
@@ -142,6 +170,72 @@ def test_a_pass_without_gradients_gives_each_record_what_it_gets_alone(seed):
     model, loss, data, _ = problem(seed)
     without = each_record(model, lambda batch: loss(model, batch), reference.loader(data)(slice(1, None)))
     torch.testing.assert_close(each_record(model, lambda batch: loss(model, batch), data)[1:], without)
+
+
+@pytest.mark.parametrize(
+    "use",
+    [
+        lambda table, ids: functional.embedding(ids, table, padding_idx=0),
+        lambda table, ids: table.index_fill(0, ids - 1, 9.0),
+    ],
+)
+def test_indices_into_a_records_own_tensor_stay_in_it(use):
+    torch.manual_seed(0)
+    model, data = nn.Linear(4, 6), {"x": torch.randn(9, 4), "ids": torch.randint(3, (9, 2))}
+
+    def loss(model, batch):
+        tables = model(batch["x"]).view(-1, 3, 2)
+        return torch.stack([use(*record).sin().sum() for record in zip(tables, batch["ids"], strict=True)])
+
+    alone = [
+        unchecked(model, loss, reference.loader(data)(slice(at, at + 1)), np.zeros(1), None)
+        for at in range(9)
+    ]
+    torch.testing.assert_close(unchecked(model, loss, data, np.arange(9), None), sum(alone))
+
+
+def test_a_caught_error_does_not_change_how_others_are_rounded():
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Linear(4, 4), nn.Tanh(), nn.Linear(4, 2))
+    data = {"x": torch.randn(1, 4).repeat(32, 1), "rare": torch.arange(32) == 31}
+
+    def loss(model, batch):
+        return caught(model(batch["x"]), batch["rare"]).float().square().sum(1)
+
+    clipper = Clipper(model, loss, clip_norm=CLIP_NORM, physical_batch_size=32, autocast=True)
+    without, total = (clipper.sum(np.arange(count), reference.loader(data)) for count in (31, 32))
+    assert (total - without).norm() <= CLIP_NORM * 1.001
+
+
+def test_what_a_layer_keeps_in_arrays_sets_and_helpers_is_put_back():
+    class Keeping(nn.Linear):
+        def forward(self, x):
+            self.array += 1
+            self.pair[0].add(float(x.sum()))
+            self.helper.count += 1
+            return super().forward(x)
+
+    model = Keeping(4, 1)
+    model.array, model.pair, model.helper = np.zeros(1), (set(), 0), SimpleNamespace(count=0)
+    unchecked(model, lambda m, b: m(b["x"])[:, 0], {"x": torch.ones(3, 4)}, np.arange(3), None)
+    assert (model.array[0], model.pair[0], model.helper.count) == (0, set(), 0)
+
+
+@pytest.mark.parametrize(
+    ("total", "said"),
+    [
+        (lambda out, y: functional.cross_entropy(out, y, torch.tensor([1.0, 9])), "class weights of its"),
+        (lambda out, y: functional.cross_entropy(out @ out.cos().T, torch.arange(len(y))), "another's"),
+    ],
+)
+def test_a_models_own_loss_that_needs_its_batch_is_refused(tmp_path, total, said):
+    class Own(nn.Linear):
+        def forward(self, x, labels):
+            return {"loss": total(super().forward(x), labels)}
+
+    data = {"x": torch.randn(9, 4), "labels": torch.zeros(9, dtype=torch.long)}
+    with pytest.raises(PrivacyRefusal, match=said):
+        by_trainer(Own(4, 2), None, data, np.arange(9), tmp_path)
 
 
 def risk(model, batch):

@@ -24,7 +24,7 @@ from torch.nn import functional
 from torch.utils.checkpoint import _StopRecomputationError
 
 from mixmin.privacy.clipping.dropout import Function, Result, WithoutDropout
-from mixmin.privacy.clipping.fallback import NoOnePass, NotApart, is_out_of_memory, log_once
+from mixmin.privacy.clipping.fallback import BadValue, NoOnePass, NotApart, is_out_of_memory, log_once
 from mixmin.privacy.clipping.model_loss import Batch, count_records, isolated, select
 from mixmin.privacy.clipping.precision import full_precision
 from mixmin.privacy.clipping.rules import Site, find_site
@@ -42,15 +42,22 @@ HARMLESS_BRANCHES = {
 """By module, functions that ask about the records' values only to take a short cut or to warn. They are told
 False, whatever the records hold, and take the general way."""
 
+_warn_of_loops = _functorch._set_vmap_fallback_warning_enabled  # type: ignore[attr-defined]
 _QUESTIONS = frozenset([Tensor.__bool__, Tensor.__contains__])
 _REQUIRES_GRAD = Tensor.requires_grad.__get__  # type: ignore[attr-defined]
 # vmap allows these, though they could show other records, or make the loss depend on weights unseen.
 _UNTRUSTED = frozenset(
     [
-        *(Tensor.__repr__, Tensor.as_strided, Tensor.as_strided_, torch.as_strided),
+        *(Tensor.__repr__, Tensor.__format__, Tensor.as_strided, Tensor.as_strided_, torch.as_strided),
         *(Tensor.backward, torch.autograd.backward, torch.autograd.grad),
     ]
 )
+_ASSERTIONS: dict[Function, bool] = {
+    **dict.fromkeys([torch._is_all_true, Tensor._is_all_true], True),
+    **dict.fromkeys([torch._is_any_true, Tensor._is_any_true], False),
+}
+"""With the answer that lets a program go on. vmap gives one for all records, as to torch.distributions."""
+_FILLS = frozenset([torch.index_fill, Tensor.index_fill, Tensor.index_fill_])
 _OF_THE_PROGRAM = re.compile("vmap|functorch|Batching rule|doesn't have storage")
 """In torch's errors about what is asked of records, and not about their values."""
 
@@ -125,7 +132,7 @@ class Apart(WithoutDropout):
     @contextmanager
     def _watched(self) -> Iterator[None]:
         """An error counts although the model caught it, since one record's values may have raised it."""
-        _functorch._set_vmap_fallback_warning_enabled(False)  # An operation without a rule is looped over.
+        _warn_of_loops(False)  # An operation without a rule is looped over.
         try:
             yield
         except Exception as error:
@@ -133,7 +140,7 @@ class Apart(WithoutDropout):
                 raise
             self._note(error)
         finally:
-            _functorch._set_vmap_fallback_warning_enabled(True)
+            _warn_of_loops(True)
         if self._obstacle is not None:
             raise type(self._obstacle)(*self._obstacle.args)
 
@@ -141,7 +148,7 @@ class Apart(WithoutDropout):
         if self._obstacle is None and isinstance(error, NoOnePass):
             self._obstacle = type(error)(*error.args)
         elif self._obstacle is None:
-            kind = NotApart if _OF_THE_PROGRAM.search(str(error)) else NoOnePass
+            kind = NotApart if _OF_THE_PROGRAM.search(str(error)) else BadValue
             said = re.split(r"\. |\n", str(error))[0]
             self._obstacle = kind(f"the model cannot compute records side by side ({said})")
 
@@ -152,7 +159,7 @@ class Apart(WithoutDropout):
                     return _COMPOSITES[func](*args, **kwargs)
             if isinstance(func, HigherOrderOperator):
                 raise NotApart("the model has an autograd.Function, whose backward pass could mix records")
-            if func in _UNTRUSTED or _counts_the_batch(func, args, kwargs):
+            if func in _UNTRUSTED or _crosses_records(func, args, kwargs):
                 raise NotApart(f"the model calls {func.__name__} in a way that could mix records")
             if _functorch.maybe_current_level() != self._level:  # Inside a transform of the model's own.
                 return func(*args, **kwargs)
@@ -171,6 +178,12 @@ class Apart(WithoutDropout):
             args[0]
         ):  # As transformers does for checkpointing.
             return args[0]
+        if func in _ASSERTIONS and any(map(is_of_records, tensors_in([*args, *kwargs.values()]))):
+            if bool(answer := func(*args, **kwargs)) != _ASSERTIONS[func]:
+                raise BadValue("a record fails one of the model's assertions")
+            return answer
+        if func is functional.embedding and is_of_records(args[1]):
+            return _look_up(*args, **kwargs)
         # For these, torch's rules are slower than one call on all records' rows, or there are none.
         if func is functional.scaled_dot_product_attention:
             return self._attention(**kwargs)
@@ -208,12 +221,13 @@ class Apart(WithoutDropout):
         is_usual = all(part.ndim == query.ndim > 2 and len(part) == len(query) for part in parts)
         if not is_usual or not any(map(is_of_records, parts)):
             return attend(query, key, value, attn_mask, **settings)
-        rows = [self._by_record(part).flatten(0, 1) for part in parts]
+        query_rows, key_rows, value_rows = (self._by_record(part).flatten(0, 1) for part in parts)
         if attn_mask is not None:
             attn_mask = attn_mask[(None,) * (query.ndim - attn_mask.ndim)]
             if is_of_records(attn_mask) or len(attn_mask) > 1:
                 attn_mask = self._by_record(attn_mask.expand(len(query), *attn_mask.shape[1:])).flatten(0, 1)
-        return self.of_records(attend(*rows, attn_mask, **settings).unflatten(0, (self.count, -1)))
+        rows = attend(query_rows, key_rows, value_rows, attn_mask, **settings)
+        return self.of_records(torch.unflatten(rows, 0, (self.count, -1)))
 
 
 def is_of_records(tensor: Tensor) -> bool:
@@ -239,9 +253,24 @@ def call_with(func: Function, args: Sequence[Any], kwargs: dict[str, Any], other
     return func(*map(replaced, args), **{name: replaced(value) for name, value in kwargs.items()})
 
 
-def _counts_the_batch(func: Function, args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
-    """With `scale_grad_by_freq`, an embedding's gradient mixes rows that its forward pass keeps apart."""
-    return bool(kwargs.get("scale_grad_by_freq") or (func is torch.embedding and any(args[3:4])))
+def _crosses_records(func: Function, args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
+    """With `scale_grad_by_freq`, an embedding's gradient mixes rows that its forward pass keeps apart. The
+    rules of the others lay all records end to end, where an index can reach a neighbour's."""
+    if func in _FILLS:
+        return any(is_of_records(one) for one in tensors_in([*args[2:3], kwargs.get("index")]))
+    if func is torch.embedding:
+        return any(args[3:4]) or bool(kwargs) or is_of_records(args[0])
+    return bool(kwargs.get("scale_grad_by_freq"))
+
+
+def _look_up(ids: Tensor, table: Tensor, padding_idx: int | None, max_norm: float | None, **_: Any) -> Tensor:
+    """`F.embedding` where each record has a table of its own."""
+    if max_norm is not None:
+        raise NotApart("the model has an embedding with max_norm")
+    rows = table.index_select(0, ids.reshape(-1)).reshape(*ids.shape, table.shape[1])
+    if padding_idx is None:
+        return rows
+    return torch.where((ids == padding_idx % len(table))[..., None], rows.detach(), rows)
 
 
 def _is_harmless_branch() -> bool:

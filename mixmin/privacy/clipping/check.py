@@ -15,7 +15,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from mixmin.privacy.clipping.coupling import REMEMBERED, Follower
+from mixmin.privacy.clipping.coupling import REMEMBERED, WEIGHTED_MEAN, Follower
 from mixmin.privacy.clipping.dropout import DRAW_IN_THE_DATASET, WithoutDropout, generator_states
 from mixmin.privacy.clipping.fallback import NoOnePass, is_out_of_memory
 from mixmin.privacy.clipping.model_loss import Batch, Loss, ModelLoss, count_records, select
@@ -70,6 +70,29 @@ def check_once(model_loss: ModelLoss, batch: Batch) -> None:
         if len(passed) >= _MOST_REMEMBERED:
             passed.clear()
         passed.add(key)
+
+
+def require_mean_of_records(model: nn.Module, total: Loss, batch: Batch) -> None:
+    """Refuse a `total`, which makes one number of a batch, if that is no mean over records or their
+    tokens."""
+    model_loss, follower = ModelLoss(model, total), Follower(model)
+
+    def coupling(number: int) -> tuple[str, str] | None:
+        some = _repeated(records, number)
+        with follower.following(some):
+            return follower.coupling_in(WithoutDropout().forward(partial(total, model), some))
+
+    with _trying(model_loss, batch) as records, model_loss.isolated():
+        coupling(1)
+        primes = _primes_apart_from(follower.lengths)
+        found = coupling(next(primes)) and coupling(next(primes))
+    if found and found[1] == WEIGHTED_MEAN:
+        raise PrivacyRefusal(
+            f"{found[0]} divides by the class weights of its batch, which cancel on a record by itself; use "
+            "reduction='none' and then .mean()"
+        )
+    if found:
+        raise refuse_coupling(found[0], f"through {found[1]}")
 
 
 def refuse_coupling(layer: str, how: str) -> PrivacyRefusal:

@@ -18,7 +18,7 @@ from mixmin.privacy.clipping.apart import Apart
 from mixmin.privacy.clipping.batches import Load, Pack, pack_units, prefetch
 from mixmin.privacy.clipping.check import check_once
 from mixmin.privacy.clipping.dropout import WithoutDropout
-from mixmin.privacy.clipping.fallback import NoOnePass, NotApart, log_once
+from mixmin.privacy.clipping.fallback import BadValue, NoOnePass, NotApart, log_once
 from mixmin.privacy.clipping.model_loss import Batch, Loss, ModelLoss, count_records, select
 from mixmin.privacy.clipping.one_pass import add_in_one_pass
 from mixmin.privacy.clipping.precision import full_precision
@@ -160,10 +160,19 @@ class Clipper:
         try:
             return add_in_one_pass(self._model_loss, batch, sizes, total)
         except NoOnePass as obstacle:
-            cause, may_be_apart = str(obstacle), not isinstance(obstacle, NotApart)
-        for size, end in zip(sizes.tolist(), np.cumsum(sizes).tolist(), strict=True):
-            self._add_unit([select(batch, slice(end - size, end))], size, total, may_be_apart=may_be_apart)
+            cause, kind = str(obstacle), type(obstacle)
         log_once(self._model_loss.model, cause)
+        units = torch.arange(int(sizes.sum())).split(sizes.tolist())
+        if kind is BadValue and self._pads and len(units) > 1:  # Autograd would round the others differently.
+            places = torch.arange(count_records(batch))
+            found = [
+                self._add_units(select(batch, rows[places % len(rows)]), np.array([len(rows)]), total)
+                for rows in units
+            ]
+            added = torch.zeros(1, dtype=torch.bool, device=self.device)
+            return torch.cat([added if left_out is None else left_out for left_out in found])
+        for rows in units:
+            self._add_unit([select(batch, rows)], len(rows), total, may_be_apart=kind is not NotApart)
         return None
 
     def _add_left_out(self, passed: _Passed, total: ClippedTotal) -> None:

@@ -22,6 +22,10 @@ class NotApart(NoOnePass):
     """The same where the cause lies in the model's code, so that no unit's records can go side by side."""
 
 
+class BadValue(NoOnePass):
+    """The same where a record's values raised an error, so that the other units could have gone on."""
+
+
 def is_out_of_memory(error: BaseException) -> bool:
     """Smaller passes would hide this error, and make every later step slow."""
     is_named = isinstance(error, RuntimeError) and any(words in str(error) for words in _OUT_OF_MEMORY)

@@ -89,7 +89,7 @@ class _Collector:
         weights = total.weights(squares.clamp(min=0) + margin)
         # A denormal weight may round up to nearly twice its value.
         trusted = precise & (squares + margin).isfinite() & (weights >= torch.finfo(self._dtype).tiny)
-        left_out = ~trusted.all(0)
+        left_out: Tensor = ~trusted.all(0)
         by_group = (
             weights.masked_fill(left_out, 0).to(total.dtype_of_products(self._units.num_records)).unbind()
         )

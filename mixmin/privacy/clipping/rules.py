@@ -245,8 +245,9 @@ def _instance_norm(
     momentum: float = 0.1,
     eps: float = 1e-5,
 ) -> Site | None:
-    if use_input_stats:
-        return _group_norm(input, input.shape[1], weight, bias, eps)
+    if use_input_stats:  # It then writes the mean of all rows into any running statistics.
+        is_tracked = running_mean is not None or running_var is not None
+        return None if is_tracked else _group_norm(input, input.shape[1], weight, bias, eps)
     return _batch_norm(input, running_mean, running_var, weight, bias, eps=eps)
 
 

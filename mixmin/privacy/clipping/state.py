@@ -9,8 +9,10 @@ from __future__ import annotations
 from collections import deque
 from collections.abc import Iterable, Iterator, MutableMapping, MutableSequence
 from contextlib import ExitStack, contextmanager
+from types import ModuleType, NoneType
 from typing import TypeVar
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
@@ -20,38 +22,53 @@ from mixmin.privacy.errors import PrivacyRefusal
 Value = TypeVar("Value")
 
 _MODULE_ATTRIBUTES = frozenset(vars(nn.Module()))
-_MUTABLE = (Tensor, dict, list, deque)
+_IMMUTABLE = (int, float, str, NoneType)
+_NO_HELPERS = (nn.Module, type, ModuleType)
 _INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32}
 
 
 @contextmanager
 def state_restored(model: nn.Module) -> Iterator[None]:
-    """Put back each layer's buffers and attributes, with what their lists and dicts hold."""
+    """Put back each layer's buffers and attributes, with what its containers and helper objects hold."""
     with ExitStack() as undo:
         seen = {id(parameter) for parameter in model.parameters()}
 
-        def save(values: Iterable[object]) -> None:
+        def save(values: Iterable[object], *, of_a_layer: bool) -> None:
             for value in values:
-                if not isinstance(value, _MUTABLE) or id(value) in seen:
+                if isinstance(value, _IMMUTABLE) or id(value) in seen:
                     continue
                 seen.add(id(value))
                 if isinstance(value, Tensor):
                     if not value.is_inference():  # Those cannot be written to.
                         undo.callback(_restore_tensor, value, value.detach().clone())
+                elif isinstance(value, np.ndarray):
+                    if value.flags.writeable:
+                        undo.callback(np.copyto, value, value.copy())
                 elif isinstance(value, dict):
                     undo.callback(_restore_mapping, value, dict(value))
-                    save(value.values())
-                else:
-                    undo.callback(_restore_sequence, value, list(value))
-                    save(value)
+                    save(value.values(), of_a_layer=of_a_layer)
+                elif isinstance(value, set):
+                    undo.callback(_restore_set, value, set(value))
+                elif isinstance(value, list | deque | tuple):
+                    if not isinstance(value, tuple):
+                        undo.callback(_restore_sequence, value, list(value))
+                    save(value, of_a_layer=of_a_layer)
+                # A helper's own helpers may be the whole program, as those of a model's trainer are.
+                elif of_a_layer and not isinstance(value, _NO_HELPERS) and hasattr(value, "__dict__"):
+                    save([vars(value)], of_a_layer=False)
 
         for layer in model.modules():
             attributes, buffers = vars(layer), dict(layer._buffers.items())
             undo.callback(_restore_mapping, attributes, dict(attributes))
             undo.callback(_restore_mapping, layer._buffers, buffers)
-            save(buffers.values())
-            save(attributes[name] for name in attributes.keys() - _MODULE_ATTRIBUTES)
+            own = [attributes[name] for name in attributes.keys() - _MODULE_ATTRIBUTES]
+            save([*buffers.values(), *own], of_a_layer=True)
         yield
+
+
+def _restore_set(members: set[Value], saved: set[Value]) -> None:
+    members &= saved
+    members |= saved
 
 
 def _restore_mapping(mapping: MutableMapping[str, Value], saved: dict[str, Value]) -> None:
