@@ -48,7 +48,8 @@ class Noise:
         places: list[NDArray[np.intp]] = [np.empty(0, np.intp)]
         for start, normals in self._blocks():
             own = slice(start, start + len(normals))
-            noisy[own], is_open = self.nearest(flat[own], normals)
+            nearest, is_open = self.nearest(flat[own], normals)
+            noisy[own] = nearest
             places.append(start + np.flatnonzero(is_open))
         if len(left := np.concatenate(places)):
             noisy[left] = self.settled(left, flat[left])
