@@ -24,7 +24,7 @@ from mixmin.privacy.plan import FINETUNE
 from mixmin.progress import log
 from mixmin.runs.folder import BACKBONE
 from mixmin.runs.run import Run
-from mixmin.runs.training import Finetuner
+from mixmin.runs.training import finetune_model, train_jobs, try_finetuning
 from mixmin.training.jobs import Finetuning
 
 
@@ -59,10 +59,9 @@ def _with_gradient_canaries(
         setting.coins(len(ids), "gradient"),
     )
     canaries.start(included)
-    finetuner = Finetuner.prepare(
-        setting.run, lambda phase: phase.task.finetuning(model, weights), background
-    )
-    finetuner.train(setting.budget(FINETUNE, "gradient", noisy=noisy), audit=canaries.audit)
+    try_finetuning(setting.run, model, weights)
+    budget = setting.budget(FINETUNE, "gradient", noisy=noisy)
+    finetune_model(setting.run, model, weights, background, budget, audit=canaries.audit)
     return OneRun(canaries.scores, included), OneRun(canaries.holes, included)
 
 
@@ -84,7 +83,11 @@ def _with_input_canaries(
         return replace(job, examples=lambda records: _joined(job.examples(records), job.examples(added)))
 
     before = losses()
-    Finetuner.prepare(setting.run, job_of, background).train(setting.budget(FINETUNE, "input", noisy=noisy))
+    try_finetuning(setting.run, model, weights)
+    setting.run.task.learn_encoding(
+        model, background, budget := setting.budget(FINETUNE, "input", noisy=noisy)
+    )
+    train_jobs(setting.run, job_of, background, budget)
     return OneRun(before - losses(), included)
 
 

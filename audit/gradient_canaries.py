@@ -18,10 +18,11 @@ from torch import Tensor, nn
 from audit.bounds import Array
 from audit.setting import Setting
 from mixmin.privacy.clipping import Batch, Loss
+from mixmin.privacy.clipping.outer import LEFT, RIGHT
 from mixmin.privacy.dp_sgd import Rows, UnitExamples
 from mixmin.privacy.keys import tag_units
 from mixmin.privacy.plan import COUNT, FINETUNE, RANGES
-from mixmin.training.steps import Audit, Phase
+from mixmin.training.steps import Audit, Gradient, Outer
 
 _TIMES_THE_CLIP_NORM = 100.0
 _SLOT, _PUSH = "canary_slot", "canary_push"
@@ -58,8 +59,10 @@ class GradientCanaries:
     def audit(self) -> Audit:
         return Audit(self.observe, self._added_to)
 
-    def _added_to(self, phase: Phase) -> Phase:
+    def _added_to(self, phase: Gradient | Outer) -> Gradient | Outer:
         """To every phase, so that those which measure are audited like those which train."""
+        if isinstance(phase, Outer):
+            return self._as_columns(phase)
         device = next(phase.module.parameters()).device
         slots = nn.Embedding.from_pretrained(torch.zeros(len(self._tags), 1, device=device), freeze=False)
         return replace(
@@ -69,6 +72,25 @@ class GradientCanaries:
             head=tuple(f"model.{name}" for name in phase.head),
             examples=self._with_canaries(phase.examples),
         )
+
+    def _as_columns(self, real: Outer) -> Outer:
+        """Each canary has a column of its own, in one more row."""
+        marked, (height, width) = self._with_canaries(real.examples), real.shape
+
+        def load(rows: Rows, draws: Array) -> Batch:
+            batch = marked.load(rows, draws)
+            is_real = (batch[_PUSH] == 0)[:, None]
+            left, right = (
+                batch[side].where(is_real, 0) if side in batch else torch.zeros(len(rows), size)
+                for side, size in ((LEFT, height), (RIGHT, width))
+            )
+            slots = nn.functional.one_hot(batch[_SLOT], len(self._tags)) * ~is_real
+            return {
+                LEFT: torch.cat([left, batch[_PUSH][:, None]], dim=1),
+                RIGHT: torch.cat([right, slots], dim=1),
+            }
+
+        return Outer(replace(marked, load=load), (height + 1, width + len(self._tags)))
 
     def _with_canaries(self, real: UnitExamples) -> UnitExamples:
         units = np.arange(len(self._slots)).repeat(self._num_records)

@@ -28,9 +28,8 @@ from mixmin.privacy.keys import tag_units
 from mixmin.privacy.plan import FINETUNE, LEARN_WEIGHTS
 from mixmin.progress import quietly, track
 from mixmin.runs.run import Run
-from mixmin.runs.training import Finetuner
+from mixmin.runs.training import train_jobs
 from mixmin.training.jobs import Finetuning
-from mixmin.training.steps import VECTORS_AT_ONCE
 
 _CANARIES_OF_A_KIND = 128
 _IDS_TRIED = 2**15
@@ -80,13 +79,7 @@ class _Game:
         self._canaries = GradientCanaries(setting, ids, num_records=1)
         self._model = nn.Linear(_ORDINARY_SOURCES, 1, bias=False, device=setting.run.ranks.device)
         nn.init.zeros_(self._model.weight)
-        job = _small_job(self._model)
-        # One prepared job serves all runs, since checking the model takes longer than training it.
-        self._finetuner = Finetuner.prepare(
-            _in_large_batches(setting.run),
-            lambda _: job,
-            self._cast.records(np.zeros(len(ids), np.bool_)),
-        )
+        self._job, self._in_large_batches = _small_job(self._model), _in_large_batches(setting.run)
 
     def runs(self, coins: NDArray[np.bool_], purpose: str, *, noisy: bool) -> Array:
         """From [runs, canaries] coins to [runs, canaries, features]."""
@@ -109,9 +102,9 @@ class _Game:
         first_canary = len(cast.ids) - cast.num_canaries
         self._canaries.start(np.isin(np.arange(cast.num_canaries), read.rows - first_canary))
         background = read.select(read.rows < first_canary)
-        examples = self._finetuner.trainer.job.examples(background)
-        replace(self._finetuner, records=background, examples=examples).train(
-            setting.budget(FINETUNE, *labels, noisy=noisy), audit=self._canaries.audit
+        budget = setting.budget(FINETUNE, *labels, noisy=noisy)
+        train_jobs(
+            self._in_large_batches, lambda _: self._job, background, budget, audit=self._canaries.audit
         )
         return np.column_stack([*features, self._canaries.scores])
 
@@ -138,7 +131,7 @@ def _made_up_cast(setting: Setting, canary_ids: list[str]) -> Cast:
 
 
 def _in_large_batches(run: Run) -> Run:
-    compute = run.config.compute.model_copy(update={"physical_batch_size": VECTORS_AT_ONCE})
+    compute = run.config.compute.model_copy(update={"physical_batch_size": 4096})
     return replace(run, config=run.config.model_copy(update={"compute": compute}))
 
 

@@ -13,9 +13,9 @@ from experiments.harness.results import RESULTS, ROOT, Results
 from experiments.league.command import stored_rows
 from experiments.league.picture import draw
 from experiments.league.table import further_arms, league_table
-from experiments.studies import audits, budgets, e2e, enron, sites
+from experiments.studies import ablation, audits, budgets, e2e, enron, sites
 
-PAGES = [ROOT / "docs/results.md", ROOT / "experiments/README.md"]
+PAGES = [ROOT / "docs/results.md", ROOT / "docs/training.md", ROOT / "experiments/README.md"]
 PICTURE = ROOT / "docs/league.png"
 _BLOCK = re.compile(r"<!-- (\w+) -->\n.*?<!-- end -->", re.DOTALL)
 
@@ -47,6 +47,7 @@ def _blocks(studies: Studies) -> Iterator[tuple[str, str]]:
         yield "league", league_table(rows)
         yield "further_arms", further_arms(rows)
     makers = {"enron": enron.tables, "e2e": e2e.tables, "audits": audits.tables, "budgets": budgets.tables}
+    makers["ablation"] = ablation.tables
     for name, tables in makers.items():
         if name in studies:
             yield from tables(studies[name]).items()

@@ -10,7 +10,8 @@ from mixmin.assessment import assess, is_current
 from mixmin.pipeline import finish
 from mixmin.progress import log
 from mixmin.runs import stages
-from mixmin.runs.run import ConfigLike, NestedRun, open_run
+from mixmin.runs.nested import NestedRun
+from mixmin.runs.run import ConfigLike, open_run
 from mixmin.runs.status import stages_of
 
 

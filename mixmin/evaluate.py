@@ -14,6 +14,7 @@ from mixmin.privacy.plan import TEST_METRICS
 from mixmin.runs import stages
 from mixmin.runs.fingerprint import THE_MODEL
 from mixmin.runs.run import ConfigLike, Run, open_run
+from mixmin.runs.stage import open_stage
 from mixmin.runs.weights import mixture_weights
 
 __all__ = ["evaluate"]
@@ -39,7 +40,7 @@ def evaluate(config: ConfigLike, *, rerun: bool = False) -> dict[str, Any]:
 
 def _measure_privately(run: Run, rerun: bool) -> None:
     """Guarantee: a test unit reaches the metrics by one Gaussian mechanism, and any other by the model."""
-    with run.stage(stages.METRICS, rerun=rerun) as stage:
+    with open_stage(run, stages.METRICS, rerun=rerun) as stage:
         if stage.pending:
             model, config = run.task.load(run.model), run.config
             expected_units = (config.private.num_units or 0) * config.test_share or None

@@ -11,7 +11,8 @@ from tempfile import TemporaryDirectory
 import numpy as np
 
 from mixmin.config.names import DESCRIPTION
-from mixmin.config.schema import Compute, Config
+from mixmin.config.schema import Config
+from mixmin.config.sections import Compute
 from mixmin.data.images.shipped import PREPROCESSING, preprocessing_code
 from mixmin.errors import InputError, explained
 from mixmin.migration import read_description

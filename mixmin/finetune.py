@@ -8,8 +8,11 @@ if __name__ == "__main__":  # Before the imports, so that help and mistakes are 
 from pathlib import Path
 
 from mixmin.runs import stages
+from mixmin.runs.results import write_model
 from mixmin.runs.run import ConfigLike, open_run
-from mixmin.runs.training import Finetuner
+from mixmin.runs.stage import open_stage
+from mixmin.runs.training import finetune_model, try_finetuning
+from mixmin.runs.weights import mixture_weights
 
 __all__ = ["finetune"]
 
@@ -21,12 +24,13 @@ def finetune(config: ConfigLike, *, rerun: bool = False) -> Path:
         config: a `Config`, a dict of its keys, or the path of its file.
         rerun: run again, with new noise and a new charge.
     """
-    with open_run(config, rerun=rerun) as run, run.stage(stages.MODEL, rerun=rerun) as stage:
+    with open_run(config, rerun=rerun) as run, open_stage(run, stages.MODEL, rerun=rerun) as stage:
         if stage.pending:
-            model = run.task.load(run.backbone)
-            finetuner = Finetuner.of_stage(stage, model) if run.plan.queries else None
+            model, weights = run.task.load(run.backbone), mixture_weights(run)
+            if run.plan.queries:
+                try_finetuning(run, model, weights, stage.records)
             with stage.charge() as budget:
-                if finetuner:
-                    finetuner.train(budget, checkpoint=stage.checkpoint)
-                stage.save(model)
+                if run.plan.queries:
+                    finetune_model(run, model, weights, stage.records, budget, checkpoint=stage.checkpoint)
+                stage.save(model, write_model)
     return run.model

@@ -20,9 +20,12 @@ from mixmin.privacy.budget import Budget
 from mixmin.privacy.plan import LEARN_WEIGHTS
 from mixmin.runs import stages
 from mixmin.runs.release import fixed_weights
+from mixmin.runs.results import write_learned
 from mixmin.runs.run import ConfigLike, open_run
 from mixmin.runs.scores import scores_of
-from mixmin.runs.weights import Table, released_table
+from mixmin.runs.stage import open_stage
+from mixmin.runs.weights import released_table
+from mixmin.runs.weights_file import Table
 
 __all__ = ["learn_weights"]
 
@@ -41,7 +44,9 @@ def learn_weights(
         given, given_sources = (None, None) if scores is None else scores_of(run, Path(scores))
         if run.config.mixture.method != "learned":
             return fixed_weights(run)
-        with run.stage(stages.WEIGHTS if given is None else stages.weights_from(given), rerun=rerun) as stage:
+        with open_stage(
+            run, stages.WEIGHTS if given is None else stages.weights_from(given), rerun=rerun
+        ) as stage:
             if stage.pending:
                 records, sources = stage.records, given_sources or run.task.sources
                 values = run.task.score(records) if given is None else given.store[records.rows]
@@ -52,7 +57,7 @@ def learn_weights(
                         run.config, run.task.likelihood, reference, prior, budget, len(units)
                     )
                     weights = descend(values, owners, key=budget.key(LEARN_WEIGHTS), **learner)
-                    stage.save(as_table(weights, sources))
+                    stage.save(as_table(weights, sources), write_learned)
         return released_table(run)
 
 

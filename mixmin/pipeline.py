@@ -11,9 +11,8 @@ from mixmin.finetune import finetune
 from mixmin.learn_weights import learn_weights
 from mixmin.pretrain import pretrain
 from mixmin.privacy.plan import LEARN_WEIGHTS
-from mixmin.runs.checks import check_before_run
 from mixmin.runs.run import ConfigLike, Run, open_run
-from mixmin.runs.stage import was_interrupted
+from mixmin.runs.stage import check_before_run, was_interrupted
 from mixmin.runs.stages import StageSpec
 from mixmin.runs.status import has_model_without_weights, stages_of, statuses
 

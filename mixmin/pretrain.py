@@ -8,7 +8,9 @@ if __name__ == "__main__":  # Before the imports, so that help and mistakes are 
 from pathlib import Path
 
 from mixmin.runs import stages
+from mixmin.runs.results import write_backbone
 from mixmin.runs.run import ConfigLike, open_run
+from mixmin.runs.stage import open_stage
 from mixmin.runs.training import pretrain_model
 from mixmin.runs.weights import mixture_weights
 
@@ -22,9 +24,9 @@ def pretrain(config: ConfigLike, *, rerun: bool = False) -> Path:
         config: a `Config`, a dict of its keys, or the path of its file.
         rerun: train again in any case, even if a model that was paid for rests on the present backbone.
     """
-    with open_run(config, rerun=rerun) as run, run.stage(stages.BACKBONE, rerun=rerun) as stage:
+    with open_run(config, rerun=rerun) as run, open_stage(run, stages.BACKBONE, rerun=rerun) as stage:
         if stage.pending:
             model, weights = run.task.start(), mixture_weights(run)
             pretrain_model(run, model, weights, run.config.pretrain, stage.checkpoint)
-            stage.save(model)
+            stage.save(model, write_backbone)
     return run.backbone

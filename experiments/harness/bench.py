@@ -18,7 +18,8 @@ from mixmin.pretrain import pretrain
 from mixmin.runs.backbone import pretraining_fingerprint
 from mixmin.runs.folder import BACKBONE, MODEL, STATEMENT, WEIGHTS
 from mixmin.runs.run import Run, open_run
-from mixmin.runs.weights import Table, release_weights, uncapped_table
+from mixmin.runs.weights import release_weights, uncapped_table
+from mixmin.runs.weights_file import Table
 from mixmin.storage import cached, digest, read_json, remove, write_json
 
 Figures = dict[str, Any]

@@ -15,6 +15,7 @@ import torch
 from mixmin.data.records import Records
 from mixmin.mixture import learner
 from mixmin.privacy.clipping import Clipper, Part
+from mixmin.privacy.clipping.outer import OuterClipper
 from mixmin.privacy.clipping.total import ClippedTotal
 from mixmin.privacy.mechanism import GaussianMechanism
 from mixmin.privacy.split import Split
@@ -66,10 +67,12 @@ BUGS: dict[str, list[Patch]] = {
     "no clipping": [
         Patch(learner, "clipped_contributions", _unclipped),
         Patch(ClippedTotal, "weights", lambda _, total, squares: torch.ones_like(squares)),
+        Patch(OuterClipper, "weights", lambda _, clipper, norms: torch.ones_like(norms)),
     ],
     "clipping per record": [
         Patch(Records, "units", lambda original, records: original(replace(records, ids=None))),
         Patch(Clipper, "sum_parts", _each_record_a_unit),
+        Patch(OuterClipper, "sum_parts", _each_record_a_unit),
     ],
     "the same noise in every step": [_noise(1.0, lambda step: 0)],
     "noise in floating point": [Patch(GaussianMechanism, "add_noise", _off_the_grid)],

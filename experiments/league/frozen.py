@@ -97,7 +97,7 @@ def frozen_run(config: Config, sets: Sets, work: Path, start: State | None = Non
     class FrozenRun(Run):
         def new_task(self, private_cache: Path) -> Task:
             context = Context(self.config, self.ranks, public_cache(self.config), private_cache)
-            return SupervisedTask(context, FrozenModality(context, sets, start), Classes(self.config))
+            return SupervisedTask(context, FrozenModality(context, sets, start), Classes)
 
     work.mkdir(parents=True, exist_ok=True)
     with TemporaryDirectory(dir=work) as name:

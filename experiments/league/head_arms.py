@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 from functools import cache, cached_property, partial
 from pathlib import Path
@@ -21,6 +22,7 @@ from mixmin.data.disk_array import DiskArray
 from mixmin.evaluation import macro_auroc
 from mixmin.pretrain import pretrain
 from mixmin.runs.folder import BACKBONE, MODEL
+from mixmin.runs.run import Run
 from mixmin.storage import digest
 from mixmin.tasks.supervised.sources import Labelled
 
@@ -74,6 +76,14 @@ class Problem:
         if self.task == "multiclass":
             return float((predictions.argmax(axis=1) == self.test.labels.argmax(axis=1)).mean())
         return macro_auroc(self.test.labels, predictions)
+
+    def opened(self, changes: Changes) -> AbstractContextManager[Run]:
+        return frozen_run(varied(self.config, changes), self.sets("stages"), self.work, self.start)
+
+    def judged(self, run: Run, model: Any) -> tuple[float, float]:
+        logits = torch.from_numpy(self._predictions(model))
+        predicted = (logits.softmax(dim=1) if self.task == "multiclass" else logits.sigmoid()).numpy()
+        return self.score(logits.numpy()), float(np.square(predicted - self.test.labels).mean())
 
     @cached_property
     def config(self) -> Config:

@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 from experiments.harness.datasets.fashion import CLASS_NAMES, Classes, as_file, choose_sources, read_fashion
 from experiments.league.head_arms import OPACUS_AGAIN, OPACUS_ON_STAGES, Problem
 from experiments.league.row import Arms, Folders, Row
-from mixmin.config.schema import Model
+from mixmin.config.sections import Model
 from mixmin.data.disk_array import DiskArray
 from mixmin.data.images.decode import decode
 from mixmin.data.records import Records, string_array
@@ -152,12 +152,24 @@ def _row(name: str, title: str, metric: str, problem: partial[Problem]) -> Row:
     def arms(folders: Folders, seed: int) -> Arms:
         return problem(folders, seed).arms()
 
-    return Row(name, title, metric, arms)
+    return Row(name, title, metric, arms, trial=problem)
 
 
 ROWS = [
-    Row("xrays-known", "X-rays, label names known", "AUROC", partial(xray_arms, names_known=True)),
-    Row("xrays-hidden", "X-rays, label names hidden", "AUROC", partial(xray_arms, names_known=False)),
+    Row(
+        "xrays-known",
+        "X-rays, label names known",
+        "AUROC",
+        partial(xray_arms, names_known=True),
+        trial=partial(xrays, names_known=True),
+    ),
+    Row(
+        "xrays-hidden",
+        "X-rays, label names hidden",
+        "AUROC",
+        partial(xray_arms, names_known=False),
+        trial=partial(xrays, names_known=False),
+    ),
     _row("fashion-rare", "Fashion-MNIST, rare targets", "AUROC", partial(rare_target)),
     *(
         _row(

@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any, Protocol
 
 from mixmin.errors import InputError
+from mixmin.runs.run import Run
 
 EPSILON, DELTA = 1.0, 1e-5
 
@@ -28,6 +31,14 @@ Arms = Mapping[str, Callable[[], float]]
 
 A row leaves out the columns that do not apply to it. An arm under any other name is reported apart.
 """
+
+
+class Trial(Protocol):
+    def opened(self, changes: Mapping[str, Any]) -> AbstractContextManager[Run]:
+        """mixmin's arm with these keys changed, before any stage."""
+
+    def judged(self, run: Run, model: Any) -> tuple[float, float]:
+        """The row's score on its test records, and the mean squared error of the predictions."""
 
 
 @dataclass(frozen=True)
@@ -53,3 +64,5 @@ class Row:
     arms: Callable[[Folders, int], Arms]
     lower_is_better: bool = False
     seeds: int = 5
+    trial: Callable[[Folders, int], Trial] | None = None
+    """For the ablation."""

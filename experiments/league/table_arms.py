@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -19,7 +20,8 @@ from experiments.league.row import DELTA, EPSILON, PARALLEL, Arms
 from mixmin.config import Config
 from mixmin.pretrain import pretrain
 from mixmin.runs.folder import MODEL, WEIGHTS
-from mixmin.storage import read_json
+from mixmin.runs.run import Run, open_run
+from mixmin.storage import read_json, remove
 from mixmin.tasks.modalities.table.predict import predict_rows
 
 _FOLDS, _TAIL, _MOST_CATEGORIES = 4, 0.005, 250
@@ -65,6 +67,21 @@ class TableProblem:
         release = mixmin.run(self._config("run", overrides), rerun=True)
         weights: dict[str, float] = next(iter(read_json(release / WEIGHTS)["weights"].values()), {})
         return self._score(self._predictions(release / MODEL)), weights
+
+    @contextmanager
+    def opened(self, changes: Mapping[str, Any]) -> Iterator[Run]:
+        remove(self.work / "trial")
+        self.work.mkdir(parents=True, exist_ok=True)
+        self._parts[1].to_parquet(test := self.work / "test.parquet")
+        ledger = self.work / "trial" / "ledger.sqlite"
+        with open_run(
+            self._config("trial", {"private.test": {"path": test}, "privacy.ledger": ledger, **changes})
+        ) as run:
+            yield run
+
+    def judged(self, run: Run, model: Any) -> tuple[float, float]:
+        predicted = run.task.apply(model, run.test_records())[:, 0]
+        return self._score(predicted), float(np.square(predicted - self._parts[1][self.sites.label]).mean())
 
     def public(self) -> float:
         """mixmin's start on the uniform mixture."""

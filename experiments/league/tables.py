@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from experiments.league.row import Arms, Folders, Row
+from experiments.league.row import Folders, Row
 from experiments.league.table_arms import Sites, TableProblem
 
 _SEEDS = 8
@@ -122,10 +122,12 @@ def _row(
 ) -> Row:
     made = cache(sites)
 
-    def arms(folders: Folders, seed: int) -> Arms:
-        return TableProblem(made(folders), folders.work / (name if shared is None else shared), seed).arms()
+    def problem(folders: Folders, seed: int) -> TableProblem:
+        return TableProblem(made(folders), folders.work / (name if shared is None else shared), seed)
 
-    return Row(name, title, metric, arms, seeds=_SEEDS)
+    return Row(
+        name, title, metric, lambda folders, seed: problem(folders, seed).arms(), seeds=_SEEDS, trial=problem
+    )
 
 
 ROWS = [

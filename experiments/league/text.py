@@ -15,7 +15,7 @@ import torch
 from experiments.league.frozen import stored_array
 from experiments.league.head_arms import Problem
 from experiments.league.row import Arms, Folders, Row
-from mixmin.config.schema import Model
+from mixmin.config.sections import Model
 from mixmin.data.disk_array import DiskArray
 from mixmin.data.records import Records, string_array
 from mixmin.models.encoders import TextClassifier, start_encoder
@@ -37,8 +37,9 @@ _PUBLIC_REVIEWS, _PRIVATE_REVIEWS, _PHRASES = 400, 1000, 1000
 _BATCH_SIZE = 128
 
 
-def reviews(folders: Folders, seed: int, *, domain: str) -> Arms:
-    """A domain's reviews are dealt anew at each seed, and the other fifteen domains are the sources."""
+def reviews(folders: Folders, seed: int, *, domain: str) -> tuple[Problem, Problem]:
+    """A domain's reviews are dealt anew at each seed, and the other fifteen domains are the sources. In the
+    second problem, most of those mislead."""
     records = _reviews(folders)
     domains, random = records.attributes["domain"], np.random.default_rng(seed)
     private = records.select(random.permutation(np.flatnonzero(domains == domain)))
@@ -53,12 +54,21 @@ def reviews(folders: Folders, seed: int, *, domain: str) -> Arms:
 
     is_turned = np.isin(public.attributes["domain"], random.permutation(others)[: (len(others) + 1) // 2])
     turned = replace(public, labels=np.where(is_turned[:, None], 1 - public.labels, public.labels))
-    misled = replace(problem, public=turned).arms()
+    return problem, replace(problem, public=turned)
+
+
+def review_arms(folders: Folders, seed: int, *, domain: str) -> Arms:
+    problem, turned = reviews(folders, seed, domain=domain)
+    misled = turned.arms()
     return {
         **problem.arms(),
         "mixmin, with 8 of 15 sources' labels turned round": misled["mixmin"],
         "Public data alone, with 8 of 15 sources' labels turned round": misled["public"],
     }
+
+
+def _misled(folders: Folders, seed: int, *, domain: str) -> Problem:
+    return reviews(folders, seed, domain=domain)[1]
 
 
 def sst2(folders: Folders, seed: int) -> Arms:
@@ -132,8 +142,20 @@ def _records(store: DiskArray, labels: Sequence[int]) -> Labelled:
 
 ROWS = [
     *(
-        Row(f"reviews-{name.lower()}", f"Reviews, {title}", "accuracy", partial(reviews, domain=name))
+        Row(
+            f"reviews-{name.lower()}",
+            f"Reviews, {title}",
+            "accuracy",
+            partial(review_arms, domain=name),
+            trial=partial(_misled, domain=name),
+        )
         for name, title in zip(DOMAINS, ("kitchen goods", "DVDs", "software", "films (MR)"), strict=True)
     ),
-    Row("sst2", f"SST-2, {_PHRASES:,} phrases", "accuracy", sst2),
+    Row(
+        "sst2",
+        f"SST-2, {_PHRASES:,} phrases",
+        "accuracy",
+        sst2,
+        trial=lambda folders, seed: _sst2(folders, DISTILBERT, seed),
+    ),
 ]

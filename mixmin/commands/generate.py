@@ -8,7 +8,7 @@ from mixmin.commands.options import add_model, model_folder, parse_with_optional
 from mixmin.config import Config
 from mixmin.config.data import Data
 from mixmin.config.names import DESCRIPTION
-from mixmin.config.schema import Compute
+from mixmin.config.sections import Compute
 from mixmin.errors import InputError, PrivacyRefusal
 from mixmin.progress import log
 from mixmin.runs.folder import STATEMENT

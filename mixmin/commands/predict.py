@@ -9,7 +9,7 @@ from typing import TextIO
 
 from mixmin.commands.options import add_model, model_folder, parse_with_optional_config
 from mixmin.config.names import DESCRIPTION
-from mixmin.config.schema import Compute
+from mixmin.config.sections import Compute
 from mixmin.errors import InputError
 from mixmin.progress import log
 from mixmin.runs.folder import METRICS

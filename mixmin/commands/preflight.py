@@ -8,9 +8,9 @@ from mixmin.privacy.plan import FINETUNE, Plan, run_epsilon
 from mixmin.privacy.split import Partition
 from mixmin.privacy.statement import membership_risk, round_up
 from mixmin.progress import duration, log
-from mixmin.runs.checks import check_before_run
 from mixmin.runs.release import planned_statement
 from mixmin.runs.run import Run, open_run
+from mixmin.runs.stage import check_before_run
 from mixmin.runs.status import Status, stages_of, statuses
 from mixmin.runs.trial import try_later_stages
 

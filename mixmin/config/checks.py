@@ -3,15 +3,10 @@
 from __future__ import annotations
 
 import math
-from typing import TYPE_CHECKING
 
 from mixmin.config.data import Private, Public
+from mixmin.config.sections import MASK, Keys
 from mixmin.config.tables import check_table
-
-if TYPE_CHECKING:
-    from mixmin.config.schema import Config
-
-MASK = "[MASK]"
 
 _CLASSES = ("binary", "multiclass", "multilabel")
 _READOUTS = {"stages": "image", "mean": "text"}
@@ -34,7 +29,7 @@ _APPLIES_TO = {
 }
 
 
-def check_keys(config: Config) -> None:
+def check_keys(config: Keys) -> None:
     """The keys, as they were declared, must suit the task and the modality."""
     if config.input_kind == "table" and config.task != "causal_lm":
         check_table(config)
@@ -45,7 +40,7 @@ def check_keys(config: Config) -> None:
     _check_label_words(config)
 
 
-def check_stages(config: Config) -> None:
+def check_stages(config: Keys) -> None:
     """The stages that will run must have their classes, their units and their budget."""
     if config.evaluation.release and not config.privacy.epsilon:
         raise ValueError("evaluation.release: metrics of the test units need a privacy.epsilon above 0")
@@ -68,7 +63,7 @@ def check_stages(config: Config) -> None:
         raise ValueError(f"public.{slashed[0]}: a set's name cannot hold '/', which joins it to a source's")
 
 
-def _check_task(config: Config) -> None:
+def _check_task(config: Keys) -> None:
     is_text, settings = config.task == "causal_lm", config.finetune
     if is_text and config.input_kind != "text":
         raise ValueError("modality: a causal_lm task reads text")
@@ -90,7 +85,7 @@ def _check_task(config: Config) -> None:
         raise ValueError("mixture.chunk_size: it needs mixture.clusters")
 
 
-def _check_regression(config: Config) -> None:
+def _check_regression(config: Keys) -> None:
     for name, spec in _sets(config).items():
         if isinstance(spec.labels, tuple):
             raise ValueError(f"{name}.labels: a regression has one column of numbers, not a list")
@@ -98,7 +93,7 @@ def _check_regression(config: Config) -> None:
             raise ValueError(f"{name}: a regression has no classes to name or to split by")
 
 
-def _check_text(config: Config) -> None:
+def _check_text(config: Keys) -> None:
     for name, spec in _sets(config).items():
         if spec.prompt and config.task != "causal_lm":
             raise ValueError(f"{name}.prompt: it needs task: causal_lm")
@@ -113,7 +108,7 @@ def _check_text(config: Config) -> None:
         raise ValueError("mixture.rule: tokens needs task: causal_lm, and takes the place of clusters")
 
 
-def _check_label_words(config: Config) -> None:
+def _check_label_words(config: Keys) -> None:
     words, classes = config.model.label_words, config.private.classes
     if not words:
         if config.model.template != type(config.model).model_fields["template"].default:
@@ -130,5 +125,5 @@ def _check_label_words(config: Config) -> None:
         raise ValueError(f"model.template: it must hold {MASK} once")
 
 
-def _sets(config: Config) -> dict[str, Private | Public]:
+def _sets(config: Keys) -> dict[str, Private | Public]:
     return {"private": config.private, **{f"public.{name}": own for name, own in config.public.items()}}

@@ -6,35 +6,42 @@ Any of them may change with a release, since a folder that has been charged keep
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
-if TYPE_CHECKING:
-    from mixmin.config.schema import Config
+from mixmin.config.sections import Keys
 
 
 class Default(NamedTuple):
     follows: tuple[str, ...]
     """The keys that decide it. When one of them changes, a folder takes this default anew."""
-    value: Callable[[Config], object] | None = None
+    value: Callable[[Keys], object] | None = None
     """None where it takes the model's files or the public data to tell, and so the task is asked."""
 
 
-def _is_mailbox(config: Config) -> bool:
+def _is_mailbox(config: Keys) -> bool:
     unit = (config.private.unit or "").casefold()
     return unit == "mailbox" or (unit == "owner" and config.private.preset == "mail")
 
 
-def _fits_the_head_first(config: Config) -> bool:
+def _fits_the_head_first(config: Keys) -> bool:
     return bool(config.model.pretrained) and config.task != "causal_lm" and config.pretrain.method == "full"
 
 
-def _pretraining_steps(config: Config) -> int:
+def _pretraining_steps(config: Keys) -> int:
     if _fits_the_head_first(config) and config.pretrain.head_steps:
         return 60
     return 1000 if config.task == "causal_lm" and not config.model.pretrained else 300
 
 
-def _is_table(config: Config) -> bool:
+def _has_cached_features(config: Keys) -> bool:
+    """A full batch of them costs next to nothing, and is accounted exactly."""
+    settings = config.finetune
+    return (
+        config.task != "causal_lm" and settings.method in (None, "head") and settings.augmentation == "none"
+    )
+
+
+def _is_table(config: Keys) -> bool:
     """A row is a few dozen numbers, so many go in a batch."""
     return config.input_kind == "table"
 
@@ -51,6 +58,10 @@ DEFAULTS = {
     ),
     "pretrain.steps": Default((*_MODEL, "pretrain.method", "pretrain.head_steps"), _pretraining_steps),
     "pretrain.batch_size": Default(_MODEL, lambda config: 256 if _is_table(config) else 32),
+    "finetune.sample_rate": Default(
+        ("task", "finetune.method", "finetune.augmentation"),
+        lambda config: 1.0 if _has_cached_features(config) else 0.25,
+    ),
     "compute.physical_batch_size": Default(_MODEL, lambda config: 8192 if _is_table(config) else 32),
     "model.max_length": Default(_MODEL),
     "model.readout": Default((*_MODEL, "model.label_words")),

@@ -1,326 +1,25 @@
-"""The keys of a run's config. Their docstrings are the help, and the config reference is made from them."""
+"""A run's config: its keys, with the defaults that follow from them, and checked against each other."""
 
 from __future__ import annotations
 
-import json
 import math
-import re
 from collections.abc import Mapping
-from functools import partial
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self
+from typing import Any, Self
 
-from pydantic import (
-    Field,
-    PrivateAttr,
-    SerializerFunctionWrapHandler,
-    field_validator,
-    model_serializer,
-    model_validator,
-)
+from pydantic import PrivateAttr, model_validator
 
-from mixmin.config.checks import MASK, check_keys, check_stages
-from mixmin.config.data import Private, Public
+from mixmin.config.checks import check_keys, check_stages
 from mixmin.config.defaults import DEFAULTS
-from mixmin.config.evaluation import Evaluation
-from mixmin.config.in_memory import InMemory, NameOrModule, module_in
-from mixmin.config.names import names_code
-from mixmin.config.section import (
-    Arguments,
-    Count,
-    Epsilon,
-    Fraction,
-    FractionOrAuto,
-    Positive,
-    Section,
-    Share,
-    Text,
-    Weight,
-)
+from mixmin.config.section import Section
+from mixmin.config.sections import Keys, Mixture, Pretrain
 from mixmin.config.tables import with_table_keys
 
-Optimizer = Literal["adam", "sgd"]
-Readout = Literal["last", "stages", "mean"]
-Augmentation = Literal["none", "jitter", "jitter_flip"]
-WeightTable = dict[str, Weight] | dict[str, dict[str, Weight]]
 
-
-class Privacy(Section):
-    epsilon: Epsilon
-    """The budget of this run, unless `attack_accuracy` is given. 0 trains on the public data alone, and
-    `inf` without privacy."""
-    attack_accuracy: Annotated[float, Field(gt=0.5, lt=1)] | None = None
-    """In place of `epsilon`: how often the best membership attack on this run may be right at even odds,
-    such as 0.6."""
-    delta: Fraction
-    """The δ of this run. Keep it well below 1 / the number of units."""
-    composition: Literal["parallel", "sequential"] = "sequential"
-    """`sequential` gives both private stages all units, and they share the budget. `parallel` gives them
-    disjoint units, as the published design does."""
-    ledger: Path | None = None
-    """The ledger's file, which a team shares. Left out, $MIXMIN_LEDGER or a file in your state folder."""
-    lifetime_epsilon: Annotated[Epsilon, Field(gt=0)] | None = None
-    """Refuse a run that would take the data set's total past this. The ledger remembers it."""
-    lifetime_delta: Fraction | None = None
-    """The δ at which the total is stated. Left out, the ledger's, which starts as the first run's `delta`."""
-    insecure_seed: int | None = None
-    """Fix the split, the sampling and the noise, for tests and experiments. The result is not private."""
-
-    @property
-    def full_batch_epsilon(self) -> float:
-        """The budget of a unit that no subsampled mechanism reads."""
-        if self.attack_accuracy is None:
-            return self.epsilon
-        from mixmin.privacy.attack_accuracy import full_batch_epsilon
-
-        return min(self.epsilon, full_batch_epsilon(self.attack_accuracy, self.delta))
-
-    def model_copy(self, *, update: Mapping[str, Any] | None = None, deep: bool = False) -> Self:
-        """A budget in `update` replaces this one, of whichever kind."""
-        update = update or {}
-        if update.get("attack_accuracy") is not None:
-            return self.model_validate(self.model_dump(exclude_unset=True, exclude={"epsilon"}) | {**update})
-        replaced = {"attack_accuracy": None} if "epsilon" in update else {}
-        return super().model_copy(update={**update, **replaced}, deep=deep)
-
-    @model_validator(mode="before")
-    @classmethod
-    def _has_one_budget(cls, keys: Any) -> Any:
-        if not isinstance(keys, dict) or keys.get("attack_accuracy") is None:
-            return keys
-        if keys.get("epsilon") is not None:
-            raise ValueError("give epsilon or attack_accuracy, not both")
-        return keys | {"epsilon": math.inf}
-
-    @model_validator(mode="after")
-    def _epsilon_is_within_the_accuracy(self) -> Self:
-        """`Config` knows the mechanisms, and raises it where they allow more."""
-        if self.epsilon == math.inf:
-            self.__dict__["epsilon"] = self.full_batch_epsilon
-        return self
-
-    @model_serializer(mode="wrap")
-    def _budget_as_given(self, dump: SerializerFunctionWrapHandler) -> dict[str, Any]:
-        derived = None if self.attack_accuracy is None else "epsilon"
-        return {key: value for key, value in dump(self).items() if key != derived}
-
-
-class Split(Section):
-    weights: FractionOrAuto = "auto"
-    """The share of μ² for learning the weights; under parallel composition, the share of the units.
-    `auto` chooses it by a forecast from public data."""
-    validation: Share = 0.0
-    """The share of the units held out for choosing settings."""
-    test: Share = 0.2
-    """The share of the units held out for `evaluate`. The ledger pins it."""
-
-
-class Mixture(Section):
-    method: Literal["learned", "uniform", "natural", "fixed"] = "learned"
-    """`learned` from private data, `uniform`, `natural` (in proportion to size), or `fixed` at the prior,
-    which must then be given. Left out, `learned`, unless no output has two sources to choose from."""
-    prior: Literal["uniform", "by_name"] | WeightTable = "by_name"
-    """Where learning starts: `by_name` (favour the public labels of a class's name; uniform where there are
-    none), `uniform`, or weights by source, or by class and source."""
-    rule: Literal["adaptive", "published", "tokens"] = "adaptive"
-    """The learner's steps: `adaptive` follows the noise level; `published` is plain clipped DP-SGD, for
-    comparison. For `causal_lm`, `tokens` learns how often each token occurs, and pretrains on the public
-    windows that match. Left out, `tokens` where the config asks for no other sources and there is enough
-    public text, and otherwise `adaptive`."""
-    input_shift: bool = False
-    """Judge a source also by how like the private inputs its own are, and not by its labels alone."""
-    max_repeats: Positive | None = None
-    """Pretraining passes over no set of public records more often than this."""
-    clusters: Annotated[int, Field(ge=2, le=10_000)] | None = None
-    """Cut all public text into chunks and group them into this many clusters, which replace the sets as
-    sources. Labelled texts are clustered whole, each set by itself."""
-    chunk_size: Annotated[int, Field(ge=2, le=65_536)] | None = None
-    """The tokens in a chunk that is clustered. Left out, `model.max_length`."""
-
-
-class Model(Section):
-    name: NameOrModule
-    """A timm or transformers model, its folder, `resnet9`, `resnet9_3d`, a text architecture (`gpt2`), for a
-    table `additive` or `mlp`, or `module:factory`. From Python, also an `nn.Module`."""
-    pretrained: bool | None = None
-    """Start from the named model's weights. Left out, true for a folder, a Hub id or a timm name with a
-    tag."""
-    image_size: Annotated[int, Field(ge=1, le=4096)] | None = None
-    """Images are resized to this many pixels a side. Left out, the model's own size, or 64 if it has none."""
-    readout: Readout = "last"
-    """What the head reads. For images: the `last` layer, or also two earlier `stages` or blocks, pooled. To
-    classify text: the first token's `last` state, or the `mean` over all tokens. Left out, `stages` or `mean`
-    for a pretrained model that allows it, and a released model's or a trained text classifier's own."""
-    max_length: Annotated[int, Field(ge=2, le=1_048_576)] = 128
-    """Text is cut into windows of this many tokens. A classifier reads only the first. Left out, as many as a
-    classifier takes, and 128 for `causal_lm`."""
-    label_words: dict[Text, Text] = Field(default={})
-    """Start the head from a masked language model's word for each class: `{good: great, bad: terrible}`. A
-    binary task gives its class and one other."""
-    template: Text = f"It was {MASK}."
-    """What is put before each text, with `[MASK]` where the model would say one of `label_words`."""
-    vocab_size: Annotated[int, Field(ge=257, le=1_048_576)] | None = None
-    """Train a tokenizer of this size on the public text. Left out, the model's own, or 8,192 for an
-    architecture."""
-    args: Arguments = Field(default={})
-    """Arguments for the model's constructor, such as `{in_chans: 1}`, or a language model's config:
-    `{n_layer: 2}`. `revision` pins a Hub model; no other argument of a loader is taken."""
-
-    @field_validator("args")
-    @classmethod
-    def _holds_no_path(cls, args: dict[str, Any]) -> dict[str, Any]:
-        if path := re.search(r'"(~?/|[A-Za-z]:\\)[^"]+', json.dumps(args, default=str)):
-            raise ValueError(
-                f"these are published with the model, so they cannot hold the path {path[0][1:]}"
-            )
-        return args
-
-    @model_validator(mode="before")
-    @classmethod
-    def _named_weights_are_meant(cls, keys: Any) -> Any:
-        keys = keys if module_in(keys) is None else {"name": keys}
-        if isinstance(keys, dict) and keys.get("pretrained") is None:
-            name = keys.get("name")
-            is_stored = isinstance(name, str) and not names_code(name) and ("/" in name or "." in name)
-            return keys | {"pretrained": is_stored}
-        return keys
-
-    @model_validator(mode="after")
-    def _a_module_is_built_already(self) -> Self:
-        if isinstance(self.name, InMemory) and (self.args.keys() - {"in_chans"} or self.vocab_size):
-            raise ValueError(
-                "a module in memory is built already, so it takes no vocab_size, and of args only in_chans"
-            )
-        return self
-
-
-class Proxies(Section):
-    kind: Text | None = None
-    """`probe`, `network` or `module:factory`. Left out, `probe` for a pretrained model and otherwise
-    `network`. For text, `ngram` (the default) or `transformer`."""
-    steps: Count = 300
-    """Training steps of a trained proxy."""
-    args: Arguments = Field(default={})
-    """Arguments for the proxy: `{width: 16}` for `network`, `{order: 2}` for `ngram`, `{n_embd: 64}` for
-    `transformer`, or those of your factory."""
-
-
-class Pretrain(Section):
-    method: Literal["full", "head"] = "full"
-    """Train all parameters, or only the head on cached features. Left out, `head` for `additive`, and
-    otherwise `full`."""
-    steps: Annotated[int, Field(ge=0)] = 300
-    """Training steps. 0 leaves the model as it starts. Left out, 60 after `head_steps`, 1,000 for a new
-    language model, and otherwise 300."""
-    head_steps: Annotated[int, Field(ge=0)] = 0
-    """Steps for a linear head alone, on cached features, before `full`, which then needs far fewer. Left
-    out, 300 for a pretrained model."""
-    batch_size: Count = 32
-    """Records in a step, over all devices. Left out, 256 for a table and otherwise 32."""
-    learning_rate: Positive | None = None
-    """The peak step size. Left out, one that suits the method and the start."""
-    optimizer: Optimizer = "adam"
-    """`adam`, or `sgd` with momentum."""
-    augmentation: Augmentation = "none"
-    """`jitter` zooms, shifts, turns and brightens a little; `jitter_flip` also mirrors. `head` uses none."""
-
-
-class Finetune(Section):
-    method: Literal["full", "head", "lora"] | None = None
-    """Train all parameters, only the head (on cached features), or low-rank adapters. Left out, `head`
-    for images and `full` for text."""
-    steps: Count = 50
-    """DP-SGD steps."""
-    sample_rate: Annotated[float, Field(gt=0, le=1)] = 0.25
-    """The chance that a unit is in a step's batch."""
-    learning_rate: Positive | None = None
-    """The step size. Left out, it follows from the noise, and a line search checks the result."""
-    optimizer: Optimizer = "adam"
-    """`adam`, or `sgd` with momentum. Without a `learning_rate`, a linear head takes `sgd`."""
-    clip_norm: Positive = 1.0
-    """The largest norm of one unit's gradient."""
-    averaging: Annotated[float, Field(ge=0, le=1)] = 0.5
-    """The released weights are the mean over this last share of the steps."""
-    class_weights: Literal["none", "public"] | dict[str, Positive] = "none"
-    """The weight of each class's positives in the loss: `none`, `public` (from the mixture's rates), or
-    by class."""
-    augmentation: Augmentation = "none"
-    """As in `pretrain`. With one, `head` cannot use cached features."""
-    augmentations: Count = 1
-    """Augmented copies of each record, averaged before clipping."""
-    max_records_per_unit: Count | None = None
-    """A step draws at most this many of a unit's records. It saves time and leaves the guarantee as it
-    is. For text it counts windows, and is 4 if left out."""
-    head_learning_rate: Positive | None = None
-    """A step size for the head alone, under `full` or `lora`."""
-    head_clip_share: Fraction | None = None
-    """Clip the head apart from the rest, with this share of the squared clip norm."""
-    lora_rank: Count = 8
-    """The rank of the adapters."""
-    refit_share: Fraction | None = None
-    """End by freezing the body and refitting the head, with this share of finetuning's μ²."""
-    refit_steps: Count = 50
-    """Full-batch steps of that refit."""
-
-    @model_validator(mode="after")
-    def _settings_apply(self) -> Self:
-        if self.augmentations > 1 and self.augmentation == "none":
-            raise ValueError("augmentations above 1 needs an augmentation, such as jitter")
-        return self
-
-
-class Compute(Section):
-    device: Literal["auto", "cpu", "cuda"] = "auto"
-    """`auto` takes CUDA where there is one."""
-    precision: Literal["auto", "fp32", "bf16"] = "auto"
-    """`bf16` autocasts training; norms, sums and noise stay in fp32. `auto` takes it on GPUs that have it."""
-    physical_batch_size: Count = 32
-    """Records on a device at once in private training and scoring. It changes memory and speed, not the
-    result. Left out, 8,192 for a table and otherwise 32."""
-    activation_checkpointing: bool = False
-    """Finetuning computes each block's activations twice in place of holding them. It suits `lora`."""
-    cache: Path | None = None
-    """Where public images, features and proxies are kept. Left out, $MIXMIN_CACHE or your cache folder."""
-
-
-class Config(Section):
+class Config(Keys):
     """One run, from the data to the released model."""
 
-    task: Literal["binary", "multiclass", "multilabel", "regression", "causal_lm"]
-    """What the model predicts: a record's labels, a number, or under `causal_lm` a text's next token."""
-    modality: Literal["image", "text", "table"] | None = None
-    """What the model is given. Left out, `text` for `causal_lm` and otherwise `image`."""
-    output: Path
-    """The run's folder."""
-    seed: Annotated[int, Field(ge=0, lt=2**63)] = 0
-    """Fixes public randomness only: initial weights, proxies and pretraining."""
-    private: Private
-    """The data to protect."""
-    public: dict[Text, Public] = Field(default={})
-    """The public sets, by name. With none, there is no mixture and no pretraining, and `finetune` has the
-    whole budget."""
-    privacy: Privacy
-    """The guarantee."""
-    split: Split = Split()
-    """Shares of the private units. `finetune` gets the rest."""
-    mixture: Mixture = Mixture()
-    """How the public sources are weighted."""
-    model: Model
-    """The model to train. A table needs none, and then gets `additive`."""
-    proxies: Proxies = Proxies()
-    """The cheap models that stand for the sources while the weights are learned."""
-    pretrain: Pretrain = Pretrain()
-    """Training on the public mixture."""
-    finetune: Finetune = Finetune()
-    """DP-SGD on the private data."""
-    evaluation: Evaluation = Evaluation()
-    """What `evaluate` and `report` measure. These may change after a run has finished."""
-    compute: Compute = Compute()
-    """Speed and memory. These may change while a stage is unfinished."""
-
     _is_what_if: bool = PrivateAttr(default=False)
-    _skipped: dict[str, Section] = PrivateAttr(default={})
-    """The idle stages' sections as they were declared, for a copy in which those stages run."""
 
     def gives(self, key: str) -> bool:
         """Whether the user wrote this dotted key."""
@@ -342,7 +41,7 @@ class Config(Section):
 
     def _place_of(self, key: str) -> tuple[Section, str]:
         name, _, last = key.rpartition(".")
-        return self._skipped.get(name, getattr(self, name)) if name else self, last
+        return getattr(self, name).declared if name else self, last
 
     def what_if(self, epsilon: float, output: Path) -> Self:
         """This run at another ε, outside the guarantee and the ledger's total."""
@@ -351,11 +50,6 @@ class Config(Section):
         copy = self.model_copy(update={"privacy": privacy, "output": output, "evaluation": evaluation})
         copy._is_what_if = True
         return copy
-
-    @property
-    def input_kind(self) -> str:
-        """`modality`, with its default filled in."""
-        return self.modality or ("text" if self.task == "causal_lm" else "image")
 
     @property
     def not_private_because(self) -> str | None:
@@ -368,85 +62,41 @@ class Config(Section):
         return None
 
     @property
-    def test_share(self) -> float:
-        return 0.0 if self.private.test else self.split.test
-
-    @property
-    def may_lack_ranges(self) -> bool:
-        """Whether a column's range must be bought, unless a public set turns out to have the column."""
-        declared = self.private.columns.values()
-        return any(not (own and (own.range or own.categories or own.kind == "category")) for own in declared)
-
-    @property
     def chooses_share(self) -> bool:
         return self.split.weights == "auto" and self.mixture.method == "learned"
 
-    @property
-    def plan_arguments(self) -> dict[str, Any]:
-        """Those of `plan_run`. A run settles an automatic share before it plans."""
-        finetune = self.finetune
-        return {
-            "epsilon": self.privacy.epsilon,
-            "delta": self.privacy.delta,
-            "composition": self.privacy.composition,
-            "weights_share": self.split.weights if self.mixture.method == "learned" else 0.0,
-            "validation_share": self.split.validation,
-            "test_share": self.test_share,
-            "needs_count": self.private.num_units is None,
-            "needs_ranges": self.may_lack_ranges,
-            "sample_rate": finetune.sample_rate,
-            "steps": finetune.steps,
-            "refit": finetune.refit_share and (finetune.refit_share, finetune.refit_steps),
-        }
-
     def model_copy(self, *, update: Mapping[str, Any] | None = None, deep: bool = False) -> Self:
-        copy = super().model_copy(update={**self._skipped, **(update or {})}, deep=deep)
-        copy._skip_idle_stages()
-        copy._derive_epsilon()
-        return copy
-
-    def _skip_idle_stages(self) -> None:
-        """Without public sets there is nothing to mix, and at ε = 0 the mixture stays at its prior."""
-        idle: dict[str, Section] = {}
-        if not self.public:
-            idle = {"mixture": Mixture(method="uniform"), "pretrain": Pretrain(steps=0)}
-        elif self.privacy.epsilon == 0 and self.mixture.method == "learned":
-            method, prior = "uniform" if self.mixture.prior == "uniform" else "fixed", self.mixture.prior
-            idle = {"mixture": self.mixture.model_copy(update={"method": method, "prior": prior})}
-        self._skipped = {name: getattr(self, name) for name in idle}
-        self.__dict__.update(idle)
-
-    def _derive_epsilon(self) -> None:
-        if (accuracy := self.privacy.attack_accuracy) is None:
-            return
-        from mixmin.privacy.attack_accuracy import epsilon_for_accuracy, full_batch_epsilon
-        from mixmin.privacy.plan import plan_run
-
-        planned, privacy = partial(plan_run, **self.plan_arguments), self.privacy.model_copy()
-        try:
-            # Until the share is known, so is not what subsampling allows beyond the ε of full batches.
-            privacy.__dict__["epsilon"] = (
-                full_batch_epsilon(accuracy, privacy.delta)
-                if self.chooses_share
-                else epsilon_for_accuracy(accuracy, privacy.delta, lambda own: planned(epsilon=own).queries)
-            )
-        except ValueError as error:
-            raise ValueError(f"privacy.attack_accuracy: {error}") from error
-        self.__dict__["privacy"] = privacy
+        declared = {"mixture": self.mixture.declared, "pretrain": self.pretrain.declared, **(update or {})}
+        keys = super().model_copy(update=declared)
+        return super().model_copy(update=declared | _idle_stages(keys), deep=deep)
 
     @model_validator(mode="before")
     @classmethod
-    def _a_table_needs_no_model(cls, keys: Any) -> Any:
-        return with_table_keys(keys) if isinstance(keys, dict) and keys.get("modality") == "table" else keys
-
-    @model_validator(mode="after")
-    def _sections_agree(self) -> Self:
+    def _sections_agree(cls, written: Any) -> Any:
+        if not isinstance(written, dict):
+            return written
+        keys = Keys.model_validate(
+            with_table_keys(written) if written.get("modality") == "table" else written
+        )
         for key, default in DEFAULTS.items():
-            if default.value and not self.gives(key):
-                name, _, last = key.partition(".")
-                self.__dict__[name] = getattr(self, name).filled({last: default.value(self)})
-        check_keys(self)
-        self._skip_idle_stages()
-        check_stages(self)
-        self._derive_epsilon()
-        return self
+            name, _, last = key.partition(".")
+            if default.value and last not in (section := getattr(keys, name)).model_fields_set:
+                keys = keys.model_copy(update={name: section.filled({last: default.value(keys)})})
+        check_keys(keys)
+        keys = keys.model_copy(update=_idle_stages(keys))
+        check_stages(keys)
+        return {name: getattr(keys, name) for name in keys.model_fields_set}
+
+
+def _idle_stages(keys: Keys) -> dict[str, Section]:
+    """Without public sets there is nothing to mix, and at ε = 0 the mixture stays at its prior."""
+    mixture = keys.mixture
+    if not keys.public:
+        return {
+            "mixture": Mixture(method="uniform").in_place_of(mixture),
+            "pretrain": Pretrain(steps=0).in_place_of(keys.pretrain),
+        }
+    if keys.privacy.epsilon == 0 and mixture.method == "learned":
+        at_prior = {"method": "uniform" if mixture.prior == "uniform" else "fixed", "prior": mixture.prior}
+        return {"mixture": mixture.model_copy(update=at_prior).in_place_of(mixture)}
+    return {}

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from copy import copy
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, PrivateAttr
 
 from mixmin.config.values import (
     as_list,
@@ -38,6 +38,19 @@ class Section(BaseModel):
         str_strip_whitespace=True,
         use_attribute_docstrings=True,
     )
+
+    _declared: Any = PrivateAttr(default=None)
+
+    @property
+    def declared(self) -> Self:
+        """As it was written, where its stage is idle."""
+        found: Self = self._declared or self
+        return found
+
+    def in_place_of(self, declared: Self) -> Self:
+        idle = copy(self)
+        idle._declared = declared.declared
+        return idle
 
     def filled(self, values: Mapping[str, Any]) -> Self:
         """A copy with these values for keys that were left out, which they still count as."""

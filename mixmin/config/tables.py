@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-if TYPE_CHECKING:
-    from mixmin.config.schema import Config
+from mixmin.config.sections import Keys
 
 
 def with_table_keys(keys: dict[str, Any]) -> dict[str, Any]:
@@ -17,7 +16,7 @@ def with_table_keys(keys: dict[str, Any]) -> dict[str, Any]:
     return filled
 
 
-def check_table(config: Config) -> None:
+def check_table(config: Keys) -> None:
     private = config.private
     if not private.columns:
         raise ValueError("private.columns: a table needs the names of its inputs")

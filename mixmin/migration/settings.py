@@ -30,7 +30,6 @@ DEFAULTS: dict[str, Any] = {
     "pretrain.augmentation": "none",
     "finetune.steps": 50,
     "finetune.sample_rate": 0.25,
-    "finetune.optimizer": "adam",
     "finetune.clip_norm": 1.0,
     "finetune.averaging": 0.5,
     "finetune.class_weights": "none",

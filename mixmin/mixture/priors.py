@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from mixmin.config.schema import Mixture
+from mixmin.config.sections import Mixture
 from mixmin.data.sources import Sources, Weights
 from mixmin.errors import InputError, suggest
 

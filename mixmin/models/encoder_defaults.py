@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from mixmin.config.schema import Model, Readout
+from mixmin.config.sections import Model, Readout
 from mixmin.errors import UnsuitedReadout, explained
 from mixmin.models.encoders import most_tokens, start_encoder
 from mixmin.models.mean_readout import reads_the_mean

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from mixmin.config.names import DESCRIPTION
-from mixmin.config.schema import Model
+from mixmin.config.sections import Model
 from mixmin.errors import InputError, explained
 from mixmin.models.mean_readout import ask_for_the_mean, average_tokens, reads_the_mean
 from mixmin.models.predictor import Predictor

@@ -9,7 +9,7 @@ from types import ModuleType
 import torch
 
 from mixmin.config.names import DESCRIPTION, local_folder
-from mixmin.config.schema import Model, Readout
+from mixmin.config.sections import Model, Readout
 from mixmin.errors import InputError, UnsuitedReadout, explained
 from mixmin.models import readout, source_models
 from mixmin.models.classifier import Classifier, InputForm

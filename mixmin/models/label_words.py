@@ -15,8 +15,7 @@ import torch
 from tokenizers import Tokenizer, processors
 from torch import Tensor, nn
 
-from mixmin.config.checks import MASK
-from mixmin.config.schema import Model
+from mixmin.config.sections import MASK, Model
 from mixmin.errors import InputError, explained
 from mixmin.models.encoders import TextClassifier, require_room_for_text
 from mixmin.models.stored import SAFETENSORS, StoredModel

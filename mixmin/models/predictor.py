@@ -18,6 +18,10 @@ class Predictor(nn.Module):
     head_name: str
     has_linear_head: bool
     num_outputs: int
+    has_cheap_body = False
+    """Whether the features of all public records cost next to nothing."""
+    sites_differ = False
+    """Whether private features may vary where public ones never do, and call for quite another head."""
     lengths: Callable[[Tensor], Tensor] | None = None
     """Of each input without the padding at its end, if the model gives the same outputs without that."""
 

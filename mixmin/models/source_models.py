@@ -13,7 +13,7 @@ from torch import nn
 
 from mixmin.config.in_memory import InMemory
 from mixmin.config.names import DESCRIPTION, identity, import_factory, names_code
-from mixmin.config.schema import Model
+from mixmin.config.sections import Model
 from mixmin.errors import InputError
 from mixmin.models import resnet9
 from mixmin.models.classifier import DEFAULT_IMAGE_SIZE, Classifier, InputForm

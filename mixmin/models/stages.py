@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from mixmin.config.schema import Readout
+from mixmin.config.sections import Readout
 from mixmin.errors import UnsuitedReadout, explained
 from mixmin.models import readout
 from mixmin.models.classifier import InputForm

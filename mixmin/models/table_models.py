@@ -31,6 +31,9 @@ _MISSING_AMONG_MADE_UP = 0.05
 class TableModel(Predictor):
     """`name` is a built-in network's, or `module:factory`."""
 
+    has_cheap_body = True
+    sites_differ = True  # They measure different things, so a public flag may never vary.
+
     def __init__(
         self, columns: Sequence[Column], num_outputs: int, name: str, args: dict[str, Any], decimal: str
     ) -> None:

@@ -14,7 +14,7 @@ from timm.models import build_model_with_cfg, save_for_hf
 from torch import nn
 from torch.nn.modules.module import register_module_module_registration_hook
 
-from mixmin.config.schema import Model, Readout
+from mixmin.config.sections import Model, Readout
 from mixmin.errors import InputError, explained, suggest
 from mixmin.models.classifier import Classifier, InputForm
 from mixmin.models.stages import add_readout, export_readout, read_readout

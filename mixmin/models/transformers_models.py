@@ -9,7 +9,7 @@ from PIL import Image
 from torch import nn
 from transformers import AutoImageProcessor, AutoModelForImageClassification, ViTImageProcessor
 
-from mixmin.config.schema import Model, Readout
+from mixmin.config.sections import Model, Readout
 from mixmin.models.classifier import Classifier, InputForm
 from mixmin.models.stages import add_readout, export_readout, read_readout
 from mixmin.models.stored import SAFETENSORS, StoredModel

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Hashable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
+from typing import Any
 
 import numpy as np
 import torch
@@ -11,15 +13,18 @@ from torch import nn
 from torch.autograd.graph import get_gradient_edge
 
 from mixmin.errors import InputError, PrivacyRefusal, explained
+from mixmin.own_loop.collated import CallersLoss, SplitLoss
 from mixmin.own_loop.data import Reading, concatenate, form_of
 from mixmin.privacy.clipping import Batch, ModelCheck, check_model
-from mixmin.privacy.clipping.check import refuse_coupling, require_mean_of_records
+from mixmin.privacy.clipping.check import refuse_coupling, with_varied_labels
 from mixmin.privacy.clipping.dropout import WithoutDropout
 from mixmin.privacy.clipping.model_loss import ModelLoss
 from mixmin.privacy.clipping.precision import full_precision
 from mixmin.privacy.clipping.state import parameters_unchanged, refuse_batch_statistics
 from mixmin.privacy.dp_sgd import UnitExamples
 
+_AGREEMENT, _AGREEMENT_OF_TOKENS = 0.98, 0.3
+"""Cosines."""
 _UNITS_TRIED, _RECORDS_CHECKED = 64, 4
 
 
@@ -115,8 +120,7 @@ def first_that_fits(model: nn.Module, readings: Iterator[Reading]) -> tuple[Read
                 records = _some_records(model_loss, reading.examples)
                 check = check_model(model, reading.loss, records)
                 _require_same_alone(model, reading)
-                if unsplit := reading.loss.unsplit:
-                    require_mean_of_records(model, unsplit, records)
+                _require_mean_of_records(model, reading, records)
             return reading, records, check
         except InputError as fault:
             faults.append(fault)
@@ -149,6 +153,42 @@ def _some_records(model_loss: ModelLoss, examples: UnitExamples) -> Batch:
             "compares records with each other cannot be trained"
         )
     return concatenate(max(found.values(), key=len))
+
+
+def _require_mean_of_records(model: nn.Module, reading: Reading, records: Batch) -> None:
+    """A loss that was written for a batch must point the same way when each record has it alone.
+
+    A mean over tokens weighs records by their lengths, and only has to agree roughly.
+    """
+    if not isinstance(split := reading.loss.loss, SplitLoss):
+        return
+    has_tokens = []
+
+    def of_batch(own: nn.Module, batch: Any) -> torch.Tensor:
+        has_tokens.append(isinstance(labels := batch.get("labels"), torch.Tensor) and labels[0].numel() > 1)
+        return split.of_batch(own, batch)
+
+    def gradient(loss: CallersLoss, batch: Batch) -> torch.Tensor:
+        model_loss, mode = ModelLoss(model, loss), WithoutDropout()
+        on_device = {name: value.to(model_loss.device) for name, value in batch.items()}
+        with torch.enable_grad(), full_precision(model_loss.device), model_loss.isolated():
+            losses = mode.forward(partial(loss, model), on_device)
+            found = model_loss.gradients(mode, losses, torch.ones(len(losses)))
+        return torch.cat([torch.zeros(0), *(part.flatten().cpu() for part in found.values())])
+
+    varied = with_varied_labels(records, _RECORDS_CHECKED + 1)
+    # Other labels may be out of range, and packed records give no loss of their own.
+    with suppress(IndexError, RuntimeError, ValueError):
+        together, alone = (varied, varied) if reading.loss.tree else reading.together() or ({}, {})
+        if not together:
+            return
+        written, trained = (
+            gradient(CallersLoss(of_batch, reading.loss.tree), together),
+            gradient(reading.loss, alone),
+        )
+        least = _AGREEMENT_OF_TOKENS if any(has_tokens) else _AGREEMENT
+        if written.any() and torch.cosine_similarity(written, trained, dim=0) < least:
+            raise refuse_coupling("the model's own loss", "it is not the mean of each record's")
 
 
 def _require_same_alone(model: nn.Module, reading: Reading) -> None:

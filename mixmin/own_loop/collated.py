@@ -17,7 +17,7 @@ import torch
 from torch import Tensor, nn
 
 from mixmin.errors import InputError
-from mixmin.privacy.clipping import Batch, Loss
+from mixmin.privacy.clipping import Batch
 
 AnyLoss = Callable[[Any, Any], Tensor]
 """Gives one loss a record, from a batch in the form that the caller's data has."""
@@ -40,7 +40,7 @@ class Tree:
 
     @classmethod
     def of(cls, collated: Any) -> Tree:
-        return cls(_mapped(collated, lambda name, part: name if isinstance(part, Tensor) else ...))
+        return cls(_mapped(collated, lambda name, part: name if isinstance(part, Tensor) else type(part)))
 
     def flat(self, collated: Any, count: int) -> Batch | None:
         """None unless it has this form and `count` records."""
@@ -49,15 +49,23 @@ class Tree:
         return batch if batch and fits and Tree.of(collated) == self else None
 
     def rebuilt(self, batch: Batch) -> Any:
-        return _mapped(self.names, lambda name, part: _Withheld(name) if part is ... else batch[part], str)
+        return _mapped(
+            self.names,
+            lambda name, part: batch[part] if isinstance(part, str) else _Withheld(name, part),
+            str,
+        )
 
 
 class _Withheld:
     """In the place of what holds no tensor, such as a column of text. A loss that reads it must be given
     bytes instead, so nothing that is done with it may succeed."""
 
-    def __init__(self, name: str) -> None:
-        self._name = name
+    def __init__(self, name: str, kind: type) -> None:
+        self._name, self._kind = name, kind
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        return self._kind
 
     def _refuse(self, *_: object) -> NoReturn:
         raise InputError(
@@ -112,11 +120,6 @@ class CallersLoss:
         records = (_Unpickler(row.tobytes(), rows.device).load() for row in rows.cpu().numpy())
         losses = [self.loss(model, record) for record in records]
         return torch.cat(losses) if losses[0].ndim else losses[0]
-
-    @property
-    def unsplit(self) -> Loss | None:
-        """The one number that the caller's code makes of a batch, where it makes one."""
-        return CallersLoss(self.loss.of_batch, self.tree) if isinstance(self.loss, SplitLoss) else None
 
 
 class _Pickler(pickle.Pickler):

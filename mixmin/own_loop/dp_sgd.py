@@ -35,7 +35,7 @@ from mixmin.runs.in_memory import digests_of
 from mixmin.runs.loop_account import LoopAccount, LoopData, LoopSettings
 from mixmin.storage import digest
 from mixmin.training.loop import set_gradients, trained_parameters
-from mixmin.training.memory import naming, rehearse
+from mixmin.training.memory import dry_run, naming
 from mixmin.training.ranks import Ranks
 from mixmin.training.steps import spending
 
@@ -149,7 +149,7 @@ class DPSGD:
             half_precision=check.half_precision,
         )
         with naming("physical_batch_size", size):
-            rehearse(self._clipper, records, min(1, 2 * settings.sample_rate) * len(self._examples.owners))
+            dry_run(self._clipper, records, min(1, 2 * settings.sample_rate) * len(self._examples.owners))
         self._ranks = Ranks.on(device, autocast=autocast)
         self._buffers: Buffers | None = None
         self._require_ranks_alike()

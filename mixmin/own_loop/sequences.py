@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -23,12 +23,16 @@ class RecordLoss:
     and computes them side by side, so the loop is over several only where it cannot."""
 
     label_smoothing: float
+    settled: dict[str, str] = field(default_factory=dict)
+    """What a model writes into its config on seeing labels, and each pass takes back."""
 
     def __call__(self, model: Any, batch: dict[str, Any]) -> Tensor:
         count = len(next(value for value in batch.values() if isinstance(value, Tensor)))
         if count == 1:
             return self.of_batch(model, batch)
-        sliced = {name: value for name, value in batch.items() if isinstance(value, Tensor | list)}
+        sliced = {
+            name: value for name, value in batch.items() if type(value) is list or isinstance(value, Tensor)
+        }
         records = ({name: value[row : row + 1] for name, value in sliced.items()} for row in range(count))
         return torch.cat([self.of_batch(model, batch | record) for record in records])
 
@@ -39,6 +43,8 @@ class RecordLoss:
             # Most models settle this themselves. DeBERTa would pick its rows by their labels instead.
             model.config.problem_type = "single_label_classification"
         outputs = model(**batch)
+        if kind := getattr(config, "problem_type", None):
+            self.settled["problem_type"] = kind
         if (loss := outputs.get("loss") if isinstance(outputs, dict) else None) is None:
             raise InputError(
                 "the model gives no loss. Give train_dataset a column `label` or `labels`; for a language "

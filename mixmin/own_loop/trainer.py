@@ -210,6 +210,8 @@ class PrivateTrainer(Trainer):  # type: ignore[misc]
             rerun=self._rerun and self._training is None and not checkpoint,
             **self._privacy,
         )
+        if isinstance(self._loss, RecordLoss) and self._loss.settled:
+            self.model.config.update(self._loss.settled)
         if saved and training._account.origin != saved[0]:
             raise PrivacyRefusal(
                 f"the ledger has no steps left for {checkpoint} under these settings. To train further, "

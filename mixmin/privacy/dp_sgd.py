@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 
 from mixmin.privacy.budget import Budget
 from mixmin.privacy.clipping import Batch, Clipper, Part
+from mixmin.privacy.clipping.outer import OuterClipper
 from mixmin.privacy.clipping.transfer import pinned, send
 from mixmin.privacy.keys import SecretKey, UnitTags
 from mixmin.privacy.mechanism import GaussianMechanism, Observer
@@ -83,7 +84,7 @@ def noisy_gradients(
     budget: Budget,
     name: str,
     examples: UnitExamples,
-    clipper: Clipper,
+    clipper: Clipper | OuterClipper,
     expected_units: float,
     peers: Peers,
     *,
@@ -116,7 +117,7 @@ class PrivateGradient:
     mechanism: GaussianMechanism
     key: SecretKey
     examples: UnitExamples
-    clipper: Clipper
+    clipper: Clipper | OuterClipper
     expected_units: float
     peers: Peers
     max_examples: int | None = None

@@ -48,8 +48,7 @@ class Noise:
         places: list[NDArray[np.intp]] = [np.empty(0, np.intp)]
         for start, normals in self._blocks():
             own = slice(start, start + len(normals))
-            nearest, is_open = self.nearest(flat[own], normals)
-            noisy[own] = nearest
+            noisy[own], is_open = self.nearest(flat[own], normals)  # type: ignore[call-overload]
             places.append(start + np.flatnonzero(is_open))
         if len(left := np.concatenate(places)):
             noisy[left] = self.settled(left, flat[left])

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import shutil
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from mixmin.migration import read_pretraining
 from mixmin.runs.fingerprint import (
@@ -17,13 +16,10 @@ from mixmin.runs.fingerprint import (
     settings,
 )
 from mixmin.runs.folder import PRETRAINING
-from mixmin.runs.lineage import as_entry, write_lineage
+from mixmin.runs.lineage import as_entry
+from mixmin.runs.run import Run
 from mixmin.runs.weights import backbone_lineage, uncapped_table
-from mixmin.storage import digest, digest_files, replacing, write_json
-
-if TYPE_CHECKING:
-    from mixmin.runs.run import Run
-    from mixmin.runs.stage import Stage
+from mixmin.storage import digest, digest_files, replacing
 
 
 def pretraining_fingerprint(run: Run) -> Fingerprint:
@@ -34,22 +30,13 @@ def pretraining_fingerprint(run: Run) -> Fingerprint:
     )
 
 
-def write_backbone(stage: Stage, model: object, folder: Path) -> None:
-    run = stage.run
-    run.task.save(model, folder)
-    lineage = backbone_lineage(run)
-    origin = {"private": run.config.not_private_because is None, "has_lineage": bool(lineage)}
-    write_json(folder / PRETRAINING, {"format": 2, **origin, "inputs": _hashed(stage.status.fingerprint)})
-    write_lineage(folder, lineage)
-
-
 def changes_since_pretraining(run: Run, backbone: Path | None = None) -> list[str] | None:
     """What differs from when a backbone was made, by default the release's, or None if there is none."""
     path = (backbone or run.backbone) / PRETRAINING
     if not path.exists():
         return None
     stored, is_private = read_pretraining(path), run.config.not_private_because is None
-    changed = changes(stored["inputs"], _hashed(pretraining_fingerprint(run)), finished=True)
+    changed = changes(stored["inputs"], hashed(pretraining_fingerprint(run)), finished=True)
     return changed + ["whether the run is private"] * (stored["private"] != is_private)
 
 
@@ -73,6 +60,6 @@ def added_files(run: Run, finetuned_on: str) -> list[str]:
     return []
 
 
-def _hashed(fingerprint: Fingerprint) -> Fingerprint:
+def hashed(fingerprint: Fingerprint) -> Fingerprint:
     """A user's arguments may name files."""
     return {key: digest(value)[:12] for key, value in fingerprint.items()}

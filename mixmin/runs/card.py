@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import re
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import yaml
 
@@ -15,10 +14,8 @@ from mixmin.evaluation.wording import METRIC_NAMES, with_range
 from mixmin.migration import read_metrics
 from mixmin.privacy.statement import Statement
 from mixmin.runs.folder import METRICS, WEIGHTS
+from mixmin.runs.run import Run
 from mixmin.storage import read_json
-
-if TYPE_CHECKING:
-    from mixmin.runs.run import Run
 
 WITHDRAWAL = (
     "Any ids on a list of withdrawals were left out of the data; that does not change earlier models or "

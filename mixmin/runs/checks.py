@@ -2,25 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from mixmin.config.in_memory import InMemory
 from mixmin.data.apart import require_public_apart
 from mixmin.data.files import files_at, is_hub_id
 from mixmin.data.records import Records
 from mixmin.errors import InputError, PrivacyRefusal
-from mixmin.privacy.plan import FINETUNE
 from mixmin.runs.fingerprint import SCORES, Fingerprint, of_private, of_records, source_digest
 from mixmin.runs.names import require_one_name
+from mixmin.runs.run import Run
 from mixmin.runs.scores import private_records_if_any
 from mixmin.runs.sizes import require_round, require_sizes
 from mixmin.storage import digest, write_text
-
-if TYPE_CHECKING:
-    from mixmin.runs.run import Run
-    from mixmin.runs.status import Status
 
 
 def check_before_stage(run: Run, *, is_charged: bool, scores: Records[Any] | None = None) -> None:
@@ -38,15 +34,6 @@ def check_before_stage(run: Run, *, is_charged: bool, scores: Records[Any] | Non
     # Pretraining charges nothing and publishes what it reads, so it is checked wherever the data is at hand.
     if config.not_private_because is None and config.public and scores is None and _is_at_hand(run):
         _require_no_copies(run)
-
-
-def check_before_run(run: Run, found: Mapping[str, Status]) -> None:
-    """Make now the checks of a charge that is still to come, so that nothing is published before a refusal.
-
-    `found` has the statuses of the run's stages.
-    """
-    if FINETUNE not in found or not found[FINETUNE].is_paid:
-        check_before_stage(run, is_charged=True)
 
 
 def _check_charge(run: Run, records: Records[Any], digests: Callable[[], Fingerprint]) -> None:

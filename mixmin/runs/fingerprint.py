@@ -7,18 +7,16 @@ from collections.abc import Iterator, Mapping
 from fnmatch import fnmatchcase
 from functools import cache
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import mixmin
 import proxies
 from mixmin.config.names import identity
 from mixmin.config.schema import Config
+from mixmin.data.records import Records
 from mixmin.privacy.plan import FINETUNE, LEARN_WEIGHTS
 from mixmin.storage import digest, digest_files
-
-if TYPE_CHECKING:
-    from mixmin.data.records import Records
-    from mixmin.tasks.base import PublicData
+from mixmin.tasks.base import PublicData
 
 Fingerprint = dict[str, str]
 """Config keys with their values, and the names below with digests. To rename one takes a migration."""

@@ -8,7 +8,6 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
-from typing import TYPE_CHECKING
 
 from mixmin.config.in_memory import InMemory
 from mixmin.errors import Outdated
@@ -22,15 +21,13 @@ from mixmin.runs.fingerprint import SCORES, THE_BACKBONE
 from mixmin.runs.folder import BACKBONE, CARD, MODEL, STATEMENT, SUMMARY, WEIGHTS
 from mixmin.runs.lineage import LINEAGE, Origin, read_lineage
 from mixmin.runs.planning import stated_epsilon
+from mixmin.runs.run import Run
 from mixmin.runs.stages import StageSpec
-from mixmin.runs.status import charge_behind
+from mixmin.runs.status import Status, charge_behind
 from mixmin.runs.summary import summary
-from mixmin.runs.weights import Table, release_weights, uncapped_table, were_learned
+from mixmin.runs.weights import release_weights, uncapped_table
+from mixmin.runs.weights_file import Table, were_learned
 from mixmin.storage import digest_files, write_json
-
-if TYPE_CHECKING:
-    from mixmin.runs.run import Run
-    from mixmin.runs.stage import Stage
 
 
 def statement_of(run: Run, charges: Sequence[Charge], starts: Iterable[Origin]) -> Statement:
@@ -76,12 +73,11 @@ def restating(run: Run, statement: Statement, *, replacing: StageSpec | None) ->
         partial.write_text(card(run, statement), encoding="utf-8")
 
 
-def publish(stage: Stage) -> None:
+def publish(run: Run, spec: StageSpec, status: Status, *, rerun: bool) -> None:
     """The statement follows from the results in the release: their charges, and the lineage in them."""
-    run, spec, status = stage.run, stage.spec, stage.status
     assert status.result is not None
     if status.charge is None:
-        return _publish_backbone(stage)
+        return _publish_backbone(run, status, rerun=rerun)
     if spec.result == WEIGHTS and status.is_published:
         if run.model.exists():
             return None  # The model's statement covers them.
@@ -127,10 +123,10 @@ def price_of_another_backbone(run: Run) -> str:
     return f"That is free, but finetune must then run again, for a new charge of up to ε = {epsilon:g}."
 
 
-def _publish_backbone(stage: Stage) -> None:
-    run, source = stage.run, stage.status.result
+def _publish_backbone(run: Run, status: Status, *, rerun: bool) -> None:
+    source = status.result
     assert source is not None
-    if stage.status.is_published:
+    if status.is_published:
         if not (run.folder.release / WEIGHTS).exists():
             release_weights(run)
         return
@@ -139,7 +135,7 @@ def _publish_backbone(stage: Stage) -> None:
         if finetuned and finetuned.fingerprint[THE_BACKBONE] == digest_files(source):
             run.folder.publish(BACKBONE, source)
             return
-        if not stage.rerun:
+        if not rerun:
             raise Outdated(
                 f"{run.backbone} is missing, and pretraining again did not give the very one on which "
                 f"{run.model} was finetuned. The model works as it is. Restore the backbone, or add --rerun "

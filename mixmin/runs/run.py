@@ -11,7 +11,7 @@ from contextvars import ContextVar
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeVar, overload
+from typing import Any, TypeVar, overload
 
 import torch
 
@@ -25,20 +25,15 @@ from mixmin.privacy.plan import Plan
 from mixmin.privacy.split import Partition
 from mixmin.progress import log
 from mixmin.runs.account import Account
-from mixmin.runs.backbone import pretraining_fingerprint
 from mixmin.runs.folder import BACKBONE, MODEL, RunFolder, public_cache
-from mixmin.runs.planning import plan_name, plan_of
-from mixmin.runs.share import automatic_share
-from mixmin.runs.stage import Stage, open_stage
+from mixmin.runs.planning import may_lack_ranges, plan_name, plan_of, with_derived_epsilon
+from mixmin.runs.share import charged_share, forecast_share
 from mixmin.runs.start import Start, read_start
 from mixmin.runs.stored_config import StoredConfig, read_config, write_config
-from mixmin.runs.weights import pinned_start
-from mixmin.storage import digest, read_json, write_json
+from mixmin.runs.weights_file import pinned_start
+from mixmin.storage import read_json, write_json
 from mixmin.tasks import Context, Task, make_task
 from mixmin.training.ranks import Ranks
-
-if TYPE_CHECKING:
-    from mixmin.runs.stages import StageSpec
 
 ConfigLike = Config | Mapping[str, Any] | str | os.PathLike[str]
 SomeRun = TypeVar("SomeRun", bound="Run")
@@ -72,6 +67,7 @@ class Run:
                 # The sources are the same without learning, and reading them again takes time.
                 if self.config is not before and key != "mixture.method":
                     del self.task
+        self.config = with_derived_epsilon(self.config)
 
     def store_config(self, *, keeping: Sequence[str]) -> None:
         """For the leading rank alone. `keeping` names keys that an earlier stage ran with otherwise."""
@@ -79,9 +75,6 @@ class Run:
         write_config(
             self.folder, now.keeping(keeping, read_config(self.folder, self.config)) if keeping else now
         )
-
-    def stage(self, spec: StageSpec, *, rerun: bool = False) -> AbstractContextManager[Stage]:
-        return open_stage(self, spec, rerun=rerun)
 
     @cached_property
     def task(self) -> Task:
@@ -114,13 +107,16 @@ class Run:
 
     @property
     def _settled(self) -> dict[str, Any]:
-        ranges = {"needs_ranges": self.task.lacks_ranges} if self.config.may_lack_ranges else {}
+        ranges = {"needs_ranges": self.task.lacks_ranges} if may_lack_ranges(self.config) else {}
         return ranges | ({"weights_share": self.automatic_share} if self.automatic_share else {})
 
     @cached_property
     def automatic_share(self) -> float | None:
         """What `split.weights: auto` comes to. All ranks must ask for it before the leader alone does."""
-        return automatic_share(self) if self.config.chooses_share else None
+        if not self.config.chooses_share:
+            return None
+        charged = self.ranks.from_leader(lambda: charged_share(self.config, self.account))
+        return charged or forecast_share(self.config, self.task)
 
     @property
     def backbone(self) -> Path:
@@ -157,34 +153,6 @@ class Run:
             file = self.folder.private / "resources.json"
             used = {"seconds": round(time.monotonic() - started, 1), "peak_bytes": self.ranks.peak_bytes()}
             write_json(file, (read_json(file) if file.exists() else {"format": 1}) | {stage: used})
-
-
-@dataclass
-class NestedRun(Run):
-    """One of the runs of a sweep or a comparison. All share one cache of the private records."""
-
-    has_stated_total: bool = True
-    cache: Path = field(kw_only=True)
-
-    @cached_property
-    def task(self) -> Task:
-        return self.new_task(self.cache)
-
-    def resolve(self, *, rerun: bool = False, defaults: Mapping[str, Any] = {}) -> None:
-        """Its config was resolved in the folder that holds it."""
-
-    def copy_if_missing(self, source: Path) -> None:
-        """Take a sibling's result into this run's release."""
-
-        def copy() -> None:
-            if source.exists() and not (self.folder.release / source.name).exists():
-                self.folder.publish(source.name, source)
-
-        self.ranks.from_leader(copy)
-
-    def share_backbone(self, known: dict[str, Path]) -> None:
-        """`known` holds the siblings' backbones, by all that they were pretrained from."""
-        self.copy_if_missing(known.setdefault(digest(pretraining_fingerprint(self)), self.backbone))
 
 
 @overload

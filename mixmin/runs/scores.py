@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
@@ -12,10 +12,8 @@ from mixmin.data.scores import read_scores
 from mixmin.data.sources import Sources
 from mixmin.data.withdrawn import require_withdrawals_found, withdrawn_ids, without
 from mixmin.errors import InputError
+from mixmin.runs.run import Run
 from mixmin.runs.unit_ids import require_same_ids
-
-if TYPE_CHECKING:
-    from mixmin.runs.run import Run
 
 
 def scores_of(run: Run, path: Path) -> tuple[Records[Any], Sources]:

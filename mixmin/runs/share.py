@@ -2,42 +2,35 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
-
+from mixmin.config.schema import Config
 from mixmin.data.apart import require_public_apart
 from mixmin.mixture.priors import starting_weights
 from mixmin.mixture.share import by_progress, by_rehearsal, choose_share
 from mixmin.privacy.accounting import budget_mu
 from mixmin.privacy.plan import LEARN_WEIGHTS
+from mixmin.runs.account import Account
 from mixmin.runs.fingerprint import SHARE, settings, settings_in
-from mixmin.runs.folder import WEIGHTS
-from mixmin.runs.weights import learned_digest
-
-if TYPE_CHECKING:
-    from mixmin.runs.run import Run
+from mixmin.runs.folder import WEIGHTS, RunFolder
+from mixmin.runs.weights_file import learned_digest
+from mixmin.tasks import Task
 
 
-def automatic_share(run: Run) -> float:
+def forecast_share(config: Config, task: Task) -> float:
     """All ranks call this. Guarantee: it follows from the config and the public data alone."""
-    return run.ranks.from_leader(lambda: _charged_share(run)) or forecast_share(run)
-
-
-def forecast_share(run: Run) -> float:
-    config, task = run.config, run.task
     require_public_apart(config)
     prior = starting_weights(config.mixture, task.sources)
     forecast = by_rehearsal(prior, task.reference) if task.reference else by_progress(prior, task.likelihood)
     mu = budget_mu(config.privacy.epsilon, config.privacy.delta)
     training = 1 - config.split.validation - config.test_share
     composition, num_units = config.privacy.composition, config.private.num_units
-    return run.ranks.from_leader(lambda: choose_share(forecast, composition, mu, training, num_units))
+    return task.ranks.from_leader(lambda: choose_share(forecast, composition, mu, training, num_units))
 
 
-def _charged_share(run: Run) -> float | None:
+def charged_share(config: Config, account: Account) -> float | None:
     """Another version or machine may forecast otherwise, and must not move what has been paid for."""
-    now, released = settings(run.config, LEARN_WEIGHTS), learned_digest(run.folder.release / WEIGHTS)
-    for charge in reversed(run.account.charges(LEARN_WEIGHTS)):
-        is_ours = charge.run == run.account.run_id or (released is not None and charge.output == released)
+    now, released = settings(config, LEARN_WEIGHTS), learned_digest(RunFolder.of(config).release / WEIGHTS)
+    for charge in reversed(account.charges(LEARN_WEIGHTS)):
+        is_ours = charge.run == account.run_id or (released is not None and charge.output == released)
         if is_ours and settings_in(charge.fingerprint) == now:
             return float(charge.fingerprint[SHARE])
     return None

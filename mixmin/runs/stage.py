@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import cached_property
+from pathlib import Path
 from tempfile import TemporaryFile
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from mixmin.data.records import Records
 from mixmin.errors import Outdated, PrivacyRefusal
@@ -23,21 +24,21 @@ from mixmin.runs.checks import check_before_stage
 from mixmin.runs.lineage import Lineage
 from mixmin.runs.names import set_cap
 from mixmin.runs.planning import stated_epsilon
+from mixmin.runs.run import Run
 from mixmin.runs.stages import StageSpec
 from mixmin.runs.status import Status, status
 from mixmin.runs.upstream import changes_to_weights
-from mixmin.storage import digest, remove, replacing
+from mixmin.storage import digest, remove, replacing, write_json
 from mixmin.training.checkpoint import Checkpoint
-
-if TYPE_CHECKING:
-    from mixmin.runs.run import Run
 
 
 @contextmanager
-def open_stage(run: Run, spec: StageSpec, *, rerun: bool) -> Iterator[Stage]:
+def open_stage(
+    run: Run, spec: StageSpec, *, rerun: bool = False, publish: Callable[[Stage], None] | None = None
+) -> Iterator[Stage]:
     """All ranks enter. If the stage is `pending`, the block computes its result and saves it.
 
-    Afterwards the result is in the release, under a statement that covers it.
+    Afterwards the result is in the release, under a statement that covers it, unless `publish` sees to that.
     """
     if spec.records and run.config.not_private_because is None:
         run.ranks.from_leader(lambda: set_cap(run.account.ledger, run.account.data_set))
@@ -52,7 +53,7 @@ def open_stage(run: Run, spec: StageSpec, *, rerun: bool) -> Iterator[Stage]:
     else:
         log.info(spec.already)
         yield stage
-    run.ranks.from_leader(stage.publish)
+    run.ranks.from_leader(lambda: stage.publish(publish))
 
 
 def was_interrupted(run: Run, found: Status) -> bool:
@@ -99,20 +100,23 @@ class Stage:
         place = folder.checkpoints_of(charge) if charge else folder.checkpoints / self.spec.name
         return Checkpoint(place / f"{digest(self.status.fingerprint)}.safetensors", self.run.ranks.leads)
 
-    def save(self, result: object) -> None:
-        """Write the result under private/, from where it is published."""
+    def save(self, result: Any, write: Callable[[Stage, Any, Path], None] | None = None) -> None:
+        """Write the result under private/, from where it is published. Without `write` it is JSON."""
         folder, charge = self.run.folder, self.status.charge
         assert charge or not self.spec.records, "a private stage saves under its charge"
         path = (
             folder.output_of(charge) if charge else folder.checkpoints / self.spec.name
         ) / self.spec.result
 
-        def write() -> None:
+        def write_whole() -> None:
             remove(path)
             with replacing(path) as partial:
-                self.spec.write(self, result, partial)
+                if write:
+                    write(self, result, partial)
+                else:
+                    write_json(partial, result)
 
-        self.run.ranks.from_leader(write)
+        self.run.ranks.from_leader(write_whole)
         self.status = replace(self.status, result=path)
 
     # The rest is for the leading rank alone.
@@ -141,11 +145,14 @@ class Stage:
             self.run, [*self.status.upstream.values(), self.status.charge], self.lineage()[1:]
         )
 
-    def publish(self) -> None:
+    def publish(self, own: Callable[[Stage], None] | None) -> None:
         # Earlier results do not vouch for the keys of the later stages, which may yet be refused.
         if self.status.charge and (self.spec.name == FINETUNE or not self.status.is_published):
             self._store_config(self.status.charge.queries)
-        (self.spec.publish or release.publish)(self)
+        if own:
+            own(self)
+        else:
+            release.publish(self.run, self.spec, self.status, rerun=self.rerun)
         remove(self.run.folder.checkpoints / self.spec.name)
 
     def _open_charge(self) -> Charge:
@@ -231,3 +238,12 @@ class Stage:
             f"That is a new charge of ε = {cost:g}{later}; the data set's total would be "
             f"ε = {round_up(total.epsilon):g}."
         )
+
+
+def check_before_run(run: Run, found: Mapping[str, Status]) -> None:
+    """Make now the checks of a charge that is still to come, so that nothing is published before a refusal.
+
+    `found` has the statuses of the run's stages.
+    """
+    if FINETUNE not in found or not found[FINETUNE].is_paid:
+        check_before_stage(run, is_charged=True)

@@ -5,22 +5,15 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from mixmin.config.in_memory import InMemory, module_in
 from mixmin.data.records import Records
 from mixmin.privacy.plan import FINETUNE, LEARN_WEIGHTS, SELECT, TEST_METRICS
-from mixmin.runs import backbone, fingerprint, folder, trial, upstream, weights
+from mixmin.runs import backbone, fingerprint, folder, trial, upstream, weights_file
 from mixmin.runs.fingerprint import PRETRAIN, Fingerprint, of_public, of_records, settings
-from mixmin.runs.in_memory import digests_in, digests_of, note_trained
-from mixmin.runs.lineage import write_lineage
+from mixmin.runs.run import Run
 from mixmin.runs.scores import private_records_if_any
-from mixmin.runs.unit_ids import note_units
-from mixmin.storage import digest_files, write_json
-
-if TYPE_CHECKING:
-    from mixmin.runs.run import Run
-    from mixmin.runs.stage import Stage
+from mixmin.storage import digest_files
 
 
 @dataclass(frozen=True)
@@ -40,31 +33,8 @@ class StageSpec:
     """The private records that it reads, if it is charged."""
     scores: Records[Any] | None = None
     """The user's own, where those records are of them."""
-    write: Callable[[Stage, Any, Path], None] = lambda stage, content, path: write_json(path, content)
     digest: Callable[[Path], str | None] = digest_files
     """How the ledger knows the result."""
-    publish: Callable[[Stage], None] | None = None
-    """In place of `release.publish`."""
-
-
-def _write_model(stage: Stage, model: Any, path: Path) -> None:
-    stage.run.task.save(model, path)
-    write_json(path / folder.STATEMENT, stage.statement().as_json())
-    write_lineage(path, stage.lineage())
-    _note_tensors(stage, path)
-    if stage.run.config.privacy.epsilon:
-        everyone = stage.run.private_data.records
-        note_units(path.parent, read=stage.records.split_ids, known=everyone.split_ids, data=everyone)
-
-
-def _note_tensors(stage: Stage, model: Path) -> None:
-    """So that a module into which they are loaded brings their lineage."""
-    run, ledger = stage.run, stage.run.account.ledger
-    pretrained = set(digests_in(run.backbone))
-    if isinstance(name := run.config.model.name, InMemory):
-        start = digests_of(module_in(name.value)).values()
-        note_trained(ledger, start, pretrained, weights.backbone_lineage(run))
-    note_trained(ledger, pretrained, digests_in(model), stage.lineage())
 
 
 def _private_data(run: Run) -> Fingerprint:
@@ -90,10 +60,7 @@ WEIGHTS = StageSpec(
     check=upstream.check_for_weights,
     trial=trial.try_later_stages,
     records=lambda run: run.read_by(LEARN_WEIGHTS, run.private_data.records),
-    write=lambda stage, table, path: weights.write_learned(
-        stage, table, path, stage.run.private_data.records
-    ),
-    digest=weights.learned_digest,
+    digest=weights_file.learned_digest,
 )
 BACKBONE = StageSpec(
     PRETRAIN,
@@ -102,7 +69,6 @@ BACKBONE = StageSpec(
     fingerprint=backbone.pretraining_fingerprint,
     check=upstream.check_for_backbone,
     trial=trial.try_pretraining,
-    write=backbone.write_backbone,
 )
 MODEL = StageSpec(
     FINETUNE,
@@ -118,7 +84,6 @@ MODEL = StageSpec(
     check=upstream.check_for_model,
     trial=backbone.keep_backbone,
     records=lambda run: run.read_by(FINETUNE, run.private_data.records),
-    write=_write_model,
 )
 METRICS = StageSpec(
     TEST_METRICS,
@@ -155,5 +120,4 @@ def weights_from(scores: Records[Any]) -> StageSpec:
         trial=lambda run: run.start,
         scores=scores,
         records=lambda run: run.read_by(LEARN_WEIGHTS, scores),
-        write=lambda stage, table, path: weights.write_learned(stage, table, path, scores),
     )

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 from mixmin.config.in_memory import InMemory, module_in
 from mixmin.config.names import names_code
@@ -15,9 +14,7 @@ from mixmin.runs.folder import RunFolder, ledger_path, open_ledger
 from mixmin.runs.generated import lineage_of_public
 from mixmin.runs.in_memory import digests_in, digests_of, known_lineage, lineage_of
 from mixmin.runs.lineage import Lineage, is_private, stored_lineage
-
-if TYPE_CHECKING:
-    from mixmin.tasks import Task
+from mixmin.tasks import Task
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Literal
+from typing import Literal
 
 import mixmin
 from mixmin.errors import InputError, PrivacyRefusal
@@ -26,11 +26,9 @@ from mixmin.runs.fingerprint import (
     source_digest,
 )
 from mixmin.runs.folder import STATEMENT
+from mixmin.runs.run import Run
 from mixmin.runs.stages import StageSpec
 from mixmin.storage import read_json
-
-if TYPE_CHECKING:
-    from mixmin.runs.run import Run
 
 
 @dataclass(frozen=True)

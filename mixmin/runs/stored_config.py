@@ -11,8 +11,9 @@ from pydantic import TypeAdapter
 from mixmin import migration
 from mixmin.config.defaults import DEFAULTS
 from mixmin.config.names import identity
-from mixmin.config.schema import Config, Finetune, Mixture, Model, Pretrain, Proxies, Split
+from mixmin.config.schema import Config
 from mixmin.config.section import Section
+from mixmin.config.sections import Finetune, Mixture, Model, Pretrain, Proxies, Split
 from mixmin.errors import InputError, explained
 from mixmin.runs.folder import WEIGHTS, RunFolder
 from mixmin.storage import digest, read_json, write_json

@@ -6,7 +6,6 @@ import hashlib
 import math
 import re
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
@@ -14,9 +13,7 @@ import mixmin
 from mixmin.privacy.statement import Statement, round_up
 from mixmin.runs.card import WITHDRAWAL
 from mixmin.runs.folder import WEIGHTS
-
-if TYPE_CHECKING:
-    from mixmin.runs.run import Run
+from mixmin.runs.run import Run
 
 # In a path these columns hold a person's folder, and their names say nothing of who that is.
 _FOLDERS = ("folder", "owner")

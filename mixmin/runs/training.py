@@ -3,26 +3,21 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any, Self
+from dataclasses import replace
+from typing import Any
 
-from mixmin.config.schema import Finetune, Pretrain
+from mixmin.config.sections import Finetune, Pretrain
 from mixmin.data.records import Records
 from mixmin.data.sources import Weights
 from mixmin.privacy.budget import Budget
 from mixmin.privacy.clipping import ModelCheck
-from mixmin.privacy.dp_sgd import UnitExamples
-from mixmin.privacy.plan import FINETUNE, RANGES, REFIT
-from mixmin.runs.weights import mixture_weights
+from mixmin.privacy.plan import FINETUNE, REFIT
+from mixmin.runs.run import Run
 from mixmin.training.checkpoint import Checkpoint
 from mixmin.training.jobs import Finetuning
 from mixmin.training.plain import train_on_mixture
-from mixmin.training.private import CheckedJob, check_job
+from mixmin.training.private import check_job, train_privately
 from mixmin.training.steps import Audit
-
-if TYPE_CHECKING:
-    from mixmin.runs.run import Run
-    from mixmin.runs.stage import Stage
 
 
 def pretrain_model(
@@ -40,53 +35,59 @@ def pretrain_model(
         )
 
 
-def check_finetuning(run: Run, new_model: Callable[[], Any], weights: Weights) -> ModelCheck:
-    """Refuse, on public records, a model that finetuning or the refit of its head would refuse."""
-    phases = [run, _for_refitting(run)] if run.config.finetune.refit_share else [run]
-    jobs = (phase.task.finetuning(new_model(), weights) for phase in phases)
-    first, *_ = (check_job(job, run.config, run.ranks, run.config.private.num_units or 0) for job in jobs)
-    return first
+def try_finetuning(run: Run, model: Any, weights: Weights, records: Records[Any] | None = None) -> ModelCheck:
+    """Refuse, on public records, a model that finetuning or the refit of its head would refuse. The features
+    of `records` are cached now, before any charge."""
+    count = (run.config.private.num_units or 0) if records is None else len(records)
+    if run.config.finetune.refit_share:
+        refit = _for_refitting(run)
+        check_job(refit.task.finetuning(run.task.start(), weights), refit.config, run.ranks, count)
+    check = check_job(job := run.task.finetuning(model, weights), run.config, run.ranks, count)
+    if records is not None:
+        job.examples(records)
+    return check
 
 
-@dataclass(frozen=True)
-class Finetuner:
-    """All that finetuning does to the model, without the ledger and the files."""
+def finetune_model(
+    run: Run,
+    model: Any,
+    weights: Weights,
+    records: Records[Any],
+    budget: Budget,
+    *,
+    checkpoint: Checkpoint | None = None,
+    audit: Audit | None = None,
+) -> None:
+    """All that finetuning does to a model that has passed `try_finetuning`, without the ledger and the
+    files."""
+    run.task.learn_encoding(model, records, budget)
+    train_jobs(run, lambda phase: phase.task.finetuning(model, weights), records, budget, checkpoint, audit)
 
-    run: Run
-    job_of: Callable[[Run], Finetuning]
-    records: Records[Any]
-    trainer: CheckedJob
-    examples: UnitExamples
 
-    @classmethod
-    def prepare(cls, run: Run, job_of: Callable[[Run], Finetuning], records: Records[Any]) -> Self:
-        trainer = CheckedJob.prepare(job_of(run), run.config, run.ranks, len(records))
-        return cls(run, job_of, records, trainer, trainer.job.examples(records))
-
-    @classmethod
-    def of_stage(cls, stage: Stage, model: Any) -> Self:
-        """It refuses, before the charge, a model that either phase would refuse."""
-        run, weights = stage.run, mixture_weights(stage.run)
-        if run.config.finetune.refit_share:
-            check_finetuning(run, lambda: run.task.load(run.backbone), weights)
-        return cls.prepare(run, lambda phase: phase.task.finetuning(model, weights), stage.records)
-
-    def train(
-        self, budget: Budget, *, checkpoint: Checkpoint | None = None, audit: Audit | None = None
-    ) -> None:
-        num_units = budget.expected_units(FINETUNE, len(self.examples.tags))
-        ready = self
-        if buy_ranges := self.trainer.job.buy_ranges:
-            # The next job must find the model as this one did, without its adapters.
-            self.trainer.job.finish()
-            buy_ranges(self.records, budget.mechanism(RANGES), budget.key(RANGES))
-            ready = self.prepare(self.run, self.job_of, self.records)
-        ready.trainer.train(ready.examples, budget, FINETUNE, num_units, checkpoint=checkpoint, audit=audit)
-        ready.trainer.job.finish()
-        if self.run.config.finetune.refit_share:
-            head = self.prepare(_for_refitting(self.run), self.job_of, self.records)
-            head.trainer.train(head.examples, budget, REFIT, num_units, audit=audit)
-            head.trainer.job.finish()
+def train_jobs(
+    run: Run,
+    job_of: Callable[[Run], Finetuning],
+    records: Records[Any],
+    budget: Budget,
+    checkpoint: Checkpoint | None = None,
+    audit: Audit | None = None,
+) -> None:
+    """That of finetuning, and then any refit of the head."""
+    num_units = budget.expected_units(FINETUNE, len(records.units()[0]))
+    phases = {FINETUNE: run} | ({REFIT: _for_refitting(run)} if run.config.finetune.refit_share else {})
+    for name, phase in phases.items():
+        job, own = job_of(phase), checkpoint if name == FINETUNE else None
+        train_privately(
+            job,
+            job.examples(records),
+            budget,
+            name,
+            num_units,
+            phase.config,
+            run.ranks,
+            checkpoint=own,
+            audit=audit,
+        )
 
 
 def _for_refitting(run: Run) -> Run:

@@ -4,19 +4,16 @@ from __future__ import annotations
 
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import TYPE_CHECKING
 
 from mixmin.data.sources import Weights
 from mixmin.errors import explained
 from mixmin.mixture.priors import starting_weights
 from mixmin.privacy.clipping import ModelCheck
 from mixmin.progress import quietly
-from mixmin.runs.training import check_finetuning, pretrain_model
+from mixmin.runs.run import Run
+from mixmin.runs.training import pretrain_model, try_finetuning
 from mixmin.runs.weights import capped
 from mixmin.storage import replacing
-
-if TYPE_CHECKING:
-    from mixmin.runs.run import Run
 
 
 def try_later_stages(run: Run) -> ModelCheck:
@@ -28,7 +25,7 @@ def try_later_stages(run: Run) -> ModelCheck:
     try_pretraining(run)
     with TemporaryDirectory(dir=run.folder.private) as scratch, replacing(Path(scratch, "model")) as partial:
         task.save(task.start(), partial)
-    return check_finetuning(run, task.start, _prior(run))
+    return try_finetuning(run, task.start(), _prior(run))
 
 
 def try_pretraining(run: Run) -> None:

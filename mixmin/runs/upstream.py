@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
-
 from mixmin.data.apart import require_public_apart
 from mixmin.errors import InputError, PrivacyRefusal
 from mixmin.privacy.ledger import Charge
@@ -21,11 +19,10 @@ from mixmin.runs.fingerprint import (
     settings_in,
 )
 from mixmin.runs.folder import SELECTION, WEIGHTS
+from mixmin.runs.run import Run
 from mixmin.runs.unit_ids import require_stable_ids
-from mixmin.runs.weights import backbone_lineage, uncapped_table, were_learned
-
-if TYPE_CHECKING:
-    from mixmin.runs.run import Run
+from mixmin.runs.weights import backbone_lineage, uncapped_table
+from mixmin.runs.weights_file import were_learned
 
 Charges = dict[str, Charge]
 """Those behind the earlier results in the release, by stage."""

@@ -38,7 +38,7 @@ def with_fixed_shares(candidates: Sequence[Candidate]) -> list[Candidate]:
             return candidate
         if candidate.weights_key not in shares:
             with open_run(config) as run:
-                shares[candidate.weights_key] = forecast_share(run)
+                shares[candidate.weights_key] = forecast_share(run.config, run.task)
         split = config.split.model_copy(update={"weights": shares[candidate.weights_key]})
         return replace(candidate, config=config.model_copy(update={"split": split}))
 

@@ -20,7 +20,7 @@ from mixmin.runs.checks import check_before_stage
 from mixmin.runs.fingerprint import CANDIDATES, Fingerprint, changes, listed
 from mixmin.runs.folder import MODEL, SELECTION, WEIGHTS, RunFolder
 from mixmin.runs.run import Run, open_run
-from mixmin.runs.stage import Stage
+from mixmin.runs.stage import Stage, open_stage
 from mixmin.runs.stages import StageSpec
 from mixmin.runs.status import status, statuses
 from mixmin.runs.stored_config import StoredConfig, write_config
@@ -56,7 +56,6 @@ def sweep_privately(
         selection = replace(
             stages.SELECTION,
             fingerprint=lambda run: _data_of(entries) | _models(run, entries),
-            publish=lambda stage: release_winner(stage, trainer, entries),
         )
 
         owed = _owed(trainer, entries, rerun)
@@ -78,7 +77,9 @@ def sweep_privately(
             trainer.train(entry, may_rerun=owed)
 
         again = run.config.output in owed and status(run, selection).state == "outdated"
-        with run.stage(selection, rerun=again) as stage:
+        with open_stage(
+            run, selection, rerun=again, publish=lambda own: release_winner(own, trainer, entries)
+        ) as stage:
             if stage.pending:
                 _select(stage, trainer, entries)
         return read_json(run.folder.release / SELECTION)

@@ -18,7 +18,8 @@ from mixmin.privacy.keys import SecretKey, tag_units
 from mixmin.privacy.selection import unit_losses
 from mixmin.progress import log
 from mixmin.runs.fingerprint import PRIVATE_DATA
-from mixmin.runs.run import NestedRun, Run, open_run
+from mixmin.runs.nested import NestedRun
+from mixmin.runs.run import Run, open_run
 from mixmin.storage import write_json
 from mixmin.sweep.grid import Candidate
 from mixmin.sweep.training import CandidateTrainer

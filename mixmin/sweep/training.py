@@ -31,7 +31,8 @@ from mixmin.runs.fingerprint import (
     settings,
 )
 from mixmin.runs.folder import WEIGHTS, RunFolder
-from mixmin.runs.run import NestedRun, Run, open_run
+from mixmin.runs.nested import NestedRun
+from mixmin.runs.run import Run, open_run
 from mixmin.runs.status import status
 from mixmin.runs.trial import try_later_stages
 from mixmin.storage import digest

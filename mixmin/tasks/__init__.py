@@ -31,6 +31,8 @@ MODALITIES = {
     "table": "mixmin.tasks.modalities.table.modality:TableModality",
     "text": "mixmin.tasks.modalities.text.modality:TextModality",
 }
+_TASKS = {"table": "mixmin.tasks.modalities.table.task:TableTask"}
+"""Subclasses of `SupervisedTask`, for the modalities that need one."""
 OBJECTIVES = {
     "binary": "mixmin.tasks.objectives.classes:Classes",
     "multiclass": "mixmin.tasks.objectives.classes:Classes",
@@ -47,9 +49,9 @@ def make_task(context: Context) -> Task:
         from mixmin.tasks.objectives.next_token.task import NextTokenTask
 
         return NextTokenTask(context)
-    return SupervisedTask(
-        context, _modality(config.input_kind)(context), objective_named(config.task)(config)
-    )
+    kind = resolve_name(_TASKS[config.input_kind]) if config.input_kind in _TASKS else SupervisedTask
+    task: Task = kind(context, _modality(config.input_kind)(context), objective_named(config.task))
+    return task
 
 
 def predict(folder: Path, inputs: Sequence[str], config: Config | None, ranks: Ranks) -> Iterator[Prediction]:

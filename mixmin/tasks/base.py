@@ -26,6 +26,7 @@ from mixmin.evaluation.measure import Entries, Measure
 from mixmin.mixture.positives import Reference
 from mixmin.mixture.scores import LazyScores, Likelihood
 from mixmin.models.stored import StoredModel
+from mixmin.privacy.budget import Budget
 from mixmin.training.jobs import Finetuning, Pretraining
 from mixmin.training.ranks import Ranks
 
@@ -72,7 +73,7 @@ class PublicData(Protocol[Store]):
 
 
 class BaseTask(ABC, Generic[Module, Store]):
-    """A task draws no noise and opens no ledger. All ranks call every method.
+    """A task opens no ledger, and is given a key only to `learn_encoding`. All ranks call every method.
 
     Guarantee: a unit's scores and examples depend on that unit's records and on public data alone.
     """
@@ -145,8 +146,14 @@ class BaseTask(ABC, Generic[Module, Store]):
 
     @property
     def lacks_ranges(self) -> bool:
-        """Whether finetuning must begin by buying the ranges of some inputs. It follows from public data."""
+        """Whether `learn_encoding` needs a mechanism. It follows from public data."""
         return False
+
+    def learn_encoding(self, model: Module, records: Records[Store], budget: Budget) -> None:
+        """Settle what neither the config nor public data says of the inputs, before a job is made.
+
+        Guarantee: `records` reach the model through the budget's `RANGES` alone.
+        """
 
     def curves(self, before: Module, after: Module) -> list[Entries]:
         """How each input moves the outputs before and after finetuning, where inputs have names."""

@@ -15,12 +15,12 @@ import torch
 from torch import Tensor
 
 from mixmin.training.loop import MOMENTUM
-from mixmin.training.preconditioner import Limits
+from mixmin.training.scaling import Limits
 
-# The prior of τ, for a new head and for a pretrained one, and its deviation in octaves.
-_SPREAD_OF_NEW, _SPREAD_OF_PRETRAINED, _OCTAVES_IN_DOUBT = 1.5, 0.5, 1.0
+# The prior of τ, for a new head and for a pretrained one, and its binary logarithm's deviation.
+_SPREAD_OF_NEW, _SPREAD_OF_PRETRAINED, _LOG_IN_DOUBT = 1.5, 0.5, 1.0
 _RIDGE, _SAMPLING, _FLOOR, _HIGHEST_FLOOR = 25.0, 0.04, 3.0, 0.1
-_MOST_GAIN, _NOISE_AT_HALF_GAIN = 1.5, 0.025
+_MOST_SCALE, _NOISE_AT_HALF_SCALE = 1.5, 0.025
 _WITH_NOISE, _WITHOUT_NOISE, _HOPELESS = 0.5, 1.0, 2.0
 
 
@@ -49,7 +49,7 @@ class Problem:
     prior: float
     """The usual τ."""
 
-    def gain(self, count: int, *, is_softmax: bool) -> float:
+    def loss_scale(self, count: int, *, is_softmax: bool) -> float:
         """A factor on the loss, so that more of the clip norm is used where noise matters more than bias.
 
         Clipping only sharpens the probabilities of balanced classes, which the line search undoes. It would
@@ -58,22 +58,20 @@ class Problem:
         size = len(self.curvatures)
         balance = min(float(self.curvatures.mean()) / ((size - 1) / size**2 if is_softmax else 0.25), 1.0)
         noise = self.noise**2 * len(self.variances) / count
-        return 1 + _MOST_GAIN * balance**2 * noise / (noise + _NOISE_AT_HALF_GAIN**2)
+        return 1 + _MOST_SCALE * balance**2 * noise / (noise + _NOISE_AT_HALF_SCALE**2)
 
     def spread(self, gradient: Tensor, count: int, sample_rate: float) -> float:
-        """τ, from the norm of the mean gradient of `count` steps at the start."""
+        """τ, from the norm of the mean gradient of `count` steps at the initial head."""
         prior = self.prior
-        if not count:
-            return prior
-        octaves = torch.linspace(-4, 4, 81)
+        logs = torch.linspace(-4, 4, 81)
         concentration = float(self.variances.square().sum())
         sampling = float(self.curvatures.sum()) / self.units * (1 + (1 - sample_rate) / (sample_rate * count))
-        signal = sampling + (prior * 2**octaves) ** 2 * self.curvatures.square().sum() * concentration
+        signal = sampling + (prior * 2**logs) ** 2 * self.curvatures.square().sum() * concentration
         noise = self.noise**2 / count
         doubt = 2 * gradient.numel() * noise**2 + 4 * noise * signal + (0.3 * signal) ** 2
         misfit = (gradient.square().sum() - gradient.numel() * noise - signal) ** 2 / doubt + doubt.log()
-        posterior = (-(misfit + (octaves / _OCTAVES_IN_DOUBT) ** 2) / 2).softmax(dim=0)
-        return prior * 2 ** float(posterior @ octaves)
+        posterior = (-(misfit + (logs / _LOG_IN_DOUBT) ** 2) / 2).softmax(dim=0)
+        return prior * 2 ** float(posterior @ logs)
 
     def lengths(self, spread: float, count: int) -> Tensor:
         """K for each output, with `count` steps."""

@@ -14,8 +14,6 @@ from mixmin.data.disk_array import Indices
 from mixmin.data.records import Records
 from mixmin.privacy.clipping import Batch, Loss
 from mixmin.privacy.dp_sgd import UnitExamples
-from mixmin.privacy.keys import SecretKey
-from mixmin.privacy.mechanism import GaussianMechanism
 from mixmin.training.padding import Lengths
 
 
@@ -56,9 +54,10 @@ class BaseRates:
 
 @dataclass(frozen=True, kw_only=True)
 class LinearHead:
-    """The layer that gives a model's outputs, in which the job's loss must be convex."""
+    """The layer that gives a model's outputs, in which `loss` must be convex."""
 
     layer: nn.Linear
+    loss: Loss
     sample: Callable[[], Batch]
     """Many records like the job's `public`, with their features as the inputs."""
     encode: Callable[[Tensor], Tensor] | None = None
@@ -67,8 +66,19 @@ class LinearHead:
     """Whether nothing has trained it yet."""
     sites_differ: bool = False
     """Whether the private features may vary where the sample's do not, and call for quite another head."""
+    is_made_up: bool = False
+    """Whether the sample is, for want of public sets."""
     is_softmax: bool
     base_rates: BaseRates | None = None
+
+    @property
+    def has_bias(self) -> bool:
+        return self.layer.bias is not None
+
+    @property
+    def is_far(self) -> bool:
+        """From the best head for the private records, as far as is known beforehand."""
+        return self.is_new or self.sites_differ
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -76,8 +86,6 @@ class Finetuning(Job):
     examples: Callable[[Records[Any]], UnitExamples]
     public: Batch
     """Public records in the form of private ones, on which the model is checked and its step size found."""
-    buy_ranges: Callable[[Records[Any], GaussianMechanism, SecretKey], None] | None = None
-    """Changes how the model encodes its inputs, so the job must then be made again."""
     is_made_up: bool = False
     """Whether those records are made up, for want of public sets."""
     linear_head: LinearHead | None = None
@@ -88,3 +96,7 @@ class Finetuning(Job):
     """Whether units may have several records, each of which should count alike. Otherwise each unit does."""
     max_examples: int | None = None
     """The default of `finetune.max_records_per_unit`."""
+
+    @property
+    def is_head_alone(self) -> bool:
+        return self.linear_head is not None and self.linear_head.encode is None

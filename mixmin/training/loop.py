@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import torch
 from torch import nn
 
-from mixmin.config.schema import Optimizer
+from mixmin.config.sections import Optimizer
 from mixmin.progress import Status, track
 from mixmin.training.adam import NoiseCorrectedAdam
 from mixmin.training.checkpoint import Checkpoint, Tensors

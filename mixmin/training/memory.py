@@ -32,10 +32,10 @@ def naming(key: str, size: int) -> Iterator[None]:
         ) from error
 
 
-def rehearse(clipper: Clipper, records: Batch, num_records: float) -> None:
+def dry_run(clipper: Clipper, records: Batch, num_records: float) -> None:
     """Clip the worst physical batches of `num_records` records, beside all else that training holds."""
     held = torch.empty(_COPIES_BESIDE_THE_SUM, clipper.size, dtype=clipper.dtype, device=clipper.device)
-    clipper.rehearse(records, num_records)
+    clipper.dry_run(records, num_records)
     del held
 
 

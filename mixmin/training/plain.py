@@ -12,7 +12,7 @@ import torch
 from numpy.typing import NDArray
 from torch import nn
 
-from mixmin.config.schema import Pretrain
+from mixmin.config.sections import Pretrain
 from mixmin.data.sources import Sources, Weights
 from mixmin.errors import InputError
 from mixmin.mixture.sampler import MixtureSampler

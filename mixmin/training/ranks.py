@@ -14,7 +14,7 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import distributed
 
-from mixmin.config.schema import Compute
+from mixmin.config.sections import Compute
 from mixmin.errors import InputError, PrivacyRefusal
 from mixmin.progress import track
 
@@ -98,7 +98,8 @@ class Ranks:
 
     def sum(self, tensor: torch.Tensor) -> torch.Tensor:
         if self.size > 1:
-            distributed.all_reduce(tensor, group=_group())
+            distributed.all_reduce(sent := tensor.to(self.device), group=_group())
+            tensor.copy_(sent)
         return tensor
 
     def gather(self, value: Result) -> list[Result]:

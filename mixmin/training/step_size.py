@@ -11,7 +11,7 @@ import math
 
 import torch
 
-from mixmin.config.schema import Optimizer
+from mixmin.config.sections import Optimizer
 from mixmin.training.jobs import Finetuning, Job
 from mixmin.training.loop import MOMENTUM, trained_parameters
 

@@ -16,6 +16,8 @@ from mixmin.config.schema import Config
 from mixmin.privacy.accounting import epsilon_spent
 from mixmin.privacy.budget import Budget
 from mixmin.privacy.clipping import Batch, Clipper, Loss
+from mixmin.privacy.clipping.model_loss import select
+from mixmin.privacy.clipping.outer import LEFT, RIGHT, OuterClipper
 from mixmin.privacy.dp_sgd import Rows, UnitExamples, noisy_gradients
 from mixmin.privacy.mechanism import GaussianMechanism, Observer
 from mixmin.progress import Status
@@ -24,23 +26,28 @@ from mixmin.training.loop import Schedule, train, trained_parameters
 from mixmin.training.ranks import Ranks
 from mixmin.training.unit_sizes import Weighing
 
-VECTORS_AT_ONCE = 4096
+Factors = Callable[[Batch], tuple[Tensor, Tensor]]
+"""Two matrices with a row for each record, each from that record alone."""
 
-_FEWEST_TO_SHARE = 16
 _WEIGHT = "weight_of_unit"
 
 
-@dataclass(frozen=True, kw_only=True)
-class Phase:
-    """What the units' gradients are taken of, for some steps."""
+@dataclass(frozen=True)
+class Gradient:
+    """A step sums the units' gradients of `loss`."""
 
+    examples: UnitExamples
     module: nn.Module
     loss: Loss
-    examples: UnitExamples
-    physical_batch_size: int = VECTORS_AT_ONCE
     head: tuple[str, ...] = ()
-    head_share: float | None = None
-    autocast: bool = False
+
+
+@dataclass(frozen=True)
+class Outer:
+    """A step sums the units' outer products. The examples are those of `OuterClipper`."""
+
+    examples: UnitExamples
+    shape: tuple[int, int]
 
 
 @dataclass(frozen=True)
@@ -48,18 +55,13 @@ class Audit:
     """How an audit takes part in finetuning."""
 
     observer: Observer | None = None
-    plant: Callable[[Phase], Phase] = lambda phase: phase
-    """Adds canaries. Parameters of their own come after the module's."""
+    plant: Callable[[Gradient | Outer], Gradient | Outer] = lambda summand: summand
+    """Adds canaries, whose parameters, rows and columns come last."""
 
 
-@dataclass
-class _Taken:
-    count: int = 0
-
-
-@dataclass(kw_only=True)
+@dataclass(frozen=True, kw_only=True)
 class PrivateSteps:
-    """Hands out the steps of the budget's mechanism `name`, in order and each once.
+    """Spends the steps of the budget's mechanism `name`, each once.
 
     Guarantee: that of the mechanism, for all that this returns or trains, provided that `expected_units` is
     public. The accountant lets each step ask for any vector of a unit, chosen in the light of earlier steps.
@@ -69,16 +71,21 @@ class PrivateSteps:
 
     budget: Budget
     name: str
+    examples: UnitExamples
     expected_units: float
     config: Config
     ranks: Ranks
+    unspent: list[int]
+    """The numbers of the steps, which follow each other."""
+    total: int
+    """What shares are shares of."""
     max_examples: int | None = None
-    audit: Audit
-    numbers: range
-    """Of the steps to hand out."""
+    audit: Audit = field(default_factory=Audit)
     weighing: Weighing = field(default_factory=Weighing)
     weighing_of_residuals: Weighing = field(default_factory=Weighing)
-    _taken: _Taken = field(default_factory=_Taken)
+
+    def __len__(self) -> int:
+        return len(self.unspent)
 
     @property
     def of_residuals(self) -> PrivateSteps:
@@ -89,143 +96,144 @@ class PrivateSteps:
     def mechanism(self) -> GaussianMechanism:
         return self.budget.mechanism(self.name)
 
-    @property
-    def left(self) -> int:
-        return len(self.numbers) - self._taken.count
+    def count(self, share: float) -> int:
+        """So many of all steps. The shorter a run, the fewer phases get any, and one step is always kept."""
+        return max(0, min(round(share * self.total + 0.25), len(self) - 1))
 
-    def share(self, share: float) -> int:
-        """So many of all steps, and at least one. A very short run spares none."""
-        steps = len(self.numbers)
-        return max(1, round(share * steps)) if steps >= _FEWEST_TO_SHARE else 0
+    def part(self, share: float, *, last: bool = False) -> PrivateSteps:
+        """The next steps, or the `last`, to be spent by themselves. There may be none."""
+        count = self.count(share)
+        taken = slice(len(self) - count, None) if last else slice(count)
+        numbers, self.unspent[taken] = self.unspent[taken], []
+        return replace(self, unspent=numbers, total=count)
 
-    def part(self, count: int) -> PrivateSteps:
-        """The next `count` steps, to be handed out by themselves."""
-        first = self._take(count)
-        return replace(self, numbers=range(first, first + count), _taken=_Taken())
-
-    def noise(self, count: int) -> float:
-        """The noise's deviation in the mean of `count` steps, for a clip norm of 1.
-
-        Over all steps it is about 1 / (units × μ).
-        """
+    def noise(self, count: int | None = None) -> float:
+        """The noise's deviation in the mean of `count` steps, by default all, for a clip norm of 1."""
         batch_size = self.mechanism.sample_rate * self._total_weight
-        return self.mechanism.noise_multiplier / batch_size / math.sqrt(count)
+        return self.mechanism.noise_multiplier / batch_size / math.sqrt(count or len(self))
 
-    def train(self, phase: Phase, schedule: Schedule, checkpoint: Checkpoint | None = None) -> None:
-        """Train the phase's module in place, with the next `schedule.steps` steps."""
-        first = self._take(schedule.steps)
+    def outer(self, factors: Factors, shape: tuple[int, int], records: Batch | None = None) -> Outer:
+        """Of `records`, which has a row for each example, or else of the examples themselves."""
+
+        def load(rows: Rows, draws: NDArray[np.float64]) -> Batch:
+            if records:
+                return dict(zip((LEFT, RIGHT), factors(_rows_of(records, rows)), strict=True))
+            size = self.config.compute.physical_batch_size
+            parts = (slice(start, start + size) for start in range(0, len(rows), size))
+            lefts, rights = zip(
+                *(factors(self.examples.load(rows[one], draws[one])) for one in parts), strict=True
+            )
+            return {LEFT: torch.cat(lefts), RIGHT: torch.cat(rights)}
+
+        examples = replace(self.examples, num_draws=0, groups=None) if records else self.examples
+        return Outer(replace(examples, load=load), shape)
+
+    def mean_outer(self, factors: Factors, shape: tuple[int, int], records: Batch | None = None) -> Tensor:
+        """Spend all steps on the weighted mean of outer products, with `noise()`. Norms above 1 are
+        clipped."""
+        clip_norm, count = self.config.finetune.clip_norm, len(self)
+
+        def scaled(batch: Batch) -> tuple[Tensor, Tensor]:
+            left, right = factors(batch)
+            return clip_norm * left, right
+
+        sums = islice(self._sums(self.outer(scaled, shape, records), self._take_all()), count)
+        return sum(sums, torch.zeros(())).view(shape) / count / clip_norm
+
+    def mean(self, vectors: Callable[[Batch], Tensor], size: int, records: Batch | None = None) -> Tensor:
+        """The same for [records, size] vectors."""
+        return self.mean_outer(
+            lambda batch: (torch.ones(len(own := vectors(batch)), 1), own), (1, size), records
+        )[0]
+
+    def train(
+        self,
+        module: nn.Module,
+        gradient: Gradient | Outer,
+        schedule: Schedule,
+        checkpoint: Checkpoint | None = None,
+    ) -> None:
+        """Spend all steps on training `module` in place."""
+        count, first = len(self), self._take_all()
         status = spending(self.mechanism, self.config.privacy.delta)
         train(
-            phase.module,
-            lambda done: self._gradients(phase, first + done),
+            module,
+            lambda done: islice(self._sums(gradient, first + done), count - done),
             schedule,
             title="Finetuning",
             status=lambda done: status(first + done),
             checkpoint=checkpoint,
         )
 
-    def gradient(self, phase: Phase, count: int) -> Tensor:
-        """The mean of the next `count` steps' flat gradients, on the CPU. The module stays as it is."""
-        gradients = islice(self._gradients(phase, self._take(count)), count)
-        return sum(gradients, torch.zeros(())).cpu() / count
-
-    def mean(
-        self,
-        examples: UnitExamples,
-        vectors: Callable[[Batch], Tensor],
-        size: int,
-        count: int,
-        at_once: int = VECTORS_AT_ONCE,
-    ) -> Tensor:
-        """The weighted mean of [records, size] vectors, with `noise(count)`. Norms above 1 are clipped."""
-        phase = Phase(
-            module=self.zeros(1, size),
-            loss=lambda linear, batch: linear(batch["inputs"])[:, 0],
-            examples=mapped(examples, lambda batch: {"inputs": vectors(batch)}),
-            physical_batch_size=at_once,
-        )
-        return self._statistic(phase, count)
-
-    def second_moment(
-        self, examples: UnitExamples, vectors: Callable[[Batch], Tensor], size: int, count: int
-    ) -> Tensor:
-        """The same for each vector's outer product with itself."""
-        phase = Phase(
-            module=self.zeros(size, size),
-            loss=lambda linear, batch: (linear(batch["inputs"]) * batch["inputs"]).sum(dim=1),
-            examples=mapped(examples, lambda batch: {"inputs": vectors(batch)}),
-        )
-        return self._statistic(phase, count).view(size, size)
-
-    def zeros(self, outputs: int, inputs: int) -> nn.Linear:
-        """A linear map on this rank's device."""
-        linear = nn.Linear(inputs, outputs, bias=False, device="meta")
-        linear.weight = nn.Parameter(torch.zeros(outputs, inputs, device=self.ranks.device))
-        return linear
-
     @property
     def _total_weight(self) -> float:
         return self.expected_units * self.weighing.mean_size / self.weighing.divisor
 
-    def _statistic(self, phase: Phase, count: int) -> Tensor:
-        """A statistic is the gradient of a linear form, so it is sampled, clipped and noised as any other."""
-        clip_norm = self.config.finetune.clip_norm
-        scaled = replace(phase, loss=lambda linear, batch: clip_norm * phase.loss(linear, batch))
-        return self.gradient(scaled, count) / clip_norm
+    def _take_all(self) -> int:
+        if not self.unspent:
+            raise ValueError("these steps have been spent")
+        first, self.unspent[:] = self.unspent[0], []
+        return first
 
-    def _take(self, count: int) -> int:
-        if not 0 < count <= self.left:
-            raise ValueError(f"{count} steps were asked for, and {self.left} are left")
-        self._taken.count += count
-        return self.numbers[self._taken.count - count]
-
-    def _gradients(self, phase: Phase, first: int) -> Iterator[Tensor]:
-        size = sum(parameter.numel() for parameter in trained_parameters(phase.module).values())
-        audit, settings = self.audit, self.config.finetune
-        phase = audit.plant(_weighed(phase, self.weighing))
-        clipper = Clipper(
-            phase.module,
-            phase.loss,
-            clip_norm=settings.clip_norm if self.config.privacy.epsilon < math.inf else math.inf,
-            physical_batch_size=phase.physical_batch_size,
-            head=phase.head,
-            head_share=phase.head_share,
-            autocast=phase.autocast,
-        )
-        gradients = noisy_gradients(
+    def _sums(self, summand: Gradient | Outer, first: int) -> Iterator[Tensor]:
+        settings, planted = self.config.finetune, self.audit.plant(_weighed(summand, self.weighing))
+        clip_norm = settings.clip_norm if self.config.privacy.epsilon < math.inf else math.inf
+        clipper: Clipper | OuterClipper
+        if isinstance(planted, Outer):
+            clipper = OuterClipper(planted.shape, clip_norm)
+        else:
+            clipper = Clipper(
+                planted.module,
+                planted.loss,
+                clip_norm=clip_norm,
+                physical_batch_size=self.config.compute.physical_batch_size,
+                head=planted.head,
+                head_share=settings.head_clip_share,
+                autocast=self.ranks.autocast,
+            )
+        sums = noisy_gradients(
             self.budget,
             self.name,
-            phase.examples,
+            planted.examples,
             clipper,
             self._total_weight,
             self.ranks,
             steps_taken=first,
             max_examples=self.max_examples,
             augmentations=settings.augmentations,
-            observer=audit.observer,
+            observer=self.audit.observer,
         )
-        return (gradient[:size] for gradient in gradients)
+        if isinstance(summand, Gradient):
+            size = sum(parameter.numel() for parameter in trained_parameters(summand.module).values())
+            return (one[:size] for one in sums)
+        assert isinstance(planted, Outer)
+        return (one.view(planted.shape)[: summand.shape[0], : summand.shape[1]].flatten() for one in sums)
 
 
-def _weighed(phase: Phase, weighing: Weighing) -> Phase:
+def _rows_of(records: Batch, rows: Rows) -> Batch:
+    """A full batch needs no copy."""
+    is_a_run = len(rows) and (np.diff(rows) == 1).all()
+    return select(records, slice(rows[0], rows[-1] + 1) if is_a_run else torch.from_numpy(rows))
+
+
+def _weighed(summand: Gradient | Outer, weighing: Weighing) -> Gradient | Outer:
     """A unit's size counts the records that a step does not draw, for which the drawn ones stand."""
     if weighing == Weighing():
-        return phase
-    examples = phase.examples
+        return summand
+    examples = summand.examples
     weights = torch.from_numpy(examples.sizes).float().clamp(max=weighing.cap) / weighing.divisor
 
     def load(rows: Rows, draws: NDArray[np.float64]) -> Batch:
-        return examples.load(rows, draws) | {_WEIGHT: weights[examples.owners[rows]]}
+        batch, own = examples.load(rows, draws), weights[examples.owners[rows]]
+        return batch | ({LEFT: own[:, None] * batch[LEFT]} if isinstance(summand, Outer) else {_WEIGHT: own})
+
+    if isinstance(summand, Outer):
+        return replace(summand, examples=replace(examples, load=load))
 
     def loss(module: nn.Module, batch: Batch) -> Tensor:
-        return batch[_WEIGHT] * phase.loss(module, {name: batch[name] for name in batch if name != _WEIGHT})
+        return batch[_WEIGHT] * summand.loss(module, {name: batch[name] for name in batch if name != _WEIGHT})
 
-    return replace(phase, loss=loss, examples=replace(examples, load=load))
-
-
-def mapped(examples: UnitExamples, function: Callable[[Batch], Batch]) -> UnitExamples:
-    """`function` must compute each record by itself."""
-    return replace(examples, load=lambda rows, draws: function(examples.load(rows, draws)))
+    return replace(summand, loss=loss, examples=replace(examples, load=load))
 
 
 def spending(mechanism: GaussianMechanism, delta: float) -> Status:

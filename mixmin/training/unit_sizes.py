@@ -22,7 +22,7 @@ from mixmin.privacy.dp_sgd import UnitExamples
 _SIZES = 2.0 ** torch.arange(16)
 NUM_BINS = 2 * len(_SIZES)
 
-# The lognormal distributions that are fitted to a histogram, in octaves.
+# The lognormal distributions that are fitted to a histogram, in binary logarithms.
 _MEDIANS, _DEVIATIONS, _QUANTILES = torch.arange(-2, 15, 0.25), torch.arange(0, 2.1, 0.5), 64
 # In deviations of the noise.
 _STANDS_OUT, _LIKELY = 5.0, 2.0
@@ -104,8 +104,8 @@ def _places(sizes: Tensor) -> Tensor:
 def _denoised(histogram: Tensor, noise: float) -> Tensor:
     """The nearest multiple of a lognormal, which pools bins that noise would hide, and what stands out."""
     normal = torch.special.ndtri((torch.arange(_QUANTILES) + 0.5) / _QUANTILES)
-    octaves = (_MEDIANS[:, None, None] + _DEVIATIONS[:, None] * normal).flatten(0, 1)
-    shapes = functional.normalize(_places((2**octaves).round().clamp(min=1)).mean(dim=1))
+    logs = (_MEDIANS[:, None, None] + _DEVIATIONS[:, None] * normal).flatten(0, 1)
+    shapes = functional.normalize(_places((2**logs).round().clamp(min=1)).mean(dim=1))
     heights = (shapes @ histogram).clamp(min=0)
     # A tail costs much signal, so it must explain more than noise would.
     best = (heights**2 - (_LIKELY * noise) ** 2 * _DEVIATIONS.repeat(len(_MEDIANS))).argmax()

@@ -1,7 +1,7 @@
 import pytest
 
 from mixmin.config import Config, load_config
-from mixmin.config.schema import Finetune
+from mixmin.config.sections import Finetune
 from mixmin.errors import InputError
 from mixmin.privacy.plan import run_epsilon
 from mixmin.privacy.trade_off import trade_off

@@ -13,7 +13,7 @@ from PIL import Image
 
 import mixmin
 from mixmin.cli import main
-from mixmin.config.schema import Compute, Model
+from mixmin.config.sections import Compute, Model
 from mixmin.models.families import start_classifier
 from mixmin.tasks import predict
 from mixmin.tasks.modalities.image.modality import ImageModality

@@ -5,7 +5,7 @@ import torch
 import transformers
 
 from mixmin.config.names import DESCRIPTION
-from mixmin.config.schema import Model
+from mixmin.config.sections import Model
 from mixmin.errors import InputError
 from mixmin.models.families import locate_classifier, start_classifier
 from mixmin.storage import write_json

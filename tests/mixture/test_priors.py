@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from mixmin.config.schema import Mixture
+from mixmin.config.sections import Mixture
 from mixmin.data.sources import Sources
 from mixmin.errors import InputError
 from mixmin.mixture.priors import as_table, from_table, starting_weights

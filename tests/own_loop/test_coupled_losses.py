@@ -222,19 +222,20 @@ def test_what_a_layer_keeps_in_arrays_sets_and_helpers_is_put_back():
 
 
 @pytest.mark.parametrize(
-    ("total", "said"),
+    "total",
     [
-        (lambda out, y: functional.cross_entropy(out, y, torch.tensor([1.0, 9])), "class weights of its"),
-        (lambda out, y: functional.cross_entropy(out @ out.cos().T, torch.arange(len(y))), "another's"),
+        lambda out, y: functional.cross_entropy(out, y, torch.tensor([1.0, 9])),
+        lambda out, y: functional.cross_entropy(out @ out.cos().T, torch.arange(len(y))),
+        lambda out, y: 1 - (out[:, 0].sigmoid() * y).sum() / (out[:, 0].sigmoid() + y).sum(),
     ],
 )
-def test_a_models_own_loss_that_needs_its_batch_is_refused(tmp_path, total, said):
+def test_a_models_own_loss_that_needs_its_batch_is_refused(tmp_path, total):
     class Own(nn.Linear):
         def forward(self, x, labels):
             return {"loss": total(super().forward(x), labels)}
 
     data = {"x": torch.randn(9, 4), "labels": torch.zeros(9, dtype=torch.long)}
-    with pytest.raises(PrivacyRefusal, match=said):
+    with pytest.raises(PrivacyRefusal, match="not the mean"):
         by_trainer(Own(4, 2), None, data, np.arange(9), tmp_path)
 
 

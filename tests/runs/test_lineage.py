@@ -8,7 +8,7 @@ import pytest
 
 import mixmin
 from mixmin.config.names import public_name
-from mixmin.config.schema import Model
+from mixmin.config.sections import Model
 from mixmin.finetune import finetune
 from mixmin.learn_weights import learn_weights
 from mixmin.pretrain import pretrain

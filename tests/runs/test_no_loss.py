@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from mixmin.training.preconditioner import principal_axes
 from safetensors.torch import load_file, save_file
 from sklearn.datasets import load_digits
 
@@ -15,7 +16,6 @@ import mixmin
 from mixmin.cli import main
 from mixmin.data.disk_array import DiskArray
 from mixmin.privacy.ledger import Ledger
-from mixmin.training.preconditioner import principal_axes
 from tests.tables import wards
 from tests.text.encoders import notes, write_encoder
 from tests.text.tiny import TOPICS, write_lines

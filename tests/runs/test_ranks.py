@@ -89,7 +89,7 @@ def test_two_processes_pay_once_for_metrics_and_for_a_sweep(fresh, charges):
 _WATCHED_JOB = """
 import atexit, weakref, torch
 from torch import distributed
-from mixmin.config.schema import Compute
+from mixmin.config.sections import Compute
 from mixmin.training.ranks import Ranks
 
 used = []
@@ -116,7 +116,7 @@ def test_no_group_that_was_used_outlives_the_job(tmp_path):
 
 _UNLIKE_JOB = """
 import os
-from mixmin.config.schema import Compute
+from mixmin.config.sections import Compute
 from mixmin.errors import PrivacyRefusal
 from mixmin.training.ranks import Ranks
 

@@ -162,6 +162,8 @@ class Apart(WithoutDropout):
             if func in _UNTRUSTED or _crosses_records(func, args, kwargs):
                 raise NotApart(f"the model calls {func.__name__} in a way that could mix records")
             if _functorch.maybe_current_level() != self._level:  # Inside a transform of the model's own.
+                if func is functional.embedding:
+                    raise NotApart("the model has an embedding inside a transform of its own")
                 return func(*args, **kwargs)
             return self._compute(func, args, kwargs)
         except Exception as error:

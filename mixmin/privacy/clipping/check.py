@@ -15,7 +15,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from mixmin.privacy.clipping.coupling import REMEMBERED, WEIGHTED_MEAN, Follower
+from mixmin.privacy.clipping.coupling import REMEMBERED, Follower
 from mixmin.privacy.clipping.dropout import DRAW_IN_THE_DATASET, WithoutDropout, generator_states
 from mixmin.privacy.clipping.fallback import NoOnePass, is_out_of_memory
 from mixmin.privacy.clipping.model_loss import Batch, Loss, ModelLoss, count_records, select
@@ -32,7 +32,7 @@ _TOLERANCE, _LOSS_FLOOR = 1e-3, 1e-5
 # Of the whole norm: a gradient that is zero in theory, as for attention keys' bias, is all rounding error.
 _NORM_FLOOR = 0.05
 
-_CHECKED: weakref.WeakKeyDictionary[nn.Module, set[Hashable]] = weakref.WeakKeyDictionary()
+_CHECKED: weakref.WeakKeyDictionary[nn.Module, dict[Hashable, float]] = weakref.WeakKeyDictionary()
 _MOST_REMEMBERED = 256
 
 
@@ -60,39 +60,17 @@ def check_model(model: nn.Module, loss: Loss, batch: Batch) -> ModelCheck:
     return ModelCheck(obstacle, rounding > torch.finfo(torch.float32).eps)
 
 
-def check_once(model_loss: ModelLoss, batch: Batch) -> None:
-    """The refusals of `check_model`, for a caller who comes at every step."""
-    passed = _CHECKED.setdefault(model_loss.model, set())
+def check_once(model_loss: ModelLoss, batch: Batch) -> bool:
+    """The refusals of `check_model`, and its `half_precision`, for a caller who comes at every step."""
+    passed = _CHECKED.setdefault(model_loss.model, {})
     key = _identity(model_loss.loss), hash(tuple(layer.training for layer in model_loss.model.modules()))
     if key not in passed:
         with _trying(model_loss, batch) as records:
-            _require_records_apart(model_loss, records)
+            rounding = _require_records_apart(model_loss, records)
         if len(passed) >= _MOST_REMEMBERED:
             passed.clear()
-        passed.add(key)
-
-
-def require_mean_of_records(model: nn.Module, total: Loss, batch: Batch) -> None:
-    """Refuse a `total`, which makes one number of a batch, if that is no mean over records or their
-    tokens."""
-    model_loss, follower = ModelLoss(model, total), Follower(model)
-
-    def coupling(number: int) -> tuple[str, str] | None:
-        some = _repeated(records, number)
-        with follower.following(some):
-            return follower.coupling_in(WithoutDropout().forward(partial(total, model), some))
-
-    with _trying(model_loss, batch) as records, model_loss.isolated():
-        coupling(1)
-        primes = _primes_apart_from(follower.lengths)
-        found = coupling(next(primes)) and coupling(next(primes))
-    if found and found[1] == WEIGHTED_MEAN:
-        raise PrivacyRefusal(
-            f"{found[0]} divides by the class weights of its batch, which cancel on a record by itself; use "
-            "reduction='none' and then .mean()"
-        )
-    if found:
-        raise refuse_coupling(found[0], f"through {found[1]}")
+        passed[key] = rounding
+    return passed[key] > torch.finfo(torch.float32).eps
 
 
 def refuse_coupling(layer: str, how: str) -> PrivacyRefusal:
@@ -134,9 +112,7 @@ def _follow(model_loss: ModelLoss, records: Batch, *, vary_labels: bool) -> floa
     model, follower = model_loss.model, Follower(model_loss.model)
 
     def some(number: int) -> Batch:
-        batch, turns = _repeated(records, number), (torch.arange(number) % 2 == 0).to(model_loss.device)
-        labels = [name for name, value in batch.items() if vary_labels and value[0].numel() == 1]
-        return batch | {name: turns.to(batch[name].dtype).view(batch[name].shape) for name in labels}
+        return with_varied_labels(records, number) if vary_labels else _repeated(records, number)
 
     def run(batch: Batch) -> tuple[Tensor, tuple[str, str] | None]:
         # The graph is of no use, unless the loss itself differentiates.
@@ -189,6 +165,12 @@ def _follow(model_loss: ModelLoss, records: Batch, *, vary_labels: bool) -> floa
                 f"the loss, or the model ({type(model).__name__}),", "it differs in a batch"
             )
     return follower.rounding
+
+
+def with_varied_labels(records: Batch, number: int) -> Batch:
+    """So many records, in which each field of one number is 1 and 0 in turn."""
+    batch, turns = _repeated(records, number), torch.arange(number) % 2 == 0
+    return batch | {name: turns.to(one).view(one.shape) for name, one in batch.items() if one[0].numel() == 1}
 
 
 def _nudged(values: Tensor) -> Tensor:

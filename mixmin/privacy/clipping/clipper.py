@@ -122,7 +122,7 @@ class Clipper:
             self._add_left_out(passed, total)
             return total.finish()
 
-    def rehearse(self, records: Batch, num_records: float = math.inf) -> None:
+    def dry_run(self, records: Batch, num_records: float = math.inf) -> None:
         """Repeat some `records` into the physical batches that need the most memory, and drop their sum.
 
         `num_records` is the most that a logical batch can hold, which matters where nothing is padded.
@@ -164,13 +164,13 @@ class Clipper:
         log_once(self._model_loss.model, cause)
         units = torch.arange(int(sizes.sum())).split(sizes.tolist())
         if kind is BadValue and self._pads and len(units) > 1:  # Autograd would round the others differently.
-            places = torch.arange(count_records(batch))
-            found = [
-                self._add_units(select(batch, rows[places % len(rows)]), np.array([len(rows)]), total)
-                for rows in units
-            ]
-            added = torch.zeros(1, dtype=torch.bool, device=self.device)
-            return torch.cat([added if left_out is None else left_out for left_out in found])
+            places, found = torch.arange(count_records(batch)), []
+            for half in np.array_split(np.arange(len(units)), 2):
+                rows = torch.cat(units[half[0] : half[-1] + 1])
+                left_out = self._add_units(select(batch, rows[places % len(rows)]), sizes[half], total)
+                none = torch.zeros(len(half), dtype=torch.bool, device=self.device)
+                found.append(none if left_out is None else left_out)
+            return torch.cat(found)
         for rows in units:
             self._add_unit([select(batch, rows)], len(rows), total, may_be_apart=kind is not NotApart)
         return None
@@ -231,10 +231,11 @@ def clipped_gradient_sum(
     if len(ids) != num_records:
         raise ValueError(f"units must hold one id a record: it has {len(ids)}, the batch {num_records}")
     model_loss = ModelLoss(model, loss)
-    if num_records:
-        check_once(model_loss, batch)
+    is_half = bool(num_records) and check_once(model_loss, batch)
     autocast, size = torch.is_autocast_enabled(model_loss.device.type), max(1, num_records)
-    clipper = Clipper(model, loss, clip_norm=clip_norm, physical_batch_size=size, autocast=autocast)
+    clipper = Clipper(
+        model, loss, clip_norm=clip_norm, physical_batch_size=size, autocast=autocast, half_precision=is_half
+    )
     return clipper.unflatten(clipper.sum(ids, lambda indices: select(batch, torch.from_numpy(indices))))
 
 

@@ -26,11 +26,8 @@ _LOOKUPS = {"index", "index_select", "gather", "embedding", "take", "searchsorte
 _SPREADING = {"expand", "repeat", "where", "masked_fill", "binary_cross_entropy_with_logits"}
 _PRODUCTS = {"mm": 0, "bmm": 0, "mv": 0, "addmm": 1, "baddbmm": 1, "addmv": 1}
 """With the place of the first factor."""
-_MEAN = 1
-"""As a loss's `reduction`."""
 
 REMEMBERED = "a tensor that is kept from an earlier batch"
-WEIGHTED_MEAN = "a mean with class weights"
 
 
 @dataclass(frozen=True)
@@ -93,16 +90,8 @@ class Follower(TorchDispatchMode):
         coupling = next((mark.coupling for mark in marks if mark.coupling), None)
         if any(mark.number != self._number for mark in marks):
             coupling = self._layers[-1], REMEMBERED
-        elif coupling is None and self._count > 1:
-            if (
-                name.startswith("nll_loss")
-                and args[2] is not None
-                and args[3] == _MEAN
-                and self._axes(args[0])
-            ):
-                coupling = self._layers[-1], WEIGHTED_MEAN
-            elif self._couples(func, name, args, private, outputs[0]):
-                coupling = self._layers[-1], name.strip("_")
+        elif coupling is None and self._count > 1 and self._couples(func, name, args, private, outputs[0]):
+            coupling = self._layers[-1], name.strip("_")
         for tensor in outputs:
             self._marks[_memory(tensor)] = _Mark(self._number, coupling)
             if tensor.is_floating_point():

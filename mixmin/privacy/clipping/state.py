@@ -6,6 +6,7 @@ model that writes to one is refused.
 
 from __future__ import annotations
 
+import math
 from collections import deque
 from collections.abc import Iterable, Iterator, MutableMapping, MutableSequence
 from contextlib import ExitStack, contextmanager
@@ -24,6 +25,9 @@ Value = TypeVar("Value")
 _MODULE_ATTRIBUTES = frozenset(vars(nn.Module()))
 _IMMUTABLE = (int, float, str, NoneType)
 _NO_HELPERS = (nn.Module, type, ModuleType)
+_LARGEST_OF_A_HELPER = 4096
+"""Larger parts of a helper are taken to be fixed, as a vocabulary is: a copy would take longer than the
+pass."""
 _INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32}
 
 
@@ -38,6 +42,8 @@ def state_restored(model: nn.Module) -> Iterator[None]:
                 if isinstance(value, _IMMUTABLE) or id(value) in seen:
                     continue
                 seen.add(id(value))
+                if not of_a_layer and _size(value) > _LARGEST_OF_A_HELPER:
+                    continue
                 if isinstance(value, Tensor):
                     if not value.is_inference():  # Those cannot be written to.
                         undo.callback(_restore_tensor, value, value.detach().clone())
@@ -47,6 +53,8 @@ def state_restored(model: nn.Module) -> Iterator[None]:
                 elif isinstance(value, dict):
                     undo.callback(_restore_mapping, value, dict(value))
                     save(value.values(), of_a_layer=of_a_layer)
+                elif isinstance(value, np.random.Generator):
+                    undo.callback(setattr, value.bit_generator, "state", value.bit_generator.state)
                 elif isinstance(value, set):
                     undo.callback(_restore_set, value, set(value))
                 elif isinstance(value, list | deque | tuple):
@@ -64,6 +72,12 @@ def state_restored(model: nn.Module) -> Iterator[None]:
             own = [attributes[name] for name in attributes.keys() - _MODULE_ATTRIBUTES]
             save([*buffers.values(), *own], of_a_layer=True)
         yield
+
+
+def _size(value: object) -> int:
+    if isinstance(value, Tensor | np.ndarray):
+        return math.prod(value.shape)
+    return len(value) if isinstance(value, dict | set | list | deque | tuple) else 0
 
 
 def _restore_set(members: set[Value], saved: set[Value]) -> None:

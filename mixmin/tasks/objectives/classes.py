@@ -6,6 +6,7 @@ labels, a mixture's soft labels, unknown labels and class weights are all this o
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from itertools import cycle
 
@@ -33,8 +34,8 @@ _PROBABILITY_OF_A_MISSING_CLASS = 1e-4
 
 
 class Classes(Objective):
-    def __init__(self, config: Config) -> None:
-        super().__init__(config)
+    def __init__(self, config: Config, public_labels: Callable[[], list[Labels]] = list) -> None:
+        super().__init__(config, public_labels)
         self.outputs, self.exclusive = config.private.classes, config.task == "multiclass"
         self.measure = Classification(self.outputs, self.exclusive)
         self.base_rates = BaseRates(lambda batch: batch["present"], self._bias_from_noisy_rates)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import asdict, dataclass
 from functools import cached_property
 
@@ -40,8 +40,8 @@ class LabelScale:
 
 
 class Number(Objective):
-    def __init__(self, config: Config) -> None:
-        super().__init__(config)
+    def __init__(self, config: Config, public_labels: Callable[[], list[Labels]] = list) -> None:
+        super().__init__(config, public_labels)
         self.outputs = (str(config.private.labels or "label"),)
         self.measure = Errors(lambda: 2 * self._scale.scale)
 

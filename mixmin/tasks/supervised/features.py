@@ -1,4 +1,4 @@
-"""A frozen body's features, cached on disk, and a head that trains on them."""
+"""A frozen body's features, cached on disk."""
 
 from __future__ import annotations
 
@@ -8,8 +8,6 @@ from pathlib import Path
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from torch import Tensor, nn
-from torch.nn import functional
 
 from mixmin.models.predictor import Predictor
 from mixmin.privacy.clipping import each_record
@@ -20,9 +18,6 @@ from mixmin.tasks.base import Context
 from mixmin.tasks.supervised.sources import Labelled
 from mixmin.training.arrays import cached_array
 from proxies.base import Block, Inputs, Subset
-
-# Against the bias's input of 1. At this size an ordinary record's gradient is near the default clip norm.
-_FEATURE_NORM = 2.0
 
 
 class Encoder:
@@ -66,34 +61,3 @@ class Encoder:
         )
         features = cached_array(folder, blocks, self._ranks)
         return features if rows is records.rows else Subset(features, records.rows)
-
-
-class FeatureHead(nn.Module):
-    """Stands in for a linear head, on features that are centred and scaled by a public sample.
-
-    Clipping is then spent on what tells records apart, and not on the mean that they share.
-    """
-
-    mean: Tensor
-
-    def __init__(self, head: nn.Module, public_features: NDArray[np.float32]) -> None:
-        super().__init__()
-        assert isinstance(head, nn.Linear)
-        sample = torch.from_numpy(public_features).to(head.weight.device)
-        self.register_buffer("mean", sample.mean(dim=0) * (head.bias is not None))
-        self._scale = float((sample - self.mean).square().sum(dim=1).mean().sqrt()) / _FEATURE_NORM or 1.0
-        self.linear = nn.Linear(head.in_features, head.out_features, head.bias is not None, "meta")
-        self.linear.weight = nn.Parameter(head.weight.detach() * self._scale)
-        if head.bias is not None:
-            self.linear.bias = nn.Parameter(functional.linear(self.mean, head.weight, head.bias).detach())
-
-    def forward(self, features: Tensor) -> Tensor:
-        logits: Tensor = self.linear((features - self.mean) / self._scale)
-        return logits.float()
-
-    @torch.no_grad()
-    def write_to(self, head: nn.Module) -> None:
-        assert isinstance(head, nn.Linear)
-        head.weight.copy_(self.linear.weight / self._scale)
-        if head.bias is not None:
-            head.bias.copy_(self.linear.bias - head.weight @ self.mean)

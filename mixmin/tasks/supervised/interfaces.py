@@ -13,15 +13,14 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from mixmin.config.data import Data, Private, Public
-from mixmin.config.schema import Augmentation, Config
+from mixmin.config.schema import Config
+from mixmin.config.sections import Augmentation
 from mixmin.data.labels import LabelReader, Labels
 from mixmin.data.overlap import Overlap, record_overlaps
-from mixmin.evaluation.measure import Entries, Measure
+from mixmin.evaluation.measure import Measure
 from mixmin.models.predictor import Predictor
 from mixmin.models.stored import StoredModel
 from mixmin.privacy.clipping import Loss
-from mixmin.privacy.keys import SecretKey
-from mixmin.privacy.mechanism import GaussianMechanism
 from mixmin.tasks.base import Array, Context, ModelCard
 from mixmin.tasks.supervised.mixture import MixtureTargets, Targets
 from mixmin.tasks.supervised.sources import Labelled, LabelSources
@@ -38,10 +37,6 @@ class Modality(ABC, Generic[P]):
 
     proxy_kinds: ClassVar[tuple[str, ...]] = ()
     """Proxies that read the inputs themselves. The first is the default unless the model is pretrained."""
-    sites_differ: ClassVar[bool] = False
-    """As in `LinearHead`. A table's sites measure different things, so a public flag may never vary."""
-    has_cheap_body: ClassVar[bool] = False
-    """Whether the features of all public records cost next to nothing."""
 
     def __init__(self, context: Context) -> None:
         self.context, self.config = context, context.config
@@ -87,29 +82,8 @@ class Modality(ABC, Generic[P]):
 
     @property
     def encoding(self) -> str | None:
-        """A digest of what a proxy takes from the modality, beside the inputs' shape."""
+        """A digest of what the public sets have settled about how inputs are encoded."""
         return None
-
-    @property
-    def from_public(self) -> Description:
-        """The entries of an export's description that follow from the public sets, and decide how to read."""
-        return {}
-
-    def fit(self, model: P, mixture: MixtureTargets, loss: Loss) -> bool:
-        """Fit on the mixture what needs no gradient steps. Returns whether that is all of pretraining."""
-        return False
-
-    @property
-    def lacks_ranges(self) -> bool:
-        return False
-
-    def buy_ranges(self, model: P, records: Labelled, mechanism: GaussianMechanism, key: SecretKey) -> None:
-        """Guarantee: `records` reach the model through `mechanism` alone."""
-        raise NotImplementedError
-
-    def curves(self, before: P, after: P) -> list[Entries]:
-        """How each input moves the outputs before and after finetuning, where inputs have names."""
-        return []
 
     def num_draws(self, augmentation: Augmentation) -> int:
         """How many uniform numbers `augment` takes for a record."""
@@ -132,10 +106,9 @@ class Objective(ABC):
     base_rates: BaseRates | None = None
     """Where a new head's bias starts. Left out, it is learned with the weights."""
 
-    def __init__(self, config: Config) -> None:
-        self.config = config
-        self.public_labels: Callable[[], list[Labels]] = list
-        """Each public set's. The task provides them, since it takes this object's `reader` to read them."""
+    def __init__(self, config: Config, public_labels: Callable[[], list[Labels]] = list) -> None:
+        """`public_labels` gives each public set's, which it reads with this object's `reader`."""
+        self.config, self.public_labels = config, public_labels
 
     @abstractmethod
     def reader(self, spec: Private | Public) -> LabelReader: ...
@@ -177,7 +150,7 @@ class Objective(ABC):
 
     @property
     def from_public(self) -> Description:
-        """As a modality's."""
+        """The entries of an export's description that follow from the public sets."""
         return {}
 
     @property

@@ -14,11 +14,11 @@ from torch import Tensor, nn
 from mixmin.data.disk_array import Indices
 from mixmin.data.sources import Weights
 from mixmin.mixture.sampler import MixtureSampler
-from mixmin.privacy.clipping import Batch, Loss, check_model
+from mixmin.privacy.clipping import Batch, Loss
 from mixmin.privacy.dp_sgd import UnitExamples
 from mixmin.privacy.keys import tag_units
 from mixmin.tasks.base import Array
-from mixmin.tasks.supervised.features import Encoder, FeatureHead
+from mixmin.tasks.supervised.features import Encoder
 from mixmin.tasks.supervised.interfaces import Modality, Objective, P
 from mixmin.tasks.supervised.mixture import MixtureTargets, as_batch, by_pool
 from mixmin.tasks.supervised.public import PublicSets
@@ -26,6 +26,7 @@ from mixmin.tasks.supervised.sources import Labelled, LabelSources
 from mixmin.training.jobs import Finetuning, LinearHead, Pretraining
 from mixmin.training.lora import add_adapters
 from mixmin.training.padding import cut_to_the_longest
+from mixmin.training.scaling import ScaledHead
 from proxies.base import Inputs, Subset
 
 _RATE_FROM_SCRATCH, _RATE_FROM_WEIGHTS, _RATE_OF_ADAPTERS = 2e-3, 1e-4, 2e-3
@@ -93,11 +94,16 @@ class SupervisedJobs(Generic[P]):
         method, num_draws = settings.method or "head", self.modality.num_draws(settings.augmentation)
         loss = self.objective.finetuning_loss(self.mixture if self.config.public else None)
         finish: Callable[[], object] = lambda: None  # noqa: E731
+        is_cached = method == "head" and model.has_linear_head and not num_draws
+        public = self._public_sample(_CHECKED_RECORDS if is_cached else _PUBLIC_RECORDS)
+        head = self._linear_head(loss, None if is_cached else self._encode)
         if method == "head":
             model.train_only_the_head()
-            if model.has_linear_head and not num_draws:
-                return self._finetuning_on_features(loss, features)
-        public, head = self._stand_ins(_PUBLIC_RECORDS), self._linear_head(self._encode)
+
+        def examples(records: Labelled) -> UnitExamples:
+            inputs = features(self._encoder, records) if is_cached else Subset(records.store, records.rows)
+            return self._examples(records, inputs, num_draws)
+
         if method == "lora":
             seed = self.config.seed
             finish = add_adapters(model, loss, public, rank=settings.lora_rank, head=model.head, seed=seed)
@@ -108,7 +114,7 @@ class SupervisedJobs(Generic[P]):
             learning_rate=self._learning_rate if method == "full" else _RATE_OF_ADAPTERS,
             head=model.head_parameters,
             finish=finish,
-            examples=lambda records: self._examples(records, Subset(records.store, records.rows), num_draws),
+            examples=examples,
             public=public,
             is_made_up=not self.config.public,
             fits_records=self.config.private.unit is not None,
@@ -118,41 +124,30 @@ class SupervisedJobs(Generic[P]):
 
     def _pretraining_on_features(self, loss: Loss) -> Pretraining:
         pools = self._encoded_pools()
-        head = FeatureHead(self.model.head, self._sample(pools, _PUBLIC_FEATURES)["inputs"].numpy())
+        layer = cast(nn.Linear, self.model.head)
+        head = ScaledHead(layer, self._sample(pools, _PUBLIC_FEATURES)["inputs"])
         return Pretraining(
             module=head,
             loss=loss,
-            learning_rate=_rate_of(head),
-            finish=partial(head.write_to, self.model.head),
+            # Adam moves every weight alike, so this moves an output by about the same for any width.
+            learning_rate=0.5 / math.sqrt(layer.in_features),
+            finish=partial(head.write_to, layer),
             load=partial(self._load, pools),
         )
 
-    def _finetuning_on_features(self, loss: Loss, features: Features) -> Finetuning:
-        # Only the head is in the job, which would leave a body that mixes records unchecked.
-        public = self._stand_ins(_CHECKED_RECORDS)
-        check_model(self.model, loss, public)
-        return Finetuning(
-            module=self.model.head,
-            loss=loss,
-            learning_rate=_RATE_OF_ADAPTERS,
-            examples=lambda records: self._examples(records, features(self._encoder, records), 0),
-            public=public | {"inputs": self._encode(public["inputs"])},
-            is_made_up=not self.config.public,
-            fits_records=self.config.private.unit is not None,
-            linear_head=self._linear_head(None),
-        )
-
-    def _linear_head(self, encode: Callable[[Tensor], Tensor] | None) -> LinearHead | None:
+    def _linear_head(self, loss: Loss, encode: Callable[[Tensor], Tensor] | None) -> LinearHead | None:
         if not self.model.has_linear_head:
             return None
         layer = cast(nn.Linear, self.model.head)
         is_trained = self.config.model.pretrained or (self.config.public and self.config.pretrain.steps)
         return LinearHead(
             layer=layer,
+            loss=loss,
+            is_made_up=not self.config.public,
             sample=self._sample_of_features,
             encode=encode,
             is_new=not (is_trained and layer.weight.any()),
-            sites_differ=self.modality.sites_differ,
+            sites_differ=self.model.sites_differ,
             is_softmax=self.objective.exclusive,
             base_rates=self.objective.base_rates,
         )
@@ -183,7 +178,7 @@ class SupervisedJobs(Generic[P]):
         sampler = MixtureSampler(self.mixture.shares, self.public.sources.pool_sizes, size, self.config.seed)
         return self._load(inputs, *sampler.batch(0), np.empty((size, 0)))
 
-    def _stand_ins(self, size: int) -> Batch:
+    def _public_sample(self, size: int) -> Batch:
         """Records in the form of private ones: from the mixture, or else made up."""
         if self.config.public:
             return self._sample(self._inputs, size)
@@ -192,10 +187,10 @@ class SupervisedJobs(Generic[P]):
 
     def _sample_of_features(self) -> Batch:
         if not self.config.public:
-            made_up = self._stand_ins(_PUBLIC_RECORDS)
+            made_up = self._public_sample(_PUBLIC_RECORDS)
             return made_up | {"inputs": self._encode(made_up["inputs"])}
         has_been_encoded = self.config.pretrain.method == "head" and self.config.pretrain.steps
-        if self.modality.has_cheap_body:
+        if self.model.has_cheap_body:
             sample = self._sample(self._inputs, _FEATURES_AT_HAND)
             return sample | {"inputs": self._encode(sample["inputs"])}
         if has_been_encoded and self.config.finetune.method != "lora":
@@ -228,8 +223,3 @@ class SupervisedJobs(Generic[P]):
 
         units, owners = records.units()
         return UnitExamples(tag_units(units), owners, load, num_draws)
-
-
-def _rate_of(head: FeatureHead) -> float:
-    """Adam moves every weight alike, so this moves an output by about the same for any number of features."""
-    return 0.5 / math.sqrt(head.linear.in_features)

@@ -10,7 +10,8 @@ import torch
 
 from mixmin.config.data import Data
 from mixmin.config.names import DESCRIPTION
-from mixmin.config.schema import Compute, Config
+from mixmin.config.schema import Config
+from mixmin.config.sections import Compute
 from mixmin.models.predictor import Predictor
 from mixmin.privacy.clipping import each_record
 from mixmin.storage import free_name, read_json

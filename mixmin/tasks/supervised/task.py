@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import replace
-from functools import cached_property, partial
+from functools import cached_property
 from pathlib import Path
 
 import numpy as np
@@ -17,7 +16,6 @@ from mixmin.data.disk_array import DiskArray
 from mixmin.data.labels import POSITIVE
 from mixmin.data.sources import Weights
 from mixmin.errors import InputError
-from mixmin.evaluation.measure import Entries
 from mixmin.mixture.positives import Reference
 from mixmin.mixture.scores import LazyScores, Likelihood
 from mixmin.models.stored import StoredModel
@@ -25,7 +23,7 @@ from mixmin.privacy.clipping import check_model
 from mixmin.storage import read_json, write_json
 from mixmin.tasks.base import Array, BaseTask, Context, ModelCard
 from mixmin.tasks.supervised.features import Encoder
-from mixmin.tasks.supervised.interfaces import Modality, Objective, P
+from mixmin.tasks.supervised.interfaces import Description, Modality, Objective, P
 from mixmin.tasks.supervised.jobs import SupervisedJobs
 from mixmin.tasks.supervised.predict import model_outputs
 from mixmin.tasks.supervised.public import PublicSets
@@ -42,11 +40,11 @@ class SupervisedTask(BaseTask[P, DiskArray]):
     likelihood: Likelihood = "label"
     public: PublicSets
 
-    def __init__(self, context: Context, modality: Modality[P], objective: Objective) -> None:
+    def __init__(self, context: Context, modality: Modality[P], objective: type[Objective]) -> None:
         super().__init__(context)
-        self.modality, self.objective, self.measure = modality, objective, objective.measure
-        self.public = PublicSets(objective, self._read_public, modality.overlaps)
-        objective.public_labels = lambda: [records.labels for _, records in self.public.sets.values()]
+        self.objective = objective(self.config, lambda: [own.labels for _, own in self.public.sets.values()])
+        self.modality, self.measure = modality, self.objective.measure
+        self.public = PublicSets(self.objective, self._read_public, modality.overlaps)
         self._proxy_kind = kind_of_proxy(modality)
 
     def default_of(self, key: str) -> dict[str, object]:
@@ -102,7 +100,7 @@ class SupervisedTask(BaseTask[P, DiskArray]):
         write_json(folder / DESCRIPTION, {"format": 1, **self.objective.description, **exported})
 
     def load(self, folder: Path) -> P:
-        for key, now in {**self.modality.from_public, **self.objective.from_public}.items():
+        for key, now in self._from_public.items():
             if read_json(folder / DESCRIPTION).get(key) != now:
                 raise InputError(
                     f"the config and its public sets no longer give the {key!r} of {folder / DESCRIPTION}; "
@@ -120,20 +118,10 @@ class SupervisedTask(BaseTask[P, DiskArray]):
         )
 
     def pretraining(self, model: P, weights: Weights) -> Pretraining | None:
-        jobs = self._jobs(model, weights)
-        is_done = self.modality.fit(model, jobs.mixture, self.objective.pretraining_loss(jobs.mixture))
-        return None if is_done else jobs.pretraining()
+        return self._jobs(model, weights).pretraining()
 
     def finetuning(self, model: P, weights: Weights) -> Finetuning:
-        job = self._jobs(model, weights).finetuning(self.features)
-        return replace(job, buy_ranges=partial(self.modality.buy_ranges, model)) if self.lacks_ranges else job
-
-    @property
-    def lacks_ranges(self) -> bool:
-        return self.modality.lacks_ranges
-
-    def curves(self, before: P, after: P) -> list[Entries]:
-        return self.modality.curves(before, after)
+        return self._jobs(model, weights).finetuning(self.features)
 
     @torch.no_grad()
     def apply(self, model: P, records: Labelled) -> Array:
@@ -174,6 +162,11 @@ class SupervisedTask(BaseTask[P, DiskArray]):
             "finetune": epochs * num_records["finetune"],
         }
         return {stage: count * seconds for stage, count in passes.items()}
+
+    @property
+    def _from_public(self) -> Description:
+        """The entries of an export's description that follow from the public sets, and decide how to read."""
+        return self.objective.from_public
 
     @cached_property
     def _untrained(self) -> P:

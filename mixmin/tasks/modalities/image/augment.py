@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn import functional
 
-from mixmin.config.schema import Augmentation
+from mixmin.config.sections import Augmentation
 from mixmin.privacy.clipping.transfer import send
 
 NUM_DRAWS: dict[Augmentation, int] = {"none": 0, "jitter": 6, "jitter_flip": 7}

@@ -13,7 +13,8 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from mixmin.config.data import Data, Private, Public
-from mixmin.config.schema import Augmentation, Config
+from mixmin.config.schema import Config
+from mixmin.config.sections import Augmentation
 from mixmin.data.images.records import Images, read_images
 from mixmin.data.images.rows import IMAGE_FORMATS
 from mixmin.data.images.shipped import PREPROCESSING, preprocessing_code

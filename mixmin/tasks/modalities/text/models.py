@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 from torch import nn
 
 from mixmin.config.names import DESCRIPTION, import_factory, local_folder, names_code
-from mixmin.config.schema import Model
+from mixmin.config.sections import Model
 from mixmin.data.documents.chats import PLAIN_TEMPLATE, ChatTemplate
 from mixmin.data.documents.tokens import Vocabulary
 from mixmin.errors import InputError, explained, suggest

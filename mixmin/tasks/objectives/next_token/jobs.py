@@ -62,7 +62,7 @@ class NextTokenJobs:
     def finetuning(self) -> Finetuning:
         settings, network, seed = self.config.finetune, self.model.network, self.config.seed
         head = network.get_output_embeddings()
-        public = self._stand_ins()
+        public = self._public_sample()
         self.model.is_chat = self.config.private.holds_chats
         finish: Callable[[], object] = lambda: None  # noqa: E731
         if settings.method == "head":
@@ -94,7 +94,7 @@ class NextTokenJobs:
     def _train_only_the_head(self) -> None:
         self.model.network.requires_grad_(False).get_output_embeddings().requires_grad_(True)
 
-    def _stand_ins(self) -> Batch:
+    def _public_sample(self) -> Batch:
         """Windows like the private ones: from the mixture, or else made up."""
         if self.config.public:
             sources, seed = self.public.sources, self.config.seed + 1

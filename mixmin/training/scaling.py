@@ -7,15 +7,18 @@ the directions below it hold too little signal to be learned through the noise.
 
 from __future__ import annotations
 
+import copy
 import math
 from dataclasses import dataclass, replace
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn import functional
 
 _MEDIAN_STEPS = 5
 _MOST_FADED = 0.1
+# Against the bias's input of 1.
+_NORM_IN_PRETRAINING = 2.0
 
 
 @dataclass(frozen=True)
@@ -27,7 +30,7 @@ class Limits:
 
 
 @dataclass(frozen=True)
-class Preconditioner:
+class Scaling:
     """An affine map of features, after which a typical record has norm 1."""
 
     centre: Tensor
@@ -50,13 +53,13 @@ class Preconditioner:
         raw = _shrink(weight, self.shrunk[::-1]) / self.norm
         return raw, -raw @ self.centre
 
-    def moved(self, shift: Tensor, scale: float) -> Preconditioner:
+    def moved(self, shift: Tensor, scale: float) -> Scaling:
         """With its centre at what was mapped to `shift`, and `scale` times its norm."""
         undone = tuple((axes, shares / (shares - 1)) for axes, shares in self.shrunk[::-1])
         centre = self.centre + self.norm * _shrink(shift[None], undone)[0]
         return replace(self, centre=centre, norm=self.norm * scale)
 
-    def whitened(self, variances: Tensor, axes: Tensor, limits: Limits) -> Preconditioner:
+    def whitened(self, variances: Tensor, axes: Tensor, limits: Limits) -> Scaling:
         """Cut the `variances` along `axes` to the ridge, and fade those that are below the floor."""
         raw = variances.clamp(min=1e-12) * self.variance_kept
         fading = (raw / (raw + limits.floor)).clamp(min=_MOST_FADED)
@@ -66,10 +69,10 @@ class Preconditioner:
             return self
         shrunk = (*self.shrunk, (axes[:, changed], 1 - factors[changed].sqrt()))
         kept = self.variance_kept * total * float(fading.min())
-        return Preconditioner(self.centre, self.norm * math.sqrt(total), after / total, shrunk, kept)
+        return Scaling(self.centre, self.norm * math.sqrt(total), after / total, shrunk, kept)
 
 
-def from_sample(features: Tensor, *, centred: bool, limits: Limits | None) -> Preconditioner:
+def from_sample(features: Tensor, *, centred: bool, limits: Limits | None) -> Scaling:
     """Of public or made-up features. The centre is their geometric median, which outliers do not move."""
     features = features[features.isfinite().all(dim=1)]
     centre = features.mean(dim=0) * centred
@@ -77,7 +80,7 @@ def from_sample(features: Tensor, *, centred: bool, limits: Limits | None) -> Pr
         distances = (features - centre).norm(dim=1)
         nearness = 1 / distances.clamp(min=float(distances.median()) or 1.0)
         centre = nearness @ features / nearness.sum()
-    found = _scaled(Preconditioner(centre, 1.0, usual_variances(len(centre))), features)
+    found = _scaled(Scaling(centre, 1.0, usual_variances(len(centre))), features)
     if limits is None:
         return found
     rows = found.directions(features)
@@ -102,12 +105,37 @@ def usual_variances(size: int) -> Tensor:
     return variances / variances.sum()
 
 
-def _scaled(start: Preconditioner, features: Tensor) -> Preconditioner:
-    norms = start(features).norm(dim=1)
-    return replace(start, norm=start.norm * (float(norms.median()) or float(norms.mean()) or 1.0))
+def _scaled(scaling: Scaling, features: Tensor) -> Scaling:
+    norms = scaling(features).norm(dim=1)
+    return replace(scaling, norm=scaling.norm * (float(norms.median()) or float(norms.mean()) or 1.0))
 
 
 def _shrink(rows: Tensor, shrunk: tuple[tuple[Tensor, Tensor], ...]) -> Tensor:
     for axes, shares in shrunk:
         rows = torch.addmm(rows, rows @ axes * shares, axes.T, alpha=-1)
     return rows
+
+
+class ScaledHead(nn.Module):
+    """A linear head as pretraining sees it: on features that are centred and scaled by a public sample."""
+
+    def __init__(self, head: nn.Linear, sample: Tensor) -> None:
+        super().__init__()
+        scaling = from_sample(sample.to(head.weight.device), centred=head.bias is not None, limits=None)
+        self._scaling = replace(scaling, norm=scaling.norm / _NORM_IN_PRETRAINING)
+        self.linear = copy.deepcopy(head).requires_grad_()
+        with torch.no_grad():
+            if head.bias is not None:
+                self.linear.bias.copy_(head(scaling.centre))
+            self.linear.weight.mul_(self._scaling.norm)
+
+    def forward(self, features: Tensor) -> Tensor:
+        logits: Tensor = self.linear(self._scaling(features))
+        return logits.float()
+
+    @torch.no_grad()
+    def write_to(self, head: nn.Linear) -> None:
+        weight, bias = self._scaling.on_features(self.linear.weight)
+        head.weight.copy_(weight)
+        if head.bias is not None:
+            head.bias.copy_(self.linear.bias + bias)

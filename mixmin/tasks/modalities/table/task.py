@@ -1,0 +1,96 @@
+"""What only a table's task does: it fits its encoding and an additive model on public rows, without steps."""
+
+from __future__ import annotations
+
+import numpy as np
+import torch
+
+from mixmin.data.sources import Weights
+from mixmin.evaluation.measure import Entries
+from mixmin.models.table_models import TableModel
+from mixmin.privacy.budget import Budget
+from mixmin.privacy.clipping import Loss
+from mixmin.privacy.keys import tag_units
+from mixmin.privacy.plan import RANGES
+from mixmin.privacy.ranges import distributions, noisy_histogram
+from mixmin.tasks.modalities.table.curves import column_curves
+from mixmin.tasks.modalities.table.knots import place
+from mixmin.tasks.modalities.table.modality import TableModality
+from mixmin.tasks.modalities.table.start import Rows, best_pooled, fit_start
+from mixmin.tasks.supervised.interfaces import Description
+from mixmin.tasks.supervised.mixture import MixtureTargets, by_pool
+from mixmin.tasks.supervised.sources import Labelled
+from mixmin.tasks.supervised.task import SupervisedTask
+from mixmin.training.jobs import Pretraining
+
+_MOST_PUBLIC_ROWS, _HELD_OUT_SHARE = 100_000, 0.15
+# Of the mixture's weights, from all of its sites alike to the mixture itself.
+_POWERS = (0.0, 0.5, 1.0)
+
+
+class TableTask(SupervisedTask[TableModel]):
+    modality: TableModality
+
+    def pretraining(self, model: TableModel, weights: Weights) -> Pretraining | None:
+        jobs = self._jobs(model, weights)
+        self._fit(model, jobs.mixture, self.objective.pretraining_loss(jobs.mixture))
+        return None if model.name == "additive" else jobs.pretraining()
+
+    @property
+    def lacks_ranges(self) -> bool:
+        return any(not len(known.values) for known in self.modality.known)
+
+    def learn_encoding(self, model: TableModel, records: Labelled, budget: Budget) -> None:
+        if columns := [at for at, known in enumerate(self.modality.known) if not len(known.values)]:
+            mechanism, cells = budget.mechanism(RANGES), records.store[records.rows][:, columns]
+            histogram = noisy_histogram(cells, records.units()[1], mechanism, budget.key(RANGES))
+            for at, (values, weights) in zip(columns, distributions(histogram, mechanism), strict=True):
+                place(model, at, values, weights)
+
+    def curves(self, before: TableModel, after: TableModel) -> list[Entries]:
+        return column_curves(before, after)
+
+    @property
+    def _from_public(self) -> Description:
+        return {"columns": [known.column for known in self.modality.known], **super()._from_public}
+
+    def _fit(self, model: TableModel, mixture: MixtureTargets, loss: Loss) -> None:
+        device, table = model.table.start.bias.device, model.cpu().table
+        rows, held_out, weightings = self._sample(model, mixture, loss)
+        for at, known in enumerate(self.modality.known):
+            if len(known.values):
+                values = rows.cells[:, at].numpy()
+                declared = self.config.private.columns[known.column["name"]]
+                if declared and declared.range:
+                    values = np.where(np.isfinite(values), values.clip(*declared.range), values)
+                place(model, at, values, rows.weights.double().numpy())
+        trees = bool(self.config.model.args.get("trees", True))
+        rows = best_pooled(table.start, rows, held_out, weightings)
+        fit_start(table.start, rows, held_out, trees=trees, seed=self.config.seed)
+        if model.name == "additive":
+            table.network.get_parameter("weight").data[:, -model.num_outputs :] = torch.eye(model.num_outputs)
+        model.to(device)
+
+    def _sample(
+        self, model: TableModel, mixture: MixtureTargets, loss: Loss
+    ) -> tuple[Rows, torch.Tensor, list[torch.Tensor]]:
+        """The mixture's rows, which of them are held out, and their weights under each of `_POWERS`.
+
+        No row comes twice. A small pool's rows weigh more, and the weights sum to the effective size.
+        """
+        pools, shares = mixture.public.pools, mixture.shares
+        generator = np.random.default_rng(self.config.seed)
+        drawn = np.maximum(shares, (shares > 0) / np.count_nonzero(shares))
+        sizes = np.minimum(np.ceil(_MOST_PUBLIC_ROWS * drawn).astype(np.int64), list(map(len, pools)))
+        owners = np.repeat(np.arange(len(pools)), sizes)
+        indices = np.concatenate(
+            [generator.permutation(len(pool))[:n] for pool, n in zip(pools, sizes, strict=True)]
+        )
+        powers = _POWERS if np.ptp(shares[owners]) else _POWERS[-1:]
+        raw = (torch.from_numpy(shares[owners] ** power / sizes[owners]) for power in powers)
+        weightings = [(weights * weights.sum() / weights.square().sum()).float() for weights in raw]
+        cells = by_pool(owners, indices, lambda pool, rows: pools[pool].store[pools[pool].rows[rows]])
+        ids = by_pool(owners, indices, lambda pool, rows: pools[pool].split_ids[rows])
+        batch = {"inputs": torch.from_numpy(cells), **mixture(owners, indices)}
+        held_out = torch.from_numpy(tag_units(ids)[:, 0] < 256 * _HELD_OUT_SHARE)
+        return Rows(batch, weightings[-1], loss, model.table.encoding), held_out, weightings
