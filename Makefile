@@ -3,7 +3,7 @@ BIN := .venv/bin
 OLDEST := .venv-oldest
 READY := .venv/.ready
 
-.PHONY: install demo docs reference test test-oldest lint wheel
+.PHONY: install demo docs reference test test-quick test-oldest lint wheel
 
 install: $(READY)
 
@@ -20,6 +20,9 @@ demo: $(READY)
 test: $(READY)
 	$(BIN)/pytest --numprocesses auto --maxprocesses 4
 
+test-quick: $(READY)
+	$(BIN)/pytest --numprocesses auto --maxprocesses 4 -m "not slow"
+
 # The same tests at the lower bounds of pyproject.toml. It downloads another torch, so CI leaves it out.
 test-oldest:
 	$(PYTHON) -m venv --clear $(OLDEST)
@@ -34,6 +37,7 @@ lint: $(READY)
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+	$(BIN)/python .ci/no_circles.py
 
 docs: $(READY)
 	$(BIN)/sphinx-build --quiet --fresh-env --fail-on-warning docs build/docs

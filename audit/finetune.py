@@ -94,7 +94,7 @@ def _with_input_canaries(
 def _start(run: Run) -> tuple[nn.Module, Weights]:
     """The mixture only picks the public records on which the step size is found, so the prior serves."""
     backbone = run.folder.release / BACKBONE
-    model = run.task.load(backbone) if backbone.exists() else run.task.start()
+    model = run.task.load(backbone) if backbone.exists() else run.task.initial_model()
     return model, starting_weights(run.config.mixture, run.task.sources)
 
 

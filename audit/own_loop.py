@@ -43,7 +43,10 @@ class _Canaries(nn.Module):
         self.sign, self.scores = 1.0, np.zeros(count)
 
     def forward(self, slot: Tensor, labels: Tensor | None = None) -> dict[str, Tensor]:
-        return {"logits": nn.functional.pad(self.sign * _PUSH * self.slots(slot), (1, 0))}
+        logits = nn.functional.pad(self.sign * _PUSH * self.slots(slot), (1, 0))
+        return {"logits": logits} | (
+            {} if labels is None else {"loss": nn.functional.cross_entropy(logits, labels)}
+        )
 
     def observe(self, gradient: Tensor) -> None:
         self.scores += self.sign * gradient.detach().double().numpy()[:, 0]

@@ -21,7 +21,7 @@ COMMANDS = {
     "check": "validate the config and the data, and print the plan; spends nothing",
     "run": "run the stages that are not done",
     "sweep": "try a grid of settings: for nothing on public data, or at a price on private data",
-    "compare": "train at several ε outside the guarantee, to see what each budget would buy",
+    "compare": "train at several ε outside the guarantee, to see what each budget would give",
     "learn_weights": "stage 1: learn the mixture privately",
     "pretrain": "stage 2: train on the public mixture",
     "finetune": "stage 3: DP-SGD on the private data",

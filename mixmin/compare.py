@@ -1,4 +1,4 @@
-"""What each budget would buy: the same run at several ε, outside the guarantee."""
+"""What each budget would give: the same run at several ε, outside the guarantee."""
 
 from __future__ import annotations
 

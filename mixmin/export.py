@@ -13,7 +13,7 @@ import numpy as np
 from mixmin.config.names import DESCRIPTION
 from mixmin.config.schema import Config
 from mixmin.config.sections import Compute
-from mixmin.data.images.shipped import PREPROCESSING, preprocessing_code
+from mixmin.data.images.shipped import PREPROCESSING, write_preprocessing
 from mixmin.errors import InputError, explained
 from mixmin.migration import read_description
 from mixmin.models.families import load_classifier
@@ -63,7 +63,7 @@ def export(folder: Path, out: Path, config: Config | None, *, onnx: bool) -> Non
             if (folder.parent / name).exists():
                 shutil.copyfile(folder.parent / name, partial / name)
         if takes_images and not (folder / PREPROCESSING).exists():
-            (partial / MODEL / PREPROCESSING).write_text(preprocessing_code(), encoding="utf-8")
+            write_preprocessing(partial / MODEL)
         if onnx:
             save_onnx(
                 load_classifier(folder, config.model.name if config else None), description, partial / ONNX
@@ -81,7 +81,7 @@ def _require_same_predictions(out: Path, classes: list[str], shape: list[int], c
     with TemporaryDirectory() as name:
         scratch = Path(name)
         shutil.copyfile(out / MODEL / DESCRIPTION, scratch / DESCRIPTION)
-        (scratch / PREPROCESSING).write_text(preprocessing_code(), encoding="utf-8")
+        write_preprocessing(scratch)
         preprocess = runpy.run_path(str(scratch / PREPROCESSING))["preprocess"]
         files = [str(scratch / f"{seed}.npy") for seed in range(3)]
         for seed, file in enumerate(files):

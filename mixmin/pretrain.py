@@ -26,7 +26,7 @@ def pretrain(config: ConfigLike, *, rerun: bool = False) -> Path:
     """
     with open_run(config, rerun=rerun) as run, open_stage(run, stages.BACKBONE, rerun=rerun) as stage:
         if stage.pending:
-            model, weights = run.task.start(), mixture_weights(run)
+            model, weights = run.task.initial_model(), mixture_weights(run)
             pretrain_model(run, model, weights, run.config.pretrain, stage.checkpoint)
             stage.save(model, write_backbone)
     return run.backbone

@@ -21,3 +21,14 @@ def _no_state_outside_the_tests(tmp_path_factory):
 @pytest.fixture(autouse=True)
 def _own_ledger(tmp_path, monkeypatch):
     monkeypatch.setenv("MIXMIN_LEDGER", str(tmp_path / "ledger.sqlite"))
+
+
+@pytest.fixture
+def same_noise_whatever_the_sum(monkeypatch):
+    """So that the difference of two noisy sums is that of the sums, which the grid would round."""
+    from mixmin.privacy.mechanism import GaussianMechanism
+
+    add_noise = GaussianMechanism.add_noise
+    monkeypatch.setattr(
+        GaussianMechanism, "add_noise", lambda self, total, *given: total + add_noise(self, 0 * total, *given)
+    )

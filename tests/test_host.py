@@ -8,7 +8,8 @@ from pathlib import Path
 from tests.text import tiny
 
 PROGRAM = """
-import logging, sys
+import csv, logging, sys
+from PIL import PngImagePlugin
 import numpy, torch, transformers
 from huggingface_hub.utils import are_progress_bars_disabled
 
@@ -22,11 +23,13 @@ def state():
                   torch.are_deterministic_algorithms_enabled()),
         "torch's generator": torch.get_rng_state().tolist(),
         "numpy": numpy.random.get_state()[1].tolist(),
+        "limits": (csv.field_size_limit(), PngImagePlugin.MAX_TEXT_CHUNK),
         "streams": (sys.stdout, sys.stderr),
     }
 
 before = state()
-import mixmin
+import mixmin, mixmin.data.images.decode, mixmin.data.tables.delimited as delimited
+delimited.split_line("a,b", ",")
 mixmin.run(mixmin.load_config(sys.argv[1], {"finetune.steps": 1, "finetune.sample_rate": 0.5}))
 assert "opacus" in sys.modules and "mixmin.commands.allocator" not in sys.modules
 changed = [name for name, value in state().items() if value != before[name]]

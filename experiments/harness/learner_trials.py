@@ -24,7 +24,7 @@ Figures = dict[str, dict[str, float]]
 
 
 def adaptive(count_factor: float | None = 1) -> Learner:
-    """The defaults, told `count_factor` times the true number of units, or left to buy a noisy count."""
+    """The defaults, told `count_factor` times the true number of units, or left to take a noisy count."""
 
     def learn(problem: Problem, seed: int) -> Array:
         return learn_mixture(

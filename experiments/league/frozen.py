@@ -60,7 +60,7 @@ class FrozenModality(Modality[Head]):
         super().__init__(context)
         self._sets, self._start = sets, start
 
-    def start(self, outputs: tuple[str, ...]) -> Head:
+    def initial_model(self, outputs: tuple[str, ...]) -> Head:
         model = Head(next(iter(self._sets.values())).store.shape[1], len(outputs))
         if self._start:
             model.linear.load_state_dict(self._start)

@@ -111,7 +111,9 @@ class Problem:
         )
 
     def _mixmin(self, *changes: Changes) -> dict[str, float]:
-        with frozen_run(varied(self.config, *changes), self.sets("stages"), self.work, self.start) as run:
+        with frozen_run(
+            varied(self.config, *changes), self.sets("stages"), self.work, self.start
+        ) as run:
             mixmin.run(run.config)
             stages = [MODEL] if self.public is None else [MODEL, BACKBONE]
             return {stage: self.score(self._predictions(model_of(run, stage))) for stage in stages}

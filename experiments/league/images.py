@@ -20,7 +20,7 @@ from mixmin.config.sections import Model
 from mixmin.data.disk_array import DiskArray
 from mixmin.data.images.decode import decode
 from mixmin.data.records import Records, string_array
-from mixmin.models.families import locate_classifier, start_classifier
+from mixmin.models.families import initial_classifier, locate_classifier
 from mixmin.storage import cached, digest
 from mixmin.tasks.supervised.sources import Labelled
 
@@ -129,7 +129,7 @@ def encoded(work: Path, images: list[bytes], size: int) -> DiskArray:
     @torch.no_grad()
     def encode(folder: Path) -> None:
         spec = Model(name=BODY, image_size=size, readout="stages")
-        model = start_classifier(spec, locate_classifier(spec), ("any",))
+        model = initial_classifier(spec, locate_classifier(spec), ("any",))
         batches = (images[start : start + _BATCH_SIZE] for start in range(0, len(images), _BATCH_SIZE))
         pixels = (np.stack([decode(image, model.form.shape) for image in batch]) for batch in batches)
         DiskArray.write(folder, (model.features(torch.from_numpy(batch)).numpy() for batch in pixels))

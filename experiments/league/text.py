@@ -18,7 +18,7 @@ from experiments.league.row import Arms, Folders, Row
 from mixmin.config.sections import Model
 from mixmin.data.disk_array import DiskArray
 from mixmin.data.records import Records, string_array
-from mixmin.models.encoders import TextClassifier, start_encoder
+from mixmin.models.encoders import TextClassifier, initial_encoder
 from mixmin.models.label_words import start_from_words
 from mixmin.models.stored import StoredModel
 from mixmin.storage import cached, digest
@@ -129,7 +129,7 @@ def _encoder(spec: Model) -> TextClassifier:
 @cache
 def _loaded(written: str) -> TextClassifier:
     spec = Model.model_validate_json(written)
-    model = start_encoder(spec, stored := StoredModel.on_hub(spec.name), CLASSES)
+    model = initial_encoder(spec, stored := StoredModel.on_hub(spec.name), CLASSES)
     if spec.label_words:
         start_from_words(model, spec, stored, CLASSES)
     return model

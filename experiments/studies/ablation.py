@@ -99,7 +99,7 @@ def _all_stages(run: Run) -> Callable[[SecretKey], Any]:
 
     @cache
     def trained(written: bytes, key: SecretKey) -> Any:
-        model, weights = task.start(), np.frombuffer(written).reshape(prior.shape)
+        model, weights = task.initial_model(), np.frombuffer(written).reshape(prior.shape)
         pretrain_model(run, model, weights, run.config.pretrain)
         return _finetuned(run, model, weights, key)
 

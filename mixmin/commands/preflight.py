@@ -19,7 +19,7 @@ _NAMED = 8
 
 def preflight(config: Config) -> None:
     with open_run(config) as run:
-        config, plan, task, _ = run.config, run.plan, run.task, run.start
+        config, plan, task, _ = run.config, run.plan, run.task, run.initial
         records, sources = run.private_data.records, task.sources
         found = statuses(run, stages_of(run))
         check_before_run(run, found)

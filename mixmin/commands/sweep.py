@@ -99,7 +99,7 @@ def _on_private(candidates: Sequence[Candidate], *, yes: bool, rerun: bool) -> C
     else:
         print(
             f"\nThe price: ε = {price.epsilon:g} at δ = {config.privacy.delta:g}, where one run has "
-            f"ε = {config.privacy.epsilon:g}. It buys {len(candidates)} models, {price.num_weights} "
+            f"ε = {config.privacy.epsilon:g}. It pays for {len(candidates)} models, {price.num_weights} "
             f"set{'s' * (price.num_weights != 1)} of learned weights and the choice, and is what the "
             "winner's statement will say, besides the ε of any start that was trained on the same data.",
             flush=True,

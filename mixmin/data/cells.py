@@ -10,14 +10,16 @@ from datetime import date
 from decimal import Decimal
 from functools import lru_cache
 
+from mixmin.data.tables.values import MISSING_MARKS, MISSING_WORDS
 from mixmin.errors import InputError
 
 _INVISIBLE = dict.fromkeys(map(ord, "\0\N{ZERO WIDTH SPACE}\N{ZERO WIDTH NO-BREAK SPACE}\N{WORD JOINER}"))
 _WHOLE_NUMBER = re.compile(r"(-?\d+)[.,]0{1,2}")
 _ROUNDED_NUMBER = re.compile(r"\d[.,]\d+E\+\d+", re.IGNORECASE)
 _SPREADSHEET_TEXT = re.compile(r'="(.*)"')
-# What pandas, R, SQL, Python, JavaScript, SAS and spreadsheets write for a missing value.
-_MISSING_ID = re.compile(r"NA|NaT|[.?-]?|(?i:nan|#?n/a|<na>|\(?null\)?|none|undefined|\\n|#nv|#[\w/]+[!?])")
+# In lower case, "na" and "nat" may be somebody's name.
+_MISSING_IDS = (MISSING_WORDS | MISSING_MARKS | {"none", "undefined"}) - {"na", "nat"}
+SPREADSHEET_ERROR = re.compile(r"#[\w/]+[!?]")
 _AGE = re.compile(r"(\d{1,3}) ?([DWMY])", re.IGNORECASE)
 _IN_A_YEAR = {"D": 365.25, "W": 52.18, "M": 12, "Y": 1}
 _LARGEST_EXACT_FLOAT = 2**53
@@ -60,7 +62,7 @@ def folded_filter(where: Mapping[str, Iterable[str]]) -> dict[str, frozenset[str
 def unit_id(cell: object) -> str:
     """An id is text. One that is missing, or that was rounded, would merge different people into one unit."""
     written = text(cell)
-    if _MISSING_ID.fullmatch(written):
+    if written.casefold() in _MISSING_IDS or written in ("NA", "NaT") or SPREADSHEET_ERROR.fullmatch(written):
         raise InputError("the unit id is missing" + (f": {written!r} stands for no value" if written else ""))
     if isinstance(cell, date):
         raise InputError(f"the unit id was turned into the date {written}; save the column as text")

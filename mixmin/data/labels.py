@@ -18,6 +18,7 @@ from mixmin.config.presets import preset_classes
 from mixmin.data.cells import folded, number, text
 from mixmin.data.sources import MAX_SOURCES
 from mixmin.data.tables.row import Column, Row
+from mixmin.data.tables.values import MISSING_WORDS
 from mixmin.errors import InputError, suggest
 
 log = logging.getLogger("mixmin")
@@ -30,11 +31,7 @@ _MEANINGS = {"positive": POSITIVE, "negative": NEGATIVE, "unknown": UNKNOWN}
 _FLAGS = dict.fromkeys(("1", "true", "yes", "y", "t", "positive"), POSITIVE) | dict.fromkeys(
     ("0", "false", "no", "n", "f", "negative"), NEGATIVE
 )
-# What pandas, R, SQL, Python, JavaScript, SAS, Stata and spreadsheets write for a missing value.
-_BLANKS = frozenset(
-    {"", "na", "n/a", "#n/a", "#na", "#nv", "n.a", "<na>", "nan", "-nan", "nat", "null", "(null)", "<null>"}
-    | {"[null]", "\\n", "undefined", "(blank)", "missing", "#missing", "np.nan", "1.#qnan", "-1.#ind"}
-)
+_BLANKS = MISSING_WORDS | {"undefined", "missing"}
 # Python writes the first for a missing value, and people write any of them for "no finding".
 _BLANK_OR_NOTHING = frozenset({"none", "nil", "-", "--", "\N{EN DASH}", "\N{EM DASH}"})
 _UNKNOWN = re.compile(

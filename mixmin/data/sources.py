@@ -27,9 +27,9 @@ class Sources:
     """[outputs, sources]: whether the output may give the source any weight."""
     namesakes: NDArray[np.bool_]
     """[outputs, sources]: whether the source's label has the output's name."""
-    pools: NDArray[np.int64]
-    """Each source's pool. A pool is a set of records, which several sources may share."""
-    pool_sizes: NDArray[np.int64]
+    domains: NDArray[np.int64]
+    """Each source's domain. A domain is a set of records, which several sources may share."""
+    domain_sizes: NDArray[np.int64]
     frequencies: NDArray[np.float64] | None = None
     """Where the sources are tokens, their shares of the public text."""
 
@@ -39,10 +39,10 @@ class Sources:
         last_parts = [folded(name.rpartition("/")[2]) for name in names]
         namesakes = np.array(list(map(folded, outputs)))[:, None] == np.array(last_parts)
         namesakes &= tuple(outputs) != (SINGLE_OUTPUT,)
-        pools = np.arange(len(names))
-        return cls(tuple(outputs), tuple(names), offered, namesakes & offered, pools, np.ones_like(pools))
+        domains = np.arange(len(names))
+        return cls(tuple(outputs), tuple(names), offered, namesakes & offered, domains, np.ones_like(domains))
 
-    def pool_shares(self, weights: Weights) -> NDArray[np.float64]:
-        """How often pretraining draws from each pool: its sources' weight, averaged over the outputs."""
-        shares = np.bincount(self.pools, weights.mean(axis=0), minlength=len(self.pool_sizes))
+    def domain_shares(self, weights: Weights) -> NDArray[np.float64]:
+        """How often pretraining draws from each domain: its sources' weight, averaged over the outputs."""
+        shares = np.bincount(self.domains, weights.mean(axis=0), minlength=len(self.domain_sizes))
         return np.asarray(shares / shares.sum())

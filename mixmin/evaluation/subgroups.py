@@ -11,6 +11,7 @@ from itertools import pairwise
 import numpy as np
 
 from mixmin.data import cells
+from mixmin.data.tables.values import MISSING_WORDS
 from mixmin.errors import InputError
 from mixmin.evaluation.bootstrap import CONFIDENCE, Array, Estimate, bootstrap, number, with_interval
 from mixmin.evaluation.measure import Entries, Measure, Scored
@@ -19,7 +20,7 @@ FEWEST_UNITS, FEWEST_CASES = 30, 5
 """A group is too small below this many units, or with no class that has this many with it and without it."""
 _AGE_BANDS = (40.0, 70.0)
 _MOST_GROUPS, _MOST_CODES = 20, 10
-_MISSING = frozenset({"", "na", "n/a", "#n/a", "nan", "null", "unknown", "?"})
+_MISSING = MISSING_WORDS | {"unknown", "?"}
 
 
 def groups_of(column: str, values: Array, edges: Sequence[float] = ()) -> dict[str, Array]:

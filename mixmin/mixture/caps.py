@@ -12,23 +12,23 @@ _SLACK = 1e-9
 
 
 def cap_weights(
-    weights: ArrayLike, pools: ArrayLike, max_shares: ArrayLike, *, offered: ArrayLike | None = None
+    weights: ArrayLike, domains: ArrayLike, max_shares: ArrayLike, *, offered: ArrayLike | None = None
 ) -> Array:
-    """The nearest weights, in Euclidean distance, under which no pool exceeds its share.
+    """The nearest weights, in Euclidean distance, under which no domain exceeds its share.
 
     Args:
         weights: [outputs, k], each row on the simplex. They come back unchanged if they already fit.
-        pools: for each source, the index of the set of records that it belongs to.
-        max_shares: for each pool, the most that its sources' summed weight may be, averaged over outputs.
+        domains: for each source, the index of the set of records that it belongs to.
+        max_shares: for each domain, the most that its sources' summed weight may be, averaged over outputs.
         offered: [outputs, k]; where it is false, the weight stays 0.
     """
-    start, pools = np.asarray(weights, dtype=np.float64), np.asarray(pools)
+    start, domains = np.asarray(weights, dtype=np.float64), np.asarray(domains)
     limits = np.asarray(max_shares, dtype=np.float64)
     if limits.ndim != 1 or not (limits >= 0).all():
-        raise InputError("max_shares must hold a number of at least 0 for each pool")
-    if start.ndim != 2 or pools.shape != start.shape[1:] or not np.isin(pools, range(len(limits))).all():
-        raise InputError("weights must be [outputs, k], and pools an index into max_shares for each source")
-    members = np.eye(len(limits))[pools.astype(np.intp)]
+        raise InputError("max_shares must hold a number of at least 0 for each domain")
+    if start.ndim != 2 or domains.shape != start.shape[1:] or not np.isin(domains, range(len(limits))).all():
+        raise InputError("weights must be [outputs, k], and domains an index into max_shares for each source")
+    members = np.eye(len(limits))[domains.astype(np.intp)]
     if (start.mean(axis=0) @ members <= limits + _SLACK).all():
         return start
     if limits.sum() < 1 - _SLACK:

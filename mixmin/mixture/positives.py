@@ -24,12 +24,12 @@ _TINY = 1e-9
 
 @dataclass(frozen=True, eq=False)
 class Reference:
-    """All proxies' predictions for a sample of each pool of public records. Nothing here is private."""
+    """All proxies' predictions for a sample of each domain of public records. Nothing here is private."""
 
     probabilities: Array
-    """[records, labels], for the labels of all pools side by side, strictly between 0 and 1."""
+    """[records, labels], for the labels of all domains side by side, strictly between 0 and 1."""
     own: NDArray[np.bool_]
-    """[records, labels]: whether the record is from the label's pool."""
+    """[records, labels]: whether the record is from the label's domain."""
     labels: NDArray[np.int64]
     """[outputs, sources]: the label that the source offers the output. Any will do where it offers none."""
 
@@ -65,7 +65,7 @@ class Reference:
 
     @cached_property
     def shifts(self) -> Array:
-        """[labels, directions]: the mean direction of a label's positives, less that of its whole pool.
+        """[labels, directions]: the mean direction of a label's positives, less that of its whole domain.
 
         The proxy's probabilities stand for the labels, which it has seen and would flatter.
         """

@@ -114,9 +114,9 @@ class Evidence:
         )
         misses, slack = row - counts * (self._centre + shifts), _LENGTH_SPREAD * counts * shifts
         # The slack along the shift adds one term to a diagonal covariance (Sherman and Morrison).
-        along, stretch = (slack * misses / variances).sum(axis=2), 1 + (slack**2 / variances).sum(axis=2)
+        along, widening = (slack * misses / variances).sum(axis=2), 1 + (slack**2 / variances).sum(axis=2)
         deviance = (
-            (misses**2 / variances + np.log(variances)).sum(axis=2) - along**2 / stretch + np.log(stretch)
+            (misses**2 / variances + np.log(variances)).sum(axis=2) - along**2 / widening + np.log(widening)
         )
         deviance += ((count - counts[..., 0]) / count_noise) ** 2
         # The prior on the logarithm of the count is Student's, with 4 degrees of freedom.

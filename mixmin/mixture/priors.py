@@ -20,7 +20,7 @@ def starting_weights(mixture: Mixture, sources: Sources) -> Weights:
     """The mixture's weights, or under `learned` the point that the learner starts from."""
     uniform = _normalised(sources.offered)
     if mixture.method == "natural":
-        return _normalised(sources.offered * sources.pool_sizes[sources.pools])
+        return _normalised(sources.offered * sources.domain_sizes[sources.domains])
     if mixture.method == "uniform" or mixture.prior == "uniform":
         return uniform
     if mixture.prior == "by_name" and sources.frequencies is not None:

@@ -1,7 +1,7 @@
 """The step for texts: expectation-maximisation on noisy responsibilities.
 
 One source explains almost all of a text, so the responsibilities w · L / (L·w) hardly depend on the weights,
-and every step measures nearly the same thing. The steps are therefore pooled, and the pool is denoised.
+and every step measures nearly the same thing. The steps are therefore pooled, and the domain is denoised.
 `noise_level` is 1 / (μ · num_units): the noise on a mean over units and steps, for a clip norm of 1.
 The constants were fitted on other problems and seeds than those of `python -m experiments learner`.
 """

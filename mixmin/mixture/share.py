@@ -93,10 +93,10 @@ def by_progress(prior: Array, likelihood: Likelihood) -> Forecast:
     return forecast
 
 
-def by_rehearsal(prior: Array, reference: Reference) -> Forecast:
+def by_simulation(prior: Array, reference: Reference) -> Forecast:
     """The expected AUROC, when public labels stand in for the outputs.
 
-    Each rehearsal lets a label, drawn from the prior, play an output. The learner's own posterior gets a
+    Each simulation lets a label, drawn from the prior, play an output. The learner's own posterior gets a
     simulated sum, and its mixture of proxies is judged on the public sample. Finetuning then closes what a
     Wiener filter would of the remaining gap. Every allowance meets the same draws.
     """

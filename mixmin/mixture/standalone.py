@@ -50,7 +50,7 @@ def learn_mixture(
         epsilon: `inf` learns without noise, and without privacy.
         delta: well below one over the number of units.
         units: an id for each record, such as its patient. Left out, each record is a unit.
-        num_units: a public, rough count of the units. Left out, a noisy count is bought within the budget.
+        num_units: a public, rough count of the units. Left out, a noisy count is taken within the budget.
         likelihood: "label" for log p(y | x), "sequence" for the log-probability of a whole text.
         prior: [k] or [outputs, k] weights to start from, by default uniform. A weight of 0 stays 0.
         insecure_seed: fixes the noise, for tests. Whoever guesses it can undo the privacy.

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from mixmin.config.sections import Model, Readout
 from mixmin.errors import UnsuitedReadout, explained
-from mixmin.models.encoders import most_tokens, start_encoder
+from mixmin.models.encoders import initial_encoder, most_tokens
 from mixmin.models.mean_readout import reads_the_mean
 from mixmin.models.stored import StoredModel
 from mixmin.models.transformers_loader import read_config, read_tokenizer
@@ -27,7 +27,7 @@ def suited_readout(spec: Model, stored: StoredModel, outputs: tuple[str, ...]) -
     if any(name.endswith("ForSequenceClassification") for name in published.architectures or ()):
         return "mean" if reads_the_mean(published) else "last"
     try:
-        start_encoder(spec.filled({"readout": "mean"}), stored, outputs)
+        initial_encoder(spec.filled({"readout": "mean"}), stored, outputs)
     except UnsuitedReadout:
         return "last"
     return "mean"

@@ -77,7 +77,7 @@ def _lengths(tokens: Tensor) -> Tensor:
     return (tokens != PAD).sum(dim=1)
 
 
-def start_encoder(spec: Model, stored: StoredModel, outputs: tuple[str, ...]) -> TextClassifier:
+def initial_encoder(spec: Model, stored: StoredModel, outputs: tuple[str, ...]) -> TextClassifier:
     """The model before pretraining. It gets a head of zeros, unless its own has these classes."""
     with explained(f"model: cannot build {spec.name}"):
         with stored.reading(*[SAFETENSORS] if spec.pretrained else []) as folder:

@@ -28,7 +28,7 @@ def locate_classifier(spec: Model) -> StoredModel | None:
     return _family("timm").locate(spec)  # type: ignore[no-any-return]
 
 
-def start_classifier(spec: Model, stored: StoredModel | None, classes: tuple[str, ...]) -> Classifier:
+def initial_classifier(spec: Model, stored: StoredModel | None, classes: tuple[str, ...]) -> Classifier:
     """The model before pretraining. A trained body gets a head of zeros, unless its own has these classes."""
     with explained(f"model: cannot build {spec.name}"):
         file = stored.folder / DESCRIPTION if stored else None
@@ -64,7 +64,7 @@ def suited_readout(spec: Model, stored: StoredModel | None, classes: tuple[str, 
         own: Readout = read_json(stored.folder / DESCRIPTION).get("readout", "last")
         return own
     try:
-        start_classifier(spec.filled({"readout": "stages"}), stored, classes)
+        initial_classifier(spec.filled({"readout": "stages"}), stored, classes)
     except UnsuitedReadout:
         return "last"
     return "stages"

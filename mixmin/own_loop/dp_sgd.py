@@ -69,7 +69,7 @@ class DPSGD:
         name: how the ledger knows this data set, as `private.name` in a config.
         units: an integer or a string a record, or the name of their column. With None a record is a unit,
             as it is if this is left out and no column is named for a person.
-        num_units: a rough, public count of the units. Left out, a little of the budget buys a noisy one.
+        num_units: a rough, public count of the units. Left out, a little of the budget goes to a noisy one.
         clip_norm: the limit on the gradient of a unit's mean loss.
         ledger: its file. Left out, $MIXMIN_LEDGER or a file in your state folder.
         lifetime_epsilon: refuse to take the data set's total past this. The ledger remembers it.

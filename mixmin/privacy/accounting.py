@@ -24,7 +24,7 @@ from mixmin.privacy.pld import loss_distributions
 
 RDP_ORDERS = (*(1 + tenth / 10 for tenth in range(1, 100)), *range(11, 64), 80, 96, 128, 192, 256, 512, 1024)
 COUNT_SHARE = 0.02
-"""The share of μ² that buys a noisy count. It raises all other noise by 1%."""
+"""The share of μ² that goes to a noisy count. It raises all other noise by 1%."""
 
 # Calibrating a little below the target keeps another accountant's rounding from landing above it.
 _MARGIN = 0.999

@@ -13,21 +13,22 @@ from mixmin.privacy.mechanism import GaussianMechanism
 
 Array = NDArray[np.float64]
 
-# The grid is fixed: zero and, for each sign, these powers of two, each cut into equal parts.
-_LOWEST_POWER, _NUM_OCTAVES, _PARTS = -24, 72, 32
-_NUM_BINS = 2 * _NUM_OCTAVES + 1
-# Of the squared norm. An octave is found first, so a part of one may be noisier.
+# The grid is fixed: zero and, for each sign, these binades (from one power of two to the next), each cut into
+# equal parts.
+_LOWEST_POWER, _NUM_POWERS, _PARTS = -24, 72, 32
+_NUM_BINS = 2 * _NUM_POWERS + 1
+# Of the squared norm. A binade is found first, so a part of one may be noisier.
 _WEIGHTS = np.sqrt([0.7, 0.3])
-# In standard deviations of the noise. Little is asked of an octave beside one that has passed.
+# In standard deviations of the noise. Little is asked of a binade beside one that has passed.
 _ALONE, _BESIDE_ANOTHER, _PART = 4.0, 1.5, 2.0
 
 
 def noisy_histogram(
     values: NDArray[np.floating], owners: NDArray[np.intp], mechanism: GaussianMechanism, key: SecretKey
 ) -> Array:
-    """[columns, octaves, 1 + parts]: how many units have their [records, columns] values in each bin.
+    """[columns, binades, 1 + parts]: how many units have their [records, columns] values in each bin.
 
-    Guarantee: that of `mechanism`, one full-batch step. In each column a record is in one octave and one part
+    Guarantee: that of `mechanism`, one full-batch step. In each column a record is in one binade and one part
     at most, with weights that give all columns together a norm of at most 1. A unit adds its records' mean.
     """
     if (mechanism.sample_rate, mechanism.steps) != (1, 1):
@@ -45,18 +46,18 @@ def noisy_histogram(
 
 def distributions(histogram: Array, mechanism: GaussianMechanism) -> Iterator[tuple[Array, Array]]:
     """For each column, values and their weights: what stands out of the noise. This is post-processing."""
-    of_octave, of_part = mechanism.noise_multiplier / _scales(len(histogram))[:2]
-    powers = 2.0 ** (_LOWEST_POWER + np.arange(_NUM_OCTAVES))
+    of_binade, of_part = mechanism.noise_multiplier / _scales(len(histogram))[:2]
+    powers = 2.0 ** (_LOWEST_POWER + np.arange(_NUM_POWERS))
     positive = powers[:, None] * (1 + np.arange(_PARTS) / _PARTS)
     values = np.concatenate([-positive[::-1], np.zeros((1, _PARTS)), positive])
-    for octaves, parts in zip(histogram[:, :, 0], histogram[:, :, 1:], strict=True):
-        kept = (octaves > _ALONE * of_octave) | (octaves == octaves.max())
-        for _ in range(_NUM_OCTAVES):
-            kept |= (np.convolve(kept, [1, 1, 1], "same") > 0) & (octaves > _BESIDE_ANOTHER * of_octave)
+    for binades, parts in zip(histogram[:, :, 0], histogram[:, :, 1:], strict=True):
+        kept = (binades > _ALONE * of_binade) | (binades == binades.max())
+        for _ in range(_NUM_POWERS):
+            kept |= (np.convolve(kept, [1, 1, 1], "same") > 0) & (binades > _BESIDE_ANOTHER * of_binade)
         clear = np.where(parts > _PART * of_part, parts, 0)[kept]
-        totals = np.maximum(octaves[kept, None], 1e-9)
+        totals = np.maximum(binades[kept, None], 1e-9)
         clear *= totals / np.maximum(clear.sum(axis=1, keepdims=True), totals)
-        # What an octave holds beyond its clear parts is spread over all of them.
+        # What a binade holds beyond its clear parts is spread over all of them.
         weights = clear + np.maximum(totals - clear.sum(axis=1, keepdims=True), 0) / _PARTS
         yield values[kept].ravel(), weights.ravel()
 
@@ -67,9 +68,7 @@ def _scales(num_columns: int) -> Array:
 
 def _places(values: Array) -> NDArray[np.intp]:
     """A size beyond the grid counts as its nearest end."""
-    sizes = np.clip(
-        np.abs(values), 2.0**_LOWEST_POWER, np.nextafter(2.0 ** (_LOWEST_POWER + _NUM_OCTAVES), 0)
-    )
+    sizes = np.clip(np.abs(values), 2.0**_LOWEST_POWER, np.nextafter(2.0 ** (_LOWEST_POWER + _NUM_POWERS), 0))
     fractions, powers = np.frexp(sizes)
-    octaves = _NUM_OCTAVES + np.sign(values) * (powers - _LOWEST_POWER)
-    return np.asarray(octaves * _PARTS + np.floor((2 * fractions - 1) * _PARTS), dtype=np.intp)
+    binades = _NUM_POWERS + np.sign(values) * (powers - _LOWEST_POWER)
+    return np.asarray(binades * _PARTS + np.floor((2 * fractions - 1) * _PARTS), dtype=np.intp)

@@ -33,7 +33,7 @@ def card(run: Run, statement: Statement) -> str:
     if run.model.exists():
         library, code = run.task.model_card(run.model)
         front |= library
-        if run.start.has_weights and "/" in (base := public_name(config.model.name)):
+        if run.initial.has_weights and "/" in (base := public_name(config.model.name)):
             front["base_model"] = base.rpartition(":")[2].partition("@")[0]
         title = f"A {config.task} model"
         sections += [_training(run), f"## Use\n\n```python\n{code}\n```"]
@@ -51,7 +51,7 @@ def card(run: Run, statement: Statement) -> str:
 def _training(run: Run) -> str:
     """The config's `model` and `pretrain` have been held against the backbone."""
     name, pin = run.config.model.name, read_json(run.folder.release / WEIGHTS).get("start")
-    if run.start.has_weights:
+    if run.initial.has_weights:
         weights = "with its weights" + (f" at commit {_plain(pin['commit'])}" if pin else "")
     else:
         weights = "as that code builds it" if names_code(name) else "with random weights"

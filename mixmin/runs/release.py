@@ -50,7 +50,7 @@ def statement_of(run: Run, charges: Sequence[Charge], starts: Iterable[Origin]) 
 
 def planned_statement(run: Run) -> Statement:
     """What the release will state once all stages have run."""
-    return replace(statement_of(run, (), run.start.lineage), queries=tuple(run.plan.queries), all_runs=None)
+    return replace(statement_of(run, (), run.initial.lineage), queries=tuple(run.plan.queries), all_runs=None)
 
 
 @contextmanager
@@ -94,7 +94,7 @@ def publish(run: Run, spec: StageSpec, status: Status, *, rerun: bool) -> None:
     last = status.result if spec.result in (WEIGHTS, MODEL) else run.model
     starts = read_lineage(last / LINEAGE if last.is_dir() else last)[1:]
     # Runs without privacy have one entry between them, so a stored lineage cannot tell a run from its start.
-    statement = statement_of(run, charges, starts if run.account.is_private else run.start.lineage)
+    statement = statement_of(run, charges, starts if run.account.is_private else run.initial.lineage)
     with restating(run, statement, replacing=None if status.is_published else spec):
         if not status.is_published:
             run.folder.publish(spec.result, status.result)

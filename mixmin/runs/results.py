@@ -20,7 +20,7 @@ from mixmin.storage import write_json
 
 def write_learned(stage: Stage, table: Table, path: Path) -> None:
     run = stage.run
-    write_weights(path, run.config, table, **as_entry(stage.lineage()), **pin(run.config, run.start.commit))
+    write_weights(path, run.config, table, **as_entry(stage.lineage()), **pin(run.config, run.initial.commit))
     everyone = run.private_data.records if stage.spec.scores is None else stage.spec.scores
     note_units(
         path.parent, read=stage.records.split_ids, known=everyone.split_ids, data=private_records_if_any(run)

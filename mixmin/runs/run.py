@@ -26,11 +26,11 @@ from mixmin.privacy.split import Partition
 from mixmin.progress import log
 from mixmin.runs.account import Account
 from mixmin.runs.folder import BACKBONE, MODEL, RunFolder, public_cache
+from mixmin.runs.initial_model import InitialModel, read_initial_model
 from mixmin.runs.planning import may_lack_ranges, plan_name, plan_of, with_derived_epsilon
 from mixmin.runs.share import charged_share, forecast_share
-from mixmin.runs.start import Start, read_start
 from mixmin.runs.stored_config import StoredConfig, read_config, write_config
-from mixmin.runs.weights_file import pinned_start
+from mixmin.runs.weights_file import with_pinned_commit
 from mixmin.storage import read_json, write_json
 from mixmin.tasks import Context, Task, make_task
 from mixmin.training.ranks import Ranks
@@ -81,12 +81,12 @@ class Run:
         return self.new_task(self.folder.private / "cache")
 
     def new_task(self, private_cache: Path) -> Task:
-        config = pinned_start(self.config, self.folder.release)
+        config = with_pinned_commit(self.config, self.folder.release)
         return make_task(Context(config, self.ranks, public_cache(config), private_cache))
 
     @cached_property
-    def start(self) -> Start:
-        return read_start(self.config, self.task)
+    def initial(self) -> InitialModel:
+        return read_initial_model(self.config, self.task)
 
     @cached_property
     def private_data(self) -> PrivateData[Any]:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from mixmin.config.schema import Config
 from mixmin.data.apart import require_public_apart
 from mixmin.mixture.priors import starting_weights
-from mixmin.mixture.share import by_progress, by_rehearsal, choose_share
+from mixmin.mixture.share import by_progress, by_simulation, choose_share
 from mixmin.privacy.accounting import budget_mu
 from mixmin.privacy.plan import LEARN_WEIGHTS
 from mixmin.runs.account import Account
@@ -19,7 +19,7 @@ def forecast_share(config: Config, task: Task) -> float:
     """All ranks call this. Guarantee: it follows from the config and the public data alone."""
     require_public_apart(config)
     prior = starting_weights(config.mixture, task.sources)
-    forecast = by_rehearsal(prior, task.reference) if task.reference else by_progress(prior, task.likelihood)
+    forecast = by_simulation(prior, task.reference) if task.reference else by_progress(prior, task.likelihood)
     mu = budget_mu(config.privacy.epsilon, config.privacy.delta)
     training = 1 - config.split.validation - config.test_share
     composition, num_units = config.privacy.composition, config.private.num_units

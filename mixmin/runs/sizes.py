@@ -30,7 +30,7 @@ def require_sizes(delta: float, declared: int | None, *, num_units: int, num_rec
         raise InputError(
             f"num_units = {declared:,} is over {_FURTHEST_OFF} times too "
             f"{'high' if declared > num_units else 'low'}, and every noisy mean would be off by as much. "
-            "Give a rough, public count of the units, or leave it out and a noisy one is bought"
+            "Give a rough, public count of the units, or leave it out and a noisy one is charged"
         )
 
 

@@ -136,7 +136,7 @@ class Stage:
     def lineage(self) -> Lineage:
         assert self.status.charge is not None
         epsilon = stated_epsilon(self.run.config, self._with_earlier(self.status.charge.queries))
-        return self.run.account.origin(self.status.charge, epsilon), *self.run.start.lineage
+        return self.run.account.origin(self.status.charge, epsilon), *self.run.initial.lineage
 
     def statement(self) -> Statement:
         """Of the result that is being saved."""
@@ -199,7 +199,7 @@ class Stage:
                 "the settings back"
             )
         if self.run.account.is_private:
-            require_charged(self.run.account.ledger, self.run.config.private.name, self.run.start.lineage)
+            require_charged(self.run.account.ledger, self.run.config.private.name, self.run.initial.lineage)
             self._announce(self._quote())
 
     def _announce(self, total: Total) -> None:

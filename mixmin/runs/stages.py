@@ -55,7 +55,7 @@ WEIGHTS = StageSpec(
         settings(run.config, LEARN_WEIGHTS)
         | of_public(run.task.public)
         | _private_data(run)
-        | ({fingerprint.COMMIT: run.start.commit} if run.start.commit else {})
+        | ({fingerprint.COMMIT: run.initial.commit} if run.initial.commit else {})
     ),
     check=upstream.check_for_weights,
     trial=trial.try_later_stages,
@@ -117,7 +117,7 @@ def weights_from(scores: Records[Any]) -> StageSpec:
             | fingerprint.of_inputs(private_records_if_any(run))
         ),
         check=lambda run, charges: None,
-        trial=lambda run: run.start,
+        trial=lambda run: run.initial,
         scores=scores,
         records=lambda run: run.read_by(LEARN_WEIGHTS, scores),
     )

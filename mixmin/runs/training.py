@@ -41,7 +41,7 @@ def try_finetuning(run: Run, model: Any, weights: Weights, records: Records[Any]
     count = (run.config.private.num_units or 0) if records is None else len(records)
     if run.config.finetune.refit_share:
         refit = _for_refitting(run)
-        check_job(refit.task.finetuning(run.task.start(), weights), refit.config, run.ranks, count)
+        check_job(refit.task.finetuning(run.task.initial_model(), weights), refit.config, run.ranks, count)
     check = check_job(job := run.task.finetuning(model, weights), run.config, run.ranks, count)
     if records is not None:
         job.examples(records)

@@ -19,13 +19,13 @@ from mixmin.storage import replacing
 def try_later_stages(run: Run) -> ModelCheck:
     """Raise if the start is refused, the proxies cannot be built, no mixture meets the cap on repeats, or
     the model cannot be pretrained, saved or finetuned as the config asks."""
-    task, _ = run.task, run.start
+    task, _ = run.task, run.initial
     if run.config.mixture.method == "learned":
         task.try_proxies()
     try_pretraining(run)
     with TemporaryDirectory(dir=run.folder.private) as scratch, replacing(Path(scratch, "model")) as partial:
-        task.save(task.start(), partial)
-    return try_finetuning(run, task.start(), _prior(run))
+        task.save(task.initial_model(), partial)
+    return try_finetuning(run, task.initial_model(), _prior(run))
 
 
 def try_pretraining(run: Run) -> None:
@@ -33,7 +33,7 @@ def try_pretraining(run: Run) -> None:
     if run.config.pretrain.steps and run.config.pretrain.method != "head":
         with quietly(), explained("pretrain: a step fails with this model and pretrain.batch_size"):
             one_step = run.config.pretrain.model_copy(update={"steps": 1, "head_steps": 0})
-            pretrain_model(run, run.task.start(), _prior(run), one_step)
+            pretrain_model(run, run.task.initial_model(), _prior(run), one_step)
 
 
 def _prior(run: Run) -> Weights:

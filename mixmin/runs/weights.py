@@ -20,11 +20,11 @@ def released_table(run: Run) -> Table:
 
 def backbone_lineage(run: Run) -> Lineage:
     """The release's statement names the start that the weights were learned with, so it must stay."""
-    start, path = run.start.lineage, run.folder.release / WEIGHTS
+    start, path = run.initial.lineage, run.folder.release / WEIGHTS
     if run.config.mixture.method != "learned" or not were_learned(path):
         return start
     lineage = read_lineage(path)
-    if not run.start.agrees_with(lineage):
+    if not run.initial.agrees_with(lineage):
         raise PrivacyRefusal(
             f"{path} was learned with a starting model that owed something else to private data than "
             "model.name does. Put that back, or run learn_weights again with --rerun"
@@ -64,12 +64,12 @@ def capped(config: Config, sources: Sources, weights: Weights) -> Weights:
         return weights
     try:
         return cap_weights(
-            weights, sources.pools, repeats * sources.pool_sizes / drawn, offered=sources.offered
+            weights, sources.domains, repeats * sources.domain_sizes / drawn, offered=sources.offered
         )
     except InputError as error:
         raise InputError(
             f"mixture.max_repeats: no mixture draws pretraining's {drawn:,} records from the "
-            f"{sources.pool_sizes.sum():,} public ones in {repeats:g} passes; raise it, or lower "
+            f"{sources.domain_sizes.sum():,} public ones in {repeats:g} passes; raise it, or lower "
             "pretrain.steps"
         ) from error
 
@@ -85,7 +85,7 @@ def release_weights(run: Run) -> Table:
         stored = read_json(run.folder.release / WEIGHTS)
         further |= {key: stored[key] for key in ("lineage", "start") if key in stored}
     else:
-        further |= pin(run.config, run.start.commit)
+        further |= pin(run.config, run.initial.commit)
     with run.folder.writing(WEIGHTS) as partial:
         write_weights(partial, run.config, table, **further)
     return table

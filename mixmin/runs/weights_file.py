@@ -17,13 +17,13 @@ Table = dict[str, dict[str, float]]
 """{output: {source: weight}}. The output of a single vector is "all"."""
 
 
-def pinned_start(config: Config, release: Path) -> Config:
+def with_pinned_commit(config: Config, release: Path) -> Config:
     """The config with the Hub commit that the release's weights name, so that all stages start from it."""
     try:
         pinned = read_json(release / WEIGHTS).get("start")
     except InputError:
         return config
-    if not pinned or pinned["name"] != _name_of_start(config):
+    if not pinned or pinned["name"] != _name_of_model(config):
         return config
     model = {
         "name": config.model.name.partition("@")[0],
@@ -33,10 +33,10 @@ def pinned_start(config: Config, release: Path) -> Config:
 
 
 def pin(config: Config, commit: str | None) -> dict[str, object]:
-    return {"start": {"name": _name_of_start(config), "commit": commit}} if commit else {}
+    return {"start": {"name": _name_of_model(config), "commit": commit}} if commit else {}
 
 
-def _name_of_start(config: Config) -> str:
+def _name_of_model(config: Config) -> str:
     return digest(config.model.name, config.model.args.get("revision"))
 
 

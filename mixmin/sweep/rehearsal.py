@@ -68,9 +68,10 @@ class _RehearsalRun(NestedRun):
 
 
 def rehearse(candidates: Sequence[Candidate]) -> dict[str, Any]:
-    """Train all candidates on stand-ins, in OUTPUT/rehearsal, and return what its sweep.json holds."""
+    """Train all candidates on held-out public records, in OUTPUT/rehearsal, and return what its sweep.json
+    holds."""
     if not all(candidate.config.public for candidate in candidates):
-        raise InputError("public: a rehearsal takes its stand-ins from the public sets, and there are none")
+        raise InputError("public: a rehearsal takes its records from the public sets, and there are none")
     if candidates[0].config.private.num_units is None:
         raise InputError(
             "private.num_units: a rehearsal cuts the public data to this size, so give a rough count"
@@ -83,7 +84,7 @@ def rehearse(candidates: Sequence[Candidate]) -> dict[str, Any]:
         entries = [trainer.enter(candidate) for candidate in candidates]
         if len({entry.data[PRIVATE_DATA] for entry in entries}) > 1:
             raise InputError(
-                "the grid changes the public set from which the rehearsal takes its stand-ins, so its "
+                "the grid changes the public set from which the rehearsal takes its records, so its "
                 "candidates could not be compared"
             )
         losses = []

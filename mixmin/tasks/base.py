@@ -125,7 +125,7 @@ class BaseTask(ABC, Generic[Module, Store]):
         """The files of the starting model, if it has any."""
 
     @abstractmethod
-    def start(self) -> Module:
+    def initial_model(self) -> Module:
         """A new model, as it is before pretraining."""
 
     @abstractmethod

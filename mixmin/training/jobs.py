@@ -33,7 +33,7 @@ class Job:
 @dataclass(frozen=True, kw_only=True)
 class Pretraining(Job):
     load: Callable[[Indices, Indices, NDArray[np.float64]], Batch]
-    """Records by their pool and their index in it, given `num_draws` uniform numbers each for
+    """Records by their domain and their index in it, given `num_draws` uniform numbers each for
     augmentation."""
     num_draws: int = 0
     head_speed_up: float = 1.0

@@ -81,12 +81,12 @@ def train_on_mixture(
     if job.head_first and settings.head_steps:
         first = Pretrain(steps=settings.head_steps, batch_size=settings.batch_size)
         train_on_mixture(job.head_first(), sources, weights, first, seed=seed, ranks=ranks)
-    sampler = MixtureSampler(sources.pool_shares(weights), sources.pool_sizes, settings.batch_size, seed)
+    sampler = MixtureSampler(sources.domain_shares(weights), sources.domain_sizes, settings.batch_size, seed)
 
     def load(step: int, part: slice) -> Batch:
-        pools, indices = sampler.batch(step)
-        draws = np.random.default_rng([seed, step, 2]).random((len(pools), job.num_draws))
-        return job.load(pools[part], indices[part], draws[part])
+        domains, indices = sampler.batch(step)
+        draws = np.random.default_rng([seed, step, 2]).random((len(domains), job.num_draws))
+        return job.load(domains[part], indices[part], draws[part])
 
     rate = settings.learning_rate or plain_learning_rate(job, settings.optimizer)
     schedule = Schedule(

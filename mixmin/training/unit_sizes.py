@@ -102,7 +102,7 @@ def _places(sizes: Tensor) -> Tensor:
 
 
 def _denoised(histogram: Tensor, noise: float) -> Tensor:
-    """The nearest multiple of a lognormal, which pools bins that noise would hide, and what stands out."""
+    """The nearest multiple of a lognormal, which joins bins that noise would hide, and what stands out."""
     normal = torch.special.ndtri((torch.arange(_QUANTILES) + 0.5) / _QUANTILES)
     logs = (_MEDIANS[:, None, None] + _DEVIATIONS[:, None] * normal).flatten(0, 1)
     shapes = functional.normalize(_places((2**logs).round().clamp(min=1)).mean(dim=1))

@@ -17,7 +17,7 @@ from mixmin.privacy.plan import FINETUNE, LEARN_WEIGHTS
 from mixmin.privacy.trade_off import trade_off
 from mixmin.runs.planning import plan_of
 from mixmin.runs.run import open_run
-from mixmin.runs.training import Finetuner
+from mixmin.runs.training import finetune_model
 from mixmin.training.steps import Audit
 
 
@@ -63,17 +63,21 @@ def test_a_canarys_own_coin_does_not_reach_its_features(setting):
 
 def test_gradient_canaries_are_clipped_and_leave_the_models_gradient_as_it_was(setting):
     run, sums = setting.run, {}
+    run.config = run.config.model_copy(update={"finetune": run.config.finetune.filled({"steps": 1})})
     background, *_ = setting.divide(FINETUNE, 5)
     canaries = GradientCanaries(setting, setting.ids_in(FINETUNE, 4), num_records=3)
     canaries.start(np.array([True, False, False, True]))
     for name, audit in {"plain": Audit(), "canaries": canaries.audit}.items():
-        job = run.task.finetuning(*finetune._start(run))
-        Finetuner.prepare(run, lambda _, job=job: job, background).train(
+        finetune_model(
+            run,
+            *finetune._start(run),
+            background,
             setting.budget(FINETUNE, noisy=False),
             audit=replace(audit, observer=lambda step, total, name=name: sums.update({(name, step): total})),
         )
     assert sums["canaries", 0][-4:].tolist() == pytest.approx([1, 0, 0, 1], abs=1e-3)
-    torch.testing.assert_close(sums["canaries", 0][:-4], sums["plain", 0], atol=1e-4, rtol=1e-3)
+    own = sums["canaries", 0].view(len(run.config.private.classes) + 1, -1)[:-1, :-4]
+    torch.testing.assert_close(own.flatten(), sums["plain", 0], atol=1e-4, rtol=1e-3)
 
 
 def test_a_repeated_secret_is_found_in_the_final_model_without_noise(text_file, configure):
@@ -121,7 +125,7 @@ def test_finetuning_is_audited_with_augmentation_a_count_and_a_refit(image_file,
         "finetune", config, Options(gradient_canaries=300, input_canaries=20, background=5)
     )
     assert results["verdict"] == "pass"
-    assert [row["canary"] for row in results["rows"]] == ["gradient", "mislabelled image"]
+    assert [row["canary"] for row in results["rows"]] == ["gradient", "low bits", "mislabelled image"]
     assert results["rows"][0]["without_noise"] == results["rows"][0]["ceiling"] > 3
 
 

@@ -96,7 +96,7 @@ def moved_by_an_idle_unit(model, loss, batch, *, autocast):
     clipper = Clipper(
         model, lambda m, b: loss(m, b) * b["counts"], clip_norm=1e-3, physical_batch_size=4, autocast=autocast
     )
-    clipper.rehearse(load(np.arange(1, 5)))
+    clipper.dry_run(load(np.arange(1, 5)))
     with forward_passes(model) as passes:
         for count in range(2, len(units) + 1):
             without = clipper.sum(units[1:count], lambda positions: load(positions + 1))

@@ -62,7 +62,7 @@ def test_a_rehearsal_fills_a_physical_batch():
     model, batch = build(FAST["called_twice"])
     clipper = Clipper(model, loss, clip_norm=1, physical_batch_size=20)
     with reference.forward_passes(model) as passes:
-        clipper.rehearse(batch)
+        clipper.dry_run(batch)
         assert passes.pop() == 20
         passes.clear()
         clipper.sum(np.array(UNITS), reference.loader(batch))

@@ -221,7 +221,7 @@ def sources(tmp_path, cache):
 )
 def test_sources_are_a_set_its_labels_or_a_column(sources, split_by, names, sizes):
     found = sources(split_by)
-    assert (found.names, found.pool_sizes.tolist()) == (names, sizes)
+    assert (found.names, found.domain_sizes.tolist()) == (names, sizes)
 
 
 def test_the_limit_on_sources(sources, monkeypatch):

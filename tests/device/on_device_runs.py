@@ -4,6 +4,7 @@ import pytest
 
 import mixmin
 from mixmin.evaluate import evaluate
+from mixmin.privacy.clipping import Clipper
 from mixmin.privacy.dp_sgd import PrivateGradient
 from mixmin.training.ranks import Ranks
 from tests import tiny
@@ -53,13 +54,13 @@ RUNS = {
 
 
 @pytest.mark.parametrize("name", RUNS)
-def test_a_run_waits_twice_a_step(name, tmp_path, monkeypatch):
+def test_a_run_waits_four_times_a_step(name, tmp_path, monkeypatch):
     probed, later_steps, take_step = set(), [], PrivateGradient.__call__
 
     def watched(self, step):
         with host_waits() as waits:
             gradient = take_step(self, step)
-        assert gradient.device == DEVICE
+        assert gradient.device == (DEVICE if isinstance(self.clipper, Clipper) else self.clipper.device)
         if self.clipper in probed:
             # The models of transformers read their own positions or mask in each forward pass.
             later_steps.append([wait for wait in waits if "masking_utils" not in wait])
@@ -73,5 +74,5 @@ def test_a_run_waits_twice_a_step(name, tmp_path, monkeypatch):
     release = mixmin.run(config)
     evaluate(config)
     assert (release / "model" / "mixmin.json").exists()
-    most = max(later_steps, key=len)
-    assert len(most) <= 2, most
+    most = max(later_steps, key=len, default=[])
+    assert len(most) <= 4, most

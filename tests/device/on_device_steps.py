@@ -96,7 +96,7 @@ def test_a_unit_that_is_left_out_of_the_pass_costs_no_further_wait(scale):
     rows = reference.unit_gradients(model, loss, batch, families.UNITS)
     expected = reference.clip_and_sum(rows[rows.isfinite().all(1)], 1)
     clipper = Clipper(model.to(DEVICE), loss, clip_norm=1, physical_batch_size=4)
-    clipper.rehearse({name: value[:3] for name, value in batch.items()})
+    clipper.dry_run({name: value[:3] for name, value in batch.items()})
     with host_waits() as waits:
         actual = clipper.sum(np.array(families.UNITS), reference.loader(batch))
     assert len(waits) == 2, waits
@@ -107,7 +107,7 @@ def test_rows_that_only_a_later_batch_reorders_are_not_taken_for_the_records():
     torch.manual_seed(0)
     model, loss, batch = picks_rows(lambda x: (x.max() > 50).long())
     clipper = Clipper(copy.deepcopy(model).to(DEVICE), loss, clip_norm=0.01, physical_batch_size=8)
-    clipper.rehearse(batch)
+    clipper.dry_run(batch)
     batch["x"][0, 0, 0] = 100
     expected = reference.clip_and_sum(reference.unit_gradients(model, loss, batch, range(8)), 0.01)
     actual = clipper.sum(np.arange(8), reference.loader(batch))

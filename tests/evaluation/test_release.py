@@ -43,6 +43,7 @@ def stages(path):
 
 
 @pytest.mark.parametrize("num_classes", [1, 3, 14])
+@pytest.mark.usefixtures("same_noise_whatever_the_sum")
 def test_a_unit_moves_the_histograms_by_at_most_the_noises_unit(num_classes):
     """The distance is in standard deviations of the noise at a multiplier of 1, which is what ε rests on."""
     rng, edges = np.random.default_rng(0), np.tile([0.25, 0.5, 0.75], (num_classes, 1))
@@ -66,6 +67,7 @@ def test_a_unit_moves_the_histograms_by_at_most_the_noises_unit(num_classes):
     assert max(distances) == pytest.approx(1)
 
 
+@pytest.mark.usefixtures("same_noise_whatever_the_sum")
 def test_a_unit_moves_the_moments_by_at_most_the_noises_unit():
     without = noisy_loss_moments(np.array([30.0]), np.array([10.0]), np.array([0]), UNIT_NOISE, KEY)
     distances = []

@@ -14,7 +14,7 @@ from PIL import Image
 import mixmin
 from mixmin.cli import main
 from mixmin.config.sections import Compute, Model
-from mixmin.models.families import start_classifier
+from mixmin.models.families import initial_classifier
 from mixmin.tasks import predict
 from mixmin.tasks.modalities.image.modality import ImageModality
 from mixmin.training.ranks import Ranks
@@ -106,7 +106,7 @@ def test_onnx_gives_the_same_without_mixmin_or_torch(release, files, tmp_path):
     ],
 )
 def test_export_checks_onnx_against_predict(model, description, tmp_path, capsys):
-    classifier = start_classifier(Model(image_size=16, **model), None, description["classes"])
+    classifier = initial_classifier(Model(image_size=16, **model), None, description["classes"])
     exported = ImageModality.export(None, classifier, description["classes"], tmp_path)
     (tmp_path / "mixmin.json").write_text(json.dumps({"format": 1, **description, **exported}))
     assert main(["export", "--model", str(tmp_path), "--onnx", "--out", f"{tmp_path}-out"]) == 0

@@ -8,6 +8,7 @@ import mixmin
 from mixmin.errors import InputError
 from mixmin.models.classifier import Classifier
 from mixmin.privacy.clipping import check_model
+from mixmin.privacy.clipping.apart import is_of_records
 from mixmin.privacy.dp_sgd import PrivateGradient
 from mixmin.privacy.ledger import Ledger
 from mixmin.training.memory import activation_checkpointing
@@ -17,11 +18,16 @@ from tests.tiny import configure, write_run
 QUICK = {"mixture__method": "uniform", "pretrain__steps": 0, "finetune__method": "full", "finetune__steps": 2}
 
 
+def num_records(tensor):
+    """With those that vmap hides."""
+    return len(torch._C._functorch.get_unwrapped(tensor) if is_of_records(tensor) else tensor)
+
+
 def limit_memory(monkeypatch, fits):
     forward = Classifier.forward
 
     def limited(self, pixels):
-        if torch.is_grad_enabled() and not fits(len(pixels)):
+        if torch.is_grad_enabled() and not fits(num_records(pixels)):
             raise torch.OutOfMemoryError("CUDA out of memory")
         return forward(self, pixels)
 
@@ -62,7 +68,7 @@ def test_running_out_later_stops_the_stage_and_a_smaller_batch_goes_on_for_nothi
 
 def test_a_loop_of_ones_own_is_refused_before_the_charge():
     def loss(model, batch):
-        if len(batch["x"]) > 10:
+        if num_records(batch["x"]) > 10:
             raise torch.OutOfMemoryError("CUDA out of memory")
         return model(batch["x"])[:, 0]
 

@@ -7,7 +7,7 @@ import transformers
 from mixmin.config.names import DESCRIPTION
 from mixmin.config.sections import Model
 from mixmin.errors import InputError
-from mixmin.models.families import locate_classifier, start_classifier
+from mixmin.models.families import initial_classifier, locate_classifier
 from mixmin.storage import write_json
 
 CLASSES = ("a", "b")
@@ -16,7 +16,7 @@ SWIN = {"embed_dim": 8, "depths": [1, 1, 1], "num_heads": [2, 2, 2], "window_siz
 
 def start(name, classes=CLASSES, **keys):
     spec = Model(**{"name": str(name), "image_size": 32, "readout": "stages"} | keys)
-    return start_classifier(spec, locate_classifier(spec), classes)
+    return initial_classifier(spec, locate_classifier(spec), classes)
 
 
 def release(model, folder):

@@ -72,7 +72,7 @@ def test_a_timm_name_with_a_tag_is_pinned_and_brings_its_lineage(run_file, tmp_p
         assert load_file(backbone / "model.safetensors")["conv1.0.weight"].equal(network.conv1[0].weight)
         assert str(tmp_path) not in (backbone / "config.json").read_text()
         with open_run(config) as run:
-            assert run.start.commit == commit
+            assert run.initial.commit == commit
 
 
 def own_model(run_file, code=NET):
@@ -134,4 +134,4 @@ def test_a_released_model_of_ones_own_starts_a_run_once_its_code_is_named(run_fi
     )
     for model, has_weights in [({"name": f"{start}/model.py:perceptron"}, True), (own, False)]:
         with open_run(second(**model, pretrained=True)) as run:
-            assert run.start.has_weights == has_weights
+            assert run.initial.has_weights == has_weights

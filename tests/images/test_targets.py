@@ -12,9 +12,9 @@ from mixmin.config.data import Public
 from mixmin.data.records import Records, string_array
 from mixmin.tasks.modalities.image.augment import _grid, augment
 from mixmin.tasks.objectives.classes import Classes, LabelLoss
-from mixmin.tasks.supervised.features import FeatureHead
 from mixmin.tasks.supervised.mixture import MixtureTargets, as_batch
 from mixmin.tasks.supervised.sources import label_sources
+from mixmin.training.scaling import ScaledHead
 
 RNG = np.random.default_rng(0)
 
@@ -35,19 +35,19 @@ def two_sets():
 
 def test_the_expected_pretraining_loss_is_the_weighted_loss_of_the_sources():
     public, weights = two_sets(), RNG.dirichlet(np.ones(3), size=2)
-    logits = [torch.randn(len(pool), 2) for pool in public.pools]
+    logits = [torch.randn(len(domain), 2) for domain in public.domains]
     targets, found = MixtureTargets(public, weights, Classes.targets), 0
-    for index, pool in enumerate(public.pools):
-        batch = targets(np.full(len(pool), index), np.arange(len(pool))) | {"inputs": logits[index]}
+    for index, domain in enumerate(public.domains):
+        batch = targets(np.full(len(domain), index), np.arange(len(domain))) | {"inputs": logits[index]}
         found += targets.shares[index] * LabelLoss(exclusive=False)(nn.Identity(), batch).mean()
 
     expected = 0
     for output in range(2):
-        for source, (pool, column) in enumerate([(0, 0), (0, 1), (1, 0)]):
-            labels = public.pools[pool].labels[:, column]
+        for source, (domain, column) in enumerate([(0, 0), (0, 1), (1, 0)]):
+            labels = public.domains[domain].labels[:, column]
             for record in np.flatnonzero(labels >= 0):
                 one = functional.binary_cross_entropy_with_logits(
-                    logits[pool][record, output], torch.tensor(float(labels[record]))
+                    logits[domain][record, output], torch.tensor(float(labels[record]))
                 )
                 expected += weights[output, source] * one / len(labels)
     assert float(found) == pytest.approx(float(expected), rel=1e-5)
@@ -91,11 +91,11 @@ def test_the_loss_is_torchs_with_unknown_labels_masked(exclusive):
 @pytest.mark.parametrize("bias", [True, False])
 def test_a_head_on_scaled_features_is_the_same_function(bias):
     head, features = nn.Linear(5, 2, bias), 3 * torch.randn(20, 5) + 4
-    stand_in = FeatureHead(head, features.numpy())
-    torch.testing.assert_close(stand_in(features), head(features))
-    nn.init.normal_(stand_in.linear.weight)
-    stand_in.write_to(head)
-    torch.testing.assert_close(stand_in(features), head(features))
+    scaled = ScaledHead(head, features)
+    torch.testing.assert_close(scaled(features), head(features))
+    nn.init.normal_(scaled.linear.weight)
+    scaled.write_to(head)
+    torch.testing.assert_close(scaled(features), head(features))
 
 
 @pytest.mark.parametrize("space", [(5, 7), (3, 4, 6)])

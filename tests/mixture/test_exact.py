@@ -57,10 +57,10 @@ def test_the_loss_needs_records_and_weights_that_fit():
 @pytest.mark.parametrize("seed", range(4))
 def test_the_cap_is_the_nearest_mixture_that_fits(seed):
     weights = np.random.default_rng(seed).dirichlet([5, 5, 1, 1, 1], size=2)
-    pools, limits = np.array([0, 0, 1, 2, 2]), np.array([0.3, 0.3, 0.9])
+    domains, limits = np.array([0, 0, 1, 2, 2]), np.array([0.3, 0.3, 0.9])
     constraints = [
         {"type": "eq", "fun": lambda flat: flat.reshape(2, 5).sum(axis=1) - 1},
-        {"type": "ineq", "fun": lambda flat: limits - np.bincount(pools, flat.reshape(2, 5).mean(axis=0))},
+        {"type": "ineq", "fun": lambda flat: limits - np.bincount(domains, flat.reshape(2, 5).mean(axis=0))},
     ]
     start = weights.ravel()
     nearest = minimize(
@@ -70,7 +70,7 @@ def test_the_cap_is_the_nearest_mixture_that_fits(seed):
         constraints=constraints,
         tol=1e-12,
     )
-    np.testing.assert_allclose(cap_weights(weights, pools, limits).ravel(), nearest.x, atol=1e-4)
+    np.testing.assert_allclose(cap_weights(weights, domains, limits).ravel(), nearest.x, atol=1e-4)
 
 
 def test_the_cap_leaves_what_fits_and_what_is_not_on_offer():
@@ -82,7 +82,7 @@ def test_the_cap_leaves_what_fits_and_what_is_not_on_offer():
 
 
 @pytest.mark.parametrize(
-    ("pools", "limits", "offered", "message"),
+    ("domains", "limits", "offered", "message"),
     [
         ([0, 1], [0.3, 0.3], None, "add up to 0.6"),
         ([0, 1], [0.5, 1], [[True, False]], "on offer"),
@@ -90,6 +90,6 @@ def test_the_cap_leaves_what_fits_and_what_is_not_on_offer():
         ([0, 2], [1, 1], None, "an index into max_shares"),
     ],
 )
-def test_a_cap_that_cannot_be_met_is_refused(pools, limits, offered, message):
+def test_a_cap_that_cannot_be_met_is_refused(domains, limits, offered, message):
     with pytest.raises(InputError, match=message):
-        cap_weights([[1.0, 0.0]], pools, limits, offered=offered)
+        cap_weights([[1.0, 0.0]], domains, limits, offered=offered)

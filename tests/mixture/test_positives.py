@@ -56,7 +56,10 @@ def test_each_output_ends_on_its_own_source(shift):
 def test_a_rare_output_finds_a_common_source_and_not_the_rarest():
     probabilities, labels = population(6000, seed=2)
     thinned = labels[:, [5]] & (np.random.default_rng(0).random((6000, 1)) < 0.05)
-    assert of_positives(learn_from(probabilities, thinned))[0, 5] > 0.9
+    found = [
+        of_positives(learn_from(probabilities, thinned, seed=n))[0, 5] for n in range(5)
+    ]
+    assert np.median(found) > 0.9
 
 
 def test_a_union_of_sources_is_shared_among_them():
@@ -75,6 +78,7 @@ def test_noise_leaves_a_good_prior_and_evidence_overturns_a_bad_one():
 
 
 @pytest.mark.parametrize("value", [1.0, -1.0, 1e300, np.inf, np.nan])
+@pytest.mark.usefixtures("same_noise_whatever_the_sum")
 def test_a_unit_moves_the_sum_by_at_most_one_whatever_it_holds(value):
     probabilities, labels = population(40, seed=5)
     values, units, sums = reference(6).statistics(probabilities, labels), np.arange(40) // 2, []

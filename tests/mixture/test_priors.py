@@ -13,8 +13,8 @@ from mixmin.mixture.priors import as_table, from_table, starting_weights
 OFFERED = np.array([[True, True, True], [True, False, True]])
 SOURCES = replace(
     Sources.unsized(["Mass", "Edema"], ["a/mass", "a/Nodule", "b/Normal"], OFFERED),
-    pools=np.array([0, 0, 1]),
-    pool_sizes=np.array([100, 300]),
+    domains=np.array([0, 0, 1]),
+    domain_sizes=np.array([100, 300]),
 )
 UNIFORM = [[1 / 3] * 3, [0.5, 0, 0.5]]
 

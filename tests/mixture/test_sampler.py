@@ -13,13 +13,13 @@ def sampler(seed=0):
 
 
 @pytest.mark.parametrize("seed", range(3))
-def test_pools_get_their_shares_and_records_their_turns(seed):
+def test_domains_get_their_shares_and_records_their_turns(seed):
     one = sampler(seed)
-    pools, places = np.concatenate([one.batch(step) for step in range(50)], axis=1)
-    np.testing.assert_allclose(np.bincount(pools), 800 * SHARES, atol=2)
-    assert 1 not in pools
-    for pool, size in enumerate(SIZES):
-        repeats = np.bincount(places[pools == pool], minlength=size)
+    domains, places = np.concatenate([one.batch(step) for step in range(50)], axis=1)
+    np.testing.assert_allclose(np.bincount(domains), 800 * SHARES, atol=2)
+    assert 1 not in domains
+    for domain, size in enumerate(SIZES):
+        repeats = np.bincount(places[domains == domain], minlength=size)
         assert len(repeats) == size
         assert np.ptp(repeats) <= 1
 

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from mixmin import learn_mixture
-from mixmin.mixture.share import SHARES, by_progress, by_rehearsal, choose_share, expected_progress
+from mixmin.mixture.share import SHARES, by_progress, by_simulation, choose_share, expected_progress
 from mixmin.privacy.accounting import budget_mu
 from tests.mixture import problems
 from tests.mixture.test_positives import reference
@@ -48,7 +48,7 @@ def test_a_share_of_the_units_leaves_some_for_finetuning(training):
 
 def test_the_rehearsal_spends_on_the_weights_only_what_they_can_win():
     def share(prior, size):
-        return choose_share(by_rehearsal(prior, reference(6)), "sequential", MU, 1.0, size)
+        return choose_share(by_simulation(prior, reference(6)), "sequential", MU, 1.0, size)
 
     uniform = np.full((6, 6), 1 / 6)
     assert share(uniform, 500) >= 0.5

@@ -78,8 +78,8 @@ BATCHES = {
         False,
     ),
     "a field that may be missing": (
-        lambda at: {"x": X[at]} | ({"site": "north"} if at == 45 else {}),
-        lambda items: default_collate(items) if len(items) == 1 else items,
+        lambda at: {"x": X[at]} | ({"site": "north"} if UNITS[at] == UNITS[45] else {}),
+        None,
         lambda m, b: square(m(b["x"])) * (9 if "site" in b else 1),
         False,
     ),

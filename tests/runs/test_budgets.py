@@ -18,7 +18,6 @@ from mixmin.evaluate import evaluate
 from mixmin.privacy.ledger import Ledger
 from mixmin.runs.lineage import read_lineage
 from mixmin.runs.run import open_run
-from mixmin.runs.training import Finetuner
 from mixmin.storage import digest_files
 from tests.runs.test_lineage import starting_at, stated
 from tests.second_accountant import epsilon_of_statement
@@ -166,7 +165,7 @@ def test_a_run_without_a_budget_binds_no_later_one(fresh):
 
 def test_a_rerun_in_a_copy_of_a_killed_folder_leaves_the_original_its_key(fresh, charges):
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(Finetuner, "train", lambda *_, **__: sys.exit())
+        patch.setattr("mixmin.runs.training.train_privately", lambda *_, **__: sys.exit())
         with pytest.raises(SystemExit):
             mixmin.run(configure(fresh, mixture__method="uniform"))
     copy = shutil.copytree(fresh.parent / "run", fresh.parent / "copy")
@@ -178,7 +177,7 @@ def test_a_rerun_in_a_copy_of_a_killed_folder_leaves_the_original_its_key(fresh,
 def test_an_unfinished_finetuning_needs_the_public_rows_in_their_order(fresh):
     config = configure(fresh, mixture__method="uniform")
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(Finetuner, "train", lambda *_, **__: sys.exit())
+        patch.setattr("mixmin.runs.training.train_privately", lambda *_, **__: sys.exit())
         with pytest.raises(SystemExit):
             mixmin.run(config)
     public = fresh.parent / "public.parquet"

@@ -31,7 +31,7 @@ def other_people(config, name="other"):
 
 def start_of(config):
     with open_run(config) as run:
-        return run.start
+        return run.initial
 
 
 def test_a_released_model_starts_the_next_run_and_hands_on_its_guarantee(finished):
@@ -185,19 +185,19 @@ def test_a_hub_model_that_moves_on_gives_the_weights_of_the_lineage_that_was_rea
     hub, release = Hub(tmp_path, monkeypatch), finished.parent / "run/release"
     hub.push("some/model", release / "backbone")
     with open_run(configure(finished, output=tmp_path / "next", **starting_at("some/model"))) as run:
-        assert run.start.lineage == read_lineage(release / "backbone/lineage.json")
+        assert run.initial.lineage == read_lineage(release / "backbone/lineage.json")
         hub.push("some/model", release / "model")
-        assert run.task.start().head.weight.equal(run.task.load(release / "backbone").head.weight)
+        assert run.task.initial_model().head.weight.equal(run.task.load(release / "backbone").head.weight)
 
 
 def test_a_folder_that_changes_between_its_lineage_and_its_weights_is_refused(finished, tmp_path):
     release = finished.parent / "run/release"
     start = shutil.copytree(release / "backbone", tmp_path / "start")
     with open_run(configure(finished, output=tmp_path / "next", **starting_at(start))) as run:
-        assert run.start.lineage
+        assert run.initial.lineage
         shutil.copytree(release / "model", start, dirs_exist_ok=True)
         with pytest.raises(mixmin.InputError, match="was changed while this job ran"):
-            run.task.start()
+            run.task.initial_model()
 
 
 def test_a_cache_that_does_not_know_of_the_lineage_is_refused(finished, tmp_path, monkeypatch):

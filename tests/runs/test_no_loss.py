@@ -8,7 +8,6 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from mixmin.training.preconditioner import principal_axes
 from safetensors.torch import load_file, save_file
 from sklearn.datasets import load_digits
 
@@ -16,6 +15,7 @@ import mixmin
 from mixmin.cli import main
 from mixmin.data.disk_array import DiskArray
 from mixmin.privacy.ledger import Ledger
+from mixmin.training.scaling import principal_axes
 from tests.tables import wards
 from tests.text.encoders import notes, write_encoder
 from tests.text.tiny import TOPICS, write_lines

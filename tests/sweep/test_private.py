@@ -13,7 +13,7 @@ from mixmin.privacy.statement import round_up
 from mixmin.runs.run import open_run
 from mixmin.storage import digest_files
 from mixmin.tasks.supervised.task import SupervisedTask
-from mixmin.training.private import CheckedJob
+from mixmin.training.private import train_privately
 from tests import tiny
 from tests.second_accountant import epsilon_of_statement, tight_epsilon
 
@@ -112,10 +112,9 @@ def test_the_winner_is_chosen_on_units_that_nothing_else_reads(config, sweep, mo
             return original(*arguments)
 
         monkeypatch.setattr(SupervisedTask, name, spy)
-    trained, train = set(), CheckedJob.train
+    trained, train = set(), train_privately
     monkeypatch.setattr(
-        CheckedJob,
-        "train",
+        "mixmin.runs.training.train_privately",
         lambda self, examples, *others, **named: (
             trained.update(tag.tobytes() for tag in examples.tags),
             train(self, examples, *others, **named),
@@ -156,7 +155,7 @@ def test_an_interrupted_sweep_resumes_at_no_further_cost(config, sweep, monkeypa
     """Both sets of weights stay at the prior, and their charges must not be confused."""
     arguments = ("--grid", "proxies.steps=1,2", "finetune.clip_norm=1,2", *PAY)
     monkeypatch.setattr("mixmin.learn_weights.descend", lambda *_, prior, **__: prior)
-    calls, train = Counter(), CheckedJob.train
+    calls, train = Counter(), train_privately
 
     def failing(original, at):
         def call(*positional, **named):
@@ -167,7 +166,7 @@ def test_an_interrupted_sweep_resumes_at_no_further_cost(config, sweep, monkeypa
 
         return call
 
-    monkeypatch.setattr(CheckedJob, "train", failing(train, at=4))
+    monkeypatch.setattr("mixmin.runs.training.train_privately", failing(train, at=4))
     monkeypatch.setattr("mixmin.sweep.private.choose_best", failing(choose_best, at=1))
     for status in (130, 130):
         assert sweep(*arguments) == status
@@ -204,7 +203,7 @@ def test_a_run_that_starts_from_the_winner_inherits_the_whole_price(config, swee
         model = {"name": str(config.parent / "run" / "release" / part)}
         start = tiny.configure(config, model=model, output=config.parent / "next")
         with open_run(start) as run:
-            (earlier,) = run.account.inherited(run.start.lineage)
+            (earlier,) = run.account.inherited(run.initial.lineage)
         assert earlier.same_data
         assert earlier.epsilon == released(config, "privacy.json")["epsilon"] > 1.4
 

@@ -35,7 +35,7 @@ def test_stand_ins_have_the_declared_size_and_are_held_apart(config, sweep, monk
 
     def spy(self, entry, records):
         with self.open(entry.model) as run:
-            public = {content for pool in run.task.public.pools for content in pool.contents}
+            public = {content for domain in run.task.public.domains for content in domain.contents}
             seen.append((public, set(run.private_data.records.contents), set(records(run).contents)))
             assert len(run.private_data.records.units()[0]) == num_units
         return losses(self, entry, records)

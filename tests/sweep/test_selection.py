@@ -46,6 +46,7 @@ def test_without_noise_it_is_the_mean_loss_by_unit():
 
 @pytest.mark.parametrize("value", [0.0, 0.3, 19.0, 1e300, -1e300, math.inf, -math.inf, math.nan])
 @pytest.mark.parametrize("num_records", [1, 200])
+@pytest.mark.usefixtures("same_noise_whatever_the_sum")
 def test_a_unit_moves_each_step_by_at_most_its_clip_norm(value, num_records):
     others = 0.5 + np.random.default_rng(1).normal(0, 0.02, (400, 6))
     own = np.tile([value, 0, value, 5, 0, 0], (num_records, 1))

@@ -14,6 +14,7 @@ KEY = SecretKey.insecure(0)
 EXTREMES = np.array([0, -0.0, 1e-45, -1e-30, 1, 2, -2, 3e38, -3e38, np.inf, np.nan], dtype=np.float32)
 
 
+@pytest.mark.usefixtures("same_noise_whatever_the_sum")
 def test_a_unit_moves_the_histogram_by_no_more_than_the_noise_hides():
     """In units of each bin's noise, which is measured, a unit's shift is at most 1 / noise_multiplier."""
     rng, mechanism = np.random.default_rng(0), GaussianMechanism(5.0, 1.0, 1)

@@ -63,7 +63,7 @@ def test_what_could_mean_two_things_is_refused(cell, decimal, complaint):
 def private_records(config):
     with open_run(config) as run:
         records = run.private_data.records
-        model = run.task.start()
+        model = run.task.initial_model()
     state = {name: values.tolist() for name, values in model.table.state_dict().items()}
     return records, records.store[records.rows], (model.columns, state)
 

@@ -100,7 +100,9 @@ def test_no_public_set_is_needed(configure, capsys):
 @torch.no_grad()
 def test_the_head_reads_the_mean_over_tokens(configure, encoders, architecture):
     with open_run(configure({"model.name": encoders[architecture], "model.readout": "mean"})) as run:
-        ours = run.task.start().features(torch.from_numpy(run.private_data.records.store[np.arange(20)]))
+        ours = run.task.initial_model().features(
+            torch.from_numpy(run.private_data.records.store[np.arange(20)])
+        )
     tokenizer, body = (auto.from_pretrained(encoders[architecture]) for auto in (AutoTokenizer, AutoModel))
     for note, features in zip(notes(300, 0), ours, strict=False):
         given = tokenizer(note["note"], truncation=True, max_length=24, return_tensors="pt")
@@ -113,7 +115,7 @@ def test_cached_features_of_one_readout_do_not_serve_the_other(configure, tmp_pa
     name = str(write_encoder(tmp_path / "modernbert", "modernbert"))
     for readout in "last", "mean":
         with open_run(configure({"model.name": name, "model.readout": readout})) as run, torch.no_grad():
-            model, records = run.task.start(), run.private_data.records
+            model, records = run.task.initial_model(), run.private_data.records
             expected = model.features(torch.from_numpy(records.store[records.rows]))
             np.testing.assert_allclose(run.task.embed(model, records), expected, atol=1e-4)
 
@@ -135,7 +137,10 @@ def test_a_model_that_reads_the_mean_is_taken_up_as_it_is(configure, tmp_path):
     released = mixmin.run(configure({"model.readout": "mean"})) / "model"
     again = {"model.readout": "mean", "model.name": str(released), "output": tmp_path / "again"}
     with open_run(configure(again)) as run:
-        start, tokens = run.task.start(), torch.from_numpy(run.private_data.records.store[np.arange(20)])
+        start, tokens = (
+            run.task.initial_model(),
+            torch.from_numpy(run.private_data.records.store[np.arange(20)]),
+        )
         assert torch.equal(start(tokens), run.task.load(released)(tokens))
 
 
@@ -159,7 +164,7 @@ def test_label_words_start_as_the_masked_model_would_answer(configure, encoders,
         {"model.name": encoders[architecture], "model.label_words": WORDS, "model.max_length": 40}
     )
     with open_run(config) as run:
-        model, records = run.task.start(), run.private_data.records
+        model, records = run.task.initial_model(), run.private_data.records
         ours = model(torch.from_numpy(records.store[np.arange(60)]))
     tokenizer = AutoTokenizer.from_pretrained(encoders[architecture])
     given = tokenizer(
@@ -172,7 +177,10 @@ def test_label_words_start_as_the_masked_model_would_answer(configure, encoders,
 
 def test_a_records_features_do_not_depend_on_the_others(configure):
     with open_run(configure()) as run, torch.no_grad():
-        model, tokens = run.task.start(), torch.from_numpy(run.private_data.records.store[np.arange(20)])
+        model, tokens = (
+            run.task.initial_model(),
+            torch.from_numpy(run.private_data.records.store[np.arange(20)]),
+        )
         alone = torch.cat([model.features(row[None]) for row in tokens])
         torch.testing.assert_close(model.features(tokens), alone)
 

@@ -13,7 +13,7 @@ from mixmin.privacy.keys import SecretKey
 from mixmin.privacy.plan import FINETUNE, Query
 from mixmin.privacy.split import Interval
 from mixmin.runs.run import open_run
-from mixmin.training.private import CheckedJob
+from mixmin.training.private import check_job, train_privately
 from mixmin.training.steps import Audit
 from tests.text.tiny import SECRET, TINY_GPT2, TOPICS, mail, write_lines, write_run
 from tests.tiny import configure
@@ -55,19 +55,25 @@ def test_a_user_with_10000_emails_moves_the_weights_update_by_the_clip_norm_at_m
 @pytest.mark.parametrize(
     ("method", "windows"), [("full", None), ("full", 10_000), ("lora", 50), ("head", 50)]
 )
+@pytest.mark.usefixtures("same_noise_whatever_the_sum")
 def test_a_user_with_10000_emails_moves_the_models_update_by_the_clip_norm_at_most(prolific, method, windows):
     settings = {"method": method, "clip_norm": 0.001, "max_records_per_unit": windows, "learning_rate": 0.01}
     noisy_sums = []
     with open_run(configure(prolific, finetune=settings)) as run:
         for records in with_and_without(run):
-            job = run.task.finetuning(run.task.start(), np.full((1, len(TOPICS)), 1 / len(TOPICS)))
-            trainer = CheckedJob.prepare(job, run.config, run.ranks)
-            assert not trainer.check.slow_parameters
-            trainer.train(
+            job, tried = (
+                run.task.finetuning(run.task.initial_model(), np.full((1, len(TOPICS)), 1 / len(TOPICS)))
+                for _ in range(2)
+            )
+            assert check_job(tried, run.config, run.ranks, 0).obstacle is None
+            train_privately(
+                job,
                 job.examples(records),
                 Budget((Query(FINETUNE, "all", Interval(0, 1), MECHANISM),), KEY, None),
                 FINETUNE,
                 20,
+                run.config,
+                run.ranks,
                 audit=Audit(lambda step, noisy: noisy_sums.append(noisy)),
             )
     assert float(torch.dist(*noisy_sums)) == pytest.approx(0.001, rel=1e-3)
@@ -77,7 +83,7 @@ def test_an_example_holds_its_owners_text_and_no_other(fresh):
     rows = [{"user": topic, "text": words} for _ in range(3) for topic, words in TOPICS.items()]
     write_lines(fresh.parent / "mail.jsonl", rows)
     with open_run(configure(fresh, model__max_length=5, mixture__rule="adaptive")) as run:
-        job = run.task.finetuning(run.task.start(), np.full((1, len(TOPICS)), 1 / len(TOPICS)))
+        job = run.task.finetuning(run.task.initial_model(), np.full((1, len(TOPICS)), 1 / len(TOPICS)))
         examples = job.examples(run.private_data.records)
         for words, own in zip(TOPICS.values(), examples.by_unit, strict=True):
             for window in examples.load(own, np.empty((len(own), 0)))["tokens"]:
@@ -133,4 +139,4 @@ def test_a_model_that_looks_ahead_is_refused(tmp_path):
         ) as run,
         pytest.raises(InputError, match="not a causal"),
     ):
-        run.task.start()
+        run.task.initial_model()

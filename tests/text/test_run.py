@@ -107,10 +107,10 @@ def test_a_factory_builds_a_model_for_the_new_tokenizer(fresh):
     (fresh.parent / "own.py").write_text(FACTORY)
     config = configure(fresh, model__name=f"{fresh.parent / 'own.py'}:new", model__args={"width": 12})
     with open_run(config) as run:
-        assert run.task.start().network.lm_head.weight.shape == (run.task.public.vocabulary.size, 12)
+        assert run.task.initial_model().network.lm_head.weight.shape == (run.task.public.vocabulary.size, 12)
     config = configure(fresh, model__name=f"{fresh.parent / 'own.py'}:unknown", model__args={})
     with open_run(config) as run, pytest.raises(InputError, match="from_pretrained could not load"):
-        run.task.start()
+        run.task.initial_model()
 
 
 def test_weights_come_from_a_file_of_scores_without_a_model(fresh):

@@ -48,6 +48,6 @@ def test_pretraining_gets_the_windows_with_the_private_tokens(tmp_path, monkeypa
     assert len(released["weights"]["all"]) == 30
     assert released["by_set"][PRIVATE_TOPIC] > 0.7
     with open_run(path) as run:
-        [pool] = run.task.public.pools_for(starting_weights(run.config.mixture, run.task.sources))
-    assert len(set(pool.starts)) == len(pool) == 3 * 32
-    assert pool.tokens_by_set.min() > 0.15 * pool.tokens_by_set.sum()
+        [domain] = run.task.public.domains_for(starting_weights(run.config.mixture, run.task.sources))
+    assert len(set(domain.starts)) == len(domain) == 3 * 32
+    assert domain.tokens_by_set.min() > 0.15 * domain.tokens_by_set.sum()

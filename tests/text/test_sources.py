@@ -49,13 +49,13 @@ def test_the_similarities_of_clustering_are_exact():
 @pytest.mark.parametrize("chunk_size", [5, 16, 40])
 def test_clusters_share_out_the_public_tokens(fresh, chunk_size):
     with open_run(configure(fresh, mixture={"clusters": 5, "chunk_size": chunk_size})) as run:
-        sets, pools = run.task.public.sets.values(), run.task.public.pools.values()
-        starts = np.concatenate([pool.starts for pool in pools])
+        sets, domains = run.task.public.sets.values(), run.task.public.domains.values()
+        starts = np.concatenate([domain.starts for domain in domains])
         assert len(set(starts)) == len(starts) == sum(len(store.tokens) // chunk_size for store in sets)
         everything = np.concatenate([store.tokens for store in sets])
-        for pool in pools:
-            joined = np.concatenate([everything[start : start + chunk_size] for start in pool.starts])
-            assert np.array_equal(pool[np.arange(len(pool))].ravel(), joined[: 16 * len(pool)])
+        for domain in domains:
+            joined = np.concatenate([everything[start : start + chunk_size] for start in domain.starts])
+            assert np.array_equal(domain[np.arange(len(domain))].ravel(), joined[: 16 * len(domain)])
 
 
 def test_a_column_splits_a_set_into_sources(fresh):
@@ -64,8 +64,10 @@ def test_a_column_splits_a_set_into_sources(fresh):
     public = {"books": {"path": str(fresh.parent / "books.jsonl"), "split_by": "shelf"}}
     with open_run(configure(fresh, public=public)) as run:
         assert run.task.sources.names == tuple(f"books/{topic}" for topic in TOPICS)
-        for pool, words in zip(run.task.public.pools.values(), TOPICS.values(), strict=True):
-            text = run.task.public.vocabulary.tokenizer.decode(pool[np.arange(len(pool))].ravel().tolist())
+        for domain, words in zip(run.task.public.domains.values(), TOPICS.values(), strict=True):
+            text = run.task.public.vocabulary.tokenizer.decode(
+                domain[np.arange(len(domain))].ravel().tolist()
+            )
             assert (words * 9).startswith(text)
 
 

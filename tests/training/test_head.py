@@ -18,10 +18,10 @@ from mixmin.privacy.plan import FINETUNE, Query
 from mixmin.privacy.split import Interval
 from mixmin.tasks.objectives.classes import Classes
 from mixmin.training.adam import NoiseCorrectedAdam
-from mixmin.training.head import HeadFit
+from mixmin.training.head import fit_head
 from mixmin.training.jobs import LinearHead
 from mixmin.training.ranks import Ranks
-from mixmin.training.steps import Audit, PrivateSteps
+from mixmin.training.steps import PrivateSteps
 
 SIZE, STEPS = 20, 50
 
@@ -42,7 +42,7 @@ def as_batch(features, labels):
 TRAIN, TEST = records(2000, 0), records(5000, 1)
 
 
-def fitted(epsilon, features=TRAIN[0], start=None):
+def fitted(epsilon, features=TRAIN[0], start=None, optimizer=None):
     """The test records' probabilities. Without a start there are no public records either."""
     private = {"name": "any", "path": "any", "classes": ["yes"]}
     privacy = {"epsilon": epsilon, "delta": 1e-5}
@@ -54,8 +54,9 @@ def fitted(epsilon, features=TRAIN[0], start=None):
         expected_units=len(features),
         config=config,
         ranks=Ranks(torch.device("cpu")),
-        audit=Audit(),
-        numbers=range(STEPS),
+        examples=UnitExamples(tag_units(map(str, range(len(features)))), np.arange(len(features)), None),
+        unspent=list(range(STEPS)),
+        total=STEPS,
     )
     layer, objective, batch = nn.Linear(SIZE, 1), Classes(config), as_batch(features, TRAIN[1])
     layer.weight.data = torch.tensor(start.coef_).float() if start else torch.zeros(1, SIZE)
@@ -63,14 +64,16 @@ def fitted(epsilon, features=TRAIN[0], start=None):
     public, labels = records(500, 2)
     sample = as_batch(public if start else np.random.default_rng(0).random(public.shape, np.float32), labels)
     head = LinearHead(
-        layer=layer, sample=dict, is_new=not start, is_softmax=False, base_rates=objective.base_rates
+        layer=layer,
+        loss=objective.finetuning_loss(None),
+        is_made_up=not start,
+        sample=dict,
+        is_new=not start,
+        is_softmax=False,
+        base_rates=objective.base_rates,
     )
-    owners = np.arange(len(features))
-    examples = UnitExamples(
-        tag_units(map(str, owners)), owners, lambda rows, _: {name: one[rows] for name, one in batch.items()}
-    )
-    HeadFit(head, objective.finetuning_loss(None), sample, steps).run(examples, is_made_up=not start)
-    assert steps.left == 0
+    fit_head(head, batch, sample, steps, config.finetune.filled({"optimizer": optimizer}))
+    assert not steps
     return layer(torch.from_numpy(TEST[0])).sigmoid().detach().numpy()[:, 0]
 
 
@@ -84,6 +87,12 @@ def test_with_no_public_records_it_comes_near_an_ordinary_fit_and_predicts_the_r
     predicted = fitted(epsilon)
     assert log_loss(TEST[1], predicted) < ordinary_fit(*TRAIN)[1] + margin
     assert predicted.mean() == pytest.approx(TEST[1].mean(), abs=0.02)
+
+
+def test_adam_is_taken_if_asked_for_and_needs_no_step_size():
+    found = fitted(1, optimizer="adam")
+    assert not np.allclose(found, fitted(1), atol=1e-3)
+    assert log_loss(TEST[1], found) < ordinary_fit(*TRAIN)[1] + 0.04
 
 
 def test_outlying_records_do_no_harm():

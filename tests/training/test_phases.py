@@ -48,7 +48,7 @@ def test_without_public_sets_text_ends_below_its_starting_loss(tmp_path, taken):
         mixmin.run(config)
         before, after = (
             run.task.apply(model, run.test_records())[:, 0]
-            for model in (run.task.start(), run.task.load(run.model))
+            for model in (run.task.initial_model(), run.task.load(run.model))
         )
     assert taken == list(range(16))
     assert np.sum(after) < np.sum(before)

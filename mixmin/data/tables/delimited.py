@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import csv
 from collections.abc import Iterator, Sequence
+from functools import partial
 from itertools import chain, islice
 from pathlib import Path
 
@@ -43,7 +44,7 @@ def read_delimited(
     def located() -> Iterator[tuple[str, list[str]]]:
         line = titles + 1
         try:
-            for cells in reader:
+            for cells in iter(partial(_next_row, reader), None):
                 if may_be_unquoted and _are_whole_rows(span, delimiter, width):
                     raise InputError(
                         f"{path}, lines {line} to {line + len(span) - 1}: these are one row if the quotes "
@@ -61,8 +62,16 @@ def read_delimited(
 
 
 def split_line(line: str, delimiter: str) -> list[str]:
-    csv.field_size_limit(MAX_LINE_CHARACTERS)
-    return next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))
+    return _next_row(csv.reader([line], delimiter=delimiter, skipinitialspace=True)) or []
+
+
+def _next_row(reader: Iterator[list[str]]) -> list[str] | None:
+    """The limit on a cell's length is the whole process's, so it is raised only meanwhile."""
+    before = csv.field_size_limit(MAX_LINE_CHARACTERS)
+    try:
+        return next(reader, None)
+    finally:
+        csv.field_size_limit(before)
 
 
 def _as_header(line: str, columns: Sequence[Column]) -> tuple[tuple[int, bool], int, str]:

@@ -15,8 +15,27 @@ from functools import lru_cache
 from numbers import Real
 from typing import Any
 
-# What pandas, R, SQL, SAS and spreadsheets write for a missing value. "None" is a value in many tables.
-_MISSING = re.compile(r"[.?-]?|na|nan|nat|#?n/a|<na>|\(?null\)?|\\n|#nv")
+MISSING_WORDS = frozenset(
+    {
+        "",
+        "na",
+        "n/a",
+        "n.a",
+        "#n/a",
+        "#na",
+        "#nv",
+        "<na>",
+        "nan",
+        "-nan",
+        "np.nan",
+        "nat",
+        "1.#qnan",
+        "-1.#ind",
+    }
+    | {"null", "(null)", "<null>", "[null]", "\\n", "(blank)", "#missing"}
+)
+"""What pandas, R, SQL, SAS and spreadsheets write for a missing value. "None" is a value in many tables."""
+MISSING_MARKS = frozenset(".?-")
 _FLAGS = {"true": 1.0, "yes": 1.0, "false": 0.0, "no": 0.0}
 _INVISIBLE = dict.fromkeys(map(ord, "\0\N{ZERO WIDTH SPACE}\N{ZERO WIDTH NO-BREAK SPACE}\N{WORD JOINER}"))
 _SPREADSHEET_TEXT = re.compile(r'="(.*)"')
@@ -68,7 +87,7 @@ def read_cell(cell: object, decimal: str = ".") -> float | str:
 
 @lru_cache(maxsize=2**16)
 def _read_text(written: str, decimal: str) -> float | str:
-    if _MISSING.fullmatch(written):
+    if written in MISSING_WORDS or written in MISSING_MARKS:
         return math.nan
     if written in _FLAGS:
         return _FLAGS[written]

@@ -89,7 +89,7 @@ class Clipper:
         """One flat tensor on the model's device: the trained parameters, in `named_parameters()` order.
 
         `units[i]` is the unit of record i, and `load(indices)` gives those records. Two physical batches
-        are held at a time, however many there are. The host waits for an accelerator
+        are held at a time, however many there are. Here the host waits for an accelerator
         twice: to learn which units need a pass of their own, and that no parameter has changed.
         """
         is_long = len(units) > MOST_UNITS_IN_SINGLE

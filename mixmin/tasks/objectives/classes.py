@@ -69,9 +69,11 @@ class Classes(Objective):
     def log_likelihoods(public: LabelSources, predictions: list[Array], labels: Labels) -> Array:
         """An unknown label is equally likely under every source."""
         probabilities = np.empty((*labels.shape, len(public.sources.names)))
-        for source, (pool, used) in enumerate(zip(public.sources.pools, public.label_indices.T, strict=True)):
+        for source, (domain, used) in enumerate(
+            zip(public.sources.domains, public.label_indices.T, strict=True)
+        ):
             probabilities[:, :, source] = np.where(
-                used == NO_LABEL, _PROBABILITY_OF_A_MISSING_CLASS, predictions[pool][:, used]
+                used == NO_LABEL, _PROBABILITY_OF_A_MISSING_CLASS, predictions[domain][:, used]
             )
         present, absent = (labels == POSITIVE)[:, :, None], (labels == NEGATIVE)[:, :, None]
         if public.shared_classes:
@@ -82,7 +84,7 @@ class Classes(Objective):
     def validation_losses(self, predictions: Array, labels: Labels) -> Array:
         return brier_scores(predictions, labels, exclusive=self.exclusive)
 
-    def stand_in_labels(self, name: str, records: Labelled, held: Labelled) -> Labels:
+    def held_out_labels(self, name: str, records: Labelled, held: Labelled) -> Labels:
         """A class takes the label of its own name, or else one of the others, the commonest first."""
         commonest = np.argsort(-(records.labels == POSITIVE).sum(axis=0), kind="stable")
         known = [records.label_names[index] for index in commonest]

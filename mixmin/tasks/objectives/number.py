@@ -72,18 +72,18 @@ class Number(Objective):
     def log_likelihoods(self, public: LabelSources, predictions: list[Array], labels: Labels) -> Array:
         """Of the label's place among the octiles. An unknown label is equally likely under every source."""
         rows, places = np.arange(len(labels)), (labels > self._octiles).sum(axis=1)
-        by_pool = []
+        by_domain = []
         for above in predictions:
             chances = np.diff(np.sort(1 - above, axis=1), axis=1, prepend=0, append=1) + _LEAST_PROBABILITY
-            by_pool.append(np.log(chances[rows, places] / chances.sum(axis=1)))
-        return np.where(np.isnan(labels), 0, np.stack(by_pool, axis=1)[:, public.sources.pools])[:, None]
+            by_domain.append(np.log(chances[rows, places] / chances.sum(axis=1)))
+        return np.where(np.isnan(labels), 0, np.stack(by_domain, axis=1)[:, public.sources.domains])[:, None]
 
     def validation_losses(self, predictions: Array, labels: Labels) -> Array:
         """Squared errors in standard deviations, and the same had the label been one of those higher."""
         errors = (predictions - labels) / (2 * self._scale.scale) - np.array([0, 1])
         return np.where(np.isnan(labels), 0, np.square(errors))
 
-    def stand_in_labels(self, name: str, records: Labelled, held: Labelled) -> Labels:
+    def held_out_labels(self, name: str, records: Labelled, held: Labelled) -> Labels:
         return held.labels
 
     @property

@@ -51,7 +51,7 @@ class Modality(ABC, Generic[P]):
         return {}
 
     @abstractmethod
-    def start(self, outputs: tuple[str, ...]) -> P:
+    def initial_model(self, outputs: tuple[str, ...]) -> P:
         """A new model with these outputs, on the CPU. The caller has seeded torch."""
 
     @abstractmethod
@@ -133,19 +133,19 @@ class Objective(ABC):
         """The best constant outputs on the public mixture."""
 
     def proxy_labels(self, labels: Labels) -> Labels:
-        """The yes-or-no labels that a pool's proxy learns."""
+        """The yes-or-no labels that a domain's proxy learns."""
         return labels
 
     @abstractmethod
     def log_likelihoods(self, public: LabelSources, predictions: list[Array], labels: Labels) -> Array:
-        """[records, outputs, sources], from what each pool's calibrated proxy predicts."""
+        """[records, outputs, sources], from what each domain's calibrated proxy predicts."""
 
     @abstractmethod
     def validation_losses(self, predictions: Array, labels: Labels) -> Array:
         """[records, 2], as `BaseTask.losses` gives them."""
 
     @abstractmethod
-    def stand_in_labels(self, name: str, records: Labelled, held: Labelled) -> Labels:
+    def held_out_labels(self, name: str, records: Labelled, held: Labelled) -> Labels:
         """Labels for `held`, which were taken from the public set `name` to rehearse on."""
 
     @property

@@ -20,7 +20,7 @@ from mixmin.privacy.keys import tag_units
 from mixmin.tasks.base import Array
 from mixmin.tasks.supervised.features import Encoder
 from mixmin.tasks.supervised.interfaces import Modality, Objective, P
-from mixmin.tasks.supervised.mixture import MixtureTargets, as_batch, by_pool
+from mixmin.tasks.supervised.mixture import MixtureTargets, as_batch, by_domain
 from mixmin.tasks.supervised.public import PublicSets
 from mixmin.tasks.supervised.sources import Labelled, LabelSources
 from mixmin.training.jobs import Finetuning, LinearHead, Pretraining
@@ -62,7 +62,7 @@ class SupervisedJobs(Generic[P]):
 
     @cached_property
     def _inputs(self) -> list[Inputs]:
-        return [Subset(pool.store, pool.rows) for pool in self.public.pools]
+        return [Subset(domain.store, domain.rows) for domain in self.public.domains]
 
     def pretraining(self) -> Pretraining:
         settings, model = self.config.pretrain, self.model
@@ -123,16 +123,16 @@ class SupervisedJobs(Generic[P]):
         )
 
     def _pretraining_on_features(self, loss: Loss) -> Pretraining:
-        pools = self._encoded_pools()
+        domains = self._encoded_domains()
         layer = cast(nn.Linear, self.model.head)
-        head = ScaledHead(layer, self._sample(pools, _PUBLIC_FEATURES)["inputs"])
+        head = ScaledHead(layer, self._sample(domains, _PUBLIC_FEATURES)["inputs"])
         return Pretraining(
             module=head,
             loss=loss,
             # Adam moves every weight alike, so this moves an output by about the same for any width.
             learning_rate=0.5 / math.sqrt(layer.in_features),
             finish=partial(head.write_to, layer),
-            load=partial(self._load, pools),
+            load=partial(self._load, domains),
         )
 
     def _linear_head(self, loss: Loss, encode: Callable[[Tensor], Tensor] | None) -> LinearHead | None:
@@ -155,11 +155,13 @@ class SupervisedJobs(Generic[P]):
     def _encode(self, inputs: Tensor) -> Tensor:
         return torch.from_numpy(self._encoder(inputs.numpy()))
 
-    def _encoded_pools(self) -> list[Inputs]:
-        """A pool without weight is never drawn from, and need not be encoded."""
+    def _encoded_domains(self) -> list[Inputs]:
+        """A domain without weight is never drawn from, and need not be encoded."""
         return [
-            self._public_features(self._encoder, pool) if share else inputs
-            for pool, inputs, share in zip(self.public.pools, self._inputs, self.mixture.shares, strict=True)
+            self._public_features(self._encoder, domain) if share else inputs
+            for domain, inputs, share in zip(
+                self.public.domains, self._inputs, self.mixture.shares, strict=True
+            )
         ]
 
     @cached_property
@@ -170,12 +172,14 @@ class SupervisedJobs(Generic[P]):
     def _learning_rate(self) -> float:
         return _RATE_FROM_WEIGHTS if self.config.model.pretrained else _RATE_FROM_SCRATCH
 
-    def _load(self, inputs: list[Inputs], pools: Indices, indices: Indices, draws: Array) -> Batch:
-        batch = torch.from_numpy(by_pool(pools, indices, lambda pool, rows: inputs[pool][rows]))
-        return {"inputs": self.modality.augment(batch, draws), **self.mixture(pools, indices)}
+    def _load(self, inputs: list[Inputs], domains: Indices, indices: Indices, draws: Array) -> Batch:
+        batch = torch.from_numpy(by_domain(domains, indices, lambda domain, rows: inputs[domain][rows]))
+        return {"inputs": self.modality.augment(batch, draws), **self.mixture(domains, indices)}
 
     def _sample(self, inputs: list[Inputs], size: int) -> Batch:
-        sampler = MixtureSampler(self.mixture.shares, self.public.sources.pool_sizes, size, self.config.seed)
+        sampler = MixtureSampler(
+            self.mixture.shares, self.public.sources.domain_sizes, size, self.config.seed
+        )
         return self._load(inputs, *sampler.batch(0), np.empty((size, 0)))
 
     def _public_sample(self, size: int) -> Batch:
@@ -194,18 +198,25 @@ class SupervisedJobs(Generic[P]):
             sample = self._sample(self._inputs, _FEATURES_AT_HAND)
             return sample | {"inputs": self._encode(sample["inputs"])}
         if has_been_encoded and self.config.finetune.method != "lora":
-            return self._sample(self._encoded_pools(), _FEATURES_AT_HAND)
-        # From a fixed part of each pool, so that runs with other mixtures find it in the cache.
-        size = max(_PUBLIC_RECORDS, min(_PUBLIC_FEATURES, 2 * _PUBLIC_FEATURES // len(self.public.pools)))
-        parts = [np.random.default_rng(0).permutation(len(pool))[:size] for pool in self.public.pools]
+            return self._sample(self._encoded_domains(), _FEATURES_AT_HAND)
+        # From a fixed part of each domain, so that runs with other mixtures find it in the cache.
+        size = max(_PUBLIC_RECORDS, min(_PUBLIC_FEATURES, 2 * _PUBLIC_FEATURES // len(self.public.domains)))
+        parts = [np.random.default_rng(0).permutation(len(domain))[:size] for domain in self.public.domains]
         sizes = np.array([len(part) for part in parts])
-        pools, drawn = MixtureSampler(self.mixture.shares, sizes, _PUBLIC_FEATURES, self.config.seed).batch(0)
+        domains, drawn = MixtureSampler(self.mixture.shares, sizes, _PUBLIC_FEATURES, self.config.seed).batch(
+            0
+        )
 
-        def features(pool: int, rows: Indices) -> Array:
-            return self._public_features(self._encoder, self.public.pools[pool].select(parts[pool]))[rows]
+        def features(domain: int, rows: Indices) -> Array:
+            return self._public_features(self._encoder, self.public.domains[domain].select(parts[domain]))[
+                rows
+            ]
 
-        indices = by_pool(pools, drawn, lambda pool, rows: parts[pool][rows])
-        return {"inputs": torch.from_numpy(by_pool(pools, drawn, features)), **self.mixture(pools, indices)}
+        indices = by_domain(domains, drawn, lambda domain, rows: parts[domain][rows])
+        return {
+            "inputs": torch.from_numpy(by_domain(domains, drawn, features)),
+            **self.mixture(domains, indices),
+        }
 
     @torch.no_grad()
     def _start_at_the_best_constant(self) -> None:

@@ -24,40 +24,42 @@ def as_batch(targets: Targets) -> Batch:
     return {name: torch.from_numpy(values).float() for name, values in targets.items()}
 
 
-def by_pool(pools: Indices, indices: Indices, fetch: Callable[[int, Indices], Block]) -> Block:
-    """A row for each record, given its pool and its index there. `fetch` is called once for each pool."""
-    rows = np.concatenate([fetch(pool, indices[pools == pool]) for pool in np.unique(pools).tolist()])
-    return rows[np.argsort(np.argsort(pools, kind="stable"))]
+def by_domain(domains: Indices, indices: Indices, fetch: Callable[[int, Indices], Block]) -> Block:
+    """A row for each record, given its domain and its index there. `fetch` is called once for each domain."""
+    rows = np.concatenate(
+        [fetch(domain, indices[domains == domain]) for domain in np.unique(domains).tolist()]
+    )
+    return rows[np.argsort(np.argsort(domains, kind="stable"))]
 
 
 class MixtureTargets:
     """A public record's labels, each counted for an output with the weight that the output gives its source.
 
-    Dividing by the probability of drawing its pool makes each output's expected loss that of its mixture.
+    Dividing by the probability of drawing its domain makes each output's expected loss that of its mixture.
     """
 
     def __init__(self, public: LabelSources, weights: Weights, targets: Callable[[Labels], Targets]) -> None:
-        self.public, self.shares, self._targets = public, public.sources.pool_shares(weights), targets
+        self.public, self.shares, self._targets = public, public.sources.domain_shares(weights), targets
         by_output = np.broadcast_to(weights, public.label_indices.shape)
-        self._mixing = [np.zeros((len(pool.label_names), len(by_output))) for pool in public.pools]
+        self._mixing = [np.zeros((len(domain.label_names), len(by_output))) for domain in public.domains]
         for output, source in np.argwhere((public.label_indices != NO_LABEL) & (by_output > 0)):
-            pool, label = public.sources.pools[source], public.label_indices[output, source]
-            self._mixing[pool][label, output] += by_output[output, source] / self.shares[pool]
-        self._names = tuple(targets(public.pools[0].labels[:0]))
+            domain, label = public.sources.domains[source], public.label_indices[output, source]
+            self._mixing[domain][label, output] += by_output[output, source] / self.shares[domain]
+        self._names = tuple(targets(public.domains[0].labels[:0]))
 
-    def __call__(self, pools: Indices, indices: Indices) -> Batch:
-        def mixed(pool: int, rows: Indices) -> Array:
-            targets = self._targets(self.public.pools[pool].labels[rows])
-            return np.stack([targets[name] @ self._mixing[pool] for name in self._names], axis=1)
+    def __call__(self, domains: Indices, indices: Indices) -> Batch:
+        def mixed(domain: int, rows: Indices) -> Array:
+            targets = self._targets(self.public.domains[domain].labels[rows])
+            return np.stack([targets[name] @ self._mixing[domain] for name in self._names], axis=1)
 
-        stacked = by_pool(pools, indices, mixed)
+        stacked = by_domain(domains, indices, mixed)
         return as_batch({name: stacked[:, at] for at, name in enumerate(self._names)})
 
     @cached_property
     def means(self) -> dict[str, Array]:
         """Each target's mean over the mixture, for each output."""
         means = {name: np.zeros(len(self.public.label_indices)) for name in self._names}
-        for share, pool, mixing in zip(self.shares, self.public.pools, self._mixing, strict=True):
-            for name, values in self._targets(pool.labels).items():
+        for share, domain, mixing in zip(self.shares, self.public.domains, self._mixing, strict=True):
+            for name, values in self._targets(domain.labels).items():
                 means[name] += share * values.mean(axis=0) @ mixing
         return means

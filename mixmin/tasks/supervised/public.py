@@ -40,8 +40,8 @@ class PublicSets:
         return label_sources(self.sets, self._objective.outputs, exclusive=self._objective.exclusive)
 
     @property
-    def pools(self) -> list[Labelled]:
-        return self.labelled.pools
+    def domains(self) -> list[Labelled]:
+        return self.labelled.domains
 
     @property
     def sources(self) -> Sources:
@@ -49,11 +49,11 @@ class PublicSets:
 
     @cached_property
     def digest(self) -> str:
-        return digest(self.sources.names, [pool.digest() for pool in self.pools])
+        return digest(self.sources.names, [domain.digest() for domain in self.domains])
 
     @cached_property
     def digest_in_any_order(self) -> str:
-        return digest(self.sources.names, [pool.digest(ordered=False) for pool in self.pools])
+        return digest(self.sources.names, [domain.digest(ordered=False) for domain in self.domains])
 
     def describe(self, weights: Weights) -> dict[str, object]:
         return {}
@@ -82,7 +82,7 @@ class PublicSets:
             if spec.path == origin.path:
                 taken |= _among(public.split_ids, held.split_ids)
             sets[other] = spec, public.select(~taken)
-        return replace(held, labels=self._objective.stand_in_labels(name, records, held), label_names=outputs)
+        return replace(held, labels=self._objective.held_out_labels(name, records, held), label_names=outputs)
 
 
 def _among(values: Strings, others: Strings) -> NDArray[np.bool_]:

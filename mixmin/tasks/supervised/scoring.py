@@ -1,4 +1,4 @@
-"""One calibrated proxy for each pool of public records, and what they make of private ones."""
+"""One calibrated proxy for each domain of public records, and what they make of private ones."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ from mixmin.storage import digest
 from mixmin.tasks.base import Array
 from mixmin.tasks.proxy_cache import fit_or_load, proxy_kind, require_independence, scores_apart
 from mixmin.tasks.supervised.features import Encoder
-from mixmin.tasks.supervised.input_shift import PoolSample
+from mixmin.tasks.supervised.input_shift import DomainSample
 from mixmin.tasks.supervised.interfaces import Modality, Objective, P
 from mixmin.tasks.supervised.sources import Labelled, LabelSources
 from mixmin.training.plain import seeded
@@ -31,7 +31,7 @@ PROBE = "probe"
 """The kind of proxy that reads the starting model's features. Every other kind reads the inputs."""
 
 _CHECKED_RECORDS = 6
-_REFERENCE_RECORDS, _FEWEST_OF_A_POOL = 4000, 200
+_REFERENCE_RECORDS, _FEWEST_OF_A_DOMAIN = 4000, 200
 
 
 def kind_of_proxy(modality: Modality[P]) -> str:
@@ -59,7 +59,7 @@ class Scorer(Generic[P]):
     def log_likelihoods(self, inputs: Inputs, labels: Labels) -> LazyScores:
         """[records, outputs, sources], of the labels and, under `mixture.input_shift`, of the inputs too."""
         predictions = [self._predictions(inputs, proxy) for proxy in self._proxies]
-        judges_inputs = self.modality.config.mixture.input_shift and len(self.public.pools) > 1
+        judges_inputs = self.modality.config.mixture.input_shift and len(self.public.domains) > 1
         of_inputs = self._input_log_likelihoods(inputs) if judges_inputs else np.zeros((len(inputs), 1, 1))
 
         def of_rows(rows: Indices) -> Array:
@@ -69,20 +69,20 @@ class Scorer(Generic[P]):
         return LazyScores(len(inputs), of_rows)
 
     def probabilities(self, inputs: Inputs) -> Array:
-        """[records, labels], for the labels of all pools side by side."""
+        """[records, labels], for the labels of all domains side by side."""
         return np.hstack([self._predictions(inputs, proxy) for proxy in self._proxies])
 
     def reference(self) -> Reference:
-        pools, generator = self.public.pools, np.random.default_rng(0)
-        size = max(_REFERENCE_RECORDS // len(pools), _FEWEST_OF_A_POOL)
+        domains, generator = self.public.domains, np.random.default_rng(0)
+        size = max(_REFERENCE_RECORDS // len(domains), _FEWEST_OF_A_DOMAIN)
         samples = [
-            Subset(self._inputs(one), np.sort(generator.permutation(len(one))[:size])) for one in pools
+            Subset(self._inputs(one), np.sort(generator.permutation(len(one))[:size])) for one in domains
         ]
-        widths = [len(pool.label_names) for pool in pools]
+        widths = [len(domain.label_names) for domain in domains]
         of_records, of_labels = (
-            np.repeat(range(len(pools)), sizes) for sizes in ([*map(len, samples)], widths)
+            np.repeat(range(len(domains)), sizes) for sizes in ([*map(len, samples)], widths)
         )
-        labels = (np.cumsum(widths) - widths)[self.public.sources.pools] + self.public.label_indices.clip(
+        labels = (np.cumsum(widths) - widths)[self.public.sources.domains] + self.public.label_indices.clip(
             min=0
         )
         probabilities = np.vstack([self.probabilities(sample) for sample in samples])
@@ -101,30 +101,30 @@ class Scorer(Generic[P]):
 
     @cached_property
     def _proxies(self) -> list[CalibratedProxy]:
-        return [self._fitted(self._training_set(pool)) for pool in self.public.pools]
+        return [self._fitted(self._training_set(domain)) for domain in self.public.domains]
 
     @property
     def _shape(self) -> tuple[int, ...]:
-        return self.public.pools[0].store.shape[1:]
+        return self.public.domains[0].store.shape[1:]
 
     def _input_log_likelihoods(self, inputs: Inputs) -> Array:
-        """[records, 1, sources]: how like its pool's inputs each of these is."""
-        pools, seed = self.public.pools, self.modality.config.seed
-        sample = PoolSample.draw(pools, [self._inputs(pool) for pool in pools], seed)
-        name = digest("origins", [pool.digest() for pool in pools])
+        """[records, 1, sources]: how like its domain's inputs each of these is."""
+        domains, seed = self.public.domains, self.modality.config.seed
+        sample = DomainSample.draw(domains, [self._inputs(domain) for domain in domains], seed)
+        name = digest("origins", [domain.digest() for domain in domains])
         training = _TrainingSet(sample, sample.labels, sample.groups, name)
         probabilities = self._predictions(inputs, self._fitted(training))
-        return np.log(sample.balanced(probabilities)[:, None, self.public.sources.pools])
+        return np.log(sample.balanced(probabilities)[:, None, self.public.sources.domains])
 
-    def _training_set(self, pool: Labelled) -> _TrainingSet:
-        labels = self.objective.proxy_labels(pool.labels)
-        name = digest(pool.digest(), labels.tobytes())
-        return _TrainingSet(self._inputs(pool), labels, pool.units()[1], name)
+    def _training_set(self, domain: Labelled) -> _TrainingSet:
+        labels = self.objective.proxy_labels(domain.labels)
+        name = digest(domain.digest(), labels.tobytes())
+        return _TrainingSet(self._inputs(domain), labels, domain.units()[1], name)
 
-    def _inputs(self, pool: Labelled) -> Inputs:
+    def _inputs(self, domain: Labelled) -> Inputs:
         if self.encoder is None:
-            return Subset(pool.store, pool.rows)
-        return self.encoder.cached(pool, self.modality.context.public_cache)
+            return Subset(domain.store, domain.rows)
+        return self.encoder.cached(domain, self.modality.context.public_cache)
 
     def _fitted(self, training: _TrainingSet) -> CalibratedProxy:
         context, config = self.modality.context, self.modality.config

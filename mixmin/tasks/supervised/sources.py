@@ -27,9 +27,9 @@ Labelled = Records[DiskArray]
 @dataclass(frozen=True)
 class LabelSources:
     sources: Sources
-    pools: list[Labelled]
+    domains: list[Labelled]
     label_indices: NDArray[np.int64]
-    """[classes, sources]: which of its pool's labels the source uses for the class, or NO_LABEL."""
+    """[classes, sources]: which of its domain's labels the source uses for the class, or NO_LABEL."""
 
     @property
     def shared_classes(self) -> bool:
@@ -46,16 +46,16 @@ def label_sources(
     sets: Mapping[str, tuple[Public, Labelled]], classes: tuple[str, ...], *, exclusive: bool
 ) -> LabelSources:
     names: list[str] = []
-    pool_of: list[int] = []
+    domain_of: list[int] = []
     by_source: list[list[int]] = []
-    pools: list[Labelled] = []
+    domains: list[Labelled] = []
     for set_name, (spec, records) in sets.items():
-        for pool_name, pool in _pools(set_name, spec, records):
-            for name, labels in _sources(pool_name, spec, pool, classes):
+        for domain_name, domain in _domains(set_name, spec, records):
+            for name, labels in _sources(domain_name, spec, domain, classes):
                 names.append(name)
-                pool_of.append(len(pools))
+                domain_of.append(len(domains))
                 by_source.append(labels)
-            pools.append(pool)
+            domains.append(domain)
             if len(names) > MAX_SOURCES:
                 raise InputError(f"public.{set_name}: there are more than {MAX_SOURCES:,} sources")
 
@@ -63,7 +63,7 @@ def label_sources(
     offered = label_indices != NO_LABEL
     namesakes = offered.copy()
     for target, source in np.argwhere(offered):
-        label = pools[pool_of[source]].label_names[label_indices[target, source]]
+        label = domains[domain_of[source]].label_names[label_indices[target, source]]
         namesakes[target, source] = label == classes[target]
     outputs = classes
     if not sets or (exclusive and all(_has_only(classes, *one) for one in sets.values())):
@@ -74,12 +74,12 @@ def label_sources(
             f"public: no source has the class {uncovered[0]!r}; give a set `split_by: labels`, so that its "
             "other labels can stand in, or an alias"
         )
-    sizes = np.array([len(pool) for pool in pools], dtype=np.int64)
-    sources = Sources(outputs, tuple(names), offered, namesakes, np.array(pool_of, dtype=np.int64), sizes)
-    return LabelSources(sources, pools, label_indices)
+    sizes = np.array([len(domain) for domain in domains], dtype=np.int64)
+    sources = Sources(outputs, tuple(names), offered, namesakes, np.array(domain_of, dtype=np.int64), sizes)
+    return LabelSources(sources, domains, label_indices)
 
 
-def _pools(name: str, spec: Public, records: Labelled) -> Iterator[tuple[str, Labelled]]:
+def _domains(name: str, spec: Public, records: Labelled) -> Iterator[tuple[str, Labelled]]:
     column = CLUSTER if CLUSTER in records.attributes else None if splits_by_label(spec) else spec.split_by
     if column is None:
         yield name, records
@@ -93,10 +93,10 @@ def _pools(name: str, spec: Public, records: Labelled) -> Iterator[tuple[str, La
 
 
 def _sources(
-    name: str, spec: Public, pool: Labelled, classes: tuple[str, ...]
+    name: str, spec: Public, domain: Labelled, classes: tuple[str, ...]
 ) -> Iterator[tuple[str, list[int]]]:
-    """A label stands in for every class. A whole pool covers the classes that it has by name."""
-    labels = pool.label_names
+    """A label stands in for every class. A whole domain covers the classes that it has by name."""
+    labels = domain.label_names
     if not labels:
         raise InputError(f"public.{name}: no row has a label")
     if splits_by_label(spec):

@@ -57,13 +57,13 @@ class SupervisedTask(BaseTask[P, DiskArray]):
 
     def try_proxies(self) -> None:
         scorer = Scorer(self.modality, self.objective, self.public.labelled)
-        scorer.unfitted(len(self.public.pools[0].label_names))
+        scorer.unfitted(len(self.public.domains[0].label_names))
 
     @cached_property
     def reference(self) -> Reference | None:
         mixture, public = self.config.mixture, self.config.public.values()
         needs_likelihoods = mixture.rule == "published" or (
-            mixture.input_shift and len(self.public.pools) > 1
+            mixture.input_shift and len(self.public.domains) > 1
         )
         return (
             self._scorer.reference() if any(map(splits_by_label, public)) and not needs_likelihoods else None
@@ -90,9 +90,9 @@ class SupervisedTask(BaseTask[P, DiskArray]):
     def stored(self) -> StoredModel | None:
         return self.modality.stored
 
-    def start(self) -> P:
+    def initial_model(self) -> P:
         with seeded(self.config.seed):
-            return self.modality.start(self.objective.outputs).to(self.ranks.device)
+            return self.modality.initial_model(self.objective.outputs).to(self.ranks.device)
 
     def save(self, model: P, folder: Path) -> None:
         folder.mkdir(parents=True, exist_ok=True)
@@ -132,12 +132,12 @@ class SupervisedTask(BaseTask[P, DiskArray]):
 
     def apply_to_public(self, model: P, weights: Weights) -> Array:
         generator = np.random.default_rng(0)
-        if not self.public.pools:  # A spread of logits that covers rare classes and common ones.
+        if not self.public.domains:  # A spread of logits that covers rare classes and common ones.
             logits = generator.normal(-1, 2.5, (_PUBLIC_SAMPLE, len(self.objective.outputs)))
             return self.objective.activate(torch.from_numpy(logits), self.objective.description)
-        sizes = generator.multinomial(_PUBLIC_SAMPLE, self.sources.pool_shares(weights))
-        pools = zip(self.public.pools, sizes, strict=True)
-        samples = [pool.select(generator.integers(len(pool), size=size)) for pool, size in pools]
+        sizes = generator.multinomial(_PUBLIC_SAMPLE, self.sources.domain_shares(weights))
+        domains = zip(self.public.domains, sizes, strict=True)
+        samples = [domain.select(generator.integers(len(domain), size=size)) for domain, size in domains]
         return np.concatenate([self._apply_uncached(model, sample) for sample in samples])
 
     def losses(self, model: P, records: Labelled) -> Array:
@@ -148,11 +148,11 @@ class SupervisedTask(BaseTask[P, DiskArray]):
 
     def estimate_seconds(self, num_records: dict[str, float]) -> dict[str, float]:
         """In passes of the model over one record. A training step is about three."""
-        config, settings, num_public = self.config, self.config.finetune, int(self.sources.pool_sizes.sum())
+        config, settings, num_public = self.config, self.config.finetune, int(self.sources.domain_sizes.sum())
         seconds = self._seconds_per_pass(self._untrained, self._untrained.made_up_inputs(8))
         drawn = 3 * config.pretrain.steps * config.pretrain.batch_size
         fitted = (
-            num_public if self._proxy_kind == PROBE else 32 * config.proxies.steps * len(self.public.pools)
+            num_public if self._proxy_kind == PROBE else 32 * config.proxies.steps * len(self.public.domains)
         )
         cached = settings.method in (None, "head") and settings.augmentation == "none"
         epochs = 1 if cached else 4 * settings.steps * settings.sample_rate * settings.augmentations
@@ -170,7 +170,7 @@ class SupervisedTask(BaseTask[P, DiskArray]):
 
     @cached_property
     def _untrained(self) -> P:
-        return self.start()
+        return self.initial_model()
 
     @cached_property
     def _untrained_encoder(self) -> Encoder:
@@ -203,7 +203,7 @@ class SupervisedTask(BaseTask[P, DiskArray]):
 
     def _require_records_kept_apart(self) -> None:
         """A body that mixes records would be refused by finetuning, after the weights' charge."""
-        model = self.start()
+        model = self.initial_model()
         model.train_only_the_head()
         inputs = {"inputs": model.made_up_inputs(4)}
         check_model(model, lambda module, batch: module(batch["inputs"]).sum(dim=1), inputs)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import io
+import zlib
 from collections.abc import Callable
 from contextlib import suppress
 
@@ -17,11 +18,9 @@ _FORMATS = ("PNG", "JPEG", "JPEG2000", "BMP", "GIF", "TIFF", "WEBP", "PPM")
 # detector filled 12 bits. These raw modes unpack the low bytes, into these channels.
 _LOW_BYTES = {"RGB;16B": ("RGB;16L", [0, 1, 2]), "RGBA;16B": ("RGBA;16L", [0, 1, 2]), "LA;16B": ("RGBA", [1])}
 
-# An editor's history is often larger than the 1 MB that Pillow allows one chunk. The limit on all text stays.
-PngImagePlugin.MAX_TEXT_CHUNK = PngImagePlugin.MAX_TEXT_MEMORY
-
 
 def picture_pixels(data: bytes) -> Pixels:
+    data = _without_long_text(data) if data.startswith(b"\x89PNG") else data
     try:
         image = Image.open(io.BytesIO(data), formats=_FORMATS)
     except UnidentifiedImageError:
@@ -90,3 +89,18 @@ _DEEP_READERS: dict[str, Callable[[bytes, ImageFile.ImageFile], Pixels | None]] 
     "PPM": _deep_ppm,
 }
 """For the files of which Pillow would lose bits. Each gives None for the others."""
+
+
+def _without_long_text(png: bytes) -> bytes:
+    """An editor's history is often longer than Pillow allows a compressed chunk to be."""
+    kept, start, limit = [png[:8]], 8, PngImagePlugin.MAX_TEXT_CHUNK
+    while start < len(png):
+        chunk = png[start : start + 12 + int.from_bytes(png[start : start + 4], "big")]
+        start, unpacked = start + len(chunk), b""
+        if chunk[4:8] in (b"zTXt", b"iTXt", b"iCCP"):
+            body = chunk[8:-4].partition(b"\0")[2]
+            with suppress(zlib.error):
+                packed = body[2:].split(b"\0", 2)[-1] if chunk[4:8] == b"iTXt" else body[1:]
+                unpacked = zlib.decompressobj().decompress(packed, limit)
+        kept.append(chunk if len(unpacked) < limit else b"")
+    return b"".join(kept)

@@ -17,11 +17,11 @@ from mixmin.config.schema import Config
 from mixmin.config.sections import Augmentation
 from mixmin.data.images.records import Images, read_images
 from mixmin.data.images.rows import IMAGE_FORMATS
-from mixmin.data.images.shipped import PREPROCESSING, preprocessing_code
+from mixmin.data.images.shipped import write_preprocessing
 from mixmin.data.labels import LabelReader
 from mixmin.data.tables.readers import read_rows
 from mixmin.models.classifier import Classifier
-from mixmin.models.families import load_classifier, locate_classifier, start_classifier, suited_readout
+from mixmin.models.families import initial_classifier, load_classifier, locate_classifier, suited_readout
 from mixmin.models.source_models import BUILT_IN
 from mixmin.models.stored import StoredModel
 from mixmin.tasks.base import ModelCard
@@ -46,8 +46,8 @@ class ImageModality(Modality[Classifier]):
             {key: suited_readout(self.config.model, self.stored, outputs)} if key == "model.readout" else {}
         )
 
-    def start(self, outputs: tuple[str, ...]) -> Classifier:
-        return start_classifier(self.config.model, self.stored, outputs)
+    def initial_model(self, outputs: tuple[str, ...]) -> Classifier:
+        return initial_classifier(self.config.model, self.stored, outputs)
 
     def read(
         self, spec: Private | Public, model: Classifier, cache: Path, labels: LabelReader, keep: Sequence[str]
@@ -67,7 +67,7 @@ class ImageModality(Modality[Classifier]):
         return records, records.attributes["file"].tolist()
 
     def export(self, model: Classifier, outputs: tuple[str, ...], folder: Path) -> Description:
-        (folder / PREPROCESSING).write_text(preprocessing_code(), encoding="utf-8")
+        write_preprocessing(folder)
         return model.export(model, outputs, folder) | asdict(model.form)
 
     @classmethod

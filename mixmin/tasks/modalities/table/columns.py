@@ -35,7 +35,7 @@ class Known:
     column: Column
     """As the model and its export have it."""
     values: Array
-    """Numbers, or the indices of categories. There are none if a number's range is yet to be bought."""
+    """Numbers, or the indices of categories. There are none if a number's range is yet to be learned."""
     weights: Array
 
 

@@ -33,7 +33,7 @@ model = runpy.run_path("{name}/table.py")["load"]("{name}"{network})
 class TableModality(Modality[TableModel]):
     proxy_kinds = ("additive",)
 
-    def start(self, outputs: tuple[str, ...]) -> TableModel:
+    def initial_model(self, outputs: tuple[str, ...]) -> TableModel:
         settings, placed = self.config.model, self._pooled
         args = {key: value for key, value in settings.args.items() if key != "trees"}
         model = TableModel(placed.columns, len(outputs), settings.name, args, placed.decimal)

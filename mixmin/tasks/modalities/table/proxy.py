@@ -8,7 +8,7 @@ import torch
 from mixmin.models.table_models import TableModel
 from mixmin.models.table_network import Start
 from mixmin.privacy.clipping import Batch
-from mixmin.tasks.modalities.table.start import Rows, fit_additive
+from mixmin.tasks.modalities.table.public_fit import Rows, fit_additive
 from proxies.base import Block, Inputs, Labels, State
 
 _MOST_ROWS = 20_000

@@ -16,9 +16,9 @@ from mixmin.privacy.ranges import distributions, noisy_histogram
 from mixmin.tasks.modalities.table.curves import column_curves
 from mixmin.tasks.modalities.table.knots import place
 from mixmin.tasks.modalities.table.modality import TableModality
-from mixmin.tasks.modalities.table.start import Rows, best_pooled, fit_start
+from mixmin.tasks.modalities.table.public_fit import Rows, best_pooled, fit_public
 from mixmin.tasks.supervised.interfaces import Description
-from mixmin.tasks.supervised.mixture import MixtureTargets, by_pool
+from mixmin.tasks.supervised.mixture import MixtureTargets, by_domain
 from mixmin.tasks.supervised.sources import Labelled
 from mixmin.tasks.supervised.task import SupervisedTask
 from mixmin.training.jobs import Pretraining
@@ -66,7 +66,7 @@ class TableTask(SupervisedTask[TableModel]):
                 place(model, at, values, rows.weights.double().numpy())
         trees = bool(self.config.model.args.get("trees", True))
         rows = best_pooled(table.start, rows, held_out, weightings)
-        fit_start(table.start, rows, held_out, trees=trees, seed=self.config.seed)
+        fit_public(table.start, rows, held_out, trees=trees, seed=self.config.seed)
         if model.name == "additive":
             table.network.get_parameter("weight").data[:, -model.num_outputs :] = torch.eye(model.num_outputs)
         model.to(device)
@@ -76,21 +76,23 @@ class TableTask(SupervisedTask[TableModel]):
     ) -> tuple[Rows, torch.Tensor, list[torch.Tensor]]:
         """The mixture's rows, which of them are held out, and their weights under each of `_POWERS`.
 
-        No row comes twice. A small pool's rows weigh more, and the weights sum to the effective size.
+        No row comes twice. A small domain's rows weigh more, and the weights sum to the effective size.
         """
-        pools, shares = mixture.public.pools, mixture.shares
+        domains, shares = mixture.public.domains, mixture.shares
         generator = np.random.default_rng(self.config.seed)
         drawn = np.maximum(shares, (shares > 0) / np.count_nonzero(shares))
-        sizes = np.minimum(np.ceil(_MOST_PUBLIC_ROWS * drawn).astype(np.int64), list(map(len, pools)))
-        owners = np.repeat(np.arange(len(pools)), sizes)
+        sizes = np.minimum(np.ceil(_MOST_PUBLIC_ROWS * drawn).astype(np.int64), list(map(len, domains)))
+        owners = np.repeat(np.arange(len(domains)), sizes)
         indices = np.concatenate(
-            [generator.permutation(len(pool))[:n] for pool, n in zip(pools, sizes, strict=True)]
+            [generator.permutation(len(domain))[:n] for domain, n in zip(domains, sizes, strict=True)]
         )
         powers = _POWERS if np.ptp(shares[owners]) else _POWERS[-1:]
         raw = (torch.from_numpy(shares[owners] ** power / sizes[owners]) for power in powers)
         weightings = [(weights * weights.sum() / weights.square().sum()).float() for weights in raw]
-        cells = by_pool(owners, indices, lambda pool, rows: pools[pool].store[pools[pool].rows[rows]])
-        ids = by_pool(owners, indices, lambda pool, rows: pools[pool].split_ids[rows])
+        cells = by_domain(
+            owners, indices, lambda domain, rows: domains[domain].store[domains[domain].rows[rows]]
+        )
+        ids = by_domain(owners, indices, lambda domain, rows: domains[domain].split_ids[rows])
         batch = {"inputs": torch.from_numpy(cells), **mixture(owners, indices)}
         held_out = torch.from_numpy(tag_units(ids)[:, 0] < 256 * _HELD_OUT_SHARE)
         return Rows(batch, weightings[-1], loss, model.table.encoding), held_out, weightings

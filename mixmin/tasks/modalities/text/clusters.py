@@ -18,7 +18,7 @@ from mixmin.data.disk_array import Indices
 from mixmin.errors import explained
 from mixmin.progress import log, track
 from mixmin.storage import cached, digest, read_json, write_json
-from mixmin.tasks.modalities.text.pools import Chunks
+from mixmin.tasks.modalities.text.domains import Chunks
 from mixmin.tasks.modalities.text.words import typical_words
 from proxies.text import PAD, Windows
 

@@ -22,7 +22,7 @@ from mixmin.data.records import Strings, string_array
 from mixmin.data.tables.readers import read_rows
 from mixmin.errors import InputError
 from mixmin.models.encoder_defaults import own_max_length, suited_readout
-from mixmin.models.encoders import TextClassifier, export_encoder, load_encoder, start_encoder
+from mixmin.models.encoders import TextClassifier, export_encoder, initial_encoder, load_encoder
 from mixmin.models.label_words import start_from_words
 from mixmin.models.stored import StoredModel
 from mixmin.tasks.base import ModelCard
@@ -52,8 +52,8 @@ class TextModality(Modality[TextClassifier]):
             {key: suited_readout(self.config.model, self.stored, outputs)} if key == "model.readout" else {}
         )
 
-    def start(self, outputs: tuple[str, ...]) -> TextClassifier:
-        model = start_encoder(self.config.model, self.stored, outputs)
+    def initial_model(self, outputs: tuple[str, ...]) -> TextClassifier:
+        model = initial_encoder(self.config.model, self.stored, outputs)
         if self.config.model.label_words:
             start_from_words(model, self.config.model, self.stored, outputs)
         return model

@@ -18,7 +18,7 @@ from mixmin.models.stored import StoredModel
 from mixmin.progress import log
 from mixmin.tasks.base import Context
 from mixmin.tasks.modalities.text import models
-from mixmin.tasks.modalities.text.pools import Pool
+from mixmin.tasks.modalities.text.domains import Domain
 from mixmin.tasks.modalities.text.selection import Selection
 from mixmin.tasks.modalities.text.sources import TextSources, text_sources
 from mixmin.tasks.modalities.text.tokenizer import train_vocabulary
@@ -50,11 +50,11 @@ class PublicText:
         return self._sources.sets
 
     @property
-    def pools(self) -> Mapping[str, Pool]:
-        return self._sources.pools
+    def domains(self) -> Mapping[str, Domain]:
+        return self._sources.domains
 
-    def pools_for(self, weights: Weights) -> list[Pool]:
-        return self._sources.pools_for(weights)
+    def domains_for(self, weights: Weights) -> list[Domain]:
+        return self._sources.domains_for(weights)
 
     @property
     def selection(self) -> Selection | None:

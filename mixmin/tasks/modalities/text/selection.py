@@ -22,7 +22,7 @@ from mixmin.data.documents.tokens import TokenStore, Vocabulary
 from mixmin.data.documents.windows import RecordWindows
 from mixmin.data.sources import SINGLE_OUTPUT, Sources, Weights
 from mixmin.errors import InputError
-from mixmin.tasks.modalities.text.pools import Corpus, Pool
+from mixmin.tasks.modalities.text.domains import Corpus, Domain
 from proxies.text import PAD
 
 _MAX_SOURCES = 2048
@@ -51,7 +51,7 @@ class Selection:
     corpus: Corpus
     vocabulary: Vocabulary
     config: Config
-    _chosen: dict[bytes, Pool] = field(default_factory=dict)
+    _chosen: dict[bytes, Domain] = field(default_factory=dict)
 
     @cached_property
     def sources(self) -> Sources:
@@ -64,8 +64,8 @@ class Selection:
             names=(*names, "other-tokens"),
             offered=offered,
             namesakes=~offered,
-            pools=np.zeros(offered.size, dtype=np.int64),
-            pool_sizes=np.array([self._num_chosen]),
+            domains=np.zeros(offered.size, dtype=np.int64),
+            domain_sizes=np.array([self._num_chosen]),
             frequencies=counts / counts.sum(),
         )
 
@@ -83,10 +83,10 @@ class Selection:
         with np.errstate(divide="ignore"):
             return np.log(counts, out=counts)
 
-    def pool(self, weights: Weights) -> Pool:
+    def domain(self, weights: Weights) -> Domain:
         if (key := weights.tobytes()) not in self._chosen:
             starts, length = self._choose(weights[0]), self.config.model.max_length
-            self._chosen[key] = Pool(self.corpus, starts, starts + length, length)
+            self._chosen[key] = Domain(self.corpus, starts, starts + length, length)
         return self._chosen[key]
 
     def _choose(self, wanted: Weights) -> Indices:

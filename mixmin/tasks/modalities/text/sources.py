@@ -15,39 +15,39 @@ from mixmin.data.sources import MAX_SOURCES, SINGLE_OUTPUT, Sources, Weights
 from mixmin.errors import InputError
 from mixmin.storage import digest
 from mixmin.tasks.modalities.text.clusters import cluster_names, find_clusters, members_of
-from mixmin.tasks.modalities.text.pools import Corpus, Pool
+from mixmin.tasks.modalities.text.domains import Corpus, Domain
 from mixmin.tasks.modalities.text.selection import Selection
 
 
 @dataclass(frozen=True)
 class TextSources:
     sets: Mapping[str, TokenStore]
-    pools: Mapping[str, Pool]
+    domains: Mapping[str, Domain]
     """By the name of the source."""
     digest: str
     words: Mapping[str, list[str]] = field(default_factory=dict)
     """Of each cluster."""
     selection: Selection | None = None
-    """In place of `pools`, where the sources are tokens."""
+    """In place of `domains`, where the sources are tokens."""
 
-    def pools_for(self, weights: Weights) -> list[Pool]:
-        return [self.selection.pool(weights)] if self.selection else list(self.pools.values())
+    def domains_for(self, weights: Weights) -> list[Domain]:
+        return [self.selection.domain(weights)] if self.selection else list(self.domains.values())
 
     @cached_property
     def sources(self) -> Sources:
         if self.selection:
             return self.selection.sources
-        offered = np.ones((1, len(self.pools)), dtype=np.bool_)
-        sizes = np.array([len(pool) for pool in self.pools.values()])
-        return replace(Sources.unsized([SINGLE_OUTPUT], list(self.pools), offered), pool_sizes=sizes)
+        offered = np.ones((1, len(self.domains)), dtype=np.bool_)
+        sizes = np.array([len(domain) for domain in self.domains.values()])
+        return replace(Sources.unsized([SINGLE_OUTPUT], list(self.domains), offered), domain_sizes=sizes)
 
     def describe(self, weights: Weights) -> dict[str, object]:
         if not self.sets:
             return {}
-        tokens = np.array([pool.tokens_by_set for pool in self.pools_for(weights)])
+        tokens = np.array([domain.tokens_by_set for domain in self.domains_for(weights)])
         shares = tokens / tokens.sum(axis=1, keepdims=True)
-        by_pool = np.bincount(self.sources.pools, weights[0])
-        by_set = {"by_set": dict(zip(self.sets, (by_pool @ shares).tolist(), strict=True))}
+        by_domain = np.bincount(self.sources.domains, weights[0])
+        by_set = {"by_set": dict(zip(self.sets, (by_domain @ shares).tolist(), strict=True))}
         clusters = {
             name: {"words": words, "tokens": int(tokens[row].sum()), "sets": self._origins(shares[row])}
             for row, (name, words) in enumerate(self.words.items())
@@ -77,7 +77,7 @@ def text_sources(
         selection = Selection(corpus, vocabulary, config)
         return TextSources(sets, {}, digest(contents, length, "tokens"), selection=selection)
     if mixture.clusters is None:
-        return TextSources(sets, _named_pools(sets, corpus, length), digest(contents, length))
+        return TextSources(sets, _named_domains(sets, corpus, length), digest(contents, length))
 
     size = mixture.chunk_size or length
     ranges = zip(corpus.offsets[:-1], corpus.offsets[1:], strict=True)
@@ -87,23 +87,23 @@ def text_sources(
             f"mixture.clusters: the public text has only {len(starts):,} chunks of {size} tokens; "
             "ask for fewer clusters, or a smaller mixture.chunk_size"
         )
-    chunks = Pool(corpus, starts, starts + size, size)
+    chunks = Domain(corpus, starts, starts + size, size)
     labels, words = find_clusters(chunks, mixture.clusters, vocabulary.tokenizer, cache, contents, size)
     names = cluster_names(words)
-    pools = {
-        name: Pool(corpus, starts[members], starts[members] + size, length)
+    domains = {
+        name: Domain(corpus, starts[members], starts[members] + size, length)
         for name, members in zip(names, members_of(labels), strict=True)
     }
     identity = digest(contents, length, size, labels.astype("<i4").tobytes())
-    return TextSources(sets, pools, identity, dict(zip(names, words, strict=True)))
+    return TextSources(sets, domains, identity, dict(zip(names, words, strict=True)))
 
 
-def _named_pools(sets: Mapping[str, TokenStore], corpus: Corpus, length: int) -> dict[str, Pool]:
-    pools = {}
+def _named_domains(sets: Mapping[str, TokenStore], corpus: Corpus, length: int) -> dict[str, Domain]:
+    domains = {}
     for (name, store), offset in zip(sets.items(), corpus.offsets, strict=False):
         bounds = {f"{name}/{value}": store.bounds[rows] for value, rows in sorted(store.groups.items())}
         for source, spans in (bounds or {name: np.array([[0, len(store.tokens)]])}).items():
-            pools[source] = Pool(corpus, spans[:, 0] + offset, spans[:, 1] + offset, length)
-    if len(pools) > MAX_SOURCES:
-        raise InputError(f"public: split_by gives {len(pools):,} sources, and the limit is {MAX_SOURCES:,}")
-    return pools
+            domains[source] = Domain(corpus, spans[:, 0] + offset, spans[:, 1] + offset, length)
+    if len(domains) > MAX_SOURCES:
+        raise InputError(f"public: split_by gives {len(domains):,} sources, and the limit is {MAX_SOURCES:,}")
+    return domains

@@ -11,7 +11,7 @@ import numpy as np
 from tokenizers import Tokenizer
 
 from mixmin.data.disk_array import Indices
-from mixmin.tasks.modalities.text.pools import Chunks
+from mixmin.tasks.modalities.text.domains import Chunks
 from proxies.text import PAD
 
 _NUM_WORDS = 10

@@ -98,15 +98,15 @@ class NextTokenJobs:
         """Windows like the private ones: from the mixture, or else made up."""
         if self.config.public:
             sources, seed = self.public.sources, self.config.seed + 1
-            shares = sources.pool_shares(self.weights)
-            return self._load(*MixtureSampler(shares, sources.pool_sizes, _PUBLIC_WINDOWS, seed).batch(0))
+            shares = sources.domain_shares(self.weights)
+            return self._load(*MixtureSampler(shares, sources.domain_sizes, _PUBLIC_WINDOWS, seed).batch(0))
         encoded = self.public.vocabulary.encode(map(Document, _MADE_UP_TEXTS))
         windows = [torch.tensor(tokens[: self.model.max_length]) for _, tokens in encoded]
         return {"tokens": pad_sequence(windows, batch_first=True, padding_value=PAD)}
 
-    def _load(self, pools: Indices, indices: Indices, _draws: NDArray[np.float64] | None = None) -> Batch:
-        sources = self.public.pools_for(self.weights)
-        windows = [sources[pool][indices[row : row + 1]] for row, pool in enumerate(pools)]
+    def _load(self, domains: Indices, indices: Indices, _draws: NDArray[np.float64] | None = None) -> Batch:
+        sources = self.public.domains_for(self.weights)
+        windows = [sources[domain][indices[row : row + 1]] for row, domain in enumerate(domains)]
         return {"tokens": torch.from_numpy(np.concatenate(windows))}
 
     def _examples(self, records: Texts) -> UnitExamples:

@@ -28,21 +28,21 @@ def kind_of_proxy(context: Context) -> str:
 
 
 def fitted_proxies(context: Context, public: PublicText) -> TextProxies:
-    config, kind, pools = context.config, kind_of_proxy(context), list(public.pools.values())
+    config, kind, domains = context.config, kind_of_proxy(context), list(public.domains.values())
     proxies = unfitted_proxies(context, public.vocabulary)
 
     def fit() -> None:
-        log.info("Fitting proxies of %s sources", f"{len(pools):,}")
-        proxies.fit(pools)
+        log.info("Fitting proxies of %s sources", f"{len(domains):,}")
+        proxies.fit(domains)
 
     training = () if kind == "ngram" else (config.proxies.steps, config.seed)
     fit_or_load(context, proxies, fit, kind, training, public.digest)
-    checked = [pools[turn % len(pools)] for turn in range(_CHECKED_WINDOWS)]
-    sample = np.concatenate([pool[np.array([turn % len(pool)])] for turn, pool in enumerate(checked)])
-    if (shape := np.shape(proxies.log_likelihoods(sample))) != (len(sample), len(pools)):
+    checked = [domains[turn % len(domains)] for turn in range(_CHECKED_WINDOWS)]
+    sample = np.concatenate([domain[np.array([turn % len(domain)])] for turn, domain in enumerate(checked)])
+    if (shape := np.shape(proxies.log_likelihoods(sample))) != (len(sample), len(domains)):
         raise InputError(
             f"proxies.kind: {kind} must give [windows, sources] log-likelihoods, and gives "
-            f"{list(shape)} for {len(sample)} windows and {len(pools)} sources"
+            f"{list(shape)} for {len(sample)} windows and {len(domains)} sources"
         )
     require_independence(proxies.log_likelihoods, sample, kind, rtol=1e-4, atol=1e-3)
     return proxies

@@ -80,7 +80,7 @@ class NextTokenTask(BaseTask[LanguageModel, TokenStore]):
     def stored(self) -> StoredModel | None:
         return self.public.stored
 
-    def start(self) -> LanguageModel:
+    def initial_model(self) -> LanguageModel:
         with seeded(self.config.seed):
             model = models.start_model(self.config.model, self.stored, self.public.vocabulary)
         _require_causal(model)
@@ -143,7 +143,7 @@ class NextTokenTask(BaseTask[LanguageModel, TokenStore]):
 
     def estimate_seconds(self, num_records: dict[str, float]) -> dict[str, float]:
         """In passes of the model over one window. A training step is about three."""
-        config, network, num_sources = self.config, self.start().network, len(self.sources.names)
+        config, network, num_sources = self.config, self.initial_model().network, len(self.sources.names)
         windows = torch.zeros((8, config.model.max_length), dtype=torch.int64)
         seconds = self._seconds_per_pass(partial(summed_loss, network), windows)
         per_record = _USUAL_TOKENS_PER_RECORD / config.model.max_length + 0.5

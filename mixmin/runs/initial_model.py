@@ -18,7 +18,7 @@ from mixmin.tasks import Task
 
 
 @dataclass(frozen=True)
-class Start:
+class InitialModel:
     """What a run's starting model is, and what it and the public sets owe to private data."""
 
     lineage: Lineage
@@ -35,7 +35,7 @@ class Start:
         return ours <= set(learned) if self.may_owe_more else ours == set(learned)
 
 
-def read_start(config: Config, task: Task) -> Start:
+def read_initial_model(config: Config, task: Task) -> InitialModel:
     """Guarantee: a private run's lineage holds no training without privacy. Data sets are known only by
     name, so that on "other" data may have been on this."""
     spec, ledger = config.model, open_ledger(ledger_path(config))
@@ -44,7 +44,7 @@ def read_start(config: Config, task: Task) -> Start:
     is_code = stored is None and names_code(spec.name)
     lineage: Lineage = ()
     if isinstance(spec.name, InMemory) or is_code:
-        model = module_in(spec.name.value) if isinstance(spec.name, InMemory) else task.start()
+        model = module_in(spec.name.value) if isinstance(spec.name, InMemory) else task.initial_model()
         lineage = lineage_of(model, digests_of(model), ledger)
     elif stored and spec.pretrained:
         lineage = _of_stored(stored, task, ledger)
@@ -57,7 +57,7 @@ def read_start(config: Config, task: Task) -> Start:
         raise InputError(
             f"model.name: this run would replace its own start, {spec.name}; give it another output"
         )
-    return Start(
+    return InitialModel(
         lineage=tuple(dict.fromkeys((*lineage, *written))),
         has_weights=bool(spec.pretrained) and (isinstance(spec.name, InMemory) or not is_code),
         commit=stored.commit if stored else None,
@@ -71,5 +71,5 @@ def _of_stored(stored: StoredModel, task: Task, ledger: Ledger) -> Lineage:
     if not ledger.data_sets():
         return lineage
     # Building the model fetches its weights, in any format. Its files have them before they were cast.
-    loaded = digests_of(task.start()).values()
+    loaded = digests_of(task.initial_model()).values()
     return *lineage, *known_lineage(ledger, [*loaded, *digests_in(stored.folder)])

@@ -70,7 +70,7 @@ def best_pooled(start: Start, rows: Rows, held_out: Tensor, weightings: Sequence
     return replace(rows, weights=chosen)
 
 
-def fit_start(start: Start, rows: Rows, held_out: Tensor, *, trees: bool, seed: int) -> None:
+def fit_public(start: Start, rows: Rows, held_out: Tensor, *, trees: bool, seed: int) -> None:
     """The penalty and the number of trees are chosen on the `held_out` rows."""
     training, held = rows.select(~held_out), rows.select(held_out)
     chosen, best, state = _PENALTIES[0], None, {}

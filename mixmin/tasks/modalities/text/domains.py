@@ -44,8 +44,8 @@ class Corpus:
 
 
 @dataclass(frozen=True)
-class Pool:
-    """Stretches of the corpus, joined and cut into windows of `length` tokens."""
+class Domain:
+    """Spans of the corpus, joined and cut into windows of `length` tokens."""
 
     corpus: Corpus
     starts: Indices
@@ -70,6 +70,6 @@ class Pool:
     def __getitem__(self, rows: Indices, /) -> Windows:
         wanted = rows[:, None] * self.length + np.arange(self.length)
         inside = np.minimum(wanted, self._ends[-1] - 1)
-        stretches = np.searchsorted(self._ends, inside, side="right")
-        tokens = self.corpus[self.stops[stretches] - (self._ends[stretches] - inside)]
+        spans = np.searchsorted(self._ends, inside, side="right")
+        tokens = self.corpus[self.stops[spans] - (self._ends[spans] - inside)]
         return np.where(wanted == inside, tokens, PAD)

@@ -1,18 +1,22 @@
-"""What the users of a released model call. It reads the model's description from beside this file."""
+"""What the users of a released model call. It is shipped as preprocessing.py, beside the model's description
+and `formats/`, which is the very code by which training read its files.
+"""
 
 from __future__ import annotations
 
+import importlib.util
 import io
 import json
 import os
+import sys
+from functools import cache
 from pathlib import Path
+from types import ModuleType
 from typing import TYPE_CHECKING
 
 import numpy as np
 from numpy.typing import NDArray
 from PIL import Image, ImageOps
-
-from . import read_pixels
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -25,7 +29,7 @@ ImageLike = str | os.PathLike[str] | bytes | Image.Image
 def preprocess(image: ImageLike) -> NDArray[np.float32]:
     """[channels, height, width], or with a depth for a volume, from a file, its bytes or a Pillow image."""
     model = json.loads(_DESCRIPTION.read_bytes())
-    pixels = read_pixels(_file_bytes(image), tuple(model["shape"]))
+    pixels = _formats().read_pixels(_file_bytes(image), tuple(model["shape"]))
     mean, std = (255 * np.array(model[name], dtype=np.float32) for name in ("mean", "std"))
     return np.ascontiguousarray(((pixels.T - mean) / std).T)
 
@@ -35,6 +39,22 @@ def transform(image: ImageLike) -> Tensor:
     import torch
 
     return torch.from_numpy(preprocess(image))
+
+
+@cache
+def _formats() -> ModuleType:
+    """Under a name of its own, and without bytecode, which would leave the user's paths in a release."""
+    name = f"mixmin_formats_{abs(hash(_DESCRIPTION))}"
+    spec = importlib.util.spec_from_file_location(name, _DESCRIPTION.with_name("formats") / "__init__.py")
+    assert spec is not None
+    assert spec.loader is not None
+    sys.modules[name] = package = importlib.util.module_from_spec(spec)
+    before, sys.dont_write_bytecode = sys.dont_write_bytecode, True
+    try:
+        spec.loader.exec_module(package)
+    finally:
+        sys.dont_write_bytecode = before
+    return package
 
 
 def _file_bytes(image: ImageLike) -> bytes:
