@@ -37,7 +37,7 @@ lint: $(READY)
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
 	$(BIN)/lint-imports
-	$(BIN)/python .ci/no_circles.py
+	PYTHONPATH=. $(BIN)/python .ci/no_circles.py
 
 docs: $(READY)
 	$(BIN)/sphinx-build --quiet --fresh-env --fail-on-warning docs build/docs
