@@ -33,14 +33,18 @@ def _audit(parser: argparse.ArgumentParser, game: str, argv: Sequence[str]) -> i
 
 def _audit_own_loop(parser: argparse.ArgumentParser, game: str, argv: Sequence[str]) -> dict[str, Any]:
     for name, default in _OWN_LOOP_BUDGET.items():
+        if game == "update" and name == "sample_rate":
+            continue
         flag = f"--{name.replace('_', '-')}"
         parser.add_argument(flag, type=type(default), default=default, help=f"as for DPSGD [{default}]")
     _add_options(parser, game)
     budget = vars(parser.parse_args(argv))
     options = Options(gradient_canaries=budget.pop("gradient_canaries"), confidence=budget.pop("confidence"))
-    from audit.own_loop import play
+    from audit import own_loop, update
 
-    _print(results := play(game, budget, options))
+    _print(
+        results := update.play(budget, options) if game == "update" else own_loop.play(game, budget, options)
+    )
     return results
 
 

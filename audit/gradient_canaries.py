@@ -6,6 +6,7 @@ clipping and noise as all others; nothing is written into the sum.
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -43,6 +44,8 @@ class GradientCanaries:
 
     def start(self, included: NDArray[np.bool_]) -> None:
         """Begin a run."""
+        self._places = torch.arange(-len(self._tags), 0)
+        """Of the canaries in a noisy sum."""
         self._slots, self._phase, self._sign = np.flatnonzero(included), -1, 1.0
         self.scores: Array = np.zeros(len(included))
         self.holes: Array = np.zeros(len(included))
@@ -50,7 +53,7 @@ class GradientCanaries:
 
     def observe(self, step: int, noisy_sum: Tensor) -> None:
         self._phase += step == 0
-        own = noisy_sum[-len(self.scores) :].double().cpu().numpy()
+        own = noisy_sum.cpu()[self._places].double().numpy()
         self.scores += self._say_by_phase[self._phase] * self._sign * own
         self.holes += _in_a_hole(own.astype(np.float32), self._deviations[self._phase])
         self._sign = -self._sign
@@ -63,6 +66,7 @@ class GradientCanaries:
         """To every phase, so that those which measure are audited like those which train."""
         if isinstance(phase, Outer):
             return self._as_columns(phase)
+        self._places = torch.arange(-len(self._tags), 0)
         device = next(phase.module.parameters()).device
         slots = nn.Embedding.from_pretrained(torch.zeros(len(self._tags), 1, device=device), freeze=False)
         return replace(
@@ -74,23 +78,31 @@ class GradientCanaries:
         )
 
     def _as_columns(self, real: Outer) -> Outer:
-        """Each canary has a column of its own, in one more row."""
-        marked, (height, width) = self._with_canaries(real.examples), real.shape
+        """Each canary has a cell of its own, in a square of further rows and columns."""
+        marked, (height, width), slots = (
+            self._with_canaries(real.examples),
+            real.shape,
+            np.arange(len(self._tags)),
+        )
+        side = math.isqrt(len(slots)) + 1
+        self._places = torch.from_numpy((height + slots // side) * (width + side) + width + slots % side)
 
         def load(rows: Rows, draws: Array) -> Batch:
             batch = marked.load(rows, draws)
             is_real = (batch[_PUSH] == 0)[:, None]
             left, right = (
-                batch[side].where(is_real, 0) if side in batch else torch.zeros(len(rows), size)
-                for side, size in ((LEFT, height), (RIGHT, width))
+                batch[name].where(is_real, 0) if name in batch else torch.zeros(len(rows), size)
+                for name, size in ((LEFT, height), (RIGHT, width))
             )
-            slots = nn.functional.one_hot(batch[_SLOT], len(self._tags)) * ~is_real
+            row, column = (
+                torch.eye(side)[one] * ~is_real for one in (batch[_SLOT] // side, batch[_SLOT] % side)
+            )
             return {
-                LEFT: torch.cat([left, batch[_PUSH][:, None]], dim=1),
-                RIGHT: torch.cat([right, slots], dim=1),
+                LEFT: torch.cat([left, batch[_PUSH][:, None] * row], dim=1),
+                RIGHT: torch.cat([right, column], dim=1),
             }
 
-        return Outer(replace(marked, load=load), (height + 1, width + len(self._tags)))
+        return Outer(replace(marked, load=load), (height + side, width + side))
 
     def _with_canaries(self, real: UnitExamples) -> UnitExamples:
         units = np.arange(len(self._slots)).repeat(self._num_records)

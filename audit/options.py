@@ -14,6 +14,7 @@ GAMES = {
 OWN_LOOP_GAMES = {
     "loop": "attack mixmin.DPSGD, on made-up data and without a config",
     "trainer": "attack mixmin.PrivateTrainer in the same way",
+    "update": "attack monthly updates with canaries that come back, on made-up data and without a config",
 }
 
 

@@ -20,18 +20,22 @@ __all__ = [
     "clipped_gradient_sum",
     "learn_mixture",
     "load_config",
+    "merge",
     "run",
+    "update",
 ]
 
 if TYPE_CHECKING:
     from mixmin.config import Config, load_config
     from mixmin.errors import InputError, PrivacyRefusal
     from mixmin.estimators import PrivateClassifier, PrivateRegressor
+    from mixmin.merging import merge
     from mixmin.mixture import learn_mixture
     from mixmin.own_loop.dp_sgd import DPSGD
     from mixmin.own_loop.trainer import PrivateTrainer
     from mixmin.pipeline import run
     from mixmin.privacy.clipping import clipped_gradient_sum
+    from mixmin.updating import update
 
 # Imported on first use, since torch takes seconds and `--help` needs none of it.
 _HOMES = {
@@ -45,7 +49,9 @@ _HOMES = {
     "clipped_gradient_sum": "privacy.clipping",
     "learn_mixture": "mixture",
     "load_config": "config",
+    "merge": "merging",
     "run": "pipeline",
+    "update": "updating",
 }
 _STAGES = ("learn_weights", "pretrain", "finetune", "evaluate", "report")
 

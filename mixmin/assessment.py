@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from functools import cache
 from typing import Any
 
@@ -21,6 +22,7 @@ from mixmin.privacy.ledger import Charge
 from mixmin.progress import log
 from mixmin.runs import stages
 from mixmin.runs.fingerprint import has_same_records
+from mixmin.runs.folder import PREVIOUS
 from mixmin.runs.run import Run
 from mixmin.runs.status import charge_behind
 from mixmin.runs.unit_ids import require_stable_ids, were_read
@@ -80,6 +82,11 @@ def assess(run: Run) -> Entries:
             **entries,
             "before_finetuning": _before_finetuning(run, records, parts)
             if run.config.privacy.epsilon and run.backbone.exists()
+            else None,
+            "last_release": _beside(
+                run, run.task.apply_release(PREVIOUS, run.folder.previous, records), scored, parts
+            )
+            if run.folder.previous.exists()
             else None,
             "curves": run.task.curves(run.task.load(run.backbone), model)
             if run.config.private.columns and run.backbone.exists()
@@ -152,10 +159,19 @@ def _validation(run: Run, model: nn.Module) -> HeldOut:
 
 
 def _before_finetuning(run: Run, records: Records[Any], after: Estimate) -> Entries:
-    """The backbone's metrics, and the headline's change since, paired over the same resamples of units."""
-    measure, backbone = run.task.measure, run.task.load(run.backbone)
-    scored, resamples = score(run, backbone, records), run.config.evaluation.resamples
-    entries, before = measure.assess(scored, _validation(run, backbone), resamples)
+    backbone = run.task.load(run.backbone)
+    scored = score(run, backbone, records)
+    return _beside(run, scored.outputs, scored, after, _validation(run, backbone))
+
+
+def _beside(
+    run: Run, outputs: Array, like: Scored, after: Estimate, validation: HeldOut = lambda: None
+) -> Entries:
+    """Another model's metrics, and the headline's change since, paired over the same resamples of units."""
+    measure = run.task.measure
+    entries, before = measure.assess(
+        replace(like, outputs=outputs), validation, run.config.evaluation.resamples
+    )
     change = (after - before).macro()
     low, high = change.interval()
     rose, fell = ("better", "worse") if measure.higher_is_better else ("worse", "better")

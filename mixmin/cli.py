@@ -20,6 +20,8 @@ COMMANDS = {
     "init": "write a commented config",
     "check": "validate the config and the data, and print the plan; spends nothing",
     "run": "run the stages that are not done",
+    "update": "train the last release further on new people alone, at the same total ε",
+    "merge": "make one release from several hospitals' releases; spends nothing",
     "sweep": "try a grid of settings: for nothing on public data, or at a price on private data",
     "compare": "train at several ε outside the guarantee, to see what each budget would give",
     "learn_weights": "stage 1: learn the mixture privately",

@@ -6,7 +6,7 @@ from difflib import get_close_matches
 
 from mixmin.privacy.errors import PrivacyRefusal
 
-__all__ = ["InputError", "Outdated", "PrivacyRefusal", "UnsuitedReadout", "explained", "suggest"]
+__all__ = ["InputError", "Outdated", "PrivacyRefusal", "UnsuitedReadout", "explained", "suggest", "under"]
 
 _MAX_LISTED = 12
 
@@ -32,6 +32,16 @@ def explained(what: str) -> Iterator[None]:
         raise
     except Exception as error:
         raise InputError(f"{what} ({type(error).__name__}: {' '.join(str(error).split())[:400]})") from error
+
+
+@contextmanager
+def under(key: str) -> Iterator[None]:
+    """What loads a model speaks of `model.name`, although another key may have named it."""
+    try:
+        yield
+    except (InputError, PrivacyRefusal) as error:
+        said = str(error).removeprefix("model.name: ").removeprefix("model: ")
+        raise type(error)(f"{key}: {said}") from error
 
 
 def suggest(name: str, choices: Iterable[str]) -> str:

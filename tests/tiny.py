@@ -29,7 +29,7 @@ def pictures(count, seed, names=None):
         lit = [corner for corner in CORNERS if rng.random() < 0.35]
         for corner in lit:
             row, column = CORNERS[corner]
-            # Stripes of its own, since a network that domains cannot tell where a corner is.
+            # Stripes of its own, since a network that pools cannot tell where a corner is.
             stripes = np.indices((4, 4)).T @ np.array([row > 0, column > 0]) % 2 == 0
             pixels[row : row + 4, column : column + 4] += 160 * stripes
         images.append(png(pixels))

@@ -17,6 +17,7 @@ from mixmin.mixture import learner
 from mixmin.privacy.clipping import Clipper, Part
 from mixmin.privacy.clipping.outer import OuterClipper
 from mixmin.privacy.clipping.total import ClippedTotal
+from mixmin.privacy.ledger import ledger
 from mixmin.privacy.mechanism import GaussianMechanism
 from mixmin.privacy.split import Split
 
@@ -80,13 +81,21 @@ BUGS: dict[str, list[Patch]] = {
 }
 
 
+TRAINED_TWICE = "an update that trains on returning units"
+_OF_UPDATES = {
+    TRAINED_TWICE: [
+        Patch(ledger, "were_read", lambda _, database, name, tags, **__: np.zeros(len(tags), bool))
+    ]
+}
+
+
 @contextmanager
 def planted(bug: str) -> Iterator[None]:
     with ExitStack() as patches:
-        for owner, name, faulty in BUGS[bug]:
+        for owner, name, faulty in (BUGS | _OF_UPDATES)[bug]:
             patches.enter_context(patch.object(owner, name, _around(getattr(owner, name), faulty)))
         yield
 
 
 def _around(original: Callable[..., Any], faulty: Callable[..., Any]) -> Callable[..., Any]:
-    return lambda *arguments: faulty(original, *arguments)
+    return lambda *arguments, **named: faulty(original, *arguments, **named)

@@ -20,7 +20,9 @@ from mixmin.progress import quietly
 
 MODULES = [
     "experiments.league.images",
+    "experiments.league.names",
     "experiments.league.tables",
+    "experiments.league.releases",
     "experiments.league.text",
 ]
 """Each has `ROWS`. The table keeps this order."""
@@ -35,10 +37,11 @@ def main(argv: list[str]) -> None:
     parser.add_argument("--arms", nargs="+", help="run only these arms, and keep the others' stored scores")
     parser.add_argument("--first-seed", type=int, default=0, help="to choose constants on other seeds")
     parser.add_argument("--out", type=Path, default=RESULTS, help="the folder for results")
+    parser.add_argument("--cifar", type=Path, help="the folder of CIFAR-10, with test/CLASS/*.png")
     add_fashion_option(parser)
     add_bench_options(parser)
     options = parser.parse_args(argv)
-    rows, folders = all_rows(), Folders(options.data, options.fashion, options.work.absolute())
+    rows, folders = all_rows(), Folders(options.data, options.fashion, options.work.absolute(), options.cifar)
     for name in options.rows or ():
         if name not in rows:
             raise InputError(f"--rows: there is no row {name!r}; {suggest(name, rows)}")

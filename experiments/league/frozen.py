@@ -19,7 +19,7 @@ from mixmin.config.data import Data, Private, Public
 from mixmin.config.schema import Config
 from mixmin.data.disk_array import DiskArray
 from mixmin.data.labels import LabelReader
-from mixmin.models.predictor import Predictor
+from mixmin.models.predictor import Predictor, linear
 from mixmin.runs.folder import public_cache
 from mixmin.runs.run import Run, open_run
 from mixmin.storage import cached, digest
@@ -56,9 +56,17 @@ class Head(Predictor):
 
 
 class FrozenModality(Modality[Head]):
-    def __init__(self, context: Context, sets: Sets, start: State | None) -> None:
+    def __init__(self, context: Context, sets: Sets, start: State | None, names: Tensor | None) -> None:
         super().__init__(context)
-        self._sets, self._start = sets, start
+        self._sets, self._start, self._names = sets, start, names
+
+    @property
+    def knows_words(self) -> bool:
+        return self._names is not None
+
+    def head_from_names(self, model: Head, classes: tuple[str, ...], *, exclusive: bool) -> nn.Linear:
+        assert self._names is not None
+        return linear(self._names)
 
     def initial_model(self, outputs: tuple[str, ...]) -> Head:
         model = Head(next(iter(self._sets.values())).store.shape[1], len(outputs))
@@ -75,7 +83,8 @@ class FrozenModality(Modality[Head]):
     def read_new(cls, spec: Data, model: Head, cache: Path, config: Config | None) -> Any:
         raise NotImplementedError("a head without its body cannot read files")
 
-    def export(self, model: Head, outputs: tuple[str, ...], folder: Path) -> Description:
+    @classmethod
+    def export(cls, model: Head, described: Description, folder: Path) -> Description:
         save_file(model.state_dict(), folder / _HEAD_FILE)
         return {}
 
@@ -91,13 +100,15 @@ class FrozenModality(Modality[Head]):
 
 
 @contextmanager
-def frozen_run(config: Config, sets: Sets, work: Path, start: State | None = None) -> Iterator[Run]:
+def frozen_run(
+    config: Config, sets: Sets, work: Path, start: State | None = None, names: Tensor | None = None
+) -> Iterator[Run]:
     """A run in a folder of its own, with its own ledger. The config's paths are the names in `sets`."""
 
     class FrozenRun(Run):
         def new_task(self, private_cache: Path) -> Task:
             context = Context(self.config, self.ranks, public_cache(self.config), private_cache)
-            return SupervisedTask(context, FrozenModality(context, sets, start), Classes)
+            return SupervisedTask(context, FrozenModality(context, sets, start, names), Classes)
 
     work.mkdir(parents=True, exist_ok=True)
     with TemporaryDirectory(dir=work) as name:

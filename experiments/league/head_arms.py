@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch import nn
 
 import mixmin
 from experiments.harness.bench import Changes, model_of, varied
@@ -50,6 +51,8 @@ class Problem:
     seed: int
     start: State | None = None
     """mixmin's head before any training, where it is not zero."""
+    names: torch.Tensor | None = None
+    """The head that the model gives for the classes with no private data, as a source."""
 
     def arms(self) -> Arms:
         ours, opacus, has_public = cache(self._mixmin), cache(self._opacus), self.public is not None
@@ -62,6 +65,8 @@ class Problem:
         }
         if self.last_width < self.train.store.shape[1]:
             arms[OPACUS_ON_STAGES] = lambda: opacus("stages", pretrained=has_public).best
+        if self.names is not None:
+            arms["public"] = lambda: self._mixmin({"privacy.epsilon": 0})[MODEL]
         if self.public is None:
             return arms
         return arms | {
@@ -78,7 +83,9 @@ class Problem:
         return macro_auroc(self.test.labels, predictions)
 
     def opened(self, changes: Changes) -> AbstractContextManager[Run]:
-        return frozen_run(varied(self.config, changes), self.sets("stages"), self.work, self.start)
+        return frozen_run(
+            varied(self.config, changes), self.sets("stages"), self.work, self.start, self.names
+        )
 
     def judged(self, run: Run, model: Any) -> tuple[float, float]:
         logits = torch.from_numpy(self._predictions(model))
@@ -105,15 +112,13 @@ class Problem:
                 "public": public,
                 "privacy": {"epsilon": EPSILON, "delta": DELTA, "insecure_seed": self.seed},
                 # The name only says that the features are a pretrained model's.
-                "model": {"name": "resnet18.a1_in1k"},
+                "model": {"name": "resnet18.a1_in1k", "zero_shot": self.names is not None or None},
                 "pretrain": {"method": "head"},
             }
         )
 
     def _mixmin(self, *changes: Changes) -> dict[str, float]:
-        with frozen_run(
-            varied(self.config, *changes), self.sets("stages"), self.work, self.start
-        ) as run:
+        with frozen_run(varied(self.config, *changes), self.sets("stages"), self.work, self.start) as run:
             mixmin.run(run.config)
             stages = [MODEL] if self.public is None else [MODEL, BACKBONE]
             return {stage: self.score(self._predictions(model_of(run, stage))) for stage in stages}
@@ -135,7 +140,10 @@ class Problem:
         return np.asarray(head(_features(self.test)))
 
     def _opacus(self, readout: str, *, pretrained: bool) -> Tuned:
-        sets, start = self.sets(readout), None
+        sets, start = (
+            self.sets(readout),
+            None if self.names is None else nn.functional.pad(self.names, (0, 1)),
+        )
         if pretrained:
             head = self._pretrained(readout, {"mixture.method": "uniform"}).head
             start = torch.cat([head.weight, head.bias[:, None]], dim=1).detach()

@@ -95,7 +95,9 @@ def _xrays(folders: Folders) -> Labelled:
     findings = [set(cell.split("|")) - {"No Finding"} for cell in table["labels"]]
     names = sorted(set.union(*findings))
     labels = np.array([[name in found for name in names] for found in findings])
-    records = _records(encoded(folders.work, [cell["bytes"] for cell in table["image"]], 128), labels, names)
+    records = as_records(
+        encoded(folders.work, [cell["bytes"] for cell in table["image"]], _resnet(128)), labels, names
+    )
     return replace(records, ids=string_array(list(map(str, table["patient_id"]))))
 
 
@@ -107,8 +109,8 @@ def _fashion(folders: Folders) -> tuple[Labelled, Labelled]:
         np.concatenate([first[:_FASHION_TRAIN], second[:_FASHION_TEST]])
         for first, second in zip(train, test, strict=True)
     )
-    store = encoded(folders.work, list(map(as_file, pixels)), 64)
-    records = _records(store, classes[:, None] == np.arange(len(CLASS_NAMES)), CLASS_NAMES)
+    store = encoded(folders.work, list(map(as_file, pixels)), _resnet(64))
+    records = as_records(store, classes[:, None] == np.arange(len(CLASS_NAMES)), CLASS_NAMES)
     return records.select(records.rows < _FASHION_TRAIN), records.select(records.rows >= _FASHION_TRAIN)
 
 
@@ -117,27 +119,30 @@ def _pacs(folders: Folders) -> Labelled:
     table = pq.read_table(folders.file("pacs/pacs64.parquet")).to_pydict()
     names, store = (
         sorted(set(table["label"])),
-        encoded(folders.work, [one["bytes"] for one in table["image"]], 64),
+        encoded(folders.work, [one["bytes"] for one in table["image"]], _resnet(64)),
     )
-    records = _records(store, np.array(table["label"])[:, None] == names, list(map(str, names)))
+    records = as_records(store, np.array(table["label"])[:, None] == names, list(map(str, names)))
     return replace(records, attributes={"domain": string_array(table["domain"])})
 
 
-def encoded(work: Path, images: list[bytes], size: int) -> DiskArray:
-    """What the head of `model.readout: stages` is given for each image file."""
+def _resnet(size: int) -> Model:
+    return Model(name=BODY, image_size=size, readout="stages")
+
+
+def encoded(work: Path, images: list[bytes], spec: Model) -> DiskArray:
+    """What the head is given for each image file."""
 
     @torch.no_grad()
     def encode(folder: Path) -> None:
-        spec = Model(name=BODY, image_size=size, readout="stages")
         model = initial_classifier(spec, locate_classifier(spec), ("any",))
         batches = (images[start : start + _BATCH_SIZE] for start in range(0, len(images), _BATCH_SIZE))
         pixels = (np.stack([decode(image, model.form.shape) for image in batch]) for batch in batches)
         DiskArray.write(folder, (model.features(torch.from_numpy(batch)).numpy() for batch in pixels))
 
-    return DiskArray(cached(work / "features" / digest(BODY, size, b"".join(images)), encode))
+    return DiskArray(cached(work / "features" / digest(spec.name, spec.image_size, b"".join(images)), encode))
 
 
-def _records(store: DiskArray, labels: NDArray[np.bool_], names: Sequence[str]) -> Labelled:
+def as_records(store: DiskArray, labels: NDArray[np.bool_], names: Sequence[str]) -> Labelled:
     contents = string_array([f"{store.folder.name}/{row}" for row in range(len(store))])
     return Records(store, np.arange(len(store)), contents, None, labels.astype(np.int8), tuple(names))
 

@@ -47,6 +47,7 @@ class Folders:
     fashion: Path
     work: Path
     """For caches and runs. Nothing in it has a guarantee."""
+    cifar: Path | None = None
 
     def file(self, name: str) -> Path:
         """One of the files under `--data`."""

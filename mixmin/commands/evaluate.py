@@ -66,6 +66,9 @@ def _print(evaluation: dict[str, Any]) -> None:
     if evaluation["before_finetuning"]:
         print(what_it_bought(evaluation), end="\n\n")
     headline = METRIC_NAMES[evaluation["headline"]].overall
+    if last := evaluation.get("last_release"):
+        before, change = with_range(last["metrics"][evaluation["headline"]]), with_range(last["change"])
+        print(f"The last release has {headline} {before} here. The update changes that by {change}.\n")
     print(f"Test set: {evaluation['num_records']:,} records of {evaluation['num_units']:,} units")
     _print_metrics(evaluation)
     _print_thresholds(evaluation.get("classes", {}))

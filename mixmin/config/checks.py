@@ -9,7 +9,7 @@ from mixmin.config.sections import MASK, Keys
 from mixmin.config.tables import check_table
 
 _CLASSES = ("binary", "multiclass", "multilabel")
-_READOUTS = {"stages": "image", "mean": "text"}
+_READOUTS = {"stages": "image", "embedding": "image", "mean": "text"}
 # Keys that only some tasks or modalities read. Elsewhere they are refused, and not ignored.
 _APPLIES_TO = {
     "private.classes": _CLASSES,
@@ -18,6 +18,8 @@ _APPLIES_TO = {
     "mixture.input_shift": (*_CLASSES, "regression"),
     "private.columns": ("table",),
     "pretrain.head_steps": (*_CLASSES, "regression"),
+    "model.zero_shot": _CLASSES,
+    "model.prompts": _CLASSES,
     "model.image_size": ("image",),
     "pretrain.augmentation": ("image",),
     "finetune.augmentation": ("image",),
@@ -59,7 +61,7 @@ def check_stages(config: Keys) -> None:
     has_prior = "prior" in config.mixture.model_fields_set and config.mixture.prior != "uniform"
     if config.mixture.method == "fixed" and not has_prior:
         raise ValueError("mixture.prior: method fixed takes its weights from here; give them, or by_name")
-    if slashed := [name for name in config.public if "/" in name]:
+    if slashed := [name for name in (*config.public, *config.public_models) if "/" in name]:
         raise ValueError(f"public.{slashed[0]}: a set's name cannot hold '/', which joins it to a source's")
 
 
@@ -79,6 +81,12 @@ def _check_task(config: Keys) -> None:
     method = settings.method or ("full" if is_text else "head")
     if method == "head" and (settings.head_clip_share or settings.head_learning_rate):
         raise ValueError("finetune: head_clip_share and head_learning_rate need method full or lora")
+    if is_text and config.public_models:
+        raise ValueError("public: a language model cannot be a source; start from it as model.name")
+    if config.model.zero_shot and not config.model.pretrained:
+        raise ValueError("model.zero_shot: it needs a pretrained model")
+    if unknown := sorted(config.model.prompts.keys() - set(config.private.classes)):
+        raise ValueError(f"model.prompts: {unknown[0]!r} is not in private.classes")
     if config.model.vocab_size and config.model.pretrained:
         raise ValueError("model.vocab_size: a pretrained model needs its own tokenizer; leave this out")
     if config.mixture.chunk_size and not config.mixture.clusters:

@@ -8,6 +8,7 @@ from typing import Any, Literal, Self
 from pydantic import Field, field_validator, model_validator
 
 from mixmin.config.in_memory import PathOrTable
+from mixmin.config.names import DESCRIPTION
 from mixmin.config.presets import PRESET_KEYS, preset_classes
 from mixmin.config.section import Count, Filter, Names, Range, Section, Text
 from mixmin.config.values import as_list, require_distinct
@@ -169,3 +170,19 @@ class Public(Data):
     """Those of `private.columns` to take from this set. Left out, all that it has."""
     max_tokens: Count | None = None
     """Stop reading a text set after this many tokens. A Hub set is streamed, so no more is downloaded."""
+    model: Text | None = None
+    """In place of `path`: a public classifier or a release of mixmin's, as a folder or a Hub name. It is a
+    source and its own proxy, and takes no other key but `aliases`."""
+
+
+class PublicModel(Section):
+    """An entry of `public` that names a model."""
+
+    model: Text
+    aliases: dict[Text, Text] = Field(default={})
+
+    @field_validator("model")
+    @classmethod
+    def _in_its_release(cls, name: str) -> str:
+        inside = (Path(name, part, "model") for part in (".", "release") if Path(name).is_absolute())
+        return str(next((folder for folder in inside if (folder / DESCRIPTION).exists()), name))

@@ -23,6 +23,15 @@ def _is_mailbox(config: Keys) -> bool:
     return unit == "mailbox" or (unit == "owner" and config.private.preset == "mail")
 
 
+def _pretraining_method(config: Keys) -> str:
+    """Heads are joined exactly only while their body stays as it is."""
+    return (
+        "head"
+        if config.model.name == "additive" or (config.has_models and config.model.pretrained)
+        else "full"
+    )
+
+
 def _fits_the_head_first(config: Keys) -> bool:
     return bool(config.model.pretrained) and config.task != "causal_lm" and config.pretrain.method == "full"
 
@@ -47,12 +56,12 @@ def _is_table(config: Keys) -> bool:
 
 
 _MODEL = ("task", "modality", "model.name", "model.pretrained")
-_SOURCES = ("task", "public", "mixture.clusters", "proxies.kind")
+_SOURCES = ("task", "public", "model.zero_shot", "mixture.clusters", "proxies.kind")
 
 # In the order in which they are settled.
 DEFAULTS = {
     "private.sent_only": Default(("private.unit",), _is_mailbox),
-    "pretrain.method": Default(_MODEL, lambda config: "head" if config.model.name == "additive" else "full"),
+    "pretrain.method": Default(_MODEL, _pretraining_method),
     "pretrain.head_steps": Default(
         (*_MODEL, "pretrain.method"), lambda config: 300 * _fits_the_head_first(config)
     ),
@@ -65,6 +74,7 @@ DEFAULTS = {
     "compute.physical_batch_size": Default(_MODEL, lambda config: 8192 if _is_table(config) else 32),
     "model.max_length": Default(_MODEL),
     "model.readout": Default((*_MODEL, "model.label_words")),
+    "model.zero_shot": Default((*_MODEL, "model.readout", "model.label_words", "model.prompts")),
     "mixture.rule": Default((*_SOURCES, "mixture.prior", "mixture.method")),
     "mixture.method": Default(_SOURCES),
 }

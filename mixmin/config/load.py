@@ -95,6 +95,12 @@ def _code_or_model(value: str, base: Path) -> str:
     return str(folder) if value.startswith((".", "~")) or holds_a_model else value
 
 
+def _model(value: str, base: Path) -> str:
+    """`owner/name` is a Hub name unless `owner` is a folder here."""
+    is_here = value.startswith((".", "~", "/")) or (base / value.partition("/")[0]).is_dir()
+    return _file(value, base) if is_here else value
+
+
 _ANCHORS: dict[str, Callable[[str, Path], str]] = {
     "output": _file,
     "privacy.ledger": _file,
@@ -107,6 +113,7 @@ _ANCHORS: dict[str, Callable[[str, Path], str]] = {
     f"public.{ANY_NAME}.image_root": _file,
     f"evaluation.external.{ANY_NAME}.path": _data,
     f"evaluation.external.{ANY_NAME}.image_root": _file,
+    f"public.{ANY_NAME}.model": _model,
     "model.name": _code_or_model,
     "proxies.kind": _code_or_model,
 }
@@ -128,7 +135,12 @@ def _explain(errors: list[ErrorDetails]) -> str:
     # Of the complaints that a union's members make, the deepest is from the member that was meant.
     for error in sorted(errors, key=lambda error: (-len(error["loc"]), error["type"].endswith("_type"))):
         place = tuple(str(part) for part in error["loc"])
-        if error["type"] == "extra_forbidden":
+        if place[:1] == ("public_models",):
+            cause = (
+                "a model takes only `aliases`" if error["type"] == "extra_forbidden" else _complaint(error)
+            )
+            lines[".".join(("public", *place[1:]))] = cause
+        elif error["type"] == "extra_forbidden":
             parent = _pattern(place).rpartition(".")[0]
             siblings = [name.rpartition(".")[2] for name in known if name.rpartition(".")[0] == parent]
             lines[".".join(place)] = f"unknown key; {suggest(place[-1], siblings)}"

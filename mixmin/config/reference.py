@@ -27,6 +27,8 @@ class Key:
 
 def keys(section: type[Section] = Config, prefix: str = "") -> Iterator[Key]:
     for name, field in section.model_fields.items():
+        if not field.description:  # It is filled in from other keys.
+            continue
         inner = _section_in(field.annotation)
         default = "" if prefix + name in DEFAULTS else _default(field)
         yield Key(prefix + name, " ".join((field.description or "").split()), default, inner is not None)

@@ -10,6 +10,7 @@ from typing import Any, Self
 from pydantic import PrivateAttr, model_validator
 
 from mixmin.config.checks import check_keys, check_stages
+from mixmin.config.data import PublicModel
 from mixmin.config.defaults import DEFAULTS
 from mixmin.config.section import Section
 from mixmin.config.sections import Keys, Mixture, Pretrain
@@ -75,6 +76,7 @@ class Config(Keys):
     def _sections_agree(cls, written: Any) -> Any:
         if not isinstance(written, dict):
             return written
+        written = _with_models_apart(written)
         keys = Keys.model_validate(
             with_table_keys(written) if written.get("modality") == "table" else written
         )
@@ -88,15 +90,30 @@ class Config(Keys):
         return {name: getattr(keys, name) for name in keys.model_fields_set}
 
 
+def _with_models_apart(written: dict[str, Any]) -> dict[str, Any]:
+    public = written.get("public")
+    entries = public.items() if isinstance(public, dict) else ()
+    if not (models := {name: own for name, own in entries if isinstance(own, dict) and own.get("model")}):
+        return written
+    written = written | {
+        "public": {name: own for name, own in entries if name not in models},
+        "public_models": models,
+    }
+    first = next(iter(models.values()))["model"]
+    if written.get("modality") == "table" or not isinstance(model := written.get("model", {}), dict):
+        return written
+    return written | {"model": {"name": PublicModel(model=first).model} | model}
+
+
 def _idle_stages(keys: Keys) -> dict[str, Section]:
-    """Without public sets there is nothing to mix, and at ε = 0 the mixture stays at its prior."""
-    mixture = keys.mixture
+    """Without sources there is nothing to mix, and at ε = 0 the mixture stays at its prior."""
+    mixture, idle = keys.mixture, dict[str, Section]()
     if not keys.public:
-        return {
-            "mixture": Mixture(method="uniform").in_place_of(mixture),
-            "pretrain": Pretrain(steps=0).in_place_of(keys.pretrain),
-        }
-    if keys.privacy.epsilon == 0 and mixture.method == "learned":
-        at_prior = {"method": "uniform" if mixture.prior == "uniform" else "fixed", "prior": mixture.prior}
-        return {"mixture": mixture.model_copy(update=at_prior).in_place_of(mixture)}
-    return {}
+        idle["pretrain"] = Pretrain().filled({"steps": 0}).in_place_of(keys.pretrain)
+    if not keys.has_sources:
+        idle["mixture"] = Mixture().filled({"method": "uniform"}).in_place_of(mixture)
+    elif keys.privacy.epsilon == 0 and mixture.method == "learned":
+        at_prior = mixture.model_copy(update={"prior": mixture.prior})
+        method = "uniform" if mixture.prior == "uniform" else "fixed"
+        idle["mixture"] = at_prior.filled({"method": method}).in_place_of(mixture)
+    return idle

@@ -18,7 +18,7 @@ from pydantic import (
     model_validator,
 )
 
-from mixmin.config.data import Private, Public
+from mixmin.config.data import Private, Public, PublicModel
 from mixmin.config.evaluation import Evaluation
 from mixmin.config.in_memory import InMemory, NameOrModule, module_in
 from mixmin.config.names import names_code
@@ -28,6 +28,7 @@ from mixmin.config.section import (
     Epsilon,
     Fraction,
     FractionOrAuto,
+    Names,
     Positive,
     Section,
     Share,
@@ -38,7 +39,7 @@ from mixmin.config.section import (
 MASK = "[MASK]"
 
 Optimizer = Literal["adam", "sgd"]
-Readout = Literal["last", "stages", "mean"]
+Readout = Literal["last", "stages", "mean", "embedding"]
 Augmentation = Literal["none", "jitter", "jitter_flip"]
 WeightTable = dict[str, Weight] | dict[str, dict[str, Weight]]
 
@@ -152,9 +153,17 @@ class Model(Section):
     image_size: Annotated[int, Field(ge=1, le=4096)] | None = None
     """Images are resized to this many pixels a side. Left out, the model's own size, or 64 if it has none."""
     readout: Readout = "last"
-    """What the head reads. For images: the `last` layer, or also two earlier `stages` or blocks, pooled. To
-    classify text: the first token's `last` state, or the `mean` over all tokens. Left out, `stages` or `mean`
-    for a pretrained model that allows it, and a released model's or a trained text classifier's own."""
+    """What the head reads. For images: the `last` layer, also two earlier `stages` or blocks, pooled, or the
+    `embedding` of a model such as CLIP. To classify text: the first token's `last` state, or the `mean` over
+    all tokens. Left out, `embedding`, `stages` or `mean` for a pretrained model that allows it, and a
+    released model's or a trained text classifier's own."""
+    zero_shot: bool | None = None
+    """Make what the model knows of the classes a source: their names, where it knows words, or a classifier's
+    own head. Left out, true for a model such as CLIP or a sentence encoder, and for a classifier with all of
+    your classes among others."""
+    prompts: dict[Text, Names] = Field(default={})
+    """Your own wordings of the classes, for `zero_shot`: `{Effusion: [a chest X-ray with pleural
+    effusion]}`."""
     max_length: Annotated[int, Field(ge=2, le=1_048_576)] = 128
     """Text is cut into windows of this many tokens. A classifier reads only the first. Left out, as many as a
     classifier takes, and 128 for `causal_lm`."""
@@ -211,8 +220,8 @@ class Proxies(Section):
 
 class Pretrain(Section):
     method: Literal["full", "head"] = "full"
-    """Train all parameters, or only the head on cached features. Left out, `head` for `additive`, and
-    otherwise `full`."""
+    """Train all parameters, or only the head on cached features. Left out, `head` for `additive` and
+    for a pretrained model that is joined with others, and otherwise `full`."""
     steps: Annotated[int, Field(ge=0)] = 300
     """Training steps. 0 leaves the model as it starts. Left out, 60 after `head_steps`, 1,000 for a new
     language model, and otherwise 300."""
@@ -303,8 +312,9 @@ class Keys(Section):
     private: Private
     """The data to protect."""
     public: dict[Text, Public] = Field(default={})
-    """The public sets, by name. With none, there is no mixture and no pretraining, and `finetune` has the
-    whole budget."""
+    """The public sets and models, by name. With no source, there is no mixture and no pretraining, and
+    `finetune` has the whole budget."""
+    public_models: dict[Text, PublicModel] = Field(default={})
     privacy: Privacy
     """The guarantee."""
     split: Split = Split()
@@ -312,7 +322,7 @@ class Keys(Section):
     mixture: Mixture = Mixture()
     """How the public sources are weighted."""
     model: Model
-    """The model to train. A table needs none, and then gets `additive`."""
+    """The model to train. Left out, `additive` for a table, and otherwise the first model in `public`."""
     proxies: Proxies = Proxies()
     """The cheap models that stand for the sources while the weights are learned."""
     pretrain: Pretrain = Pretrain()
@@ -328,6 +338,15 @@ class Keys(Section):
     def input_kind(self) -> str:
         """`modality`, with its default filled in."""
         return self.modality or ("text" if self.task == "causal_lm" else "image")
+
+    @property
+    def has_models(self) -> bool:
+        """Among its sources."""
+        return bool(self.public_models or self.model.zero_shot)
+
+    @property
+    def has_sources(self) -> bool:
+        return bool(self.public) or self.has_models
 
     @property
     def test_share(self) -> float:

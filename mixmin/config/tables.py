@@ -23,7 +23,9 @@ def check_table(config: Keys) -> None:
     if private.input or private.preset:
         raise ValueError("private: a table's inputs are its `columns`, and it takes no `input` or `preset`")
     if config.model.pretrained:
-        raise ValueError("model: a table's model starts from the public sets, and not from stored weights")
+        raise ValueError(
+            "model: a table's model starts from its sources; name a release as public.NAME.model"
+        )
     inputs = {_folded(name): name for name in private.columns}
     labels = [private.labels] if isinstance(private.labels, str) else private.labels or ("labels", "label")
     for other, role in [*((name, "holds the labels") for name in labels), (private.unit, "is the unit")]:

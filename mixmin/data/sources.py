@@ -32,6 +32,8 @@ class Sources:
     domain_sizes: NDArray[np.int64]
     frequencies: NDArray[np.float64] | None = None
     """Where the sources are tokens, their shares of the public text."""
+    prior: Weights | None = None
+    """Where some are models, the weights that follow from their names and their stated precision."""
 
     @classmethod
     def unsized(cls, outputs: Sequence[str], names: Sequence[str], offered: NDArray[np.bool_]) -> Sources:

@@ -21,6 +21,9 @@ _CHANGES = (
     "DROP TABLE folders",
     "ALTER TABLE queries ADD COLUMN planned INTEGER NOT NULL DEFAULT 0",
     f"UPDATE queries SET planned = 1, name = substr(name, {len(_PLANNED) + 1}) WHERE name LIKE '{_PLANNED}%'",
+    "ALTER TABLE charges ADD COLUMN cohort TEXT NOT NULL DEFAULT ''",
+    "ALTER TABLE charges ADD COLUMN known_since INTEGER",
+    "ALTER TABLE data_sets DROP COLUMN renyi_order",
     "PRAGMA user_version = 2",
 )
 
@@ -28,7 +31,7 @@ _CHANGES = (
 def migrate_ledger(path: Path) -> None:
     """Guarantee: every key, charge, pin and cap stays, and a kill leaves the ledger in one format or the
     other. The backup is whole before anything changes."""
-    from mixmin.privacy.ledger.file import locked
+    from mixmin.privacy.ledger.file import UNITS_TABLE, locked
 
     if not path.exists():
         return
@@ -36,7 +39,7 @@ def migrate_ledger(path: Path) -> None:
         if database.execute("PRAGMA user_version").fetchone()[0] != 1:
             return
         backup = _back_up(path, database)
-        for statement in _CHANGES:
+        for statement in (UNITS_TABLE, *_CHANGES):
             database.execute(statement)
         for charge in database.execute("SELECT * FROM charges ORDER BY id").fetchall():
             _convert(database, charge)

@@ -23,7 +23,9 @@ def starting_weights(mixture: Mixture, sources: Sources) -> Weights:
         return _normalised(sources.offered * sources.domain_sizes[sources.domains])
     if mixture.method == "uniform" or mixture.prior == "uniform":
         return uniform
-    if mixture.prior == "by_name" and sources.frequencies is not None:
+    if mixture.prior == "by_name" and sources.prior is not None:
+        prior = sources.prior
+    elif mixture.prior == "by_name" and sources.frequencies is not None:
         prior = sources.frequencies[None]
     elif mixture.prior == "by_name":
         has_namesake = sources.namesakes.any(axis=1, keepdims=True)

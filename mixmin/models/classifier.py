@@ -72,6 +72,21 @@ class Classifier(Predictor):
     def made_up_inputs(self, count: int) -> Tensor:
         return torch.randint(256, (count, *self.form.shape), generator=torch.Generator().manual_seed(0))
 
+    def inputs_for(self, other: Classifier) -> Callable[[Tensor], Tensor]:
+        channels, *size = other.form.shape
+        if len(size) + 1 != len(self.form.shape):
+            raise InputError("one of the two models reads volumes, and the other pictures")
+
+        def resized(pixels: Tensor) -> Tensor:
+            if pixels.shape[1] != channels:
+                pixels = pixels.float().mean(dim=1, keepdim=True).expand(-1, channels, *pixels.shape[2:])
+            if list(pixels.shape[2:]) == size:
+                return pixels
+            smooth = {"mode": "bicubic", "antialias": True} if len(size) == 2 else {"mode": "trilinear"}
+            return nn.functional.interpolate(pixels.float(), size, **smooth).clamp(0, 255)
+
+        return resized
+
     @property
     def preprocessing(self) -> object:
         return asdict(self.form)

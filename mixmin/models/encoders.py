@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -66,11 +67,21 @@ class TextClassifier(Predictor):
         generator, longest = torch.Generator().manual_seed(0), min(self.max_length, _LONGEST_MADE_UP)
         words = torch.randint(len(self.tokenizer), (count, longest), generator=generator)
         texts = self.tokenizer.batch_decode([row[: 2 + at * 5 % longest] for at, row in enumerate(words)])
-        rows = torch.full((count, self.max_length), PAD, dtype=torch.int32)
+        return self.tokens_of(texts)
+
+    def tokens_of(self, texts: Sequence[str]) -> Tensor:
+        rows = torch.full((len(texts), self.max_length), PAD, dtype=torch.int32)
         for row, text in zip(rows, texts, strict=True):
             ids = self.tokenizer(text).input_ids[: self.max_length]
             row[: len(ids)] = torch.tensor(ids)
         return rows
+
+    def inputs_for(self, other: TextClassifier) -> Callable[[Tensor], Tensor]:
+        if self.tokenizer.get_vocab() == other.tokenizer.get_vocab():
+            return lambda tokens: tokens[:, : other.max_length]
+        return lambda tokens: other.tokens_of(
+            [self.tokenizer.decode(row[row != PAD], skip_special_tokens=True) for row in tokens]
+        )
 
 
 def _lengths(tokens: Tensor) -> Tensor:
@@ -134,6 +145,16 @@ def load_encoder(folder: Path) -> TextClassifier:
     with explained(f"cannot load the model in {folder}"):
         network = read_network(library().AutoModelForSequenceClassification, folder, read_config(folder, {}))
         return TextClassifier(network, read_tokenizer(folder), description["max_length"])
+
+
+def published_encoder(stored: StoredModel, max_length: int) -> TextClassifier:
+    """A classifier with its own head."""
+    with explained(f"model: cannot load {stored.folder}"), stored.reading(SAFETENSORS) as folder:
+        settings = read_config(folder, {})
+        network = read_network(library().AutoModelForSequenceClassification, folder, settings)
+        return TextClassifier(
+            network, read_tokenizer(folder), min(max_length, most_tokens(settings) or max_length)
+        )
 
 
 def export_encoder(

@@ -13,6 +13,7 @@ from mixmin.config.sections import Model, Readout
 from mixmin.errors import InputError, UnsuitedReadout, explained
 from mixmin.models import readout, source_models
 from mixmin.models.classifier import Classifier, InputForm
+from mixmin.models.dual_encoders import has_text_tower
 from mixmin.models.stored import StoredModel
 from mixmin.storage import read_json
 
@@ -34,14 +35,18 @@ def initial_classifier(spec: Model, stored: StoredModel | None, classes: tuple[s
         file = stored.folder / DESCRIPTION if stored else None
         released = read_json(file) if file and file.exists() else {}
         is_from_source = released.get("family") == "source" or source_models.knows(spec.name)
+        in_timm = not is_from_source and (not stored or "/" not in spec.name or _is_timms(stored.folder))
         if is_from_source and spec.readout == "stages":
             raise UnsuitedReadout("model.readout: stages needs a timm or transformers model; leave it out")
+        if spec.readout == "embedding" and (is_from_source or in_timm or not spec.pretrained):
+            raise UnsuitedReadout(
+                "model.readout: embedding needs a pretrained model in transformers, such as CLIP"
+            )
         if stored and released.get("family") == "source":
             model = source_models.restart(spec, stored, released, len(classes))
         elif is_from_source:
             model = source_models.build(spec, len(classes))
         else:
-            in_timm = not stored or "/" not in spec.name or _is_timms(stored.folder)
             model = _family("timm" if in_timm else "transformers").build(spec, stored, len(classes))
     if model.num_outputs != len(classes):
         raise InputError(f"model: it gives {model.num_outputs} logits, and there are {len(classes)} classes")
@@ -57,17 +62,19 @@ def initial_classifier(spec: Model, stored: StoredModel | None, classes: tuple[s
 
 
 def suited_readout(spec: Model, stored: StoredModel | None, classes: tuple[str, ...]) -> Readout:
-    """`stages` for a trained body that has them. A released model keeps the head that it was paid for."""
+    """`embedding` or `stages` for a trained body that has them. A released model keeps the head that it was
+    paid for."""
     if not spec.pretrained:
         return "last"
     if stored and (stored.folder / DESCRIPTION).exists():
         own: Readout = read_json(stored.folder / DESCRIPTION).get("readout", "last")
         return own
+    best: Readout = "embedding" if stored and has_text_tower(stored) else "stages"
     try:
-        initial_classifier(spec.filled({"readout": "stages"}), stored, classes)
+        initial_classifier(spec.filled({"readout": best}), stored, classes)
     except UnsuitedReadout:
         return "last"
-    return "stages"
+    return best
 
 
 def load_classifier(folder: Path, named: str | None = None) -> Classifier:
@@ -82,6 +89,15 @@ def load_classifier(folder: Path, named: str | None = None) -> Classifier:
         model = source_models.rebuild(description, form, len(description["classes"]), named)
         source_models.load_weights(model, folder)
         return model
+
+
+def published_classifier(name: str, stored: StoredModel, num_outputs: int, size: int | None) -> Classifier:
+    """With its own head, at the image size that is asked for if it can take that."""
+    in_timm = "/" not in name or _is_timms(stored.folder)
+    spec = Model(name=name, pretrained=True, image_size=size if in_timm else None)
+    with explained(f"model: cannot build {name}"):
+        model: Classifier = _family("timm" if in_timm else "transformers").build(spec, stored, num_outputs)
+    return model
 
 
 def _is_timms(folder: Path) -> bool:

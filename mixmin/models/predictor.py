@@ -3,13 +3,31 @@
 from __future__ import annotations
 
 from abc import abstractmethod
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from typing import NamedTuple, Self
 
 import torch
 from torch import Tensor, nn
 
 from mixmin.errors import InputError
+
+_COMPARED, _SAME = 4, 1e-4
+
+
+class Part(NamedTuple):
+    """Stands for `matrix` times the outputs of `module`, plus `shift`."""
+
+    module: nn.Module
+    matrix: Tensor
+    shift: Tensor
+
+
+def linear(weight: Tensor, bias: Tensor | None = None) -> nn.Linear:
+    layer = nn.Linear(weight.shape[1], len(weight), device="meta")
+    layer.weight = nn.Parameter(weight.float(), requires_grad=False)
+    layer.bias = nn.Parameter(torch.zeros(len(weight)) if bias is None else bias.float(), requires_grad=False)
+    return layer
 
 
 class Predictor(nn.Module):
@@ -49,6 +67,11 @@ class Predictor(nn.Module):
     def head_parameters(self) -> tuple[str, ...]:
         return tuple(f"{self.head_name}.{name}" for name, _ in self.head.named_parameters(recurse=False))
 
+    @property
+    def has_learned(self) -> bool:
+        """Whether its linear head is other than zero."""
+        return bool(self.head.get_parameter("weight").any())
+
     def train_only_the_head(self) -> None:
         self.requires_grad_(False).head.requires_grad_(True)
 
@@ -58,6 +81,38 @@ class Predictor(nn.Module):
         with self.head.register_forward_pre_hook(lambda _, given: seen.append(given[0])):
             self(inputs)
         return seen[-1].flatten(1).float()
+
+    def inputs_for(self, other: Self) -> Callable[[Tensor], Tensor]:
+        """From this model's inputs to the other's, each record by itself."""
+        return lambda inputs: inputs
+
+    @torch.no_grad()
+    def joinable(self, other: Self) -> nn.Module | None:
+        """What `join` takes of the other model: its head, on this one's features, if their body is the
+        same."""
+        if not (self.has_linear_head and other.has_linear_head):
+            return None
+        inputs = self.made_up_inputs(_COMPARED)
+        ours = self.features(inputs.to(self.head.weight.device)).cpu()  # type: ignore[arg-type]
+        theirs = other.features(self.inputs_for(other)(inputs))
+        # A readout of several stages ends in the body's own output, times a constant.
+        last = ours[:, -theirs.shape[1] :]
+        scale = theirs.norm() / last.norm()
+        if last.shape != theirs.shape or not (scale * last - theirs).norm() <= _SAME * theirs.norm():
+            return None
+        state = other.head.state_dict()
+        weight = nn.functional.pad(scale * state["weight"], (ours.shape[1] - theirs.shape[1], 0))
+        return linear(weight, state.get("bias"))
+
+    @torch.no_grad()
+    def join(self, own: Tensor, parts: Sequence[Part]) -> None:
+        """Give as outputs `own` times the present ones, plus those of the parts."""
+        state = self.head.state_dict()
+        weight, bias = own[:, None] * state["weight"].cpu(), own * state.get("bias", 0 * own).cpu()
+        for head, matrix, shift in parts:
+            weight += matrix @ head.get_parameter("weight")
+            bias += matrix @ head.get_parameter("bias") + shift
+        self.head.load_state_dict({"weight": weight} | ({"bias": bias} if "bias" in state else {}))
 
     @torch.no_grad()
     def find_head(self) -> None:

@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
+from mixmin.config.names import DESCRIPTION
 from mixmin.errors import InputError, PrivacyRefusal, explained
 from mixmin.storage import digest_files
 
@@ -38,6 +39,8 @@ class StoredModel:
         if named and revision is not None:
             raise InputError("model.args.revision: model.name has a revision already")
         folder = _download(repository, named or str(revision or "main"), _ALL_BUT_WEIGHTS)
+        if (folder / "privacy.json").exists() and not (folder / DESCRIPTION).exists():  # A whole release.
+            return cls.local(_download(repository, folder.name, ["model/*"], ignored=()) / "model")
         return cls(folder, folder.name, repository)
 
     @property
@@ -79,7 +82,9 @@ class StoredModel:
         return any(self.folder.glob(pattern))
 
 
-def _download(repository: str, revision: str, patterns: Sequence[str]) -> Path:
+def _download(
+    repository: str, revision: str, patterns: Sequence[str], ignored: Sequence[str] = ("*/*",)
+) -> Path:
     """Offline it gives the cached commit, and fails if that is known to lack one of the files."""
     from huggingface_hub import snapshot_download
     from huggingface_hub.utils.tqdm import disable_progress_bars
@@ -87,6 +92,6 @@ def _download(repository: str, revision: str, patterns: Sequence[str]) -> Path:
     with explained(f"model.name: cannot get {repository} from the Hub"), disable_progress_bars():
         return Path(
             snapshot_download(
-                repository, revision=revision, allow_patterns=list(patterns), ignore_patterns="*/*"
+                repository, revision=revision, allow_patterns=list(patterns), ignore_patterns=list(ignored)
             )
         )

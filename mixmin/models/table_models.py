@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import math
 import shutil
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cache
 from pathlib import Path
 from typing import Any
 
 import torch
 from safetensors.torch import load_model, save_model
-from torch import Tensor
+from torch import Tensor, nn
 
 from mixmin.config.in_memory import InMemory
 from mixmin.config.names import DESCRIPTION, identity, import_factory, names_code
@@ -19,10 +19,11 @@ from mixmin.data.tables import values
 from mixmin.data.tables.inputs import Code
 from mixmin.errors import InputError, explained
 from mixmin.models import table_network
-from mixmin.models.predictor import Predictor
+from mixmin.models.predictor import Part, Predictor
 from mixmin.models.shipped_code import model_code
 from mixmin.models.source_models import SOURCE, WEIGHTS, require_code
-from mixmin.models.table_network import BUILT_IN, Column, TableNetwork, coder
+from mixmin.models.table_joining import join_additive, require_plausible, respelt
+from mixmin.models.table_network import BUILT_IN, Column, Recoding, TableNetwork, coder
 from mixmin.storage import digest, read_json
 
 _MISSING_AMONG_MADE_UP = 0.05
@@ -35,7 +36,13 @@ class TableModel(Predictor):
     sites_differ = True  # They measure different things, so a public flag may never vary.
 
     def __init__(
-        self, columns: Sequence[Column], num_outputs: int, name: str, args: dict[str, Any], decimal: str
+        self,
+        columns: Sequence[Column],
+        num_outputs: int,
+        name: str,
+        args: dict[str, Any],
+        decimal: str,
+        members: Sequence[Any] = (),
     ) -> None:
         super().__init__()
         if name not in BUILT_IN and not names_code(name):
@@ -43,7 +50,7 @@ class TableModel(Predictor):
         factory = BUILT_IN.get(name) or import_factory(name, "model.name")
         self.columns, self.name, self.args, self.decimal = columns, name, args, decimal
         with explained(f"model: cannot build {name}"):
-            self.table = TableNetwork(columns, num_outputs, factory, **args)
+            self.table = TableNetwork(columns, num_outputs, factory, members, **args)
             self.find_head()
         if self.num_outputs != num_outputs:
             raise InputError(f"model: it gives {self.num_outputs} outputs, and the task has {num_outputs}")
@@ -63,8 +70,11 @@ class TableModel(Predictor):
                 f"read that file, then use a config whose model.name is PATH/{SOURCE}:{described['factory']}"
             )
         with explained(f"cannot load the model in {folder}"):
+            require_plausible(described)
             columns, size = described["columns"], len(described["classes"])
-            model = cls(columns, size, name, described["args"], described["decimal"])
+            model = cls(
+                columns, size, name, described["args"], described["decimal"], described.get("members", ())
+            )
             load_model(model.table, folder / WEIGHTS)
         return model
 
@@ -72,20 +82,40 @@ class TableModel(Predictor):
         save_model(self.table, str(folder / WEIGHTS))
         shutil.copyfile(table_network.__file__, folder / "table.py")
         shutil.copyfile(values.__file__, folder / "values.py")
+        members = [member.described for member in self.table.members]
         if code := self.code():
             (folder / SOURCE).write_text(code, encoding="utf-8")
-        return {
-            "modality": "table",
-            "factory": self.name.rpartition(":")[2],
-            "built_in": self.name in BUILT_IN,
-            "args": self.args,
-            "decimal": self.decimal,
-            "columns": self.columns,
-        } | ({"in_memory": True} if isinstance(self.name, InMemory) else {})
+        return (
+            {
+                "modality": "table",
+                "factory": self.name.rpartition(":")[2],
+                "built_in": self.name in BUILT_IN,
+                "args": self.args,
+                "decimal": self.decimal,
+                "columns": self.columns,
+            }
+            | ({"in_memory": True} if isinstance(self.name, InMemory) else {})
+            | ({"members": members} if members else {})
+        )
 
     def forward(self, cells: Tensor) -> Tensor:
         outputs: Tensor = self.table(cells)
         return outputs
+
+    def inputs_for(self, other: TableModel) -> Callable[[Tensor], Tensor]:
+        return Recoding(self.columns, respelt(other.columns, self.columns))
+
+    def joinable(self, other: TableModel) -> nn.Module | None:
+        return other if self.name == other.name == "additive" else None
+
+    @torch.no_grad()
+    def join(self, own: Tensor, parts: Sequence[Part]) -> None:
+        device = self.table.start.bias.device
+        whole: Any = [Part(self.cpu(), torch.diag(own), torch.zeros_like(own)), *parts]
+        join_additive(
+            self.table, self.columns, [(part.module.table, part.module.columns, *part[1:]) for part in whole]
+        )
+        self.to(device)
 
     def codes(self, decimal: str) -> dict[str, Code]:
         return {column["name"]: coder(column, vars(values), decimal) for column in self.columns}

@@ -141,14 +141,78 @@ class Start(nn.Module):
         return leaves
 
 
-class TableNetwork(nn.Module):
-    """`network` is given the encoding's features, and after them the start's outputs."""
+class Recoding(nn.Module):
+    """From the cells of some columns to those of others, by their names. What is lacking says nothing."""
+
+    places: Tensor
+    offsets: Tensor
+    codes: Tensor
+
+    def __init__(self, given: Sequence[Column], wanted: Sequence[Column]) -> None:
+        super().__init__()
+        at = {column["name"]: place for place, column in enumerate(given)}
+        offsets, codes = [], [math.inf]
+        for column in wanted:
+            offsets.append(len(codes) if "categories" in column and column["name"] in at else 0)
+            own = {name: float(index) for index, name in enumerate(column.get("categories", ()))}
+            codes += (
+                [own.get(name, math.inf) for name in given[at[column["name"]]]["categories"]]
+                if offsets[-1]
+                else []
+            )
+        self.register_buffer(
+            "places", torch.tensor([at.get(one["name"], -1) for one in wanted]), persistent=False
+        )
+        self.register_buffer("offsets", torch.tensor(offsets), persistent=False)
+        self.register_buffer("codes", torch.tensor(codes), persistent=False)
+
+    def forward(self, cells: Tensor) -> Tensor:
+        own = cells[:, self.places].where(self.places >= 0, math.inf)
+        is_code = (self.offsets > 0) & own.isfinite()
+        return self.codes[(own + self.offsets).where(is_code, 0).long()].where(is_code, own)
+
+
+class Member(nn.Module):
+    """An additive model that was joined into this one, with its own columns, knots and trees."""
+
+    weight: Tensor
+    bias: Tensor
 
     def __init__(
-        self, columns: Sequence[Column], num_outputs: int, factory: Callable[..., nn.Module], **args: Any
+        self, given: Sequence[Column], num_outputs: int, columns: Sequence[Column], own_outputs: int
+    ) -> None:
+        super().__init__()
+        self.described = {"columns": columns, "outputs": own_outputs}
+        self.recoding, self.encoding, self.start = (
+            Recoding(given, columns),
+            Encoding(columns),
+            Start(columns, own_outputs),
+        )
+        self.register_buffer("weight", torch.zeros(num_outputs, len(self.encoding.means) + own_outputs))
+        self.register_buffer("bias", torch.zeros(num_outputs))
+
+    def forward(self, cells: Tensor) -> Tensor:
+        features = self.encoding(cells := self.recoding(cells))
+        return torch.cat([features, self.start(cells, features)], dim=1) @ self.weight.T + self.bias
+
+
+class TableNetwork(nn.Module):
+    """`network` is given the encoding's features, and after them the outputs of the start and the members."""
+
+    def __init__(
+        self,
+        columns: Sequence[Column],
+        num_outputs: int,
+        factory: Callable[..., nn.Module],
+        members: Sequence[Mapping[str, Any]] = (),
+        /,
+        **args: Any,
     ) -> None:
         super().__init__()
         self.encoding, self.start = Encoding(columns), Start(columns, num_outputs)
+        self.members = nn.ModuleList(
+            Member(columns, num_outputs, one["columns"], one["outputs"]) for one in members
+        )
         num_features = len(self.encoding.means) + num_outputs
         self.network = factory(num_features=num_features, num_classes=num_outputs, **args)
 
@@ -156,7 +220,10 @@ class TableNetwork(nn.Module):
         # The cells of one column may differ in their sixth digit, which half precision would lose.
         with torch.autocast(cells.device.type, enabled=False):
             features = self.encoding(cells.float())
-            features = torch.cat([features, self.start(cells.float(), features)], dim=1)
+            known = sum(
+                (member(cells.float()) for member in self.members), self.start(cells.float(), features)
+            )
+            features = torch.cat([features, known], dim=1)
         outputs: Tensor = self.network(features)
         return outputs.float()
 
@@ -183,7 +250,7 @@ class Loaded:
         else:
             factories = BUILT_IN if described["built_in"] else runpy.run_path(str(folder / "model.py"))
         arguments = described["columns"], len(described["classes"]), factories[described["factory"]]
-        self.network = TableNetwork(*arguments, **described["args"]).eval()
+        self.network = TableNetwork(*arguments, described.get("members", ()), **described["args"]).eval()
         self.network(torch.zeros(1, len(described["columns"])))  # Lazy layers learn their sizes.
         load_model(self.network, folder / "model.safetensors")
 

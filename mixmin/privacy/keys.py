@@ -87,10 +87,12 @@ class SecretKey:
 
     def uniform_per_unit(self, units: UnitTags, *labels: Label) -> NDArray[np.float64]:
         """A number in [0, 1) for each unit, which no other unit's presence changes."""
+        return np.asarray((self.word_per_unit(units, *labels) >> np.uint64(11)) * 2.0**-53, dtype=np.float64)
+
+    def word_per_unit(self, units: UnitTags, *labels: Label) -> NDArray[np.uint64]:
         # ECB is AES as a pseudorandom function: each block is one tag, encrypted by itself.
         cipher = Cipher(algorithms.AES(self.derive("per unit", *labels).material), modes.ECB())
-        words = np.frombuffer(cipher.encryptor().update(units.tobytes()), dtype="<u8")[::2]
-        return np.asarray((words >> np.uint64(11)) * 2.0**-53, dtype=np.float64)
+        return np.frombuffer(cipher.encryptor().update(units.tobytes()), dtype="<u8")[::2]
 
 
 def _encode(label: Label) -> bytes:

@@ -1,79 +1,132 @@
 """The total ε of all runs on a data set, when later runs are chosen in the light of earlier ones.
 
 Tight accountants assume that every mechanism was fixed beforehand, which holds inside a run and not across
-runs. Rényi DP at one order, fixed before any result is seen, adds up in either case (Feldman and Zrnic,
-2021), so a cap on that sum is a valid privacy filter.
+runs. The μ² of Gaussian DP add up in either case, also for each unit by itself (Smith and Thakurta, 2022;
+Koskela, Tobaben and Honkela, 2023). So for any limit that is fixed beforehand, all that is released while the
+total is within it is private with that limit. Full batches are exactly Gaussian. A sampled mechanism counts
+as the least μ that covers it but for a sliver of δ.
 """
 
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import lru_cache
+from itertools import count
+from typing import NamedTuple
 
 import numpy as np
+from scipy.special import log_ndtr, ndtr
 
-from mixmin.privacy.accounting import RDP_ORDERS, epsilon_spent, renyi_divergence, renyi_epsilon
+from mixmin.privacy.accounting import epsilon_spent, gaussian_epsilon
 from mixmin.privacy.mechanism import GaussianMechanism
-from mixmin.privacy.plan import Query, worst_case_mechanisms, worst_case_positions
+from mixmin.privacy.plan import Query, worst_case_positions
+from mixmin.privacy.pld import MAX_LOSS, loss_distributions
 from mixmin.privacy.split import FIXED_TEST
 
-_EXPECTED_RUNS = 4
-_SHARES_OF_DELTA = (0.8, 0.04, 0.04, 0.04, 0.04, 0.04)
-
-Named = tuple[str, Query]
-"""A query, after the name of its plan."""
+SHARE_FOR_TAILS = 1e-3
+"""Of δ. It is set aside always, since whether a later run samples is chosen afterwards too."""
+_POINTS, _HALVINGS = 4000, 30
 
 
-def choose_order(first_run: Sequence[Query], lifetime_epsilon: float | None, delta: float) -> float:
-    """The order that suits runs like the first: the most of them under the cap, or else a handful."""
-    divergence = np.max([renyi_divergence(group) for group in worst_case_mechanisms(first_run)], axis=0)
-    runs = float(_EXPECTED_RUNS)
-    if lifetime_epsilon is not None and math.isfinite(lifetime_epsilon):
-        room = lifetime_epsilon - renyi_epsilon(np.zeros_like(divergence), delta)
-        runs = max(2.0, float(np.max(room / divergence)))
-    return float(RDP_ORDERS[int(np.argmin(renyi_epsilon(runs * divergence, delta)))])
+@dataclass(frozen=True)
+class Spending:
+    """One charge. Its queries were fixed together with the others of its plan."""
+
+    plan: str
+    queries: Sequence[Query]
+    planned: Sequence[Query] = ()
+    """Of its run's later stages."""
+    cohort: str = ""
+    """Names the update whose new units alone it read. Without one, it may have read anybody."""
+    number: float = math.inf
+    known_since: float = math.inf
+    """The number of the last charge when the ledger learned which units this one read."""
 
 
-def total_epsilon(
-    charges: Sequence[Named], order: float, delta: float, planned: Sequence[Named] = ()
-) -> float:
-    """The ε of the worst-off unit. A plan's queries were fixed together.
+class Spent(NamedTuple):
+    epsilon: float
+    mu: float
+    """What further runs add their μ² to."""
+    is_exact: bool
+    """Whether all mechanisms are full batches, so that `mu` describes them exactly."""
+
+
+def total_spent(charges: Sequence[Spending], delta: float, *, with_planned: bool = False) -> Spent:
+    """By the worst-off unit. It follows from the rules by which runs chose their units, and from no id.
 
     A unit's first plan gets the tight bound for as long as it is the only one. Whoever has seen part of it
     could either finish it or turn to another, and two rules that each hold do not cover the choice between
-    them. So under a cap, what is `planned` of the first plan counts towards the Rényi sum, which covers both.
+    them. So under a cap, what is planned of the first plan counts towards the sum of μ², which covers both.
     """
-    total = 0.0
-    for position in worst_case_positions(query for _, query in charges):
-        seen = [
-            (plan, query)
-            for plan, query in charges
-            if position in query.interval or query.interval == FIXED_TEST
-        ]
-        mechanisms = [query.mechanism for _, query in seen]
-        names = {(plan, query.name) for plan, query in seen}
-        # Metrics on a fixed test set may be asked for afterwards, so they are a plan of their own.
-        plans = {(plan, query.interval == FIXED_TEST) for plan, query in seen}
-        if len(plans) == 1 and len(names) == len(seen):
-            epsilon = epsilon_spent(mechanisms, delta)
-        else:
-            mechanisms += {
-                query.name: query.mechanism
-                for plan, query in planned
-                if plan == seen[0][0] and position in query.interval and (plan, query.name) not in names
-            }.values()
-            epsilon = _adaptive_epsilon(mechanisms, order, delta)
-        total = max(total, epsilon)
-    return total
+    found = [Spent(0.0, 0.0, True)]
+    for history in _histories(charges):
+        for position in worst_case_positions(query for charge in history for query in charge.queries):
+            found.append(_of_one_unit(history, position, delta, with_planned))
+    epsilons, mus, exact = zip(*found, strict=True)
+    return Spent(max(epsilons), max(mus), all(exact))
 
 
-def _adaptive_epsilon(mechanisms: Sequence[GaussianMechanism], order: float, delta: float) -> float:
-    """The best of a few orders. Each has its own share of δ, which pays for choosing among them afterwards.
+def _histories(charges: Sequence[Spending]) -> Iterator[list[Spending]]:
+    """The charges that one unit can meet. An update leaves out the units of all other updates, and those that
+    the ledger knew to have been read when it began."""
+    yield [charge for charge in charges if not charge.cohort]
+    for cohort in {charge.cohort for charge in charges} - {""}:
+        began = min(charge.number for charge in charges if charge.cohort == cohort)
+        yield [one for one in charges if one.cohort == cohort or not (one.cohort or one.known_since < began)]
 
-    The lower ones serve when later runs are far larger than the first, which the order was chosen for.
-    """
-    orders = tuple(1 + (order - 1) / 2**halvings for halvings in range(len(_SHARES_OF_DELTA)))
-    return min(
-        float(renyi_epsilon(renyi_divergence(mechanisms, (own,)), share * delta, (own,))[0])
-        for own, share in zip(orders, _SHARES_OF_DELTA, strict=True)
+
+def _of_one_unit(history: Sequence[Spending], position: float, delta: float, with_planned: bool) -> Spent:
+    seen = [
+        (charge.plan, query)
+        for charge in history
+        for query in charge.queries
+        if position in query.interval or query.interval == FIXED_TEST
+    ]
+    mechanisms, names = [query.mechanism for _, query in seen], {(plan, query.name) for plan, query in seen}
+    # Metrics on a fixed test set may be asked for afterwards, so they are a plan of their own.
+    plans = {(plan, query.interval == FIXED_TEST) for plan, query in seen}
+    to_come = {
+        query.name: query.mechanism
+        for charge in history
+        for query in charge.planned
+        if with_planned
+        and charge.plan == seen[0][0]
+        and position in query.interval
+        and (charge.plan, query.name) not in names
+    }
+    slivers = (SHARE_FOR_TAILS * delta / (number * (number + 1)) for number in count(1))
+    mus = (
+        covering_mu(one, 0.0 if one.sample_rate == 1 else next(slivers))
+        for one in [*mechanisms, *to_come.values()]
     )
+    mu, is_first = math.hypot(*mus), len(plans) == 1 and len(names) == len(seen)
+    epsilon = (
+        epsilon_spent(mechanisms, delta) if is_first else gaussian_epsilon(mu, (1 - SHARE_FOR_TAILS) * delta)
+    )
+    return Spent(epsilon, mu, all(one.sample_rate == 1 for one in mechanisms))
+
+
+@lru_cache(maxsize=1024)
+def covering_mu(mechanism: GaussianMechanism, sliver: float) -> float:
+    """A μ whose privacy profile, with `sliver` more of δ, is nowhere below the mechanism's.
+
+    The mechanism can then be simulated from a Gaussian one and a leak of that probability (Dong, Roth and Su,
+    2022), whose probabilities add up over runs.
+    """
+    high = math.sqrt(mechanism.steps) / mechanism.noise_multiplier if mechanism.noise_multiplier else math.inf
+    if mechanism.sample_rate == 1 or high == math.inf:
+        return high
+    both = loss_distributions([mechanism])
+    if not (end := max(one.epsilon(sliver) for one in both)) < MAX_LOSS:
+        return high
+    # Profiles fall, so each interval of ε is covered if the Gaussian's end is above the mechanism's start.
+    epsilons = np.linspace(0, end, _POINTS + 1)
+    needed = (np.max([one.delta(epsilons[:-1]) for one in both], axis=0) - sliver) / (1 - sliver)
+    low, ends = 0.0, epsilons[1:]
+    for _ in range(_HALVINGS):
+        mu = (low + high) / 2
+        profile = ndtr(mu / 2 - ends / mu) - np.exp(ends + log_ndtr(-mu / 2 - ends / mu))
+        low, high = (low, mu) if (profile >= needed).all() else (mu, high)
+    return high

@@ -7,9 +7,10 @@ from collections.abc import Callable
 from dataclasses import asdict, dataclass
 from typing import Any
 
+from mixmin.privacy.accounting import full_batch
 from mixmin.privacy.ledger import RECORD, Total
 from mixmin.privacy.plan import Query, run_epsilon
-from mixmin.privacy.trade_off import TradeOff, trade_off
+from mixmin.privacy.trade_off import TradeOff, trade_off, worst_trade_off
 
 ACCOUNTANT = "Gaussian DP in closed form for full batches; otherwise the lesser of a PLD and an RDP bound"
 NOT_COVERED = (
@@ -29,7 +30,6 @@ NOT_COVERED = (
     "model's layers, and its source file and arguments, which are published as they are.",
     "Whether the data passed validation: a malformed record or a failed check stops a run, and its operator "
     "sees that, the warnings and the running times.",
-    "When the runs stopped, for the total of all runs, unless its cap was fixed before the first of them.",
     "Rounding before the noise is added, by which one unit can move the sum a little more than the clip "
     "norm.",
 )
@@ -44,6 +44,14 @@ _IN_MEMORY = (
 _OWN_LOOP = (
     "What the caller's own code took from the private data: a Dataset whose item reads other records, an "
     "optimizer's state from earlier training, and whatever a loss, a hook or a callback kept or printed."
+)
+RUNNING_TOTAL = (
+    "For any limit that is named beforehand, all that is released while the total is within it is private "
+    "with that limit, however each run was chosen from earlier results."
+)
+_UPDATE = (
+    "This is an update. Its mechanisms read only units for which the ledger knew of no earlier charge. The "
+    "others reach it through the last release alone, with ε = {:g} and δ = {:g}."
 )
 _FPR = 0.01
 _PARTITIONS = (
@@ -106,6 +114,8 @@ class Statement:
     """Whether the ledger lists training on this data outside the total."""
     starts_in_memory: bool = False
     in_own_loop: bool = False
+    earlier_units: tuple[float, float] | None = None
+    """Of an update: the ε and δ that it owes to the units that it left out."""
 
     @property
     def not_covered(self) -> tuple[str, ...]:
@@ -128,9 +138,10 @@ class Statement:
 
     @property
     def whole(self) -> tuple[float, float]:
-        """The ε and δ of the release: this run's plus those of `starts`."""
+        """The ε and δ of the release: this run's plus those of `starts`, or else the earlier units'."""
         epsilons, deltas = zip((self.epsilon, self.delta), *self.starts, strict=True)
-        return sum(epsilons), sum(deltas)
+        earlier = self.earlier_units or (0.0, 0.0)
+        return max(sum(epsilons), earlier[0]), max(sum(deltas), earlier[1])
 
     @property
     def total(self) -> tuple[float, float] | None:
@@ -143,7 +154,16 @@ class Statement:
 
     @property
     def trade_off(self) -> TradeOff:
-        return trade_off(self.queries, self.starts)
+        if not (self.earlier_units and self.all_runs):
+            return trade_off(self.queries, self.starts)
+        if self.all_runs.is_exact and self.all_runs.mu and self.all_runs.epsilon <= self.whole[0]:
+            return worst_trade_off([[full_batch(self.all_runs.mu, 1)]])
+        return trade_off((), [self.whole])
+
+    @property
+    def exact_mu(self) -> float | None:
+        """Of all runs, where they are exactly Gaussian DP."""
+        return self.all_runs.mu if self.all_runs and self.all_runs.is_exact else None
 
     def as_json(self) -> dict[str, Any]:
         """Enough to recompute ε with another accountant. JSON has no infinity, so no guarantee is null."""
@@ -169,7 +189,9 @@ class Statement:
                 for query in self.queries
             ],
             "num_candidates": self.num_candidates,
-            "all_runs": total and {"epsilon": total[0], "delta": total[1]},
+            "all_runs": total and {"epsilon": total[0], "delta": total[1], "mu": self.exact_mu},
+            "earlier_units": self.earlier_units
+            and dict(zip(("epsilon", "delta"), self.earlier_units, strict=True)),
             "starts_from": [asdict(earlier) for earlier in self.inherited],
             "not_private_because": self.not_private_because,
             "not_covered": list(self.not_covered),
@@ -203,10 +225,13 @@ class Statement:
         if self.num_candidates > 1:
             paragraphs.append(_SELECTION.format(self.num_candidates))
         if total := self.total:
+            mu = f", which is μ = {round_up(self.exact_mu):g} in Gaussian DP" if self.exact_mu else ""
             paragraphs.append(
-                "All released runs on the same private data, up to and including this one, together have "
-                f"ε = {round_up(total[0]):g} at δ = {total[1]:g}."
+                "The running total of all released runs on the same private data, up to and including this "
+                f"one, is ε = {round_up(total[0]):g} at δ = {total[1]:g}{mu}. {RUNNING_TOTAL}"
             )
+        if self.earlier_units:
+            paragraphs.append(_UPDATE.format(*self.earlier_units))
         paragraphs += [earlier.in_words(escape) for earlier in self.inherited]
         if self.starts:
             paragraphs.append(

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import math
 import secrets
 from collections.abc import Iterable
+from dataclasses import replace
 from functools import cached_property
 
 from mixmin.config.schema import Config
@@ -27,6 +29,9 @@ class Account:
         self._config, self._folder, self._file = config, folder, folder.state
         privacy, private = config.privacy, config.private
         self.is_private = config.not_private_because is None
+        is_new = not self._file.exists()
+        new = {"format": 2, "id": secrets.token_hex(8)}
+        self._state = new if is_new else read_json(self._file, newest_format=2)
         self.data_set = DataSet(
             private.name,
             private.unit,
@@ -34,10 +39,8 @@ class Account:
             privacy.delta,
             privacy.lifetime_epsilon,
             privacy.lifetime_delta,
+            self.run_id if folder.previous.exists() else "",
         )
-        is_new = not self._file.exists()
-        new = {"format": 2, "id": secrets.token_hex(8)}
-        self._state = new if is_new else read_json(self._file, newest_format=2)
         self.may_have_lost_its_id = is_new and (folder.release / BACKBONE).exists()
 
     @property
@@ -81,10 +84,22 @@ class Account:
             self._state |= ties | {"last_charge": _name(charge)}
         write_json(self._file, self._state)
 
-    def origin(self, charge: Charge, epsilon: float) -> Origin:
-        """This run's entry in the lineage of what `charge` paid for."""
+    def origin(self, charge: Charge, epsilon: float, starts: Iterable[Origin] = ()) -> Origin:
+        """This run's entry in the lineage of what `charge` paid for, which has these `starts`."""
         data_set = self.data_set
-        return origin_of(charge, self.ledger, data_set.name, epsilon, data_set.delta, data_set.unit or RECORD)
+        origin = origin_of(
+            charge, self.ledger, data_set.name, epsilon, data_set.delta, data_set.unit or RECORD
+        )
+        if not (charge.cohort and charge.released):
+            return origin
+        charges = self.ledger.charges(data_set.name)
+        began = min(one.id for one in charges if one.cohort == charge.cohort)
+        unknown = {one.run for one in charges if one.queries and not (one.known_since or math.inf) < began}
+        apart = {keyed_id(self.split_key, _name(one)) for one in charges if one.run not in unknown}
+        excludes = tuple(
+            dict.fromkeys(one.charge for one in starts if not one.cohort and one.charge in apart)
+        )
+        return replace(origin, cohort=keyed_id(self.split_key, "cohort", charge.cohort), excludes=excludes)
 
     def inherited(self, lineage: Iterable[Origin]) -> tuple[Inherited, ...]:
         """The guarantees in `lineage`, among which the ledger knows those for this data set."""

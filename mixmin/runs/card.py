@@ -39,12 +39,12 @@ def card(run: Run, statement: Statement) -> str:
         sections += [_training(run), f"## Use\n\n```python\n{code}\n```"]
     if (release / METRICS).exists():
         sections.append(f"## Test metrics\n\n{_metrics_table(release / METRICS)}")
-    sections.append(f"## Privacy\n\n{statement.as_markdown(_plain)}")
+    sections.append(f"## Privacy\n\n{statement.as_markdown(as_text)}")
     if config.private.exclude:
         sections.append(WITHDRAWAL)
-    if config.public:
+    if config.has_sources:
         sections.append(f"## Public mixture\n\n{_weights_table(release / WEIGHTS)}")
-    heading = f"# {title}\n\n{statement.headline(_plain)} Made with mixmin {mixmin.__version__}."
+    heading = f"# {title}\n\n{statement.headline(as_text)} Made with mixmin {mixmin.__version__}."
     return "\n\n".join([f"---\n{yaml.safe_dump(front)}---", heading, *sections]) + "\n"
 
 
@@ -52,18 +52,20 @@ def _training(run: Run) -> str:
     """The config's `model` and `pretrain` have been held against the backbone."""
     name, pin = run.config.model.name, read_json(run.folder.release / WEIGHTS).get("start")
     if run.initial.has_weights:
-        weights = "with its weights" + (f" at commit {_plain(pin['commit'])}" if pin else "")
+        weights = "with its weights" + (f" at commit {as_text(pin['commit'])}" if pin else "")
     else:
         weights = "as that code builds it" if names_code(name) else "with random weights"
         weights = "as it was in memory" if isinstance(name, InMemory) else weights
     pretraining = (
         "pretrained on the public mixture below"
         if run.config.pretrain.steps
+        else "joined with the sources below"
+        if run.config.has_models
         else "trained no further on public data"
     )
     finetuning = "was finetuned on" if run.config.privacy.epsilon else "was not finetuned on"
     return (
-        f"It starts from {_plain(public_name(name))} ({weights}), was {pretraining}, and {finetuning} "
+        f"It starts from {as_text(public_name(name))} ({weights}), was {pretraining}, and {finetuning} "
         "private data. `backbone/` is the model before finetuning."
     )
 
@@ -79,7 +81,7 @@ def _weights_table(path: Path) -> str:
     for output, row in content["weights"].items():
         largest = sorted(row, key=row.get, reverse=True)[:_LISTED_SOURCES]
         lines.append(
-            f"| {_plain(output)} | {', '.join(f'{_plain(name)} {row[name]:.2f}' for name in largest)} |"
+            f"| {as_text(output)} | {', '.join(f'{as_text(name)} {row[name]:.2f}' for name in largest)} |"
         )
     return "\n".join(lines)
 
@@ -88,7 +90,7 @@ def _metrics_table(path: Path) -> str:
     content = read_metrics(path)
     rows = {METRIC_NAMES[name].overall: found for name, found in content["metrics"].items()}
     by_class = {name: entry["metrics"]["auroc"] for name, entry in content.get("classes", {}).items()}
-    rows |= {f"AUROC, {_plain(name)}": auroc for name, auroc in by_class.items()}
+    rows |= {f"AUROC, {as_text(name)}": auroc for name, auroc in by_class.items()}
     return "\n".join(
         [
             "These come from noisy sums over the test units, each of which counts about the same. What the "
@@ -101,7 +103,7 @@ def _metrics_table(path: Path) -> str:
     )
 
 
-def _plain(name: str) -> str:
+def as_text(name: str) -> str:
     """Names come from users' files, and must stay text."""
     escaped = re.sub(r"([\\`*\[\]|~$]|\b_|_\b)", r"\\\1", " ".join(name.split()))
     return escaped.replace("&", "&amp;").replace("<", "&lt;").replace(">", "&gt;")

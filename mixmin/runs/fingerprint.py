@@ -52,14 +52,14 @@ PRETRAIN = "pretrain"
 # Any key that is not left out here counts, so a new one cannot be forgotten. These count by their digests.
 _FILES = (
     *("private.path", "private.test.path", "private.image_root", "private.exclude", "private.blank"),
-    *("public.*.path", "public.*.image_root", "public.*.blank"),
+    *("public.*.path", "public.*.image_root", "public.*.blank", "public_models.*.model"),
 )
 _ALWAYS_LEFT_OUT = (*_FILES, "output", "compute.*", "evaluation.*", "privacy.ledger", "privacy.lifetime_*")
 # What a stage leaves out either comes after it, or reaches it through the digest of an earlier result.
 _LEFT_OUT = {
     LEARN_WEIGHTS: ("mixture.max_repeats", "pretrain.*", "finetune.*"),
-    PRETRAIN: ("private.*", "privacy.*", "split.*", "public.*", "mixture.*", "proxies.*", "finetune.*"),
-    FINETUNE: ("public.*", "mixture.*", "model.*", "proxies.*", "pretrain.*"),
+    PRETRAIN: ("private.*", "privacy.*", "split.*", "public*", "mixture.*", "proxies.*", "finetune.*"),
+    FINETUNE: ("public*", "mixture.*", "model.*", "proxies.*", "pretrain.*"),
 }
 _EXCEPT = {
     PRETRAIN: (

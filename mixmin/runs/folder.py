@@ -27,6 +27,7 @@ CARD, SUMMARY = "README.md", "privacy.html"
 PRETRAINING = "pretraining.json"
 SELECTION = "selection.json"
 METRICS = "metrics.json"
+PREVIOUS = "previous"
 
 
 @dataclass(frozen=True)
@@ -48,6 +49,11 @@ class RunFolder:
     @property
     def state(self) -> Path:
         return self.private / "run.json"
+
+    @property
+    def previous(self) -> Path:
+        """An update's copy of the last release's model. With it, the run reads new units alone."""
+        return self.private / PREVIOUS
 
     @property
     def config(self) -> Path:

@@ -9,10 +9,10 @@ from __future__ import annotations
 import hashlib
 import json
 from collections.abc import Iterable, Iterator
-from dataclasses import asdict
 from pathlib import Path
 
 import torch
+from pydantic import TypeAdapter
 from safetensors import safe_open
 from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
@@ -90,11 +90,11 @@ def some_digests(model: nn.Module) -> list[str]:
 
 
 def to_json(lineage: Lineage) -> str:
-    return json.dumps([asdict(origin) for origin in lineage])
+    return json.dumps([origin.as_json() for origin in lineage])
 
 
 def from_json(text: str) -> Lineage:
-    return tuple(Origin(**fields) for fields in json.loads(text))
+    return TypeAdapter(Lineage).validate_json(text)
 
 
 def _loaded_from(layer: nn.Module) -> str | None:

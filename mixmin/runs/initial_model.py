@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from mixmin.config.in_memory import InMemory, module_in
 from mixmin.config.names import names_code
 from mixmin.config.schema import Config
-from mixmin.errors import InputError, PrivacyRefusal
+from mixmin.errors import InputError, PrivacyRefusal, explained, under
 from mixmin.models.stored import StoredModel
 from mixmin.privacy.ledger import Ledger
 from mixmin.runs.folder import RunFolder, ledger_path, open_ledger
@@ -39,7 +39,7 @@ def read_initial_model(config: Config, task: Task) -> InitialModel:
     """Guarantee: a private run's lineage holds no training without privacy. Data sets are known only by
     name, so that on "other" data may have been on this."""
     spec, ledger = config.model, open_ledger(ledger_path(config))
-    written = lineage_of_public(config)
+    written = (*lineage_of_public(config), *_of_sources(config, task, ledger))
     stored = None if isinstance(spec.name, InMemory) else task.stored
     is_code = stored is None and names_code(spec.name)
     lineage: Lineage = ()
@@ -61,8 +61,31 @@ def read_initial_model(config: Config, task: Task) -> InitialModel:
         lineage=tuple(dict.fromkeys((*lineage, *written))),
         has_weights=bool(spec.pretrained) and (isinstance(spec.name, InMemory) or not is_code),
         commit=stored.commit if stored else None,
-        may_owe_more=bool(spec.pretrained or is_code) and not ledger.charges(config.private.name),
+        may_owe_more=bool(spec.pretrained or is_code or config.public_models)
+        and not ledger.charges(config.private.name),
     )
+
+
+def _of_sources(config: Config, task: Task, ledger: Ledger) -> Lineage:
+    found: Lineage = ()
+    for name, stored in task.stored_sources.items():
+        with under(f"public.{name}.model"):
+            lineage = source_lineage(stored, ledger)
+        if config.not_private_because is None and not is_private(lineage):
+            raise PrivacyRefusal(
+                f"public.{name}.model: it, or a model that it started from, was trained without privacy, so "
+                "nothing that learns from it can be released"
+            )
+        if stored.folder.resolve().is_relative_to(RunFolder.of(config).release.resolve()):
+            raise InputError(f"public.{name}.model: this run would replace it; give the run another output")
+        found += lineage
+    return found
+
+
+def source_lineage(stored: StoredModel, ledger: Ledger) -> Lineage:
+    """By its own files, and by what the ledger knows of its tensors."""
+    with stored.reading("*.safetensors"), explained(f"model.name: {stored.folder} is damaged"):
+        return *stored_lineage(stored), *known_lineage(ledger, digests_in(stored.folder))
 
 
 def _of_stored(stored: StoredModel, task: Task, ledger: Ledger) -> Lineage:

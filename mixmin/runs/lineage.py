@@ -38,6 +38,21 @@ class Origin:
     delta: Share
     """0 where ε is, and nowhere else."""
     unit: Text
+    cohort: str = ""
+    """Names an update. Updates of other names read none of its units."""
+    excludes: tuple[str, ...] = ()
+    """Of an update: the charges of other runs in its past that read none of its units."""
+
+    def as_json(self) -> dict[str, Any]:
+        return {
+            key: value
+            for key, value in asdict(self).items()
+            if self.cohort or key not in ("cohort", "excludes")
+        }
+
+    def may_share_units(self, other: Origin) -> bool:
+        """Of an update, with a run on the same data."""
+        return other.cohort == self.cohort if other.cohort else other.charge not in self.excludes
 
 
 Lineage = tuple[Origin, ...]
@@ -89,11 +104,12 @@ def _total_epsilon(lineage: Lineage) -> float:
 def _stated_epsilon(statement: dict[str, Any]) -> float:
     """Over all data sets."""
     others = [start for start in statement["starts_from"] if not start["same_data"]]
-    return sum(part["epsilon"] if part["private"] else math.inf for part in (statement, *others))
+    parts = others if statement.get("merged") else (statement, *others)
+    return sum(part["epsilon"] if part["private"] else math.inf for part in parts)
 
 
 def inherited_guarantees(lineage: Iterable[Origin], own_ids: set[str]) -> tuple[Inherited, ...]:
-    """One for each data set, with the sums of its runs' ε and δ."""
+    """One for each data set, with the sums of ε and δ over the runs that its worst-off unit can meet."""
     by_data_set: dict[str, list[Origin]] = {}
     for origin in dict.fromkeys(lineage):
         if origin.epsilon != 0:
@@ -101,13 +117,18 @@ def inherited_guarantees(lineage: Iterable[Origin], own_ids: set[str]) -> tuple[
     return tuple(
         Inherited(
             private=runs[0].epsilon is not None,
-            epsilon=runs[0].epsilon and sum(run.epsilon or 0 for run in runs),
-            delta=sum(run.delta for run in runs),
+            epsilon=runs[0].epsilon and max(sum(run.epsilon or 0 for run in met) for met in _histories(runs)),
+            delta=max(sum(run.delta for run in met) for met in _histories(runs)),
             unit=runs[0].unit,
             same_data=data_set in own_ids,
         )
         for data_set, runs in by_data_set.items()
     )
+
+
+def _histories(runs: list[Origin]) -> list[list[Origin]]:
+    of_updates = ([other for other in runs if run.may_share_units(other)] for run in runs if run.cohort)
+    return [[run for run in runs if not run.cohort], *of_updates]
 
 
 def read_lineage(path: Path) -> Lineage:
@@ -135,7 +156,7 @@ def _read_origins(path: Path) -> Lineage:
 
 
 def as_entry(lineage: Iterable[Origin]) -> dict[str, Any]:
-    return {"lineage": [asdict(origin) for origin in dict.fromkeys(lineage)]}
+    return {"lineage": [origin.as_json() for origin in dict.fromkeys(lineage)]}
 
 
 def write_lineage(folder: Path, lineage: Iterable[Origin]) -> None:

@@ -15,7 +15,7 @@ from mixmin.privacy.ledger import Charge
 from mixmin.privacy.statement import Statement
 from mixmin.progress import log
 from mixmin.runs import stages
-from mixmin.runs.account import has_what_ifs
+from mixmin.runs.account import has_what_ifs, own_ids
 from mixmin.runs.card import card
 from mixmin.runs.fingerprint import SCORES, THE_BACKBONE
 from mixmin.runs.folder import BACKBONE, CARD, MODEL, STATEMENT, SUMMARY, WEIGHTS
@@ -34,6 +34,17 @@ def statement_of(run: Run, charges: Sequence[Charge], starts: Iterable[Origin]) 
     """The config's ε, δ and unit are in the last charge's fingerprint, so they are what was paid for."""
     account, config = run.account, run.config
     queries = tuple(query for charge in charges for query in charge.queries)
+    starts, earlier = tuple(starts), None
+    if account.data_set.cohort and account.is_private:
+        ours = own_ids(account.ledger, config.private.name)
+        earlier = next(
+            ((one.epsilon or 0.0, one.delta) for one in account.inherited(starts) if one.same_data),
+            (0.0, 0.0),
+        )
+        update = account.origin(charges[0], 0.0, starts) if charges else None
+        starts = tuple(
+            one for one in starts if one.data_set not in ours or (update and update.may_share_units(one))
+        )
     return Statement(
         stated_epsilon(config, queries),
         config.privacy.delta,
@@ -44,6 +55,7 @@ def statement_of(run: Run, charges: Sequence[Charge], starts: Iterable[Origin]) 
         inherited=account.inherited(starts),
         starts_in_memory=isinstance(config.model.name, InMemory),
         after_what_ifs=account.is_private and has_what_ifs(account.ledger, config.private.name),
+        earlier_units=earlier,
         days=tuple(sorted({charge.charged_at.partition("T")[0] for charge in charges})),
     )
 
@@ -113,7 +125,11 @@ def fixed_weights(run: Run) -> Table:
         run.folder.require_no_winner()
         return uncapped_table(run) if run.backbone.exists() or run.model.exists() else _replace_weights(run)
 
-    why = f"The mixture is {run.config.mixture.method}" if run.config.public else "There are no public sets"
+    why = (
+        f"The mixture is {run.config.mixture.method}"
+        if run.config.has_sources
+        else "There are no public sets"
+    )
     log.info("%s, so no private data is read.", why)
     return run.ranks.from_leader(publish_once)
 

@@ -6,6 +6,9 @@ from pathlib import Path
 from typing import Any
 
 from mixmin.config.in_memory import InMemory, module_in
+from mixmin.mixture.evidence import Evidence, contribution, with_run, write_evidence
+from mixmin.privacy.accounting import budget_mu
+from mixmin.privacy.plan import FINETUNE
 from mixmin.runs.backbone import hashed
 from mixmin.runs.folder import PRETRAINING, STATEMENT
 from mixmin.runs.in_memory import digests_in, digests_of, note_trained
@@ -13,9 +16,9 @@ from mixmin.runs.lineage import as_entry, write_lineage
 from mixmin.runs.scores import private_records_if_any
 from mixmin.runs.stage import Stage
 from mixmin.runs.unit_ids import note_units
-from mixmin.runs.weights import backbone_lineage
+from mixmin.runs.weights import backbone_lineage, mixture_weights
 from mixmin.runs.weights_file import Table, pin, write_weights
-from mixmin.storage import write_json
+from mixmin.storage import digest, write_json
 
 
 def write_learned(stage: Stage, table: Table, path: Path) -> None:
@@ -38,12 +41,24 @@ def write_backbone(stage: Stage, model: object, folder: Path) -> None:
 
 def write_model(stage: Stage, model: Any, path: Path) -> None:
     stage.run.task.save(model, path)
+    write_evidence(path, _evidence(stage))
     write_json(path / STATEMENT, stage.statement().as_json())
     write_lineage(path, stage.lineage())
     _note_tensors(stage, path)
     if stage.run.config.privacy.epsilon:
         everyone = stage.run.private_data.records
         note_units(path.parent, read=stage.records.split_ids, known=everyone.split_ids, data=everyone)
+
+
+def _evidence(stage: Stage) -> Evidence:
+    """The count is the very one that finetuning had: declared, or with the same noise."""
+    run, privacy = stage.run, stage.run.config.privacy
+    earlier = run.task.evidence(mixture_weights(run))
+    if not privacy.epsilon:
+        return earlier
+    units = stage.budget.expected_units(FINETUNE, len(stage.records.units()[0]))
+    own = contribution(units, budget_mu(privacy.epsilon, privacy.delta))
+    return with_run(earlier, stage.lineage()[0].charge or digest(run.account.run_id), own)
 
 
 def _note_tensors(stage: Stage, model: Path) -> None:

@@ -8,7 +8,7 @@ import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from contextvars import ContextVar
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any, TypeVar, overload
@@ -19,8 +19,9 @@ from mixmin.config import Config, load_config
 from mixmin.config.defaults import DEFAULTS
 from mixmin.data.private import PrivateData
 from mixmin.data.records import Records
+from mixmin.errors import InputError
 from mixmin.migration import migrate_folder
-from mixmin.privacy.keys import SecretKey
+from mixmin.privacy.keys import SecretKey, tag_units
 from mixmin.privacy.plan import Plan
 from mixmin.privacy.split import Partition
 from mixmin.progress import log
@@ -30,6 +31,7 @@ from mixmin.runs.initial_model import InitialModel, read_initial_model
 from mixmin.runs.planning import may_lack_ranges, plan_name, plan_of, with_derived_epsilon
 from mixmin.runs.share import charged_share, forecast_share
 from mixmin.runs.stored_config import StoredConfig, read_config, write_config
+from mixmin.runs.update import as_update
 from mixmin.runs.weights_file import with_pinned_commit
 from mixmin.storage import read_json, write_json
 from mixmin.tasks import Context, Task, make_task
@@ -90,7 +92,29 @@ class Run:
 
     @cached_property
     def private_data(self) -> PrivateData[Any]:
-        return self.task.read_private()
+        return self._of_this_run(self.task.read_private(), tell=True)
+
+    def _of_this_run(self, data: PrivateData[Any], *, tell: bool = False) -> PrivateData[Any]:
+        """Guarantee: whether an update reads a unit follows from that unit's own id and past."""
+        if not self.folder.previous.exists():
+            return data
+        units, owners = data.records.units()
+        is_new = self.ranks.from_leader(
+            lambda: self.account.ledger.new_among(
+                self.account.data_set, tag_units(units), released=self.account.is_private
+            )
+        )
+        if not is_new.any():
+            raise InputError(
+                "private.path: every unit in it has been charged already, so there is nobody to update with"
+            )
+        if tell and not is_new.all():
+            log.info(
+                "Left out, as charged before: %s records of %s units.",
+                f"{(~is_new[owners]).sum():,}",
+                f"{(~is_new).sum():,}",
+            )
+        return replace(data, records=data.records.select(is_new[owners]))
 
     @cached_property
     def account(self) -> Account:
@@ -141,7 +165,7 @@ class Run:
 
     def test_records(self, keep: Sequence[str] = ()) -> Records[Any]:
         """The fixed test set, or else the test partition."""
-        data = self.task.read_private(keep) if keep else self.private_data
+        data = self._of_this_run(self.task.read_private(keep)) if keep else self.private_data
         return self.partition(data.records, "test") if data.fixed_test is None else data.fixed_test
 
     @contextmanager
@@ -193,6 +217,8 @@ def open_run(
             cleanup.callback(log.setLevel, log.level)
             log.setLevel(logging.ERROR)
         cleanup.enter_context(torch.random.fork_rng(devices=[]))  # Building a model draws from the host's.
+        if run.ranks.from_leader(run.folder.previous.exists):
+            run.config = as_update(run.config, run.folder.previous)
         run.resolve(rerun=rerun, defaults=defaults)
         run.ranks.from_leader(open_account)
         cleanup.callback(_current.reset, _current.set((config, run)))

@@ -14,10 +14,15 @@ from mixmin.runs.folder import WEIGHTS, RunFolder
 from mixmin.runs.weights_file import learned_digest
 from mixmin.tasks import Task
 
+_FEW, _FOR_FEW_MODELS, _FOR_MANY_OUTPUTS = 50, 0.05, 0.2
+
 
 def forecast_share(config: Config, task: Task) -> float:
     """All ranks call this. Guarantee: it follows from the config and the public data alone."""
     require_public_apart(config)
+    if config.has_models and not (config.public and config.pretrain.steps):
+        # It takes little to tell a model that knows something from one that does not.
+        return _FOR_FEW_MODELS if len(task.sources.names) <= _FEW else _FOR_MANY_OUTPUTS
     prior = starting_weights(config.mixture, task.sources)
     forecast = by_simulation(prior, task.reference) if task.reference else by_progress(prior, task.likelihood)
     mu = budget_mu(config.privacy.epsilon, config.privacy.delta)

@@ -13,7 +13,7 @@ from typing import Any
 from mixmin.data.records import Records
 from mixmin.errors import Outdated, PrivacyRefusal
 from mixmin.privacy.budget import Budget
-from mixmin.privacy.keys import SecretKey
+from mixmin.privacy.keys import SecretKey, UnitTags, tag_units
 from mixmin.privacy.ledger import Charge, Request, Total
 from mixmin.privacy.plan import FINETUNE, SELECT, Query, run_epsilon
 from mixmin.privacy.statement import Statement, round_up
@@ -21,6 +21,7 @@ from mixmin.progress import log
 from mixmin.runs import release
 from mixmin.runs.account import require_charged
 from mixmin.runs.checks import check_before_stage
+from mixmin.runs.fingerprint import has_same_records
 from mixmin.runs.lineage import Lineage
 from mixmin.runs.names import set_cap
 from mixmin.runs.planning import stated_epsilon
@@ -83,16 +84,22 @@ class Stage:
     @contextmanager
     def charge(self) -> Iterator[Budget]:
         """Charge the ledger, or take up the open charge. The block must end with `save`."""
-        config = self.run.config
         if self.status.is_paid:
             log.info("Resuming %s, at no further cost.", self.spec.name)
         charge = self.run.ranks.from_leader(self._open_charge)
         self.status = replace(self.status, charge=charge)
+        yield self.budget
+        self.run.ranks.from_leader(lambda: self._close_charge(charge))
+
+    @property
+    def budget(self) -> Budget:
+        """Of the open charge."""
+        config, charge = self.run.config, self.status.charge
+        assert charge is not None
         seed = config.privacy.insecure_seed
         secret = charge.key if seed is None else SecretKey.insecure(seed).derive(self.spec.name)
         assert secret is not None
-        yield Budget(charge.queries, secret, config.private.num_units)
-        self.run.ranks.from_leader(lambda: self._close_charge(charge))
+        return Budget(charge.queries, secret, config.private.num_units)
 
     @property
     def checkpoint(self) -> Checkpoint:
@@ -136,7 +143,9 @@ class Stage:
     def lineage(self) -> Lineage:
         assert self.status.charge is not None
         epsilon = stated_epsilon(self.run.config, self._with_earlier(self.status.charge.queries))
-        return self.run.account.origin(self.status.charge, epsilon), *self.run.initial.lineage
+        return self.run.account.origin(
+            self.status.charge, epsilon, starts := self.run.initial.lineage
+        ), *starts
 
     def statement(self) -> Statement:
         """Of the result that is being saved."""
@@ -149,6 +158,8 @@ class Stage:
         # Earlier results do not vouch for the keys of the later stages, which may yet be refused.
         if self.status.charge and (self.spec.name == FINETUNE or not self.status.is_published):
             self._store_config(self.status.charge.queries)
+        if self.spec.name == FINETUNE:
+            self._note_units()
         if own:
             own(self)
         else:
@@ -164,7 +175,9 @@ class Stage:
             queries, fingerprint = run.plan.stages[name], self.status.fingerprint
             terms = (account.run_id, name, run.plan_name, account.is_private, fingerprint, queries)
             request = Request(*terms, folder=str(run.folder.root))
-            charge = account.ledger.charge(account.data_set, request, run.plan.after(name))
+            charge = account.ledger.charge(
+                account.data_set, request, run.plan.after(name), units=self._units()
+            )
         account.remember(charge)
         self._store_config(charge.queries)
         # A copy of this folder shares its id, and each may still need the keys of what was begun in it.
@@ -174,6 +187,32 @@ class Stage:
                 account.ledger.abandon(other)
         run.folder.checkpoints_of(charge).mkdir(parents=True, exist_ok=True)
         return charge
+
+    def _units(self) -> UnitTags | None:
+        """All that the stage may read or hold out. Records without ids are not told apart from run to run."""
+        if (
+            not (self.run.config.private.unit and self.run.config.privacy.epsilon)
+            or self.spec.scores is not None
+        ):
+            return None
+        data = self.run.private_data
+        return tag_units(
+            {unit for part in (data.records, data.fixed_test) if part for unit in part.split_ids}
+        )
+
+    def _note_units(self) -> None:
+        """A finished run that is shown its data again tells the ledger who was in it, if that did not
+        know."""
+        unknown = [
+            one
+            for one in (*self.status.upstream.values(), self.status.charge)
+            if one and one.queries and not one.known_since
+        ]
+        if unknown and (units := self._units()) is not None:
+            same = [
+                one for one in unknown if has_same_records(one.fingerprint, self.run.private_data.records)
+            ]
+            self.run.account.ledger.note_units(self.run.config.private.name, same, units)
 
     def _store_config(self, paid_for: Sequence[Query]) -> None:
         """A sweep's choice is among several configs, and stores what they share."""

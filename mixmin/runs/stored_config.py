@@ -27,7 +27,7 @@ _SECTIONS: dict[str, type[Section]] = {
     "finetune": Finetune,
 }
 # These name a model or its code. Like the data and the budget, they are always the file's to say.
-_NAMING = ("model.name", "model.pretrained", "model.args", "proxies.kind", "proxies.args")
+_NAMING = ("model.name", "model.pretrained", "model.args", "model.prompts", "proxies.kind", "proxies.args")
 _KEPT = (
     "seed",
     "privacy.composition",
@@ -122,7 +122,8 @@ def _basis(config: Config) -> dict[str, str]:
         "task": config.task,
         "modality": config.input_kind,
         "private.unit": config.private.unit,
-        "public": {name: spec.split_by for name, spec in config.public.items()},
+        "public": {name: spec.split_by for name, spec in config.public.items()}
+        | dict.fromkeys(config.public_models, "model"),
         "model.name": identity(config.model.name),
         "model.pretrained": config.model.pretrained,
         "proxies.kind": config.proxies.kind is None,

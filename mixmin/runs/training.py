@@ -24,15 +24,8 @@ def pretrain_model(
     run: Run, model: Any, weights: Weights, settings: Pretrain, checkpoint: Checkpoint | None = None
 ) -> None:
     if settings.steps and (job := run.task.pretraining(model, weights)):
-        train_on_mixture(
-            job,
-            run.task.sources,
-            weights,
-            settings,
-            seed=run.config.seed,
-            ranks=run.ranks,
-            checkpoint=checkpoint,
-        )
+        train_on_mixture(job, settings, seed=run.config.seed, ranks=run.ranks, checkpoint=checkpoint)
+    run.task.join_sources(model, weights)
 
 
 def try_finetuning(run: Run, model: Any, weights: Weights, records: Records[Any] | None = None) -> ModelCheck:

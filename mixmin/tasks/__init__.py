@@ -50,7 +50,7 @@ def make_task(context: Context) -> Task:
 
         return NextTokenTask(context)
     kind = resolve_name(_TASKS[config.input_kind]) if config.input_kind in _TASKS else SupervisedTask
-    task: Task = kind(context, _modality(config.input_kind)(context), objective_named(config.task))
+    task: Task = kind(context, modality_named(config.input_kind)(context), objective_named(config.task))
     return task
 
 
@@ -61,11 +61,11 @@ def predict(folder: Path, inputs: Sequence[str], config: Config | None, ranks: R
         from mixmin.tasks.objectives.next_token.predict import continue_prompts
 
         return continue_prompts(folder, inputs, ranks)
-    modality, objective = _modality(description["modality"]), objective_named(description["task"])
+    modality, objective = modality_named(description["modality"]), objective_named(description["task"])
     return predict_files(modality, objective, folder, inputs, config, ranks)
 
 
-def _modality(name: str) -> type[Modality[Any]]:
+def modality_named(name: str) -> type[Modality[Any]]:
     if name not in MODALITIES:
         raise InputError(f"this mixmin cannot predict labels from the modality {name!r}")
     found: type[Modality[Any]] = resolve_name(MODALITIES[name])

@@ -23,6 +23,7 @@ from mixmin.data.private import PrivateData, read_private
 from mixmin.data.records import Records
 from mixmin.data.sources import Sources, Weights
 from mixmin.evaluation.measure import Entries, Measure
+from mixmin.mixture.evidence import Evidence
 from mixmin.mixture.positives import Reference
 from mixmin.mixture.scores import LazyScores, Likelihood
 from mixmin.models.stored import StoredModel
@@ -91,7 +92,7 @@ class BaseTask(ABC, Generic[Module, Store]):
 
     def default_of(self, key: str) -> dict[str, object]:
         """A key that was left out, with the value that suits the model's files and the public data."""
-        if key == "mixture.method" and self.config.public:
+        if key == "mixture.method" and self.config.has_sources:
             require_public_apart(self.config)
             return {key: "learned" if self.sources.offered.sum(axis=1).max() > 1 else "uniform"}
         return {}
@@ -124,6 +125,11 @@ class BaseTask(ABC, Generic[Module, Store]):
     def stored(self) -> StoredModel | None:
         """The files of the starting model, if it has any."""
 
+    @cached_property
+    def stored_sources(self) -> dict[str, StoredModel]:
+        """The files of the models in `public`, by name."""
+        return {}
+
     @abstractmethod
     def initial_model(self) -> Module:
         """A new model, as it is before pretraining."""
@@ -140,6 +146,13 @@ class BaseTask(ABC, Generic[Module, Store]):
     @abstractmethod
     def pretraining(self, model: Module, weights: Weights) -> Pretraining | None:
         """None if the model has now been fitted, and needs no gradient steps."""
+
+    def join_sources(self, model: Module, weights: Weights) -> None:
+        """End pretraining by joining in the sources that are models."""
+
+    def evidence(self, weights: Weights) -> Evidence:
+        """What the releases among the sources have brought into the backbone."""
+        return {}
 
     @abstractmethod
     def finetuning(self, model: Module, weights: Weights) -> Finetuning: ...
@@ -162,6 +175,10 @@ class BaseTask(ABC, Generic[Module, Store]):
     @abstractmethod
     def apply(self, model: Module, records: Records[Store]) -> Array:
         """A row for each record, in the form that `measure` judges."""
+
+    def apply_release(self, name: str, folder: Path, records: Records[Store]) -> Array:
+        """The same for an earlier release, which may be the source `name`."""
+        return self.apply(self.load(folder), records)
 
     def apply_to_public(self, model: Module, weights: Weights) -> Array:
         """The same for a sample of the public mixture, if `measure` needs one to publish its metrics."""

@@ -16,6 +16,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from mixmin.config.sections import Finetune
+from mixmin.mixture.evidence import contribution
 from mixmin.privacy.clipping import Batch
 from mixmin.training.head_rate import Problem, limits_of, usual_spread
 from mixmin.training.jobs import LinearHead
@@ -32,6 +33,7 @@ _FOR_THE_SEARCH, _FOR_THE_LEVEL = 0.06, 0.04
 _LARGEST_BIAS_INPUT = 0.2
 _OUTLYING_NORM = 4.0
 _USUAL_SCALE_OF_NEW, _USUAL_SCALE_OF_PRETRAINED = 1.2, 0.7
+_LEAST_UNKNOWN = 0.5
 _ROWS_AT_ONCE = 4096
 
 
@@ -65,12 +67,15 @@ def fit_head(
         _FOR_THE_LEVEL * (is_automatic and head.has_bias and steps.weighing.mean_size > 1), last=True
     )
     search = steps.part(_FOR_THE_SEARCH * is_automatic, last=True)
+    # What earlier runs have learned leaves that much less to find, but never nothing, since the world drifts.
+    own = contribution(steps.expected_units, 1 / (steps.noise() * steps.expected_units or 1e-9)).precision
+    unknown = max(math.sqrt(own / (own + head.precision)), _LEAST_UNKNOWN)
     problem = Problem(
         scaling.variances,
         mean_curvatures(head.loss, sample, usual),
         steps.expected_units,
         steps.noise(1),
-        _spread(head),
+        _spread(head) * unknown,
     )
     change, leverages = _descend(head, scaled, problem, steps, settings)
     slopes, shift = change[:, :-1], bias_input * change[:, -1]
@@ -113,12 +118,13 @@ def _calibrated(head: LinearHead, records: Batch, centre: Tensor, steps: Private
     """
     initial, rates = Affine.of(head.layer), head.base_rates
     weight, at_centre = initial.weight, initial(centre)
-    if head.has_bias and head.is_new and rates and (part := steps.part(_FOR_BASE_RATES)):
+    lacks_rates = head.is_new or (head.is_zero_shot and not head.is_softmax)
+    if head.has_bias and lacks_rates and rates and (part := steps.part(_FOR_BASE_RATES)):
         noise = part.noise()
         at_centre = rates.bias(part.mean(rates.vectors, len(at_centre), records), noise)
-    elif head.has_bias and not head.is_new and (part := steps.part(_FOR_THE_TEMPERATURE)):
-        outputs = initial(records["inputs"])
-        line = {"outputs": at_centre.expand_as(outputs), "change": outputs - at_centre}
+    if head.has_bias and not head.is_new and (part := steps.part(_FOR_THE_TEMPERATURE)):
+        change = records["inputs"] @ weight.T - weight @ centre
+        line = {"outputs": at_centre.expand_as(change), "change": change}
         weight = weight * max(best_scale(part, head.loss, records | line, usual=1.0), LEAST_SCALE)
     return Affine(weight, at_centre - weight @ centre)
 

@@ -32,6 +32,9 @@ class Job:
 
 @dataclass(frozen=True, kw_only=True)
 class Pretraining(Job):
+    shares: NDArray[np.float64]
+    """How often each domain is drawn from."""
+    sizes: NDArray[np.int64]
     load: Callable[[Indices, Indices, NDArray[np.float64]], Batch]
     """Records by their domain and their index in it, given `num_draws` uniform numbers each for
     augmentation."""
@@ -66,6 +69,10 @@ class LinearHead:
     """Whether nothing has trained it yet."""
     sites_differ: bool = False
     """Whether the private features may vary where the sample's do not, and call for quite another head."""
+    is_zero_shot: bool = False
+    """Whether it comes from names or from another task's outputs, which say nothing of the base rates."""
+    precision: float = 0.0
+    """Of the releases that it was joined from, as `mixture.evidence` counts it."""
     is_made_up: bool = False
     """Whether the sample is, for want of public sets."""
     is_softmax: bool
@@ -78,7 +85,7 @@ class LinearHead:
     @property
     def is_far(self) -> bool:
         """From the best head for the private records, as far as is known beforehand."""
-        return self.is_new or self.sites_differ
+        return self.is_new or self.is_zero_shot or self.sites_differ
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -13,7 +13,6 @@ from numpy.typing import NDArray
 from torch import nn
 
 from mixmin.config.sections import Pretrain
-from mixmin.data.sources import Sources, Weights
 from mixmin.errors import InputError
 from mixmin.mixture.sampler import MixtureSampler
 from mixmin.privacy.clipping import Batch, Loss, sound_backward
@@ -70,8 +69,6 @@ class PlainGradient:
 
 def train_on_mixture(
     job: Pretraining,
-    sources: Sources,
-    weights: Weights,
     settings: Pretrain,
     *,
     seed: int,
@@ -80,8 +77,8 @@ def train_on_mixture(
 ) -> None:
     if job.head_first and settings.head_steps:
         first = Pretrain(steps=settings.head_steps, batch_size=settings.batch_size)
-        train_on_mixture(job.head_first(), sources, weights, first, seed=seed, ranks=ranks)
-    sampler = MixtureSampler(sources.domain_shares(weights), sources.domain_sizes, settings.batch_size, seed)
+        train_on_mixture(job.head_first(), first, seed=seed, ranks=ranks)
+    sampler = MixtureSampler(job.shares, job.sizes, settings.batch_size, seed)
 
     def load(step: int, part: slice) -> Batch:
         domains, indices = sampler.batch(step)

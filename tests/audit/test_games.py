@@ -75,8 +75,9 @@ def test_gradient_canaries_are_clipped_and_leave_the_models_gradient_as_it_was(s
             setting.budget(FINETUNE, noisy=False),
             audit=replace(audit, observer=lambda step, total, name=name: sums.update({(name, step): total})),
         )
-    assert sums["canaries", 0][-4:].tolist() == pytest.approx([1, 0, 0, 1], abs=1e-3)
-    own = sums["canaries", 0].view(len(run.config.private.classes) + 1, -1)[:-1, :-4]
+    both = sums["canaries", 0].view(len(run.config.private.classes) + 3, -1)
+    assert both[-3:, -3:].flatten()[:4].tolist() == pytest.approx([1, 0, 0, 1], abs=1e-3)
+    own = both[:-3, :-3]
     torch.testing.assert_close(own.flatten(), sums["plain", 0], atol=1e-4, rtol=1e-3)
 
 

@@ -107,7 +107,7 @@ def test_onnx_gives_the_same_without_mixmin_or_torch(release, files, tmp_path):
 )
 def test_export_checks_onnx_against_predict(model, description, tmp_path, capsys):
     classifier = initial_classifier(Model(image_size=16, **model), None, description["classes"])
-    exported = ImageModality.export(None, classifier, description["classes"], tmp_path)
+    exported = ImageModality.export(classifier, description, tmp_path)
     (tmp_path / "mixmin.json").write_text(json.dumps({"format": 1, **description, **exported}))
     assert main(["export", "--model", str(tmp_path), "--onnx", "--out", f"{tmp_path}-out"]) == 0
     assert "onnxruntime agrees" in capsys.readouterr().err

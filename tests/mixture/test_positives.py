@@ -56,9 +56,7 @@ def test_each_output_ends_on_its_own_source(shift):
 def test_a_rare_output_finds_a_common_source_and_not_the_rarest():
     probabilities, labels = population(6000, seed=2)
     thinned = labels[:, [5]] & (np.random.default_rng(0).random((6000, 1)) < 0.05)
-    found = [
-        of_positives(learn_from(probabilities, thinned, seed=n))[0, 5] for n in range(5)
-    ]
+    found = [of_positives(learn_from(probabilities, thinned, seed=n))[0, 5] for n in range(5)]
     assert np.median(found) > 0.9
 
 

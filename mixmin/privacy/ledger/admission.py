@@ -13,13 +13,13 @@ from mixmin.privacy.ledger.entries import (
     DataSet,
     Planned,
     Total,
-    planned_queries,
     read_charges,
     register,
-    released_queries,
+    spendings,
 )
-from mixmin.privacy.lifetime import choose_order, total_epsilon
-from mixmin.privacy.plan import SELECT
+from mixmin.privacy.lifetime import Spending, total_spent
+from mixmin.privacy.plan import SELECT, Query
+from mixmin.privacy.split import FIXED_TEST
 
 
 def admit(database: sqlite3.Connection, data_set: DataSet, runs: Sequence[Planned]) -> Total:
@@ -47,24 +47,28 @@ def admit(database: sqlite3.Connection, data_set: DataSet, runs: Sequence[Planne
     # A cap outlives the config that set it, so that a colleague's config without one is held to it too.
     cap = pinned["lifetime_epsilon"] if data_set.lifetime_epsilon is None else data_set.lifetime_epsilon
     delta = data_set.lifetime_delta or pinned["lifetime_delta"] or data_set.delta
-    spent = released_queries(database, data_set.name)
-    new = [(plan, query) for plan, queries in runs for query in queries]
+    spent = spendings(database, data_set.name)
+    new = [Spending(plan, queries, cohort=cohort_of(data_set, queries)) for plan, queries in runs if queries]
     if not (spent or new):
         return Total(0.0, delta, cap)
-    order = pinned["renyi_order"] or choose_order(runs[0][1], cap, delta)
-    epsilon = total_epsilon([*spent, *new], order, delta)
-    planned = planned_queries(database, data_set.name)
-    if new and cap is not None and not (held := total_epsilon([*spent, *new], order, delta, planned)) <= cap:
+    held = total_spent([*spent, *new], delta, with_planned=True).epsilon if new and cap is not None else 0.0
+    if cap is not None and not held <= cap:
         raise PrivacyRefusal(
-            f"this would take {data_set.name!r} from ε = {total_epsilon(spent, order, delta):.3g} to "
+            f"this would take {data_set.name!r} from ε = {total_spent(spent, delta).epsilon:.3g} to "
             f"{held:.3g} at δ = {delta:g}, past privacy.lifetime_epsilon = {cap:g}; nothing was charged"
         )
     database.execute(
-        "UPDATE data_sets SET unit = ?, test_share = ?, renyi_order = ?, lifetime_epsilon = ?, "
-        "lifetime_delta = ? WHERE name = ?",
-        (data_set.unit or RECORD, data_set.test_share, order, cap, delta, data_set.name),
+        "UPDATE data_sets SET unit = ?, test_share = ?, lifetime_epsilon = ?, lifetime_delta = ? WHERE name "
+        "= ?",
+        (data_set.unit or RECORD, data_set.test_share, cap, delta, data_set.name),
     )
-    return Total(epsilon, delta, cap)
+    epsilon, mu, is_exact = total_spent([*spent, *new], delta)
+    return Total(epsilon, delta, cap, mu, is_exact)
+
+
+def cohort_of(data_set: DataSet, queries: Sequence[Query]) -> str:
+    """A fixed test set is the user's choice, and may hold anybody."""
+    return "" if any(query.interval == FIXED_TEST for query in queries) else data_set.cohort
 
 
 def _pinned_units(database: sqlite3.Connection, pinned: sqlite3.Row) -> set[str | None]:

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import json
+import math
 import os
 import sqlite3
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from mixmin.privacy.keys import SecretKey
+from mixmin.privacy.lifetime import Spending
 from mixmin.privacy.mechanism import GaussianMechanism
 from mixmin.privacy.plan import Query
 from mixmin.privacy.split import Interval
@@ -36,6 +38,8 @@ class DataSet:
     delta: float
     lifetime_epsilon: float | None = None
     lifetime_delta: float | None = None
+    cohort: str = ""
+    """Names an update, which reads only units that no other run is known to have read."""
 
 
 @dataclass(frozen=True)
@@ -64,6 +68,9 @@ class Charge(Request):
     """Tells it from a charge with the same id, which a ledger gives out again once it has been restored."""
     key: SecretKey | None
     output: str | None
+    cohort: str = ""
+    known_since: int | None = None
+    """The id of the last charge when the ledger learned which units this one read."""
 
     @property
     def state(self) -> str:
@@ -79,6 +86,9 @@ class Total:
     epsilon: float
     delta: float
     lifetime_epsilon: float | None
+    mu: float = 0.0
+    is_exact: bool = False
+    """Whether that is exactly its μ of Gaussian DP, and not a bound."""
 
 
 def register(database: sqlite3.Connection, name: str) -> sqlite3.Row:
@@ -90,16 +100,18 @@ def register(database: sqlite3.Connection, name: str) -> sqlite3.Row:
     return row
 
 
-def released_queries(database: sqlite3.Connection, name: str) -> list[tuple[str, Query]]:
-    released = (charge for charge in read_charges(database, name) if charge.released)
-    return [(charge.plan, query) for charge in released for query in charge.queries]
-
-
-def planned_queries(database: sqlite3.Connection, name: str) -> list[tuple[str, Query]]:
+def spendings(database: sqlite3.Connection, name: str) -> list[Spending]:
     return [
-        (row["plan"], query)
-        for row in database.execute("SELECT * FROM charges WHERE data_set = ? AND released", (name,))
-        for query in _queries(database, row["id"], planned=True)
+        Spending(
+            one.plan,
+            one.queries,
+            _queries(database, one.id, planned=True),
+            one.cohort,
+            one.id,
+            one.known_since or math.inf,
+        )
+        for one in read_charges(database, name)
+        if one.released and one.queries
     ]
 
 
@@ -118,6 +130,8 @@ def read_charges(database: sqlite3.Connection, name: str) -> list[Charge]:
             key=None if row["key"] is None else SecretKey(row["key"]),
             output=row["output"],
             folder=os.fsdecode(row["folder"]),
+            cohort=row["cohort"],
+            known_since=row["known_since"],
         )
         for row in database.execute("SELECT * FROM charges WHERE data_set = ? ORDER BY id", (name,))
     ]

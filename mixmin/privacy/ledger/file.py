@@ -16,21 +16,25 @@ from mixmin.privacy.errors import PrivacyRefusal
 
 _FORMAT = 2
 _LOCK_WAIT_SECONDS = 120
+_REMOTE = ("nfs", "cifs", "smb", "afs", "9p", "fuse.", "vboxsf", "davfs", "webdav", "lustre")
+UNITS_TABLE = """CREATE TABLE units (
+    data_set TEXT NOT NULL, released INTEGER NOT NULL, cohort TEXT NOT NULL, hashes BLOB NOT NULL)"""
 _SCHEMA = f"""
     CREATE TABLE data_sets (
         name TEXT PRIMARY KEY, split_key BLOB NOT NULL,
-        unit TEXT, test_share REAL, renyi_order REAL, lifetime_epsilon REAL, lifetime_delta REAL);
+        unit TEXT, test_share REAL, lifetime_epsilon REAL, lifetime_delta REAL);
     CREATE TABLE charges (
         id INTEGER PRIMARY KEY AUTOINCREMENT, data_set TEXT NOT NULL REFERENCES data_sets (name),
         run TEXT NOT NULL, stage TEXT NOT NULL, plan TEXT NOT NULL, released INTEGER NOT NULL,
         inputs TEXT NOT NULL, charged_at TEXT NOT NULL, key BLOB, output TEXT,
-        folder BLOB NOT NULL, token TEXT NOT NULL);
+        folder BLOB NOT NULL, token TEXT NOT NULL, cohort TEXT NOT NULL, known_since INTEGER);
     CREATE TABLE queries (
         charge INTEGER NOT NULL REFERENCES charges (id),
         name TEXT NOT NULL, partition_name TEXT NOT NULL, low REAL NOT NULL, high REAL NOT NULL,
         noise_multiplier REAL NOT NULL, sample_rate REAL NOT NULL, steps INTEGER NOT NULL,
         planned INTEGER NOT NULL);
     CREATE TABLE models (digests TEXT NOT NULL, lineage TEXT NOT NULL);
+    {UNITS_TABLE};
     CREATE INDEX queries_by_charge ON queries (charge);
     PRAGMA user_version = {_FORMAT};
 """
@@ -109,3 +113,16 @@ def _require_format(path: Path, database: sqlite3.Connection) -> None:
         raise sqlite3.DatabaseError("it is empty, or not a ledger")
     if version != _FORMAT:
         raise PrivacyRefusal(f"the ledger {path} has format {version}, and this mixmin reads {_FORMAT}")
+
+
+def untrusted_file_system(path: Path) -> str | None:
+    """The kind of the file system that holds `path`, if it is one whose locks may not reach other
+    machines."""
+    import psutil
+
+    mounts = (
+        one for one in psutil.disk_partitions(all=True) if path.resolve().is_relative_to(one.mountpoint)
+    )
+    mount = max(mounts, key=lambda one: len(one.mountpoint), default=None)
+    is_remote = mount and (mount.fstype.lower().startswith(_REMOTE) or "remote" in mount.opts.split(","))
+    return str(mount.fstype) if mount and is_remote else None

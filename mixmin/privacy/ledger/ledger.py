@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import math
 import os
 import secrets
 import sqlite3
@@ -11,9 +12,13 @@ from dataclasses import astuple
 from datetime import UTC, datetime
 from pathlib import Path
 
+import numpy as np
+from numpy.typing import NDArray
+
+from mixmin.privacy.accounting import budget_mu, gaussian_epsilon
 from mixmin.privacy.errors import PrivacyRefusal
-from mixmin.privacy.keys import SecretKey
-from mixmin.privacy.ledger.admission import admit
+from mixmin.privacy.keys import SecretKey, UnitTags
+from mixmin.privacy.ledger.admission import admit, cohort_of
 from mixmin.privacy.ledger.entries import (
     Charge,
     DataSet,
@@ -22,10 +27,11 @@ from mixmin.privacy.ledger.entries import (
     Total,
     read_charges,
     register,
-    released_queries,
+    spendings,
 )
 from mixmin.privacy.ledger.file import transaction
-from mixmin.privacy.lifetime import total_epsilon
+from mixmin.privacy.ledger.units import note_read, were_read
+from mixmin.privacy.lifetime import total_spent
 from mixmin.privacy.plan import Query
 
 
@@ -59,12 +65,42 @@ class Ledger:
         """The total so far, or None if nothing has been released."""
         with transaction(self.path) as database:
             row = database.execute("SELECT * FROM data_sets WHERE name = ?", (name,)).fetchone()
-            if row is None or row["renyi_order"] is None:
+            if not (spent := spendings(database, name)):
                 return None
-            epsilon = total_epsilon(
-                released_queries(database, name), row["renyi_order"], row["lifetime_delta"]
+            epsilon, mu, is_exact = total_spent(spent, row["lifetime_delta"])
+            return Total(epsilon, row["lifetime_delta"], row["lifetime_epsilon"], mu, is_exact)
+
+    def allowance(self, name: str, runs: int) -> float | None:
+        """The ε that each of so many further runs of full batches on everybody may have, if there is a
+        cap."""
+        with transaction(self.path) as database:
+            row = database.execute("SELECT * FROM data_sets WHERE name = ?", (name,)).fetchone()
+            if row is None or row["lifetime_epsilon"] is None or row["lifetime_delta"] is None:
+                return None
+            delta, spent = row["lifetime_delta"], spendings(database, name)
+            left = (
+                budget_mu(row["lifetime_epsilon"], delta) ** 2
+                - total_spent(spent, delta, with_planned=True).mu ** 2
             )
-            return Total(epsilon, row["lifetime_delta"], row["lifetime_epsilon"])
+        return gaussian_epsilon(math.sqrt(max(left, 0) / runs), delta)
+
+    def new_among(self, data_set: DataSet, tags: UnitTags, *, released: bool) -> NDArray[np.bool_]:
+        """Whether each unit is one that the update `data_set.cohort` may read."""
+        with transaction(self.path) as database:
+            found = ~were_read(database, data_set.name, tags, released=released, except_by=data_set.cohort)
+            database.rollback()
+            return found
+
+    def note_units(self, name: str, charges: Sequence[Charge], tags: UnitTags) -> None:
+        """These charges, whose units the ledger has not known, read no others."""
+        with transaction(self.path) as database:
+            for charge in charges:
+                note_read(database, name, tags, released=charge.released, cohort="")
+                database.execute(
+                    "UPDATE charges SET known_since = (SELECT max(id) FROM charges) WHERE id = ? AND "
+                    "known_since IS NULL",
+                    (charge.id,),
+                )
 
     def quote(self, data_set: DataSet, plan: str, queries: Sequence[Query]) -> Total:
         """The total that `queries` would bring about, or the refusal that they would meet.
@@ -81,25 +117,46 @@ class Ledger:
             return total
 
     def charge(
-        self, data_set: DataSet, request: Request, later: Sequence[Query] = (), *, keeps_key: bool = True
+        self,
+        data_set: DataSet,
+        request: Request,
+        later: Sequence[Query] = (),
+        *,
+        keeps_key: bool = True,
+        units: UnitTags | None = None,
     ) -> Charge:
         """Record `request` before it runs, and draw its key, unless the caller has one that is never stored.
 
         It is refused unless the run's `later` queries fit under the cap too, since half a run wastes budget.
-        An unreleased request is listed, pins nothing and stays outside the total.
+        An unreleased request is listed, pins nothing and stays outside the total. `units` are all that it may
+        read.
         """
         with transaction(self.path, create=True) as database:
             register(database, data_set.name)
             if request.released:
                 admit(database, data_set, [(request.plan, [*request.queries, *later])])
+            cohort = cohort_of(data_set, request.queries)
+            if cohort and (
+                units is None
+                or were_read(
+                    database, data_set.name, units, released=request.released, except_by=cohort
+                ).any()
+            ):
+                raise PrivacyRefusal(
+                    "another run has just been charged for some of this update's new units, and nothing was "
+                    "charged here. Run it again, and they are left out"
+                )
             place = (data_set.name, request.run, request.stage)
             now = datetime.now(UTC).isoformat(timespec="seconds")
             key = SecretKey.generate().material if keeps_key else None
             terms = (request.plan, request.released, json.dumps(request.fingerprint), now, key)
             charge = database.execute(
-                "INSERT INTO charges VALUES (NULL, ?, ?, ?, ?, ?, ?, ?, ?, NULL, ?, ?)",
-                (*place, *terms, os.fsencode(request.folder), secrets.token_hex(6)),
+                "INSERT INTO charges VALUES (NULL, ?, ?, ?, ?, ?, ?, ?, ?, NULL, ?, ?, ?, NULL)",
+                (*place, *terms, os.fsencode(request.folder), secrets.token_hex(6), cohort),
             ).lastrowid
+            if units is not None and request.queries:
+                note_read(database, data_set.name, units, released=request.released, cohort=cohort)
+                database.execute("UPDATE charges SET known_since = id WHERE id = ?", (charge,))
             database.executemany(
                 "INSERT INTO queries VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?)",
                 (

@@ -28,7 +28,7 @@ from mixmin.tasks.supervised.mixture import MixtureTargets, Targets
 from mixmin.tasks.supervised.sources import NO_LABEL, Labelled, LabelSources, splits_by_label
 from mixmin.training.jobs import BaseRates
 
-_LEAST_RATE = 1e-3
+_LEAST_RATE, _SUREST = 1e-3, 1e-6
 _LARGEST_CLASS_WEIGHT = 50.0
 _PROBABILITY_OF_A_MISSING_CLASS = 1e-4
 
@@ -80,6 +80,25 @@ class Classes(Objective):
             probabilities /= probabilities.sum(axis=1, keepdims=True)
             return np.asarray((present * np.log(probabilities)).sum(axis=1, keepdims=True))
         return np.asarray(present * np.log(probabilities) + absent * np.log1p(-probabilities))
+
+    @staticmethod
+    def rescaling(source: Description, ours: Description, num_labels: int) -> tuple[Array, Array]:
+        """A softmax's logit counts against the mean of the others, which is exact for two classes."""
+        if source["task"] not in ("binary", "multiclass", "multilabel"):
+            raise InputError(f"its task is {source['task']}, and this run predicts classes")
+        matrix = np.eye(num_labels)
+        if source["task"] == "multiclass" and num_labels > 1:
+            matrix = (matrix - 1 / num_labels) * (
+                1 if ours["task"] == "multiclass" else num_labels / (num_labels - 1)
+            )
+        return matrix, np.zeros(num_labels)
+
+    def as_proxy(self, outputs: Tensor, source: Description) -> Array:
+        return np.clip(self.activate(outputs, source), _SUREST, 1 - _SUREST)
+
+    def soft_targets(self, outputs: Tensor) -> Targets:
+        present = self.activate(outputs, self.description)
+        return {"present": present, "absent": 1 - present}
 
     def validation_losses(self, predictions: Array, labels: Labels) -> Array:
         return brier_scores(predictions, labels, exclusive=self.exclusive)

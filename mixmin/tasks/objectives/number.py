@@ -7,6 +7,7 @@ from dataclasses import asdict, dataclass
 from functools import cached_property
 
 import numpy as np
+from scipy.special import ndtr, ndtri
 from torch import Tensor, nn
 
 from mixmin.config.data import Private, Public
@@ -40,6 +41,8 @@ class LabelScale:
 
 
 class Number(Objective):
+    DESCRIBED = ("task", "classes", "label")
+
     def __init__(self, config: Config, public_labels: Callable[[], list[Labels]] = list) -> None:
         super().__init__(config, public_labels)
         self.outputs = (str(config.private.labels or "label"),)
@@ -64,6 +67,23 @@ class Number(Objective):
 
     def initial_bias(self, mixture: MixtureTargets) -> Array:
         return mixture.means["value"] / np.maximum(mixture.means["known"], 1e-12)
+
+    @staticmethod
+    def rescaling(source: Description, ours: Description, num_labels: int) -> tuple[Array, Array]:
+        if source["task"] != "regression":
+            raise InputError(f"its task is {source['task']}, and this run predicts a number")
+        own, theirs = (LabelScale(**one["label"]) for one in (ours, source))
+        return np.array([[theirs.scale / own.scale]]), np.array([(theirs.centre - own.centre) / own.scale])
+
+    def as_proxy(self, outputs: Tensor, source: Description) -> Array:
+        """With normal errors of two thirds of the labels' deviation."""
+        return np.asarray(
+            ndtr((self.activate(outputs, source) - self._octiles) / (self._scale.scale * 4 / 3))
+        )
+
+    def soft_targets(self, outputs: Tensor) -> Targets:
+        values = outputs.double().numpy()
+        return {"known": np.ones_like(values), "value": values, "square": values**2}
 
     def proxy_labels(self, labels: Labels) -> Labels:
         """Whether the label is above each public octile, so that any classifier can be a proxy."""
@@ -106,6 +126,8 @@ class Number(Objective):
 
     @cached_property
     def _octiles(self) -> Array:
+        if not len(self._public):
+            return np.asarray(self._scale.centre + 2 * self._scale.scale * ndtri(_LEVELS))
         return np.unique(np.quantile(self._public, _LEVELS, method="lower"))
 
     @cached_property

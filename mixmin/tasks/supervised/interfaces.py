@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
@@ -10,13 +11,15 @@ from typing import Any, ClassVar, Generic, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
-from torch import Tensor
+from torch import Tensor, nn
 
 from mixmin.config.data import Data, Private, Public
+from mixmin.config.names import local_folder
 from mixmin.config.schema import Config
 from mixmin.config.sections import Augmentation
 from mixmin.data.labels import LabelReader, Labels
 from mixmin.data.overlap import Overlap, record_overlaps
+from mixmin.errors import InputError
 from mixmin.evaluation.measure import Measure
 from mixmin.models.predictor import Predictor
 from mixmin.models.stored import StoredModel
@@ -65,9 +68,11 @@ class Modality(ABC, Generic[P]):
     def read_new(cls, spec: Data, model: P, cache: Path, config: Config | None) -> tuple[Labelled, list[str]]:
         """Records without labels, for `predict`, and what to call each in its output."""
 
+    @classmethod
     @abstractmethod
-    def export(self, model: P, outputs: tuple[str, ...], folder: Path) -> Description:
-        """Write the model, and return what `load` needs from mixmin.json, with its `modality`."""
+    def export(cls, model: P, described: Description, folder: Path) -> Description:
+        """Write the model whose `task` and `classes` are `described`, and return what `load` needs from
+        mixmin.json, with its `modality`."""
 
     @classmethod
     @abstractmethod
@@ -75,6 +80,30 @@ class Modality(ABC, Generic[P]):
 
     @abstractmethod
     def model_card(self, folder: Path) -> ModelCard: ...
+
+    @property
+    def knows_words(self) -> bool:
+        return False
+
+    def head_from_names(self, model: P, classes: tuple[str, ...], *, exclusive: bool) -> nn.Linear:
+        """On the features of the initial model, if that `knows_words`."""
+        raise NotImplementedError
+
+    def locate(self, name: str) -> StoredModel:
+        """The files of a model that is a source."""
+        folder = local_folder(name)
+        return (
+            StoredModel.local(folder or Path(name)) if folder or "/" not in name else StoredModel.on_hub(name)
+        )
+
+    def published(self, name: str, stored: StoredModel, num_outputs: int, like: P) -> P:
+        """A classifier that is no release of ours, with its own head, for inputs like those of `like`."""
+        raise InputError(f"model.name: {name} is no release of mixmin's")
+
+    @classmethod
+    def host_of(cls, models: Sequence[P]) -> P:
+        """A model into which these can be joined, if any can."""
+        return copy.deepcopy(models[0])
 
     def proxy(self, kind: str, shape: tuple[int, ...], num_labels: int) -> Proxy:
         """An unfitted proxy of one of `proxy_kinds`, for inputs of this shape."""
@@ -98,6 +127,9 @@ class Modality(ABC, Generic[P]):
 
 class Objective(ABC):
     """Labels are [records, outputs]. A public set may have other labels, which stand in for the outputs."""
+
+    DESCRIBED: ClassVar[tuple[str, ...]] = ("task", "classes")
+    """The keys of its `description`."""
 
     outputs: tuple[str, ...]
     exclusive: bool = False
@@ -131,6 +163,19 @@ class Objective(ABC):
     @abstractmethod
     def initial_bias(self, mixture: MixtureTargets) -> Array:
         """The best constant outputs on the public mixture."""
+
+    @staticmethod
+    @abstractmethod
+    def rescaling(source: Description, ours: Description, num_labels: int) -> tuple[Array, Array]:
+        """The matrix and the shift that put a source's outputs, all of them, on the scale of ours."""
+
+    def as_proxy(self, outputs: Tensor, source: Description) -> Array:
+        """What a proxy would predict, from a source's outputs."""
+        return self.activate(outputs, source)
+
+    @abstractmethod
+    def soft_targets(self, outputs: Tensor) -> Targets:
+        """Those for which these outputs are the best."""
 
     def proxy_labels(self, labels: Labels) -> Labels:
         """The yes-or-no labels that a domain's proxy learns."""

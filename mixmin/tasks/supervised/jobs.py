@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 from mixmin.data.disk_array import Indices
 from mixmin.data.sources import Weights
+from mixmin.mixture.evidence import precision
 from mixmin.mixture.sampler import MixtureSampler
 from mixmin.privacy.clipping import Batch, Loss
 from mixmin.privacy.dp_sgd import UnitExamples
@@ -20,8 +21,9 @@ from mixmin.privacy.keys import tag_units
 from mixmin.tasks.base import Array
 from mixmin.tasks.supervised.features import Encoder
 from mixmin.tasks.supervised.interfaces import Modality, Objective, P
-from mixmin.tasks.supervised.mixture import MixtureTargets, as_batch, by_domain
+from mixmin.tasks.supervised.mixture import DistilledTargets, MixtureTargets, Targets, as_batch, by_domain
 from mixmin.tasks.supervised.public import PublicSets
+from mixmin.tasks.supervised.source_models import SourceModel
 from mixmin.tasks.supervised.sources import Labelled, LabelSources
 from mixmin.training.jobs import Finetuning, LinearHead, Pretraining
 from mixmin.training.lora import add_adapters
@@ -47,10 +49,11 @@ class SupervisedJobs(Generic[P]):
         model: P,
         weights: Weights,
         public_features: Features,
+        source_outputs: Callable[[SourceModel, Labelled], Tensor],
     ) -> None:
         self.modality, self.objective, self.model = modality, objective, model
         self.config, self._public_features = modality.config, public_features
-        self._sets, self._weights = public, weights
+        self._sets, self._weights, self._source_outputs = public, weights, source_outputs
 
     @property
     def public(self) -> LabelSources:
@@ -58,7 +61,26 @@ class SupervisedJobs(Generic[P]):
 
     @cached_property
     def mixture(self) -> MixtureTargets:
-        return MixtureTargets(self.public, self._weights, self.objective.targets)
+        joining, own = (
+            self._sets.joining,
+            (self.public, self._sets.of_sets(self._weights), self.objective.targets),
+        )
+        taught, teachers = joining.distilled(self._weights) if joining else (np.zeros(0), [])
+        if not teachers:
+            return MixtureTargets(*own)
+
+        def soft(domain: int) -> Targets:
+            outputs = (
+                (
+                    self._source_outputs(model, self.public.domains[domain]).double().numpy() @ model.matrix.T
+                    + model.shift
+                )
+                @ share.T
+                for model, share in teachers
+            )
+            return self.objective.soft_targets(torch.from_numpy(np.sum([*outputs], axis=0)))
+
+        return DistilledTargets(*own, taught, soft)
 
     @cached_property
     def _inputs(self) -> list[Inputs]:
@@ -79,6 +101,8 @@ class SupervisedJobs(Generic[P]):
                 if isinstance(layer, nn.modules.batchnorm._BatchNorm):
                     layer.training = True
         return Pretraining(
+            shares=self.mixture.shares,
+            sizes=self.public.sources.domain_sizes,
             module=model,
             loss=loss,
             learning_rate=self._learning_rate,
@@ -127,6 +151,8 @@ class SupervisedJobs(Generic[P]):
         layer = cast(nn.Linear, self.model.head)
         head = ScaledHead(layer, self._sample(domains, _PUBLIC_FEATURES)["inputs"])
         return Pretraining(
+            shares=self.mixture.shares,
+            sizes=self.public.sources.domain_sizes,
             module=head,
             loss=loss,
             # Adam moves every weight alike, so this moves an output by about the same for any width.
@@ -139,14 +165,19 @@ class SupervisedJobs(Generic[P]):
         if not self.model.has_linear_head:
             return None
         layer = cast(nn.Linear, self.model.head)
-        is_trained = self.config.model.pretrained or (self.config.public and self.config.pretrain.steps)
+        joining = self._sets.joining
+        is_trained = (
+            self.config.model.pretrained or joining or (self.config.public and self.config.pretrain.steps)
+        )
         return LinearHead(
             layer=layer,
             loss=loss,
             is_made_up=not self.config.public,
             sample=self._sample_of_features,
             encode=encode,
-            is_new=not (is_trained and layer.weight.any()),
+            is_new=not (is_trained and self.model.has_learned),
+            is_zero_shot=joining is not None and joining.is_zero_shot(self._weights),
+            precision=precision(joining.evidence(self._weights)) if joining else 0.0,
             sites_differ=self.model.sites_differ,
             is_softmax=self.objective.exclusive,
             base_rates=self.objective.base_rates,

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from functools import cached_property
+from functools import cache, cached_property
 
 import numpy as np
 import torch
@@ -63,3 +63,30 @@ class MixtureTargets:
             for name, values in self._targets(domain.labels).items():
                 means[name] += share * values.mean(axis=0) @ mixing
         return means
+
+
+class DistilledTargets(MixtureTargets):
+    """The share `taught` of each output's targets is a teacher's, which `soft` has for each domain's
+    records."""
+
+    def __init__(
+        self,
+        public: LabelSources,
+        weights: Weights,
+        targets: Callable[[Labels], Targets],
+        taught: Array,
+        soft: Callable[[int], Targets],
+    ) -> None:
+        super().__init__(public, weights, targets)
+        self._taught, self._soft = torch.from_numpy(taught).float(), cache(soft)
+
+    def __call__(self, domains: Indices, indices: Indices) -> Batch:
+        def of_teacher(name: str) -> torch.Tensor:
+            return torch.from_numpy(
+                by_domain(domains, indices, lambda at, rows: self._soft(at)[name][rows])
+            ).float()
+
+        return {
+            name: own.lerp(of_teacher(name), self._taught)
+            for name, own in super().__call__(domains, indices).items()
+        }

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -14,6 +14,7 @@ from mixmin.config.schema import Config
 from mixmin.config.sections import Compute
 from mixmin.models.predictor import Predictor
 from mixmin.privacy.clipping import each_record
+from mixmin.privacy.clipping.batches import padded
 from mixmin.storage import free_name, read_json
 from mixmin.tasks.base import Prediction
 from mixmin.tasks.supervised.interfaces import Modality, Objective, P
@@ -21,12 +22,20 @@ from mixmin.tasks.supervised.sources import Labelled
 from mixmin.training.ranks import Ranks
 
 
-def model_outputs(model: Predictor, records: Labelled, ranks: Ranks, batch_size: int) -> torch.Tensor:
+def model_outputs(
+    model: Predictor,
+    records: Labelled,
+    ranks: Ranks,
+    batch_size: int,
+    convert: Callable[[torch.Tensor], torch.Tensor] = lambda inputs: inputs,
+) -> torch.Tensor:
     """[records, outputs], on the CPU."""
+    device = next(model.parameters()).device
 
     def apply(part: slice) -> torch.Tensor:
-        inputs = torch.from_numpy(records.store[records.rows[part]]).to(ranks.device)
-        return each_record(model, lambda one: model(one["inputs"]), {"inputs": inputs}).cpu()
+        inputs = convert(torch.from_numpy(records.store[records.rows[part]]))
+        count, batch = len(inputs), padded({"inputs": inputs.to(device)}, ranks.padding(batch_size))
+        return each_record(model, lambda one: model(one["inputs"]), batch)[:count].cpu()
 
     blocks = ranks.map(apply, len(records), batch_size, "Predicting")
     return torch.cat([torch.empty((0, model.num_outputs)), *blocks])

@@ -1,4 +1,4 @@
-"""The labelled public sets of a run."""
+"""The labelled public sets of a run, and its public models."""
 
 from __future__ import annotations
 
@@ -17,6 +17,8 @@ from mixmin.data.sources import Sources, Weights
 from mixmin.errors import InputError
 from mixmin.storage import digest
 from mixmin.tasks.supervised.interfaces import Objective
+from mixmin.tasks.supervised.joining import Joining
+from mixmin.tasks.supervised.source_models import SourceModel
 from mixmin.tasks.supervised.sources import Labelled, LabelSources, label_sources
 
 
@@ -28,7 +30,9 @@ class PublicSets:
         objective: Objective,
         read: Callable[[Public], Labelled],
         overlaps: Callable[[Labelled, Mapping[str, Labelled]], list[Overlap]],
+        models: Callable[[], list[SourceModel]],
     ) -> None:
+        self._models = models
         self._objective, self._read, self._overlaps = objective, read, overlaps
 
     @cached_property
@@ -43,17 +47,51 @@ class PublicSets:
     def domains(self) -> list[Labelled]:
         return self.labelled.domains
 
+    @cached_property
+    def joining(self) -> Joining | None:
+        """None where no source is a model."""
+        objective, config = self._objective, self._objective.config
+        if not config.has_models:
+            return None
+        trains = bool(config.public and config.pretrain.steps)
+        moves = trains and config.pretrain.method == "full" and config.input_kind != "table"
+        joining = Joining(
+            self.labelled, self._models(), objective.outputs, objective.exclusive, trains, moves
+        )
+        for model in joining.models[:-1]:
+            if not (trains or joining.is_exact(model)):
+                raise InputError(
+                    f"public.{model.name}.model: it has another body than the model that is trained, or is "
+                    "no additive model, so it can only be distilled, and there is no public set to do that "
+                    "on. Add one, or leave model.name out to train this very model"
+                )
+        return joining
+
+    @property
+    def weighed(self) -> LabelSources:
+        """What the learner weighs."""
+        return self.joining.labelled if self.joining else self.labelled
+
     @property
     def sources(self) -> Sources:
-        return self.labelled.sources
+        return self.weighed.sources
+
+    def of_sets(self, weights: Weights) -> Weights:
+        return self.joining.of_sets(weights) if self.joining else weights
 
     @cached_property
     def digest(self) -> str:
-        return digest(self.sources.names, [domain.digest() for domain in self.domains])
+        return self._digest(ordered=True)
 
     @cached_property
     def digest_in_any_order(self) -> str:
-        return digest(self.sources.names, [domain.digest(ordered=False) for domain in self.domains])
+        return self._digest(ordered=False)
+
+    def _digest(self, *, ordered: bool) -> str:
+        models = [model.digest for model in self.joining.models] if self.joining else []
+        return digest(
+            self.sources.names, [domain.digest(ordered=ordered) for domain in self.domains] + models
+        )
 
     def describe(self, weights: Weights) -> dict[str, object]:
         return {}

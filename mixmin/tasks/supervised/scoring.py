@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import Generic
@@ -56,10 +57,10 @@ class Scorer(Generic[P]):
     encoder: Encoder | None = None
     """A probe needs one."""
 
-    def log_likelihoods(self, inputs: Inputs, labels: Labels) -> LazyScores:
+    def log_likelihoods(self, inputs: Inputs, labels: Labels, of_models: Sequence[Array] = ()) -> LazyScores:
         """[records, outputs, sources], of the labels and, under `mixture.input_shift`, of the inputs too."""
-        predictions = [self._predictions(inputs, proxy) for proxy in self._proxies]
-        judges_inputs = self.modality.config.mixture.input_shift and len(self.public.domains) > 1
+        predictions = [*(self._predictions(inputs, proxy) for proxy in self._proxies), *of_models]
+        judges_inputs = self.modality.config.mixture.input_shift and len(self._sets) > 1
         of_inputs = self._input_log_likelihoods(inputs) if judges_inputs else np.zeros((len(inputs), 1, 1))
 
         def of_rows(rows: Indices) -> Array:
@@ -68,25 +69,30 @@ class Scorer(Generic[P]):
 
         return LazyScores(len(inputs), of_rows)
 
-    def probabilities(self, inputs: Inputs) -> Array:
+    def probabilities(self, inputs: Inputs, of_models: Sequence[Array] = ()) -> Array:
         """[records, labels], for the labels of all domains side by side."""
-        return np.hstack([self._predictions(inputs, proxy) for proxy in self._proxies])
+        return np.hstack([*(self._predictions(inputs, proxy) for proxy in self._proxies), *of_models])
 
-    def reference(self) -> Reference:
-        domains, generator = self.public.domains, np.random.default_rng(0)
-        size = max(_REFERENCE_RECORDS // len(domains), _FEWEST_OF_A_DOMAIN)
-        samples = [
-            Subset(self._inputs(one), np.sort(generator.permutation(len(one))[:size])) for one in domains
-        ]
-        widths = [len(domain.label_names) for domain in domains]
+    def reference(self, of_models: Callable[[Labelled], list[Array]] = lambda _: []) -> Reference:
+        """A model's labels count as those of all public records."""
+        sets, generator = self._sets, np.random.default_rng(0)
+        size = max(_REFERENCE_RECORDS // len(sets), _FEWEST_OF_A_DOMAIN)
+        samples = [np.sort(generator.permutation(len(one))[:size]) for one in sets]
+        widths = [len(domain.label_names) for domain in self.public.domains]
         of_records, of_labels = (
-            np.repeat(range(len(domains)), sizes) for sizes in ([*map(len, samples)], widths)
+            np.repeat(range(len(sets)), [*map(len, samples)]),
+            np.repeat(range(len(widths)), widths),
         )
         labels = (np.cumsum(widths) - widths)[self.public.sources.domains] + self.public.label_indices.clip(
             min=0
         )
-        probabilities = np.vstack([self.probabilities(sample) for sample in samples])
-        return Reference(probabilities, of_records[:, None] == of_labels, labels)
+        probabilities = [
+            self.probabilities(Subset(self._inputs(one), rows), [own[rows] for own in of_models(one)])
+            for one, rows in zip(sets, samples, strict=True)
+        ]
+        return Reference(
+            np.vstack(probabilities), (of_records[:, None] == of_labels) | (of_labels >= len(sets)), labels
+        )
 
     def unfitted(self, num_labels: int) -> CalibratedProxy:
         config = self.modality.config
@@ -101,7 +107,12 @@ class Scorer(Generic[P]):
 
     @cached_property
     def _proxies(self) -> list[CalibratedProxy]:
-        return [self._fitted(self._training_set(domain)) for domain in self.public.domains]
+        return [self._fitted(self._training_set(domain)) for domain in self._sets]
+
+    @property
+    def _sets(self) -> list[Labelled]:
+        """The domains that have records, and so are no models."""
+        return [domain for domain in self.public.domains if domain.store is not None]
 
     @property
     def _shape(self) -> tuple[int, ...]:
@@ -109,12 +120,15 @@ class Scorer(Generic[P]):
 
     def _input_log_likelihoods(self, inputs: Inputs) -> Array:
         """[records, 1, sources]: how like its domain's inputs each of these is."""
-        domains, seed = self.public.domains, self.modality.config.seed
+        domains, seed = self._sets, self.modality.config.seed
         sample = DomainSample.draw(domains, [self._inputs(domain) for domain in domains], seed)
         name = digest("origins", [domain.digest() for domain in domains])
         training = _TrainingSet(sample, sample.labels, sample.groups, name)
         probabilities = self._predictions(inputs, self._fitted(training))
-        return np.log(sample.balanced(probabilities)[:, None, self.public.sources.domains])
+        # A model suits all inputs as well as the mean set does.
+        models = (0, len(self.public.domains) - len(domains))
+        by_domain = np.pad(sample.balanced(probabilities), ((0, 0), models), constant_values=1 / len(domains))
+        return np.log(by_domain[:, None, self.public.sources.domains])
 
     def _training_set(self, domain: Labelled) -> _TrainingSet:
         labels = self.objective.proxy_labels(domain.labels)

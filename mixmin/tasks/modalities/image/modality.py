@@ -10,23 +10,33 @@ from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
-from torch import Tensor
+from torch import Tensor, nn
 
 from mixmin.config.data import Data, Private, Public
 from mixmin.config.schema import Config
-from mixmin.config.sections import Augmentation
+from mixmin.config.sections import Augmentation, Model
 from mixmin.data.images.records import Images, read_images
 from mixmin.data.images.rows import IMAGE_FORMATS
 from mixmin.data.images.shipped import write_preprocessing
 from mixmin.data.labels import LabelReader
 from mixmin.data.tables.readers import read_rows
+from mixmin.errors import InputError
 from mixmin.models.classifier import Classifier
-from mixmin.models.families import initial_classifier, load_classifier, locate_classifier, suited_readout
+from mixmin.models.dual_encoders import has_text_tower
+from mixmin.models.families import (
+    initial_classifier,
+    load_classifier,
+    locate_classifier,
+    published_classifier,
+    suited_readout,
+)
+from mixmin.models.predictor import linear
 from mixmin.models.source_models import BUILT_IN
 from mixmin.models.stored import StoredModel
 from mixmin.tasks.base import ModelCard
 from mixmin.tasks.modalities.image.augment import NUM_DRAWS, augment
 from mixmin.tasks.modalities.image.card import model_card
+from mixmin.tasks.modalities.image.zero_shot import names_head
 from mixmin.tasks.supervised.interfaces import Description, Modality
 from mixmin.training.plain import train_proxy
 from proxies.network import NetworkProxy
@@ -66,9 +76,10 @@ class ImageModality(Modality[Classifier]):
         records = read_images(spec, model.form.shape, cache, labels=None, keep=["file"])
         return records, records.attributes["file"].tolist()
 
-    def export(self, model: Classifier, outputs: tuple[str, ...], folder: Path) -> Description:
+    @classmethod
+    def export(cls, model: Classifier, described: Description, folder: Path) -> Description:
         write_preprocessing(folder)
-        return model.export(model, outputs, folder) | asdict(model.form)
+        return model.export(model, tuple(described["classes"]), folder) | asdict(model.form)
 
     @classmethod
     def load(cls, folder: Path, config: Config | None) -> Classifier:
@@ -76,6 +87,27 @@ class ImageModality(Modality[Classifier]):
 
     def model_card(self, folder: Path) -> ModelCard:
         return model_card(folder)
+
+    @property
+    def knows_words(self) -> bool:
+        return (
+            self.config.model.readout == "embedding"
+            and self.stored is not None
+            and has_text_tower(self.stored)
+        )
+
+    def head_from_names(self, model: Classifier, classes: tuple[str, ...], *, exclusive: bool) -> nn.Linear:
+        assert self.stored is not None
+        prompts, cache = self.config.model.prompts, self.context.public_cache
+        return linear(names_head(self.stored, classes, prompts, cache, exclusive=exclusive))
+
+    def locate(self, name: str) -> StoredModel:
+        if (stored := locate_classifier(Model(name=name))) is None:
+            raise InputError(f"model.name: {name} has no stored weights")
+        return stored
+
+    def published(self, name: str, stored: StoredModel, num_outputs: int, like: Classifier) -> Classifier:
+        return published_classifier(name, stored, num_outputs, like.form.shape[-1])
 
     def proxy(self, kind: str, shape: tuple[int, ...], num_labels: int) -> NetworkProxy:
         settings, ranks = self.config.proxies, self.context.ranks

@@ -1,10 +1,10 @@
-"""What each column is. Guarantee: it follows from the config and the public sets, and no private row."""
+"""What each column is. Guarantee: it follows from the config and the public sources, and no private row."""
 
 from __future__ import annotations
 
 import math
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
@@ -18,11 +18,12 @@ from mixmin.data.tables.blocks import Block
 from mixmin.data.tables.inputs import TableRows
 from mixmin.data.tables.values import near_miss, plain, read_cell
 from mixmin.errors import InputError
+from mixmin.models.table_joining import MAX_CATEGORIES
+from mixmin.models.table_models import TableModel
 from mixmin.models.table_network import Column
 from mixmin.progress import log
 from mixmin.tasks.base import Array
 
-MAX_CATEGORIES = 10_000
 # Even knots suit a column less well than its quantiles do, so a declared range gets more.
 _RAMPS, _EVEN_RAMPS = 4, 8
 # Rarer categories keep the effect that the public sets give them.
@@ -75,7 +76,7 @@ class _Seen:
         return is_common and len(self.counts) - len(text) <= max(len(text), _FEWEST_CODES)
 
 
-def survey(config: Config, cache: Path) -> list[Known]:
+def survey(config: Config, cache: Path, models: Sequence[TableModel] = ()) -> list[Known]:
     """In the order of the names, so that their order in the config changes nothing."""
     declared = config.private.columns
     seen = {name: _Seen() for name in sorted(declared, key=plain)}
@@ -86,7 +87,13 @@ def survey(config: Config, cache: Path) -> list[Known]:
             log.warning(
                 "public.%s lacks the columns %s; `aliases` renames its own", set_name, ", ".join(lacking)
             )
-    return [_known(name, declared[name] or TableColumn(), own) for name, own in seen.items()]
+    return [_known(name, declared[name] or TableColumn(), own, models) for name, own in seen.items()]
+
+
+def columns_of(models: Sequence[TableModel]) -> list[Known]:
+    """All that any of these models reads."""
+    names = {plain(column["name"]): column["name"] for model in reversed(models) for column in model.columns}
+    return [_known(names[key], TableColumn(), _Seen(), models) for key in sorted(names)]
 
 
 def _add(spec: Public, seen: dict[str, _Seen], cache: Path) -> Iterator[str]:
@@ -100,9 +107,19 @@ def _add(spec: Public, seen: dict[str, _Seen], cache: Path) -> Iterator[str]:
     yield from (name for name in rows.names if name not in found and rows.may_lack_inputs)
 
 
-def _known(name: str, declared: TableColumn, seen: _Seen) -> Known:
+def _known(name: str, declared: TableColumn, seen: _Seen, models: Sequence[TableModel]) -> Known:
     kind = "category" if declared.categories else "number" if declared.range else declared.kind
-    if kind == "category" or (kind is None and seen.holds_categories):
+    theirs = [
+        (model, at)
+        for model in models
+        for at, own in enumerate(model.columns)
+        if plain(own["name"]) == plain(name)
+    ]
+    listed = [category for model, at in theirs for category in model.columns[at].get("categories", ())]
+    if kind == "category" or (kind is None and (listed or seen.holds_categories)):
+        for rank, category in enumerate(() if declared.categories else listed):
+            seen.counts[read_cell(category)] += 1 / (2 + rank)  # type: ignore[assignment]
+            seen.spellings.setdefault(read_cell(category), category)
         return _categories(name, declared, seen)
     if seen.complaint:
         hint = f"; if it holds categories, give private.columns.{name} `kind: category`"
@@ -118,7 +135,10 @@ def _known(name: str, declared: TableColumn, seen: _Seen) -> Known:
     if declared.range:
         values = np.linspace(*declared.range, 1024)
         return Known({"name": name, "ramps": _EVEN_RAMPS}, values, np.ones_like(values))
-    return Known({"name": name, "ramps": _RAMPS}, np.empty(0), np.empty(0))
+    knots = [own for model, at in theirs if len(own := model.knots(at).double().numpy()) > 1]
+    values = np.concatenate([np.empty(0), *knots])
+    ramps = min(max(map(len, knots)) - 1, _EVEN_RAMPS) if knots else _RAMPS
+    return Known({"name": name, "ramps": ramps}, values, np.ones_like(values))
 
 
 def _categories(name: str, declared: TableColumn, seen: _Seen) -> Known:

@@ -12,13 +12,15 @@ from mixmin.config.schema import Config
 from mixmin.data.labels import LabelReader
 from mixmin.data.overlap import Overlap, row_overlaps
 from mixmin.data.tables.inputs import Code, read_table
+from mixmin.errors import under
 from mixmin.models.table_models import TableModel
 from mixmin.storage import digest, read_json
 from mixmin.tasks.base import ModelCard
-from mixmin.tasks.modalities.table.columns import Known, survey
+from mixmin.tasks.modalities.table.columns import Known, columns_of, survey
 from mixmin.tasks.modalities.table.knots import place
 from mixmin.tasks.modalities.table.proxy import AdditiveProxy
 from mixmin.tasks.supervised.interfaces import Description, Modality
+from mixmin.tasks.supervised.source_models import load_release, require_outputs
 from mixmin.tasks.supervised.sources import Labelled
 
 _USE = """\
@@ -59,7 +61,8 @@ class TableModality(Modality[TableModel]):
         names = [f"{spec.path}, row {row + 1}" for row in range(len(records))]
         return records, names
 
-    def export(self, model: TableModel, outputs: tuple[str, ...], folder: Path) -> Description:
+    @classmethod
+    def export(cls, model: TableModel, described: Description, folder: Path) -> Description:
         return model.export(folder)
 
     @classmethod
@@ -86,17 +89,28 @@ class TableModality(Modality[TableModel]):
 
     @cached_property
     def known(self) -> list[Known]:
-        return survey(self.config, self.context.public_cache)
+        models = []
+        for name, spec in self.config.public_models.items():
+            with under(f"public.{name}.model"):
+                require_outputs(stored := self.locate(spec.model), "table")
+                models.append(load_release(TableModality, stored))
+        return survey(self.config, self.context.public_cache, models)
+
+    @classmethod
+    def host_of(cls, models: Sequence[TableModel]) -> TableModel:
+        return _encoding_of(columns_of(models), models[0].num_outputs, models[0].decimal)
 
     @cached_property
     def _pooled(self) -> TableModel:
         """A model whose encoding suits all public rows together."""
-        model = TableModel(
-            [known.column for known in self.known], 1, "additive", {}, self.config.private.decimal
-        )
-        for at, known in enumerate(self.known):
-            place(model, at, known.values, known.weights)
-        return model
+        return _encoding_of(self.known, 1, self.config.private.decimal)
+
+
+def _encoding_of(columns: Sequence[Known], num_outputs: int, decimal: str) -> TableModel:
+    model = TableModel([known.column for known in columns], num_outputs, "additive", {}, decimal)
+    for at, known in enumerate(columns):
+        place(model, at, known.values, known.weights)
+    return model
 
 
 def _asking_for_categories(code: Code, name: str, cell: object) -> float:

@@ -9,6 +9,8 @@ from itertools import islice
 from pathlib import Path
 
 import numpy as np
+import torch
+from torch import nn
 
 from mixmin.config.data import Data, Private, Public
 from mixmin.config.names import local_folder
@@ -22,14 +24,26 @@ from mixmin.data.records import Strings, string_array
 from mixmin.data.tables.readers import read_rows
 from mixmin.errors import InputError
 from mixmin.models.encoder_defaults import own_max_length, suited_readout
-from mixmin.models.encoders import TextClassifier, export_encoder, initial_encoder, load_encoder
+from mixmin.models.encoders import (
+    TextClassifier,
+    export_encoder,
+    initial_encoder,
+    load_encoder,
+    published_encoder,
+)
 from mixmin.models.label_words import start_from_words
+from mixmin.models.predictor import linear
 from mixmin.models.stored import StoredModel
+from mixmin.models.zero_shot import head_from_names
 from mixmin.tasks.base import ModelCard
 from mixmin.tasks.modalities.text.clusters import cluster_names, find_clusters
 from mixmin.tasks.supervised.interfaces import Description, Modality
 from mixmin.tasks.supervised.sources import CLUSTER, Labelled
 from proxies.text import PAD, Windows
+
+_TEMPLATES = ("{}", "This is about {}.", "This is {}.", "A {} text.")
+_SCALE_OF_COSINES = 20.0
+"""With which sentence encoders are usually trained."""
 
 
 class TextModality(Modality[TextClassifier]):
@@ -91,8 +105,9 @@ class TextModality(Modality[TextClassifier]):
         records = read_labelled_texts(spec, tokenizer, model.max_length, cache, labels=None)
         return records, records.attributes[LOCATION].tolist()
 
-    def export(self, model: TextClassifier, outputs: tuple[str, ...], folder: Path) -> Description:
-        return export_encoder(model, self.config.task, outputs, folder)
+    @classmethod
+    def export(cls, model: TextClassifier, described: Description, folder: Path) -> Description:
+        return export_encoder(model, described["task"], tuple(described["classes"]), folder)
 
     @classmethod
     def load(cls, folder: Path, config: Config | None) -> TextClassifier:
@@ -106,6 +121,31 @@ class TextModality(Modality[TextClassifier]):
             'logits = classify("Your text.", function_to_apply="none")',
         ]
         return {"library_name": "transformers", "pipeline_tag": "text-classification"}, "\n".join(lines)
+
+    @property
+    def knows_words(self) -> bool:
+        """A sentence encoder does."""
+        return (
+            self.config.model.readout == "mean"
+            and (self.stored.folder / "sentence_bert_config.json").exists()
+        )
+
+    @torch.no_grad()
+    def head_from_names(
+        self, model: TextClassifier, classes: tuple[str, ...], *, exclusive: bool
+    ) -> nn.Linear:
+        def embed(texts: list[str]) -> torch.Tensor:
+            features = model.features(model.tokens_of(texts).to(self.context.ranks.device)).cpu()
+            return _SCALE_OF_COSINES * features / features.square().sum(dim=1, keepdim=True)
+
+        return linear(
+            head_from_names(embed, _TEMPLATES, classes, self.config.model.prompts, exclusive=exclusive)
+        )
+
+    def published(
+        self, name: str, stored: StoredModel, num_outputs: int, like: TextClassifier
+    ) -> TextClassifier:
+        return published_encoder(stored, like.max_length)
 
     def overlaps(self, private: Labelled, public: Mapping[str, Labelled]) -> list[Overlap]:
         return token_overlaps(private, public, PAD)

@@ -56,7 +56,12 @@ class NextTokenJobs:
         if self.config.pretrain.method == "head":
             self._train_only_the_head()
         return Pretraining(
-            module=self.model.network, loss=window_loss, learning_rate=self._learning_rate, load=self._load
+            shares=self.public.sources.domain_shares(self.weights),
+            sizes=self.public.sources.domain_sizes,
+            module=self.model.network,
+            loss=window_loss,
+            learning_rate=self._learning_rate,
+            load=self._load,
         )
 
     def finetuning(self) -> Finetuning:

@@ -1,0 +1,34 @@
+"""What differs in the config of an update."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Any
+
+from mixmin.config.data import PublicModel
+from mixmin.config.names import DESCRIPTION
+from mixmin.config.schema import Config
+from mixmin.config.sections import Model, Pretrain
+from mixmin.errors import InputError
+from mixmin.models.source_models import SOURCE
+from mixmin.runs.folder import PREVIOUS
+from mixmin.storage import read_json
+
+
+def as_update(config: Config, previous: Path) -> Config:
+    """The last release holds what its own sources gave, so it takes their place. The public sets still show
+    what inputs look like."""
+    if not config.private.unit:
+        raise InputError("private.unit: an update knows people by their ids, so it needs that column")
+    changes: dict[str, Any] = {"pretrain": Pretrain(steps=0)}
+    if config.task == "causal_lm":
+        changes["public"] = {}
+    else:
+        changes["public_models"] = {PREVIOUS: PublicModel(model=str(previous))}
+    if config.input_kind != "table":
+        described, given = read_json(previous / DESCRIPTION), config.model.model_dump(exclude_unset=True)
+        has_code = described.get("family") == "source" and not described["built_in"]
+        name = f"{previous / SOURCE}:{described['factory']}" if has_code else str(previous)
+        kept = {key: given[key] for key in ("image_size", "max_length") if key in given}
+        changes["model"] = Model(name=name, pretrained=True, **kept)
+    return config.model_copy(update=changes | {"mixture": type(config.mixture)()})

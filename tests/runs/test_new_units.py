@@ -1,0 +1,191 @@
+"""Updates read new units alone, and the ledger knows who those are."""
+
+import sqlite3
+from contextlib import closing
+
+import pandas as pd
+import pytest
+
+import mixmin
+from mixmin import InputError, PrivacyRefusal
+from mixmin.cli import main
+from mixmin.evaluate import evaluate
+from mixmin.privacy.ledger import Ledger
+from mixmin.runs import training
+from mixmin.runs.stage import Stage
+from tests import tiny
+from tests.tables.test_releases import settings, stated
+from tests.tables.wards import stays
+from tests.text import tiny as text
+
+MONTHS = [stays(600, month) for month in range(4)]
+
+
+def month(folder, number, rows=None, **more):
+    rows = pd.concat(MONTHS[: number + 1]) if rows is None else rows
+    own = {"private": {"name": "stays", "num_units": None}, "split": {"test": 0.2}, "finetune": {"steps": 8}}
+    return settings(folder, str(number), rows, epsilon=1, evaluation={"resamples": 100}, **own | more)
+
+
+def total(folder):
+    return Ledger(folder / "ledger.sqlite").total("stays").epsilon
+
+
+@pytest.fixture
+def trained(monkeypatch):
+    """The units of each finetuning."""
+    found, train = [], training.train_jobs
+    monkeypatch.setattr(
+        training,
+        "train_jobs",
+        lambda run, job, records, *rest: (found.append(set(records.ids)), train(run, job, records, *rest)),
+    )
+    return found
+
+
+def test_each_person_is_trained_on_once_and_the_total_stays(tmp_path, trained, caplog):
+    caplog.set_level("INFO", "mixmin")
+    releases = [mixmin.run(month(tmp_path, 0))]
+    for number in (1, 2, 3):
+        releases.append(mixmin.update(month(tmp_path, number), releases[-1].parent))
+    assert all(
+        own < set(rows["patient"]) and len(own) > 300 for own, rows in zip(trained, MONTHS, strict=True)
+    )
+    assert "1,800 records of 1,350 units" in caplog.text
+    first, last = stated(releases[0]), stated(releases[-1])
+    assert (last["epsilon"], last["delta"], last["attack"]) == (
+        1,
+        1e-5,
+        pytest.approx(first["attack"], abs=1e-3),
+    )
+    assert last["all_runs"] == pytest.approx(first["all_runs"])
+    sizes = [len(stated(one / "model", "mixmin.json")["members"]) for one in releases[2:]]
+    assert sizes[0] == sizes[1]
+    assert evaluate(month(tmp_path, 3))["last_release"]["change"]["value"] == pytest.approx(0, abs=0.1)
+    assert mixmin.run(month(tmp_path, 3)) == releases[-1]
+    assert len(trained) == 4
+    assert stated(mixmin.merge(releases[-2:], tmp_path / "m"))["at_all_sites"]["epsilon"] == 1
+    mixmin.run(month(tmp_path, 3, output=tmp_path / "everybody"))
+    assert total(tmp_path) == pytest.approx(1.465, abs=0.005)
+
+
+def test_the_release_does_not_show_whether_anybody_came_back(tmp_path):
+    found = []
+    for name, rows in (("back", None), ("gone", MONTHS[1])):
+        first = mixmin.run(month(tmp_path / name, 0))
+        found.append(stated(mixmin.update(month(tmp_path / name, 1, rows), first)))
+    assert found[0] == found[1]
+
+
+def test_an_update_that_is_run_again_pays_again(tmp_path):
+    first = mixmin.run(month(tmp_path, 0))
+    for rerun in (False, True):
+        mixmin.update(month(tmp_path, 1), first, rerun=rerun)
+    assert total(tmp_path) == pytest.approx(1.465, abs=0.005)
+
+
+@pytest.mark.parametrize("is_shown_again", [False, True])
+def test_a_run_whose_units_are_unknown_counts_against_everybody(tmp_path, is_shown_again):
+    first = mixmin.run(month(tmp_path, 0))
+    with closing(sqlite3.connect(tmp_path / "ledger.sqlite")) as database:
+        database.executescript("DELETE FROM units; UPDATE charges SET known_since = NULL")
+    if is_shown_again:
+        mixmin.run(month(tmp_path, 0))
+    found = stated(mixmin.update(month(tmp_path, 1), first))
+    assert (found["epsilon"], round(total(tmp_path), 1)) == ((1, 1) if is_shown_again else (2, 1.5))
+    mixmin.run(month(tmp_path, 0))  # Too late for that update.
+    assert round(total(tmp_path), 1) == (1 if is_shown_again else 1.5)
+
+
+def test_of_two_updates_that_race_for_the_same_people_one_is_refused(tmp_path, monkeypatch, trained):
+    first, open_charge = mixmin.run(month(tmp_path, 0)), Stage._open_charge
+
+    def overtaken(stage):
+        monkeypatch.setattr(Stage, "_open_charge", open_charge)
+        mixmin.update(month(tmp_path, 1, output=tmp_path / "rival"), first)
+        return open_charge(stage)
+
+    monkeypatch.setattr(Stage, "_open_charge", overtaken)
+    with pytest.raises(PrivacyRefusal, match="has just been charged"):
+        mixmin.update(month(tmp_path, 2), first)
+    mixmin.update(month(tmp_path, 2), first)
+    assert sum(map(len, trained)) == len(set().union(*trained))
+    assert total(tmp_path) <= 1
+
+
+@pytest.mark.parametrize("dies_in", ["charge", "finish"])
+@pytest.mark.parametrize(("number", "is_written"), [(0, False), (0, True), (1, False), (1, True)])
+def test_an_update_that_dies_around_a_write_goes_on_for_nothing(
+    tmp_path, monkeypatch, dies_in, number, is_written
+):
+    first, write, calls = mixmin.run(month(tmp_path, 0)), getattr(Ledger, dies_in), []
+
+    def dying(*given, **named):
+        calls.append(1)
+        if len(calls) != number + 1:
+            return write(*given, **named)
+        if is_written:
+            write(*given, **named)
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(Ledger, dies_in, dying)
+    with pytest.raises(KeyboardInterrupt):
+        mixmin.update(month(tmp_path, 1), first)
+    assert stated(mixmin.update(month(tmp_path, 1), first))["all_runs"]["epsilon"] <= 1
+
+
+def test_what_cannot_be_an_update_is_refused_before_the_charge(tmp_path):
+    first = mixmin.run(month(tmp_path, 0))
+    for config, said in (
+        (month(tmp_path, 1, private={"name": "stays", "num_units": 40}), "too few to improve"),
+        (month(tmp_path, 2, MONTHS[0]), "nobody to update with"),
+        (month(tmp_path, 3, private={"name": "stays", "unit": None}), "by their ids"),
+        (month(tmp_path, 0), "a folder of its own"),
+    ):
+        with pytest.raises(InputError, match=said):
+            mixmin.update(config, first)
+    assert len(Ledger(tmp_path / "ledger.sqlite").charges("stays")) == 1
+
+
+def test_budget_says_what_further_runs_may_spend(tmp_path, capsys):
+    capped = {"epsilon": 1, "delta": 1e-5, "ledger": tmp_path / "ledger.sqlite", "lifetime_epsilon": 2}
+    mixmin.run(month(tmp_path, 0, privacy=capped))
+    assert main(["budget", "--ledger", str(capped["ledger"]), "--runs", "2"]) == 0
+    each = float(capsys.readouterr().out.split("may have ε = ")[1].split(".\n")[0])
+    for number in (1, 2):
+        mixmin.run(month(tmp_path, number, privacy=capped | {"epsilon": each}))
+    assert 1.98 < total(tmp_path) <= 2
+
+
+@pytest.mark.slow
+def test_images_are_updated(tmp_path):
+    path = tiny.write_run(tmp_path, mixture={"method": "uniform"})
+    mixmin.run(path)
+    tiny.write_private(tmp_path / "private.parquet", prefix="new-", seed=5)
+    assert (
+        main(
+            [
+                "update",
+                "--config",
+                str(path),
+                "--from",
+                str(tmp_path / "run"),
+                "--output",
+                str(tmp_path / "next"),
+            ]
+        )
+        == 0
+    )
+    found = stated(tmp_path / "next/release")
+    assert (found["epsilon"], found["all_runs"]["epsilon"]) == (1, pytest.approx(1, abs=0.01))
+
+
+@pytest.mark.slow
+def test_a_language_model_is_updated(tmp_path):
+    path = text.write_run(tmp_path, mixture={"method": "uniform"})
+    first = mixmin.run(tiny.configure(path))
+    mail = tmp_path / "mail.jsonl"
+    rows = pd.read_json(mail, lines=True)
+    rows.assign(user="new " + rows["user"].astype(str)).to_json(mail, orient="records", lines=True)
+    found = stated(mixmin.update(tiny.configure(path, output=tmp_path / "next"), first))
+    assert found["epsilon"] == stated(first)["epsilon"]
