@@ -31,10 +31,10 @@ _STAGES = {"weights": [LEARN_WEIGHTS], "finetune": [FINETUNE], "pipeline": [LEAR
 
 def run_audit(game: str, config: Config, options: Options) -> tuple[dict[str, Any], Path]:
     """Play a game, and return its results and the file that holds them. The plot lies beside it."""
-    _require_auditable(game, config)
     require_public_apart(config)
     data = "made up" if game == "pipeline" else "private" if options.stand_in is None else "stand-in"
     with open_run(config) as run:
+        _require_auditable(game, run.config)
         if options.stand_in is not None:
             _ = run.automatic_share  # The plan is the real run's.
             run.config = _with_stand_in(run.config, options.stand_in)

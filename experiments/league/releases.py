@@ -9,6 +9,7 @@ import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
+from itertools import pairwise
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -81,8 +82,8 @@ def _sepsis(
     inputs = [name for name in rows if name not in ("hospital", "patient_id", "hours_recorded", _SEPSIS)]
     ends = np.cumsum([0, *sizes])
     with TemporaryDirectory(dir=folders.work) as folder:
-        parts = [rows[start:end] for start, end in zip(ends, ends[1:], strict=False)]
-        yield _Study(Path(folder), _SEPSIS, inputs), parts, rows[ends[-1] :][:10_000]
+        parts = [rows[start:end] for start, end in pairwise(ends)]
+        yield _Study(Path(folder), _SEPSIS, dict.fromkeys(inputs) | {"sex": {"categories": ["F", "M"]}, "unit": {"categories": ["MICU", "SICU"]}}), parts, rows[ends[-1] :][:10_000]
 
 
 def _turned(rows: pd.DataFrame) -> pd.DataFrame:

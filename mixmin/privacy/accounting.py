@@ -135,6 +135,13 @@ def renyi_epsilon(
     return np.maximum(0, divergence + np.log1p(-1 / alpha) - np.log(delta * alpha) / (alpha - 1))
 
 
+def renyi_delta(divergence: NDArray[np.float64], epsilons: NDArray[np.float64]) -> NDArray[np.float64]:
+    """The same theorem solved for δ, at the best order."""
+    alpha = np.asarray(RDP_ORDERS, dtype=np.float64)
+    logs = (alpha - 1) * (divergence + np.log1p(-1 / alpha) - epsilons[:, None]) - np.log(alpha)
+    return np.asarray(np.exp(logs.min(axis=1).clip(max=0)))
+
+
 @cache
 def _opacus() -> Any:
     """Its import calls `logging.basicConfig`, which leaves the host's logging alone if it finds a handler."""

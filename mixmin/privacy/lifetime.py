@@ -19,7 +19,7 @@ from typing import NamedTuple
 import numpy as np
 from scipy.special import log_ndtr, ndtr
 
-from mixmin.privacy.accounting import epsilon_spent, gaussian_epsilon
+from mixmin.privacy.accounting import epsilon_spent, gaussian_epsilon, renyi_delta, renyi_divergence, renyi_epsilon
 from mixmin.privacy.mechanism import GaussianMechanism
 from mixmin.privacy.plan import Query, worst_case_positions
 from mixmin.privacy.pld import MAX_LOSS, loss_distributions
@@ -119,11 +119,14 @@ def covering_mu(mechanism: GaussianMechanism, sliver: float) -> float:
     if mechanism.sample_rate == 1 or high == math.inf:
         return high
     both = loss_distributions([mechanism])
-    if not (end := max(one.epsilon(sliver) for one in both)) < MAX_LOSS:
-        return high
+    end, divergence = max(one.epsilon(sliver) for one in both), None
+    if not end < MAX_LOSS:  # The distribution's grid does not reach so far into the tail.
+        end = float(renyi_epsilon(divergence := renyi_divergence([mechanism]), sliver).min())
     # Profiles fall, so each interval of ε is covered if the Gaussian's end is above the mechanism's start.
     epsilons = np.linspace(0, end, _POINTS + 1)
-    needed = (np.max([one.delta(epsilons[:-1]) for one in both], axis=0) - sliver) / (1 - sliver)
+    deltas = np.max([one.delta(epsilons[:-1]) for one in both], axis=0)
+    deltas = deltas if divergence is None else np.minimum(deltas, renyi_delta(divergence, epsilons[:-1]))
+    needed = (deltas - sliver) / (1 - sliver)
     low, ends = 0.0, epsilons[1:]
     for _ in range(_HALVINGS):
         mu = (low + high) / 2
