@@ -10,8 +10,8 @@ install: $(READY)
 $(READY): pyproject.toml constraints.txt
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[medical,onnx,dev]'
-	# The tests' second accountant pins an attrs that is too old for the rest, and works with the new one.
-	$(BIN)/pip install --quiet --constraint constraints.txt --no-deps dp-accounting
+	# Two of the tests' references pin an attrs and a pandas that are too old for the rest, and work with the new.
+	$(BIN)/pip install --quiet --constraint constraints.txt --no-deps dp-accounting lifelines
 	touch $@
 
 demo: $(READY)
@@ -29,7 +29,7 @@ test-oldest:
 	$(OLDEST)/bin/pip install --quiet uv
 	$(OLDEST)/bin/uv pip install --python $(OLDEST) --resolution lowest-direct --editable '.[medical,onnx]'
 	$(OLDEST)/bin/uv pip install --python $(OLDEST) --editable '.[medical,onnx,dev]'
-	$(OLDEST)/bin/uv pip install --python $(OLDEST) --no-deps dp-accounting
+	$(OLDEST)/bin/uv pip install --python $(OLDEST) --no-deps dp-accounting lifelines
 	$(OLDEST)/bin/pytest $(or $(TESTS),--numprocesses auto --maxprocesses 4)
 
 lint: $(READY)

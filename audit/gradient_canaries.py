@@ -39,7 +39,9 @@ class GradientCanaries:
         queries = setting.run.plan.stages[FINETUNE]
         phases = [query.mechanism for query in queries if query.name not in (COUNT[FINETUNE], RANGES)]
         self._say_by_phase = [one.sample_rate / (one.noise_multiplier or 1) ** 2 for one in phases]
-        self._deviations = [(one.noise_multiplier or 1) * setting.run.config.finetune.clip_norm for one in phases]
+        self._deviations = [
+            (one.noise_multiplier or 1) * setting.run.config.finetune.clip_norm for one in phases
+        ]
         self.start(np.zeros(len(ids), dtype=np.bool_))
 
     def start(self, included: NDArray[np.bool_]) -> None:

@@ -20,7 +20,7 @@ from mixmin.data.records import Records, string_array
 from mixmin.errors import InputError
 
 _SECRET_LETTERS = 16
-_RECORD_NAMES = {"image": "image", "text": "text", "table": "row"}
+_RECORD_NAMES = {"array": "array", "image": "image", "text": "text", "table": "row"}
 
 Losses = Callable[[Array], Array]
 """From what the task's `apply` gives for the records, to a loss for each."""
@@ -44,6 +44,8 @@ def input_canaries(setting: Setting, ids: list[str], spare: Records[Any]) -> Inp
     records = spare.select(np.sort(random.permutation(len(spare))[: len(ids)]))
     if config.task == "regression":
         labels, losses = _far_numbers(records, spare)
+    elif config.task == "survival":
+        labels, losses = _other_fates(records, (config.private.horizons or ())[-1])
     else:
         labels, losses = _wrong_classes(records, random, exclusive=config.task == "multiclass")
     canaries = replace(records, ids=string_array(ids[: len(records)]), labels=labels)
@@ -54,6 +56,13 @@ def _far_numbers(records: Records[Any], spare: Records[Any]) -> tuple[Labels, Lo
     low, middle, high = (float(np.nanquantile(spare.labels, level)) for level in (0, 0.5, 1))
     labels = np.where(records.labels > middle, low, high)
     return labels, lambda predictions: np.abs(predictions - labels)[:, 0]
+
+
+def _other_fates(records: Records[Any], horizon: float) -> tuple[Labels, Losses]:
+    """Whoever had the event is spared for long, and everybody else has it at once."""
+    spared = records.labels[:, 1:] == 1
+    labels = np.where(spared, [2 * horizon, 0], [horizon / 100, 1])
+    return labels, lambda risks: -np.log(np.where(spared[:, 0], 1 - risks[:, -1], risks[:, -1]) + 1e-30)
 
 
 def _wrong_classes(

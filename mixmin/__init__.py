@@ -16,6 +16,7 @@ __all__ = [
     "PrivacyRefusal",
     "PrivateClassifier",
     "PrivateRegressor",
+    "PrivateSurvival",
     "PrivateTrainer",
     "clipped_gradient_sum",
     "learn_mixture",
@@ -28,7 +29,7 @@ __all__ = [
 if TYPE_CHECKING:
     from mixmin.config import Config, load_config
     from mixmin.errors import InputError, PrivacyRefusal
-    from mixmin.estimators import PrivateClassifier, PrivateRegressor
+    from mixmin.estimators import PrivateClassifier, PrivateRegressor, PrivateSurvival
     from mixmin.merging import merge
     from mixmin.mixture import learn_mixture
     from mixmin.own_loop.dp_sgd import DPSGD
@@ -45,6 +46,7 @@ _HOMES = {
     "PrivacyRefusal": "errors",
     "PrivateClassifier": "estimators",
     "PrivateRegressor": "estimators",
+    "PrivateSurvival": "estimators",
     "PrivateTrainer": "own_loop.trainer",
     "clipped_gradient_sum": "privacy.clipping",
     "learn_mixture": "mixture",

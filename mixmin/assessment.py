@@ -33,6 +33,9 @@ _GEOMETRY_RECORDS, _GEOMETRY_RESAMPLES, _PROBE_RECORDS = 2_000, 1_000, 10_000
 _LAYOUT = (
     "input",
     "labels",
+    "duration",
+    "event",
+    "series",
     "unit",
     "aliases",
     "uncertain",
@@ -96,8 +99,7 @@ def assess(run: Run) -> Entries:
                 for column, own in groups.items()
             },
             "external": {
-                name: _assess_external(run, name, model, own, lambda: validation() or scored)
-                for name, own in others.items()
+                name: _assess_external(run, name, model, own, validation) for name, own in others.items()
             },
             "geometry": _geometry(run, model, records, scored) if options.geometry else None,
             "confidence": CONFIDENCE,
@@ -150,9 +152,13 @@ def score(run: Run, model: nn.Module, records: Records[Any]) -> Scored:
 
 
 def _validation(run: Run, model: nn.Module) -> HeldOut:
+    """The validation records, or else some of those that the model was trained on."""
+
     @cache
     def scored() -> Scored | None:
-        records = run.partition(run.private_data.records, "validation")
+        if not len(records := run.partition(run.private_data.records, "validation")):
+            records = run.partition(run.private_data.records, "train")
+            records = records.select(_sample(len(records), _PROBE_RECORDS))
         return _finite(score(run, model, records)) if len(records) else None
 
     return scored
@@ -192,6 +198,8 @@ def _description(run: Run) -> Entries:
     config = run.config
     return {
         "task": config.task,
+        "modality": config.input_kind,
+        "unit": config.private.unit_name,
         "data_set": config.private.name,
         "model": public_name(config.model.name),
         "mixture": config.mixture.method,
@@ -239,7 +247,9 @@ def _geometry(run: Run, model: nn.Module, records: Records[Any], scored: Scored)
     probe = task.measure.probe(training)
     if probe is not None:
         geometry |= utilisation(task.measure, scored, probe(task.embed(model, records)), resamples)
-    return geometry | {"suggestion": suggestion(geometry)}
+    return geometry | {
+        "suggestion": suggestion(geometry, has_body=run.config.model.name not in ("additive", "linear"))
+    }
 
 
 def _sample(length: int, most: int) -> Array:

@@ -10,19 +10,16 @@ from tempfile import TemporaryDirectory
 
 import numpy as np
 
-from mixmin.config.names import DESCRIPTION
+from mixmin.config.names import COLUMNS_BESIDE, DESCRIPTION, ONNX_INPUT, ONNX_OUTPUT
 from mixmin.config.schema import Config
 from mixmin.config.sections import Compute
 from mixmin.data.images.shipped import PREPROCESSING, write_preprocessing
 from mixmin.errors import InputError, explained
 from mixmin.migration import read_description
-from mixmin.models.families import load_classifier
-from mixmin.models.onnx_model import INPUT, OUTPUT, save_onnx
+from mixmin.predicting import predict, prediction_names
 from mixmin.progress import log
-from mixmin.runs.folder import CARD, MODEL, STATEMENT, SUMMARY
+from mixmin.runs.folder import BACKBONE, CARD, METRICS, MODEL, STATEMENT, SUMMARY, WEIGHTS
 from mixmin.storage import copy, replacing
-from mixmin.tasks import predict
-from mixmin.training.ranks import Ranks
 
 ONNX = "model.onnx"
 _TOLERANCE = 1e-3
@@ -39,7 +36,7 @@ session = onnxruntime.InferenceSession("{ONNX}")
 preprocess = runpy.run_path("{MODEL}/{PREPROCESSING}")["preprocess"]
 
 def predict(file):
-    return session.run(["{OUTPUT}"], {{"{INPUT}": preprocess(file)[None]}})[0][0]
+    return session.run(["{ONNX_OUTPUT}"], {{"{ONNX_INPUT}": preprocess(file)[None]}})[0][0]
 ```
 """
 
@@ -53,22 +50,25 @@ def export(folder: Path, out: Path, config: Config | None, *, onnx: bool) -> Non
     is_in_release = folder.name == MODEL and (folder.parent / STATEMENT).exists()
     if out.resolve().is_relative_to((folder.parent if is_in_release else folder).resolve()):
         raise InputError("--out: a later run would leave a copy in the release under the wrong statement")
-    if onnx and not takes_images:
-        raise InputError("--onnx: only image models can be exported as ONNX")
+    if onnx and (not takes_images or (folder / COLUMNS_BESIDE).exists()):
+        raise InputError("--onnx: only image models can be exported as ONNX, without columns beside them")
     if onnx and not (find_spec("onnxscript") and find_spec("onnxruntime")):
         raise InputError("--onnx needs onnxscript and onnxruntime; install mixmin's extra `onnx`")
     with replacing(out) as partial:
         copy(folder, partial / MODEL)
-        for name in (CARD, STATEMENT, SUMMARY) if is_in_release else ():
+        for name in (CARD, STATEMENT, SUMMARY, METRICS, WEIGHTS, BACKBONE) if is_in_release else ():
             if (folder.parent / name).exists():
-                shutil.copyfile(folder.parent / name, partial / name)
+                copy(folder.parent / name, partial / name)
         if takes_images and not (folder / PREPROCESSING).exists():
             write_preprocessing(partial / MODEL)
         if onnx:
+            from mixmin.models.families import load_classifier
+            from mixmin.models.onnx_model import save_onnx
+
             save_onnx(
                 load_classifier(folder, config.model.name if config else None), description, partial / ONNX
             )
-            _require_same_predictions(partial, description["classes"], description["shape"], config)
+            _require_same_predictions(partial, prediction_names(description), description["shape"], config)
             with (partial / CARD).open("a", encoding="utf-8") as card:
                 card.write(_USE)
 
@@ -86,11 +86,13 @@ def _require_same_predictions(out: Path, classes: list[str], shape: list[int], c
         files = [str(scratch / f"{seed}.npy") for seed in range(3)]
         for seed, file in enumerate(files):
             np.save(file, np.random.default_rng(seed).integers(256, size=shape[1:], dtype=np.uint8))
-        rows = predict(out / MODEL, files, config, Ranks.join(Compute(device="cpu")))
+        rows = predict(
+            out / MODEL, files, config and config.model_copy(update={"compute": Compute(device="cpu")})
+        )
         ours = np.array([[row[name] for name in classes] for row in rows])
         inputs = np.stack([preprocess(file) for file in files])
     with explained("--onnx: onnxruntime cannot run this model"):
-        (theirs,) = onnxruntime.InferenceSession(out / ONNX).run([OUTPUT], {INPUT: inputs})
+        (theirs,) = onnxruntime.InferenceSession(out / ONNX).run([ONNX_OUTPUT], {ONNX_INPUT: inputs})
     difference = np.abs(theirs - ours).max()
     if not difference <= _TOLERANCE * max(1, np.abs(ours).max()):
         raise InputError(

@@ -21,9 +21,9 @@ from sklearn.metrics import roc_auc_score
 import mixmin
 from experiments.league.row import DELTA, EPSILON, Arms, Folders, Row
 from experiments.league.tables import read
+from mixmin.models.table_predict import predict_rows
 from mixmin.privacy.accounting import budget_mu, gaussian_epsilon
 from mixmin.storage import read_json
-from mixmin.tasks.modalities.table.predict import predict_rows
 
 _SITES, _AT_A_SITE, _MONTHS, _IN_A_MONTH, _TURNS_IN = 8, 2000, 12, 1500, 5
 _SEPSIS, _TURNED = "sepsis_later", ("site 0", "site 1")
@@ -83,7 +83,16 @@ def _sepsis(
     ends = np.cumsum([0, *sizes])
     with TemporaryDirectory(dir=folders.work) as folder:
         parts = [rows[start:end] for start, end in pairwise(ends)]
-        yield _Study(Path(folder), _SEPSIS, dict.fromkeys(inputs) | {"sex": {"categories": ["F", "M"]}, "unit": {"categories": ["MICU", "SICU"]}}), parts, rows[ends[-1] :][:10_000]
+        yield (
+            _Study(
+                Path(folder),
+                _SEPSIS,
+                dict.fromkeys(inputs)
+                | {"sex": {"categories": ["F", "M"]}, "unit": {"categories": ["MICU", "SICU"]}},
+            ),
+            parts,
+            rows[ends[-1] :][:10_000],
+        )
 
 
 def _turned(rows: pd.DataFrame) -> pd.DataFrame:

@@ -18,11 +18,11 @@ from sklearn import ensemble, metrics
 import mixmin
 from experiments.league.row import DELTA, EPSILON, PARALLEL, Arms
 from mixmin.config import Config
+from mixmin.models.table_predict import predict_rows
 from mixmin.pretrain import pretrain
 from mixmin.runs.folder import MODEL, WEIGHTS
 from mixmin.runs.run import Run, open_run
 from mixmin.storage import read_json, remove
-from mixmin.tasks.modalities.table.predict import predict_rows
 
 _FOLDS, _TAIL, _MOST_CATEGORIES = 4, 0.005, 250
 

@@ -31,8 +31,9 @@ def main(parser: argparse.ArgumentParser, argv: Sequence[str]) -> None:
         if not evaluation["private"]:
             print("The model is NOT PRIVATE.")
         if config.evaluation.release:
-            print(f"\nWith noise, as in {folder.release / METRICS}; a macro mean needs every class")
-            _print_metrics(read_metrics(folder.release / METRICS))
+            print(f"\nWith noise, as in {folder.release / METRICS}")
+            _print_metrics(released := read_metrics(folder.release / METRICS))
+            _print_promises(released, config.evaluation.sensitivity)
 
 
 def add_evaluation_flags(parser: argparse.ArgumentParser) -> None:
@@ -61,11 +62,11 @@ def evaluation_overrides(options: argparse.Namespace) -> dict[str, Any]:
 
 
 def _print(evaluation: dict[str, Any]) -> None:
-    from mixmin.evaluation.wording import METRIC_NAMES, what_it_bought, with_range
+    from mixmin.evaluation.wording import title_of, what_it_bought, with_range
 
     if evaluation["before_finetuning"]:
         print(what_it_bought(evaluation), end="\n\n")
-    headline = METRIC_NAMES[evaluation["headline"]].overall
+    headline = title_of(evaluation["headline"], evaluation)
     if last := evaluation.get("last_release"):
         before, change = with_range(last["metrics"][evaluation["headline"]]), with_range(last["change"])
         print(f"The last release has {headline} {before} here. The update changes that by {change}.\n")
@@ -88,8 +89,25 @@ def _print(evaluation: dict[str, Any]) -> None:
         ]
         print()
         print_table(("Other test set", "Units", headline, ""), rows)
-    if evaluation["geometry"]:
+    if evaluation["geometry"] and evaluation["geometry"]["suggestion"]:
         print(f"\n{evaluation['geometry']['suggestion']}")
+
+
+def _print_promises(released: dict[str, Any], aim: float) -> None:
+    for name, own in released.get("classes", {}).items():
+        if point := own["thresholds"].get("sensitive"):
+            print(f"{name}: the threshold {point['threshold']:.3g} has a sensitivity of at least {aim:g}.")
+        else:
+            print(
+                f"{name}: the test cases are too few to vouch for a threshold with a sensitivity of {aim:g}."
+            )
+    if interval := released.get("prediction_interval"):
+        print(
+            f"At least {interval['coverage']:.0%} of labels lie within {interval['margin']:.4g} of the "
+            "prediction."
+        )
+    elif "prediction_interval" in released:
+        print("The test units are too few to vouch for a prediction interval.")
 
 
 def _print_thresholds(classes: dict[str, Any]) -> None:
@@ -107,11 +125,17 @@ def _print_thresholds(classes: dict[str, Any]) -> None:
 
 
 def _print_metrics(content: dict[str, Any]) -> None:
-    from mixmin.evaluation.wording import METRIC_NAMES, with_range
+    from mixmin.evaluation.wording import title_of, with_range
 
-    rows = [(METRIC_NAMES[name].overall, with_range(found)) for name, found in content["metrics"].items()]
+    rows = [(title_of(name, content), with_range(found)) for name, found in content["metrics"].items()]
     rows += [
         (f"AUROC, {name}", with_range(own["metrics"]["auroc"]))
         for name, own in content.get("classes", {}).items()
+        if len(content["classes"]) > 1
+    ]
+    rows += [
+        (f"{title_of(name, content)} at {time}", with_range(found))
+        for time, own in content.get("horizons", {}).items()
+        for name, found in own["metrics"].items()
     ]
     print_table(("Metric", "Value (95% interval)"), rows)

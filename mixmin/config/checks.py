@@ -6,18 +6,19 @@ import math
 
 from mixmin.config.data import Private, Public
 from mixmin.config.sections import MASK, Keys
-from mixmin.config.tables import check_table
+from mixmin.config.tables import check_columns, check_table
 
 _CLASSES = ("binary", "multiclass", "multilabel")
+_SUPERVISED = (*_CLASSES, "regression", "survival")
 _READOUTS = {"stages": "image", "embedding": "image", "mean": "text"}
 # Keys that only some tasks or modalities read. Elsewhere they are refused, and not ignored.
 _APPLIES_TO = {
     "private.classes": _CLASSES,
     "finetune.class_weights": _CLASSES,
     "private.label_range": ("regression",),
-    "mixture.input_shift": (*_CLASSES, "regression"),
-    "private.columns": ("table",),
-    "pretrain.head_steps": (*_CLASSES, "regression"),
+    **dict.fromkeys(("private.duration", "private.event", "private.horizons"), ("survival",)),
+    **dict.fromkeys(("mixture.input_shift", "pretrain.head_steps", "private.columns"), _SUPERVISED),
+    "private.series": ("table",),
     "model.zero_shot": _CLASSES,
     "model.prompts": _CLASSES,
     "model.image_size": ("image",),
@@ -36,8 +37,20 @@ def check_keys(config: Keys) -> None:
     if config.input_kind == "table" and config.task != "causal_lm":
         check_table(config)
     _check_task(config)
-    if config.task == "regression":
+    if config.task in ("regression", "survival"):
         _check_regression(config)
+    if config.task == "survival":
+        _check_survival(config)
+    if config.private.columns and config.input_kind != "table":
+        check_columns(config)
+        settings = config.finetune
+        if settings.method not in (None, "head") or settings.augmentation != "none":
+            raise ValueError(
+                "private.columns: they join a frozen body's features, so finetune needs method head and no "
+                "augmentation"
+            )
+    if config.private.dictionary and not config.private.columns:
+        raise ValueError("private.dictionary: it describes private.columns, and there are none")
     _check_text(config)
     _check_label_words(config)
 
@@ -98,7 +111,20 @@ def _check_regression(config: Keys) -> None:
         if isinstance(spec.labels, tuple):
             raise ValueError(f"{name}.labels: a regression has one column of numbers, not a list")
         if spec.classes or (isinstance(spec, Public) and spec.split_by in ("labels", spec.labels or "")):
-            raise ValueError(f"{name}: a regression has no classes to name or to split by")
+            raise ValueError(f"{name}: a {config.task} task has no classes to name or to split by")
+
+
+def _check_survival(config: Keys) -> None:
+    private = config.private
+    for key in ("duration", "event", "horizons"):
+        if not getattr(private, key):
+            raise ValueError(f"private.{key}: a survival task needs it")
+    if private.labels:
+        raise ValueError("private.labels: a survival task has `duration` and `event` in its place")
+    if private.horizons and not (private.horizons[0] > 0 and len(private.horizons) <= 20):
+        raise ValueError("private.horizons: give up to 20 times, all above 0")
+    if config.evaluation.release:
+        raise ValueError("evaluation.release: no mechanism releases the metrics of a survival task")
 
 
 def _check_text(config: Keys) -> None:
@@ -107,7 +133,7 @@ def _check_text(config: Keys) -> None:
             raise ValueError(f"{name}.prompt: it needs task: causal_lm")
         if spec.chat and config.input_kind != "text":
             raise ValueError(f"{name}.chat: it needs modality: text")
-        if spec.prompt and spec.prompt.casefold() == (spec.input or "").casefold():
+        if (spec.input or "").casefold() in map(str.casefold, spec.prompts):
             raise ValueError(f"{name}.prompt: it is the column of the answers too")
         if (spec.prompt or spec.chat) and (spec.preset or spec.sent_only):
             raise ValueError(f"{name}: prompts and chats come in tables, and not as mail")

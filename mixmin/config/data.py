@@ -10,26 +10,47 @@ from pydantic import Field, field_validator, model_validator
 from mixmin.config.in_memory import PathOrTable
 from mixmin.config.names import DESCRIPTION
 from mixmin.config.presets import PRESET_KEYS, preset_classes
-from mixmin.config.section import Count, Filter, Names, Range, Section, Text
+from mixmin.config.section import Count, Edges, Filter, Names, Range, Section, Text
 from mixmin.config.values import as_list, require_distinct
 
-MAX_COLUMNS = 1000
+MAX_COLUMNS, MAX_CLASSES = 1000, 10_000
+
+
+class Series(Section):
+    record: Text
+    """The column that says which rows make one record, such as a stay's id."""
+    time: Text
+    """The column with each row's time: a number or a date."""
+    until: float | None = None
+    """Rows after this time give only the label, so that the future stays out of the inputs."""
+    constant: Names = ()
+    """The inputs that do not change over time, such as age, and so need no summaries."""
 
 
 class Data(Section):
     path: PathOrTable
-    """A file, a glob, a folder or a Hub id. From Python, also a DataFrame or a `datasets.Dataset`."""
+    """A file, a glob, a folder or a Hub id. From Python, also a DataFrame, a `datasets.Dataset` or a dict
+    of arrays."""
     preset: Literal["nih", "chexpert", "mimic_cxr", "medmnist", "mail"] | None = None
     """A known layout, which fills in other keys: `nih`, `chexpert`, `mimic_cxr`, `medmnist` or `mail`."""
     input: Text | None = None
-    """The column with the text, the image or its file name. Left out, `image`, or `text` or `message`."""
-    prompt: Text | None = None
-    """Under `causal_lm`, the column with the question that `input` answers. The loss is on the answer."""
+    """The column with the text, the image, the array or its file name. Left out, `image`, `text` or
+    `message`, or `x`."""
+    prompt: Text | Names | None = None
+    """Under `causal_lm`, the column with the question that `input` answers, or several that are joined:
+    `[instruction, input]`. The loss is on the answer."""
     chat: bool = False
     """`input` holds lists of messages, each with a `role` and a `content`. `input: messages` implies it."""
     labels: Text | Names | None = None
     """A column of label names joined by `|`, a list of 0/1 columns, or for regression a column of numbers.
     Left out, `labels` or `label`."""
+    duration: Text | None = None
+    """Under `survival`, the column with the length of the follow-up."""
+    event: Text | None = None
+    """Under `survival`, the column that is 1 if the follow-up ended in the event, and 0 if it was
+    censored."""
+    series: Series | None = None
+    """A table of rows over time. Each input becomes its last, mean, lowest and highest value."""
     unit: Text | None = None
     """The column that says whose record this is, or mail's `sender` or `mailbox`. `null` says that each
     record is a unit, as does leaving it out of data that has no column for a person."""
@@ -63,6 +84,10 @@ class Data(Section):
     """The commit or tag of a Hub data set."""
 
     @property
+    def prompts(self) -> tuple[str, ...]:
+        return (self.prompt,) if isinstance(self.prompt, str) else self.prompt or ()
+
+    @property
     def holds_chats(self) -> bool:
         """Declared, and never read off the data, since the export says whether it answers or continues."""
         return bool(self.prompt) or self.chat or (self.input or "").strip().casefold() == "messages"
@@ -91,11 +116,13 @@ class FixedTest(Section):
 
 class TableColumn(Section):
     kind: Literal["number", "category"] | None = None
-    """Left out, what the public sets hold, and a number if none has the column. Codes need `category`."""
+    """Left out, what the public sets hold, or else what a charged step finds. Codes that look like numbers
+    need `category`."""
     range: Range | None = None
     """A number's lowest and highest value. Left out, the public sets', or else one that is charged for."""
     categories: Names = ()
-    """The categories; any other counts as none of them. Left out, those of the public sets."""
+    """The categories; any other counts as none of them. Left out, those of the public sets, or else
+    those that a charged step finds many units to share."""
 
     @model_validator(mode="after")
     def _one_kind(self) -> Self:
@@ -108,8 +135,15 @@ class Private(Data):
     name: Text
     """How the ledger knows this data set. Keep it when the file moves or is corrected."""
     columns: dict[Text, TableColumn | None] = Field(default={})
-    """A table's inputs: their names, or by name what is declared of each:
+    """A table's inputs, or those beside an image or a text: their names, or by name what is declared of each:
     `{age: {range: [0, 100]}, ward: {categories: [MICU, SICU]}, HR: null}`."""
+    unit_name: Text | None = None
+    """What the card and the pages call one unit, such as `patient`. Left out, it follows from `unit`."""
+    dictionary: Path | None = None
+    """A codebook with the columns' kinds, ranges and categories: REDCap's, or a table with the columns
+    `name`, `kind`, `min`, `max` and `categories`. It is taken as public."""
+    horizons: Edges | None = None
+    """Under `survival`, the times at which risks are wanted, in the unit of `duration`: `[365, 1825]`."""
     classes: Names = ()
     """The classes to predict: declared, never read off the data. A binary task names its positive class."""
     label_range: Range | None = None
@@ -127,6 +161,13 @@ class Private(Data):
             raise ValueError("exclude lists unit ids, so it needs unit")
         return self
 
+    @field_validator("classes")
+    @classmethod
+    def _not_too_many(cls, classes: tuple[str, ...]) -> tuple[str, ...]:
+        if len(classes) > MAX_CLASSES:
+            raise ValueError(f"there may be no more than {MAX_CLASSES:,}")
+        return classes
+
     @field_validator("columns", mode="before")
     @classmethod
     def _columns_by_name(cls, columns: Any) -> Any:
@@ -140,7 +181,9 @@ class Private(Data):
             return columns
         if len(pairs) > MAX_COLUMNS:
             raise ValueError(f"there may be no more than {MAX_COLUMNS:,}")
-        require_distinct(tuple(" ".join(str(name).replace("_", " ").split()) for name, _ in pairs))
+        require_distinct(
+            tuple(" ".join(str(name).replace("____", " -").replace("_", " ").split()) for name, _ in pairs)
+        )
         return dict(pairs)
 
     @field_validator("columns")

@@ -27,7 +27,7 @@ def _pretraining_method(config: Keys) -> str:
     """Heads are joined exactly only while their body stays as it is."""
     return (
         "head"
-        if config.model.name == "additive" or (config.has_models and config.model.pretrained)
+        if config.model.name in ("additive", "linear") or (config.has_models and config.model.pretrained)
         else "full"
     )
 
@@ -40,6 +40,12 @@ def _pretraining_steps(config: Keys) -> int:
     if _fits_the_head_first(config) and config.pretrain.head_steps:
         return 60
     return 1000 if config.task == "causal_lm" and not config.model.pretrained else 300
+
+
+def _finetuning_method(config: Keys) -> str | None:
+    """A module of the user's own has learned nothing of the arrays yet. None leaves it to the task."""
+    is_own = config.input_kind == "array" and config.model.name != "linear"
+    return "full" if is_own and not config.private.columns else None
 
 
 def _has_cached_features(config: Keys) -> bool:
@@ -67,11 +73,14 @@ DEFAULTS = {
     ),
     "pretrain.steps": Default((*_MODEL, "pretrain.method", "pretrain.head_steps"), _pretraining_steps),
     "pretrain.batch_size": Default(_MODEL, lambda config: 256 if _is_table(config) else 32),
+    "finetune.method": Default(_MODEL, _finetuning_method),
     "finetune.sample_rate": Default(
         ("task", "finetune.method", "finetune.augmentation"),
         lambda config: 1.0 if _has_cached_features(config) else 0.25,
     ),
-    "compute.physical_batch_size": Default(_MODEL, lambda config: 8192 if _is_table(config) else 32),
+    "compute.physical_batch_size": Default(
+        _MODEL, lambda config: {"table": 8192, "array": 256}.get(config.input_kind, 32)
+    ),
     "model.max_length": Default(_MODEL),
     "model.readout": Default((*_MODEL, "model.label_words")),
     "model.zero_shot": Default((*_MODEL, "model.readout", "model.label_words", "model.prompts")),

@@ -2,28 +2,12 @@
 
 from __future__ import annotations
 
-from itertools import pairwise
-from typing import Annotated, Any
+from typing import Annotated
 
-from pydantic import AfterValidator, BeforeValidator, Field
+from pydantic import Field
 
 from mixmin.config.data import Data
-from mixmin.config.section import Names, Section, Text
-
-
-def _several(edges: Any) -> Any:
-    return (
-        edges.split(",") if isinstance(edges, str) else [edges] if isinstance(edges, int | float) else edges
-    )
-
-
-def _rising(edges: tuple[float, ...]) -> tuple[float, ...]:
-    if not edges or any(low >= high for low, high in pairwise(edges)):
-        raise ValueError("give the edges in rising order, such as [40, 70]")
-    return edges
-
-
-Edges = Annotated[tuple[float, ...], BeforeValidator(_several), AfterValidator(_rising)]
+from mixmin.config.section import Edges, Fraction, Names, Section, Text
 
 
 class Evaluation(Section):
@@ -39,6 +23,8 @@ class Evaluation(Section):
     """Measure how the features moved, and fit a probe. It takes a pass over some of the training records."""
     release: bool = False
     """Have `evaluate` publish noisy metrics and thresholds, charged to the test units. The run's ε stays."""
+    sensitivity: Fraction = 0.9
+    """What the released `sensitive` threshold must reach, by the lower end of its interval."""
 
     @property
     def columns(self) -> list[str]:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from types import CodeType, FunctionType
 from typing import Annotated, Any
 
@@ -37,6 +37,12 @@ def is_table(value: object) -> bool:
 
 
 def _path_or_table(value: Any, as_text: ValidatorFunctionWrapHandler) -> Any:
+    if isinstance(value, Mapping) and value and all(hasattr(one, "shape") for one in value.values()):
+        import numpy as np
+        import pandas as pd
+
+        arrays = {name: np.asarray(one) for name, one in value.items()}
+        value = pd.DataFrame({name: list(one) if one.ndim > 1 else one for name, one in arrays.items()})
     if is_table(value):
         # Equal names mean the same data, as equal paths do.
         return InMemory.of(value, f"<{type(value).__name__} of {len(value)} rows at {id(value):#x}>")
@@ -45,7 +51,8 @@ def _path_or_table(value: Any, as_text: ValidatorFunctionWrapHandler) -> Any:
     if isinstance(value, str | int | float):
         return as_text(value)
     raise ValueError(
-        f"must be a path, a pandas DataFrame or a datasets.Dataset, not a {type(value).__name__}"
+        "must be a path, a pandas DataFrame, a datasets.Dataset or a dict of arrays, not a "
+        f"{type(value).__name__}"
     )
 
 

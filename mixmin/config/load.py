@@ -109,6 +109,7 @@ _ANCHORS: dict[str, Callable[[str, Path], str]] = {
     "private.test.path": _data,
     "private.image_root": _file,
     "private.exclude": _file,
+    "private.dictionary": _file,
     f"public.{ANY_NAME}.path": _data,
     f"public.{ANY_NAME}.image_root": _file,
     f"evaluation.external.{ANY_NAME}.path": _data,

@@ -14,8 +14,12 @@ from mixmin.config.in_memory import InMemory, model_identity
 from mixmin.errors import InputError, suggest
 from mixmin.storage import digest, digest_files
 
+COLUMNS_BESIDE = "columns"
+"""The folder, in a model's, of the part that reads the columns beside an image or a text."""
 DESCRIPTION = "mixmin.json"
 """In a model's folder: its task, and what `predict` needs beside the weights."""
+
+ONNX_INPUT, ONNX_OUTPUT = "pixel_values", "predictions"
 
 _HUB_PREFIXES = ("hf-hub:", "hf_hub:")
 

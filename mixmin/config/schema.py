@@ -12,9 +12,10 @@ from pydantic import PrivateAttr, model_validator
 from mixmin.config.checks import check_keys, check_stages
 from mixmin.config.data import PublicModel
 from mixmin.config.defaults import DEFAULTS
+from mixmin.config.names import local_folder
 from mixmin.config.section import Section
 from mixmin.config.sections import Keys, Mixture, Pretrain
-from mixmin.config.tables import with_table_keys
+from mixmin.config.tables import with_shared_keys
 
 
 class Config(Keys):
@@ -77,9 +78,7 @@ class Config(Keys):
         if not isinstance(written, dict):
             return written
         written = _with_models_apart(written)
-        keys = Keys.model_validate(
-            with_table_keys(written) if written.get("modality") == "table" else written
-        )
+        keys = Keys.model_validate(with_shared_keys(written))
         for key, default in DEFAULTS.items():
             name, _, last = key.partition(".")
             if default.value and last not in (section := getattr(keys, name)).model_fields_set:
@@ -91,7 +90,18 @@ class Config(Keys):
 
 
 def _with_models_apart(written: dict[str, Any]) -> dict[str, Any]:
-    public = written.get("public")
+    public, model = written.get("public"), written.get("model")
+    if (
+        written.get("modality") == "table"
+        and isinstance(model, dict)
+        and isinstance(name := model.get("name"), str)
+        and local_folder(name)
+    ):
+        # A table's model starts from its sources, so the release becomes one.
+        public = {**(public or {}), "start": {"model": name}}
+        written = written | {
+            "model": {key: own for key, own in model.items() if key not in ("name", "pretrained")}
+        }
     entries = public.items() if isinstance(public, dict) else ()
     if not (models := {name: own for name, own in entries if isinstance(own, dict) and own.get("model")}):
         return written
@@ -100,7 +110,9 @@ def _with_models_apart(written: dict[str, Any]) -> dict[str, Any]:
         "public_models": models,
     }
     first = next(iter(models.values()))["model"]
-    if written.get("modality") == "table" or not isinstance(model := written.get("model", {}), dict):
+    if written.get("modality") in ("table", "array") or not isinstance(
+        model := written.get("model", {}), dict
+    ):
         return written
     return written | {"model": {"name": PublicModel(model=first).model} | model}
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from copy import copy
+from itertools import pairwise
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, PrivateAttr
@@ -27,6 +28,21 @@ FractionOrAuto = Annotated[float | Literal["auto"], BeforeValidator(fraction_or_
 Share = Annotated[float, Field(ge=0, lt=1)]
 Range = Annotated[tuple[float, float], AfterValidator(require_rising)]
 Epsilon = Annotated[float, Field(allow_inf_nan=True), BeforeValidator(non_negative_or_infinite)]
+
+
+def _several(edges: Any) -> Any:
+    return (
+        edges.split(",") if isinstance(edges, str) else [edges] if isinstance(edges, int | float) else edges
+    )
+
+
+def _rising(edges: tuple[float, ...]) -> tuple[float, ...]:
+    if not edges or any(low >= high for low, high in pairwise(edges)):
+        raise ValueError("give them in rising order, such as [40, 70]")
+    return edges
+
+
+Edges = Annotated[tuple[float, ...], BeforeValidator(_several), AfterValidator(_rising)]
 
 
 class Section(BaseModel):

@@ -240,8 +240,8 @@ class Pretrain(Section):
 
 class Finetune(Section):
     method: Literal["full", "head", "lora"] | None = None
-    """Train all parameters, only the head (on cached features), or low-rank adapters. Left out, `head`
-    for images and `full` for text."""
+    """Train all parameters, only the head (on cached features), or low-rank adapters. Left out, `full`
+    for a language model and for your own module on arrays, and otherwise `head`."""
     steps: Count = 50
     """DP-SGD steps."""
     sample_rate: Annotated[float, Field(gt=0, le=1)] = 0.25
@@ -301,9 +301,10 @@ class Compute(Section):
 class Keys(Section):
     """A config as it was written."""
 
-    task: Literal["binary", "multiclass", "multilabel", "regression", "causal_lm"]
-    """What the model predicts: a record's labels, a number, or under `causal_lm` a text's next token."""
-    modality: Literal["image", "text", "table"] | None = None
+    task: Literal["binary", "multiclass", "multilabel", "regression", "survival", "causal_lm"]
+    """What the model predicts: a record's labels, a number, the risk of an event by some times, or under
+    `causal_lm` a text's next token."""
+    modality: Literal["image", "text", "table", "array"] | None = None
     """What the model is given. Left out, `text` for `causal_lm` and otherwise `image`."""
     output: Path
     """The run's folder."""
@@ -322,7 +323,8 @@ class Keys(Section):
     mixture: Mixture = Mixture()
     """How the public sources are weighted."""
     model: Model
-    """The model to train. Left out, `additive` for a table, and otherwise the first model in `public`."""
+    """The model to train. Left out, `additive` for a table, `linear` for arrays, and otherwise the first
+    model in `public`."""
     proxies: Proxies = Proxies()
     """The cheap models that stand for the sources while the weights are learned."""
     pretrain: Pretrain = Pretrain()

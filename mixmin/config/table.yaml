@@ -1,6 +1,6 @@
 # One run of mixmin. Paths start from this file's folder. `mixmin run --help` explains every key.
 
-task: binary                  # binary, multiclass, multilabel or regression
+task: binary                  # binary, multiclass, multilabel, regression or survival
 modality: table
 output: runs/first            # release/ in it is safe to publish; private/ is not
 
@@ -8,12 +8,13 @@ private:
   name: my-hospital           # how the ledger knows this data set; keep it when the file moves or is corrected
   path: $path
   labels: $labels    # the column to predict
-  classes: [$labels]    # a 0/1 column's own name, or the values that it holds; leave it out for regression
+  classes: [$classes]    # a 0/1 column's own name, or the values that it holds; leave it out for regression
   $unit    # the guarantee protects all rows with one value of this column
   # decimal: ","              # if numbers are written as 37,5
-  # The inputs. Take out names, ids and whatever is not known when you predict. The public sets tell what each
-  # column is. Without them, it is a number unless you list `{categories: [MICU, SICU]}`, and part of the
-  # budget finds its range unless you give `{range: [0, 100]}`.
+  # dictionary: codebook.csv  # REDCap's, or a plain table of kinds, ranges and categories
+  # The inputs. Take out names, ids and whatever is not known when you predict. Their names are enough: the
+  # public sets, or a small part of the budget, tell what each holds. Give codes that look like numbers
+  # `{kind: category}`. You may also declare `{categories: [MICU, SICU]}` or `{range: [0, 100]}`.
   columns:
 $columns
 

@@ -7,13 +7,18 @@ from typing import Any
 from mixmin.config.sections import Keys
 
 
-def with_table_keys(keys: dict[str, Any]) -> dict[str, Any]:
-    """Its model is `additive`, and its public sets have the private one's column of labels."""
-    filled = keys | {"model": _under(keys.get("model", {}), {"name": "additive"})}
-    private, public = keys.get("private"), keys.get("public")
-    if isinstance(private, dict) and private.get("labels") and isinstance(public, dict):
-        filled["public"] = {name: _under(own, {"labels": private["labels"]}) for name, own in public.items()}
-    return filled
+def with_shared_keys(keys: dict[str, Any]) -> dict[str, Any]:
+    """Some modalities have a model of their own, and public sets have the private one's layout."""
+    kind, private, public = keys.get("modality"), keys.get("private"), keys.get("public")
+    if kind in ("table", "array"):
+        keys = keys | {
+            "model": _under(keys.get("model", {}), {"name": "additive" if kind == "table" else "linear"})
+        }
+    if not (isinstance(private, dict) and isinstance(public, dict)):
+        return keys
+    shared = ("duration", "event", *(("labels", "series") if kind == "table" else ()))
+    layout = {name: private[name] for name in shared if private.get(name)}
+    return keys | {"public": {name: _under(own, layout) for name, own in public.items()}}
 
 
 def check_table(config: Keys) -> None:
@@ -26,18 +31,26 @@ def check_table(config: Keys) -> None:
         raise ValueError(
             "model: a table's model starts from its sources; name a release as public.NAME.model"
         )
-    inputs = {_folded(name): name for name in private.columns}
-    labels = [private.labels] if isinstance(private.labels, str) else private.labels or ("labels", "label")
-    for other, role in [*((name, "holds the labels") for name in labels), (private.unit, "is the unit")]:
-        if other and _folded(other) in inputs:
-            raise ValueError(f"private.columns: {inputs[_folded(other)]!r} {role}, so it cannot be an input")
+    check_columns(config)
     for name, public in config.public.items():
         aliases = {_folded(written): _folded(meant) for written, meant in public.aliases.items()}
         for column in public.columns:
-            if aliases.get(_folded(column), _folded(column)) not in inputs:
+            if aliases.get(_folded(column), _folded(column)) not in map(_folded, private.columns):
                 raise ValueError(
                     f"public.{name}.columns: {column!r} is not in private.columns; `aliases` says which it is"
                 )
+
+
+def check_columns(config: Keys) -> None:
+    private = config.private
+    inputs = {_folded(name): name for name in private.columns}
+    labels = [private.labels] if isinstance(private.labels, str) else private.labels or ("labels", "label")
+    for other, role in [
+        *((name, "holds the labels") for name in (*labels, private.duration, private.event)),
+        (private.unit, "is the unit"),
+    ]:
+        if other and _folded(other) in inputs:
+            raise ValueError(f"private.columns: {inputs[_folded(other)]!r} {role}, so it cannot be an input")
 
 
 def _under(section: Any, defaults: dict[str, Any]) -> Any:

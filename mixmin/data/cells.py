@@ -10,7 +10,7 @@ from datetime import date
 from decimal import Decimal
 from functools import lru_cache
 
-from mixmin.data.tables.values import MISSING_MARKS, MISSING_WORDS
+from mixmin.data.tables.values import MISSING_MARKS, MISSING_WORDS, plain
 from mixmin.errors import InputError
 
 _INVISIBLE = dict.fromkeys(map(ord, "\0\N{ZERO WIDTH SPACE}\N{ZERO WIDTH NO-BREAK SPACE}\N{WORD JOINER}"))
@@ -20,6 +20,7 @@ _SPREADSHEET_TEXT = re.compile(r'="(.*)"')
 # In lower case, "na" and "nat" may be somebody's name.
 _MISSING_IDS = (MISSING_WORDS | MISSING_MARKS | {"none", "undefined"}) - {"na", "nat"}
 SPREADSHEET_ERROR = re.compile(r"#[\w/]+[!?]")
+TOTALS = re.compile(r"(?i)(grand |sub-?)?totals?:?")
 _AGE = re.compile(r"(\d{1,3}) ?([DWMY])", re.IGNORECASE)
 _IN_A_YEAR = {"D": 365.25, "W": 52.18, "M": 12, "Y": 1}
 _LARGEST_EXACT_FLOAT = 2**53
@@ -46,8 +47,7 @@ def folded(cell: object) -> str:
 
 
 def _fold(cell: object) -> str:
-    plain = unicodedata.normalize("NFKC", text(cell)).replace("_", " ").replace("\N{MINUS SIGN}", "-")
-    return " ".join(plain.casefold().split()).removesuffix(".")
+    return plain(text(cell))
 
 
 # The same few labels and column names come up in every row.
@@ -64,6 +64,8 @@ def unit_id(cell: object) -> str:
     written = text(cell)
     if written.casefold() in _MISSING_IDS or written in ("NA", "NaT") or SPREADSHEET_ERROR.fullmatch(written):
         raise InputError("the unit id is missing" + (f": {written!r} stands for no value" if written else ""))
+    if TOTALS.fullmatch(written):
+        raise InputError(f"{written!r} is no unit, and its row holds sums over the others; take the row out")
     if isinstance(cell, date):
         raise InputError(f"the unit id was turned into the date {written}; save the column as text")
     if isinstance(cell, list | dict) or "\n" in written:

@@ -28,8 +28,8 @@ Labels = NDArray[Any]
 """[records, labels]: the three values above as int8, or for regression numbers with NaN for unknown."""
 
 _MEANINGS = {"positive": POSITIVE, "negative": NEGATIVE, "unknown": UNKNOWN}
-_FLAGS = dict.fromkeys(("1", "true", "yes", "y", "t", "positive"), POSITIVE) | dict.fromkeys(
-    ("0", "false", "no", "n", "f", "negative"), NEGATIVE
+_FLAGS = dict.fromkeys(("1", "true", "yes", "y", "t", "positive", "checked"), POSITIVE) | dict.fromkeys(
+    ("0", "false", "no", "n", "f", "negative", "unchecked"), NEGATIVE
 )
 _BLANKS = MISSING_WORDS | {"undefined", "missing"}
 # Python writes the first for a missing value, and people write any of them for "no finding".

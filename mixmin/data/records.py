@@ -13,6 +13,9 @@ from mixmin.data.disk_array import Indices
 from mixmin.data.labels import Labels
 from mixmin.storage import digest
 
+BESIDE = "input "
+"""Before a column's name, the attribute of an input beside the one in the store."""
+
 Store = TypeVar("Store")
 Strings = NDArray[np.object_]
 
@@ -78,6 +81,8 @@ class Records(Generic[Store]):
             table, joined_into = self.unjoined
             return table.select(np.isin(joined_into, self.rows)).digest(ordered=ordered)
         contents, ids = self.contents.tolist(), self.split_ids.tolist()
+        for name in sorted(name for name in self.attributes if name.startswith(BESIDE)):
+            contents = [f"{one}/{cell}" for one, cell in zip(contents, self.attributes[name], strict=True)]
         if ordered:
             return digest(contents, ids, self.label_names, self.labels.tobytes())
         labels = (row.tobytes().hex() for row in self.labels)

@@ -18,6 +18,7 @@ _PEOPLE = (
 )
 # Alone, these mean other things too.
 _SHORT = "pat|pt|subj|sub|usubj|cust|bene|account|child|encounter|admission|hadm|stay|icustay"
+_STAYS = "encounter|admission|stay|account|child"
 _ID = "(?:ids?|identifier|uu?id|guid|key|code|hash|name|email|number|nbr|num|no|nr|#)"
 _PERSON = re.compile(
     r"(?:unique|hashed|anon|anonymous|anonymi[sz]ed|pseudo|deid|study|source|local|id)?"
@@ -32,6 +33,19 @@ _MAX_NAMED = 3
 def names_a_person(column: str) -> bool:
     """Whether a column of this name says whose record a row is, as `PatientID` does and `patient_age` not."""
     return _PERSON.fullmatch(re.sub(r"[ .-]", "", folded(column))) is not None
+
+
+def unit_in_words(column: str | None) -> str:
+    """`patient` for the column `Patient ID`, `patient_id` or `PatientID`."""
+    if column is None:
+        return "record"
+    words = re.sub(r"(?<=[a-z])(?=[A-Z])|[\s_.-]+", " ", column).lower().strip()
+    # In a path, `folder` and `owner` hold a person's folder, and say nothing of who that is.
+    if (word := re.sub(r"(^| )(id|uid|no|nr|nbr|number|key)$", "", words)) in ("", "folder", "owner"):
+        return "person"
+    if names_a_person(column) and not re.fullmatch(f"{_PEOPLE}|{_STAYS}", word):
+        return match[0] if (match := re.search(f"{_STAYS}|{_PEOPLE}", word)) else "person"
+    return "unit" if word in ("record", "row") else word
 
 
 def leaves_unit_out(spec: Data) -> bool:

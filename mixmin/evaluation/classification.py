@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 
@@ -18,11 +19,12 @@ from mixmin.evaluation.bootstrap import (
     tally,
     with_interval,
 )
-from mixmin.evaluation.curves import calibration_points, roc_points
+from mixmin.evaluation.calibration import calibration_of, decision_curve
+from mixmin.evaluation.curves import roc_points
 from mixmin.evaluation.measure import Entries, HeldOut, Publish, Scored
 from mixmin.evaluation.published import from_histograms, public_edges
 from mixmin.evaluation.ranking import Rankings
-from mixmin.evaluation.thresholds import cross_fitted_thresholds, youden_thresholds
+from mixmin.evaluation.thresholds import youden_thresholds
 from mixmin.privacy.metrics import noisy_histograms
 from proxies.probe import LinearProbe
 
@@ -46,6 +48,8 @@ class Classification:
 
     classes: tuple[str, ...]
     exclusive: bool
+    sensitivity: float = 0.9
+    """What the released `sensitive` threshold must reach."""
     headline = "auroc"
     higher_is_better = True
 
@@ -63,7 +67,10 @@ class Classification:
                 "threshold": number(thresholds[column]),
                 "metrics": _metrics(found, np.array([column])),
                 "roc": roc_points(labels, scores),
-                "calibration": calibration_points(labels, scores),
+                **calibration_of(labels, scores, scored.owners),
+                "decision_curve": decision_curve(
+                    scores[labels >= 0], partial(_share_of, labels[labels >= 0])
+                ),
             }
             for column, (name, labels, scores) in enumerate(
                 zip(self.classes, scored.labels.T, scored.outputs.T, strict=True)
@@ -80,6 +87,10 @@ class Classification:
             "classes": classes,
         }
         return entries, aurocs
+
+    def calibration(self, scored: Scored) -> dict[str, Entries]:
+        columns = zip(self.classes, scored.labels.T, scored.outputs.T, strict=True)
+        return {name: calibration_of(labels, risks, scored.owners) for name, labels, risks in columns}
 
     def parts(self, scored: Scored) -> Callable[[Array], Array]:
         rankings = Rankings(scored.labels, scored.outputs, scored.owners, scored.num_units)
@@ -107,6 +118,7 @@ class Classification:
             noisy_histograms(scored.outputs, scored.labels, scored.owners, edges, mechanism, key),
             edges,
             self.classes,
+            self.sensitivity,
         )
 
     def _decisions(self, scored: Scored, held_out: HeldOut) -> tuple[Array, Array, str]:
@@ -114,13 +126,16 @@ class Classification:
         if self.exclusive:
             decisions = np.eye(len(self.classes), dtype=np.int8)[scored.outputs.argmax(axis=1)]
             return decisions, np.full(len(self.classes), np.nan), "likeliest_class"
-        other = held_out()
-        thresholds = youden_thresholds((other or scored).labels, (other or scored).outputs)
         # A threshold that was chosen on the test set would flatter itself there.
-        judged, origin = (
-            (thresholds, "held_out") if other else (cross_fitted_thresholds(scored), "other_folds")
+        other = held_out()
+        thresholds = (
+            youden_thresholds(other.labels, other.outputs) if other else np.full(len(self.classes), np.nan)
         )
-        return np.where(np.isnan(judged), -1, scored.outputs >= judged), thresholds, origin
+        return np.where(np.isnan(thresholds), -1, scored.outputs >= thresholds), thresholds, "held_out"
+
+
+def _share_of(labels: Array, chosen: Array) -> float:
+    return float(labels[chosen].mean())
 
 
 def _metrics(found: dict[str, Estimate], columns: Array) -> dict[str, dict[str, float | None]]:

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
@@ -52,7 +53,9 @@ def utilisation(measure: Measure, scored: Scored, probed: Array, resamples: int)
     }
 
 
-def suggestion(geometry: Entries) -> str:
+def suggestion(geometry: Entries, *, has_body: bool = True) -> str:
+    if not has_body:
+        return _of_a_linear_model(geometry.get("utilisation_gap"))
     moved, spread = geometry["displacement"]["value"], geometry["spread_at_start"]
     start, end = (geometry[key]["value"] for key in ("effective_dimension_at_start", "effective_dimension"))
     if moved == 0:
@@ -84,6 +87,14 @@ def suggestion(geometry: Entries) -> str:
                 "features: a start nearer to this kind of data."
             )
     return " ".join(sentences)
+
+
+def _of_a_linear_model(gap: Mapping[str, Any] | None) -> str:
+    if not gap or gap["value"] is None:
+        return ""
+    if gap["low"] > 0 and gap["value"] >= _LARGE_GAP:
+        return "The same model without privacy does clearly better: try more units, or a larger ε."
+    return "Without privacy the same model does no better to speak of, so look for gains in the inputs."
 
 
 def _effective_dimension(features: Array, owners: Array) -> Callable[[Array], Array]:

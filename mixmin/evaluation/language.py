@@ -31,6 +31,9 @@ class LanguageModelling:
         }
         return entries, found["perplexity"]
 
+    def calibration(self, scored: Scored) -> dict[str, Entries]:
+        return {}
+
     def parts(self, scored: Scored) -> Callable[[Array], Array]:
         statistic = _perplexities(scored.outputs, scored.owners, scored.num_units)
         return lambda counts: statistic(counts)["perplexity"]

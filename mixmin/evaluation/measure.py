@@ -53,6 +53,10 @@ class Measure(Protocol):
         """The entries of evaluation.json, and the headline's parts. Thresholds are chosen on `held_out`."""
         ...
 
+    def calibration(self, scored: Scored) -> dict[str, Entries]:
+        """For each risk that is predicted."""
+        ...
+
     def parts(self, scored: Scored) -> Callable[[Array], Array]:
         """From counts [units, resamples] to the headline's [parts, resamples]."""
         ...

@@ -27,7 +27,9 @@ def public_edges(public_scores: Array, expected_units: float | None) -> Array:
     return np.asarray(np.quantile(np.nan_to_num(public_scores), levels, axis=0).T)
 
 
-def from_histograms(noisy: Noisy, edges: Array, classes: Sequence[str]) -> dict[str, Any]:
+def from_histograms(
+    noisy: Noisy, edges: Array, classes: Sequence[str], sensitivity: float = _AIM
+) -> dict[str, Any]:
     deviations = noisy.deviation[:, 0]
     entries, aurocs = {}, []
     for name, histograms, own_edges in zip(classes, noisy.values, edges, strict=True):
@@ -36,7 +38,7 @@ def from_histograms(noisy: Noisy, edges: Array, classes: Sequence[str]) -> dict[
         aurocs += own
         entries[name] = {
             "metrics": {"auroc": _macro(own)},
-            "thresholds": _operating_points(histograms, deviations, own_edges) if clear else {},
+            "thresholds": _operating_points(histograms, deviations, own_edges, sensitivity) if clear else {},
             "edges": own_edges.tolist(),
             "noisy_negatives": histograms[0].round(2).tolist(),
             "noisy_positives": histograms[1].round(2).tolist(),
@@ -100,8 +102,10 @@ def _macro(aurocs: Sequence[tuple[float, float, float]]) -> dict[str, float | No
     return with_interval(*np.clip([mean, mean - down / len(aurocs), mean + up / len(aurocs)], 0, 1))
 
 
-def _operating_points(histograms: Array, deviations: Array, edges: Array) -> dict[str, dict[str, Any]]:
-    """A score at or above the threshold is a yes. Where no edge reaches an aim, the nearest one stands."""
+def _operating_points(
+    histograms: Array, deviations: Array, edges: Array, aim: float
+) -> dict[str, dict[str, Any]]:
+    """A score at or above the threshold is a yes. One that the noisy sums cannot vouch for is left out."""
     shares = np.cumsum(histograms, axis=1)[:, :-1] / histograms.sum(axis=1, keepdims=True)
     rising = (
         np.maximum.accumulate(shares, axis=1) + np.minimum.accumulate(shares[:, ::-1], axis=1)[:, ::-1]
@@ -109,8 +113,8 @@ def _operating_points(histograms: Array, deviations: Array, edges: Array) -> dic
     specificity, missed = np.clip(rising, 0, 1)
     chosen = {
         "balanced": int(np.argmax(specificity - missed)),
-        "sensitive": max(0, int((1 - missed >= _AIM).sum()) - 1),
-        "specific": min(len(edges) - 1, int((specificity < _AIM).sum())),
+        "sensitive": bins_to_spare(histograms[1], deviations[1], aim) - 1,
+        "specific": len(edges) - bins_to_spare(histograms[0, ::-1], deviations[0], _AIM),
     }
     negatives, positives = histograms.sum(axis=1)
     caught, alarmed = positives * (1 - missed), negatives * (1 - specificity)
@@ -127,6 +131,31 @@ def _operating_points(histograms: Array, deviations: Array, edges: Array) -> dic
             "npv": number(npv[edge]),
         }
         for name, edge in chosen.items()
+        if 0 <= edge < len(edges)
+    }
+
+
+def bins_to_spare(histogram: Array, deviation: float, aim: float) -> int:
+    """How many of the first bins can go, with the rest still holding the share `aim` of the population.
+
+    It is wrong at most 2.5% of the time, as the lower end of a 95% interval is: the bins are tested in their
+    order, up to the first that fails.
+    """
+    count, total = np.arange(1, len(histogram)), max(float(histogram.sum()), 0.0)
+    noise = deviation**2 * (count * aim**2 + (len(histogram) - count) * (1 - aim) ** 2)
+    # A half corrects for whole counts.
+    excess = np.cumsum(histogram)[:-1] + 0.5 - (1 - aim) * histogram.sum()
+    return int(np.cumprod(excess + Z * np.sqrt(noise + total * aim * (1 - aim)) <= 0).sum())
+
+
+def prediction_interval(noisy: Noisy, margins: Array) -> dict[str, Any]:
+    """From the histogram of absolute errors. It is None if the test units are too few to vouch for one."""
+    spared = bins_to_spare(noisy.values[::-1], float(noisy.deviation[0]), _AIM)
+    interval = {"coverage": _AIM, "margin": float(margins[-spared])} if spared else None
+    return {
+        "prediction_interval": interval,
+        "margins": margins.tolist(),
+        "noisy_errors": noisy.values.round(2).tolist(),
     }
 
 

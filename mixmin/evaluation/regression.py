@@ -9,8 +9,13 @@ import numpy as np
 
 from mixmin.evaluation.bootstrap import Array, Estimate, Statistic, bootstrap, ratio
 from mixmin.evaluation.measure import Entries, HeldOut, Publish, Scored
-from mixmin.evaluation.published import from_moments
-from mixmin.privacy.metrics import noisy_loss_moments
+from mixmin.evaluation.published import from_moments, prediction_interval
+from mixmin.privacy.keys import SecretKey
+from mixmin.privacy.mechanism import GaussianMechanism
+from mixmin.privacy.metrics import noisy_errors
+
+_MARGINS = np.geomspace(0.05, 5, 21)
+"""Those that a prediction interval may have, in the labels' deviations."""
 
 
 @dataclass(frozen=True)
@@ -26,6 +31,9 @@ class Errors:
         found = bootstrap(_errors(scored), scored.num_units, resamples)
         metrics = {name: estimate[0].as_json() for name, estimate in found.items()}
         return {name: metrics[name]["value"] for name in ("rmse", "r2")} | {"metrics": metrics}, found["rmse"]
+
+    def calibration(self, scored: Scored) -> dict[str, Entries]:
+        return {}
 
     def parts(self, scored: Scored) -> Callable[[Array], Array]:
         statistic = _errors(scored)
@@ -43,15 +51,14 @@ class Errors:
     def publisher(self, public_outputs: Array, expected_units: float | None) -> Publish:
         scale = self.scale()
 
-        def squares(scored: Scored) -> tuple[Array, Array]:
-            known = ~np.isnan(scored.labels[:, 0])
-            return np.where(known, np.square((scored.outputs - scored.labels)[:, 0] / scale), 0), 1.0 * known
+        def publish(scored: Scored, mechanism: GaussianMechanism, key: SecretKey) -> Entries:
+            errors = np.abs(scored.outputs - scored.labels)[:, 0] / scale
+            moments, histogram = noisy_errors(errors, scored.owners, _MARGINS, mechanism, key)
+            return from_moments(moments, "rmse", lambda mean: scale * np.sqrt(mean)) | prediction_interval(
+                histogram, scale * _MARGINS
+            )
 
-        return lambda scored, mechanism, key: from_moments(
-            noisy_loss_moments(*squares(scored), scored.owners, mechanism, key),
-            "rmse",
-            lambda mean: scale * np.sqrt(mean),
-        )
+        return publish
 
 
 def _errors(scored: Scored) -> Statistic:

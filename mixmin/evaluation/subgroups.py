@@ -59,6 +59,7 @@ def compare_groups(measure: Measure, scored: Scored, groups: dict[str, Array], r
             | means[name].as_json()
             | {
                 "too_small": name not in compared,
+                "calibration": measure.calibration(own) if name in compared else {},
                 "by_class": dict(zip(names, map(number, found[name].value), strict=False)),
             }
             for name, own in members.items()

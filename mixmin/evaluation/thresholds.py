@@ -5,24 +5,11 @@ from __future__ import annotations
 import numpy as np
 
 from mixmin.evaluation.bootstrap import Array
-from mixmin.evaluation.measure import Scored
-
-FOLDS = 5
 
 
 def youden_thresholds(labels: Array, scores: Array) -> Array:
     """For each class, where sensitivity + specificity is largest. NaN without both outcomes."""
     return np.array([_youden(y, s) for y, s in zip(labels.T, scores.T, strict=True)])
-
-
-def cross_fitted_thresholds(scored: Scored) -> Array:
-    """[records, classes]. The units are dealt into folds, and each fold's thresholds come from the others."""
-    folds = (np.random.default_rng(0).permutation(scored.num_units) % FOLDS)[scored.owners]
-    by_fold = [
-        youden_thresholds(scored.labels[folds != fold], scored.outputs[folds != fold])
-        for fold in range(FOLDS)
-    ]
-    return np.array(by_fold)[folds]
 
 
 def _youden(labels: Array, scores: Array) -> float:

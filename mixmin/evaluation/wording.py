@@ -40,6 +40,15 @@ METRIC_NAMES = {
         "Calibration error (ECE)",
         "How far predicted chances are from observed rates. Lower is better.",
     ),
+    "c_index": Name(
+        "C-index",
+        "C-index",
+        "The chance that whoever has the event first was given the higher risk. 0.5 is guessing.",
+    ),
+    "mean_risk": Name("Mean risk", "Mean predicted risk", "What the model expects of everybody together."),
+    "observed_risk": Name(
+        "Observed risk", "Observed risk", "By Kaplan and Meier, which allows for censoring."
+    ),
     "rmse": Name(
         "RMSE", "Root mean squared error", "The typical error, in the label's own unit. Lower is better."
     ),
@@ -61,6 +70,12 @@ METRIC_NAMES = {
         "The same, where someone who wrote little counts as much as someone who wrote a lot.",
     ),
 }
+
+
+def title_of(key: str, results: Mapping[str, Any]) -> str:
+    """Only a mean over several classes is named as one."""
+    name, is_mean = METRIC_NAMES[key], len(results.get("classes", ())) > 1
+    return name.short if name.overall.startswith(("Macro", "Mean average")) and not is_mean else name.overall
 
 
 def plain(value: float | None, *, like: float | None = None, signed: bool = False) -> str:
@@ -101,6 +116,6 @@ def what_it_bought(evaluation: Mapping[str, Any]) -> str:
     ends = f" (95% interval {ends})" if (ends := as_range(change, signed=True)) else ""
     start, end = (plain(one["metrics"][key]["value"]) for one in (before, evaluation))
     return (
-        f"{verdict}: {METRIC_NAMES[key].overall} went from {start} to {end}, a change of "
+        f"{verdict}: {title_of(key, evaluation)} went from {start} to {end}, a change of "
         f"{plain(change['value'], signed=True)}{ends}."
     )

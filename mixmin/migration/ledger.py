@@ -19,6 +19,7 @@ _CHANGES = (
     "ALTER TABLE charges ADD COLUMN token TEXT NOT NULL DEFAULT ''",
     "UPDATE charges SET folder = coalesce((SELECT path FROM folders WHERE charge = charges.id), x'')",
     "DROP TABLE folders",
+    "ALTER TABLE queries ADD COLUMN failure REAL NOT NULL DEFAULT 0",
     "ALTER TABLE queries ADD COLUMN planned INTEGER NOT NULL DEFAULT 0",
     f"UPDATE queries SET planned = 1, name = substr(name, {len(_PLANNED) + 1}) WHERE name LIKE '{_PLANNED}%'",
     "ALTER TABLE charges ADD COLUMN cohort TEXT NOT NULL DEFAULT ''",

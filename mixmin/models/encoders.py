@@ -28,7 +28,6 @@ from proxies.text import PAD
 if TYPE_CHECKING:
     from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerFast
 
-_WIDTH_STEP = 8
 _LONGEST_MADE_UP = 32
 _PROBLEM_TYPES = {"multiclass": "single_label_classification", "regression": "regression"}
 
@@ -47,16 +46,6 @@ class TextClassifier(Predictor):
         ids = torch.where(present, tokens.long(), self.tokenizer.pad_token_id)
         logits: Tensor = self.network(input_ids=ids, attention_mask=present.long()).logits
         return logits.float()
-
-    def features(self, inputs: Tensor) -> Tensor:
-        """A record's padding follows from its own length, so that no other record can change its result."""
-        if inputs.device.type != "cpu":
-            # A GPU's kernel, and so its rounding, depends on how many records have the same width.
-            return super().features(inputs)
-        widths = -(-_lengths(inputs) // _WIDTH_STEP) * _WIDTH_STEP
-        of = super().features
-        parts = [of(inputs[widths == width, :width]) for width in widths.unique().tolist()]
-        return torch.cat(parts)[widths.argsort(stable=True).argsort()]
 
     @property
     def preprocessing(self) -> object:

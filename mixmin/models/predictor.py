@@ -5,7 +5,7 @@ from __future__ import annotations
 from abc import abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 import torch
 from torch import Tensor, nn
@@ -47,6 +47,8 @@ class Predictor(nn.Module):
         super().__init__()
         self.origin = ""
         """What defines the network, where that is code which may change."""
+        self.learned: dict[str, Any] = {}
+        """Entries of its description that finetuning has changed."""
         self.code: Callable[[], str] = lambda: ""
         """What an export ships of that code. It raises if the code must not be published."""
 
@@ -57,6 +59,11 @@ class Predictor(nn.Module):
     @property
     def preprocessing(self) -> object:
         """As JSON, whatever shapes the features beside the layers, their state and `origin`."""
+        return None
+
+    @property
+    def feature_groups(self) -> Tensor | None:
+        """Where many features may carry nothing: the group with which each stands or falls, or -1."""
         return None
 
     @property

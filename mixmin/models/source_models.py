@@ -17,13 +17,13 @@ from mixmin.config.sections import Model
 from mixmin.errors import InputError
 from mixmin.models import resnet9
 from mixmin.models.classifier import DEFAULT_IMAGE_SIZE, Classifier, InputForm
+from mixmin.models.own_code import SOURCE, WEIGHTS, require_code
 from mixmin.models.shipped_code import model_code
 from mixmin.models.stored import StoredModel
 from mixmin.models.unfilled import refuse_unfilled
 from mixmin.storage import digest, digest_files
 
 BUILT_IN: dict[str, Callable[..., nn.Module]] = {"resnet9": resnet9.resnet9, "resnet9_3d": resnet9.resnet9_3d}
-WEIGHTS, SOURCE = "model.safetensors", "model.py"
 
 
 def knows(name: str) -> bool:
@@ -89,14 +89,6 @@ def rebuild(description: dict[str, Any], form: InputForm, num_outputs: int, name
             "model.pretrained: true to start from its weights"
         )
     return _classifier(_create(factory, num_outputs, args), form, name, factory, args)
-
-
-def require_code(description: dict[str, Any]) -> None:
-    if description.get("in_memory"):
-        raise InputError(
-            f"this model was a {description['factory']} in memory, and its code is not shipped; build one "
-            "in Python, and give it as model.name or load it as the model card shows"
-        )
 
 
 def load_weights(model: Classifier, folder: Path) -> None:

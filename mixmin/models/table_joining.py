@@ -2,20 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Annotated, Any, Literal
+from collections.abc import Iterator, Sequence
+from typing import Any
 
 import torch
-from pydantic import BaseModel, Field
 from torch import Tensor, nn
 
-from mixmin.config.data import MAX_COLUMNS
-from mixmin.data.tables.values import plain, read_cell
+from mixmin.data.tables.values import plain, read_category
 from mixmin.errors import InputError
-from mixmin.models.table_network import Column, Member, TableNetwork
-
-MAX_CATEGORIES = 10_000
-_MOST_NUMBERS = 10**9
+from mixmin.models.table_network import Member, TableNetwork
+from mixmin.models.table_release import Column
 
 Additive = tuple[TableNetwork, Sequence[Column], Tensor, Tensor]
 """A model, its columns, the matrix by which its outputs count, and a shift."""
@@ -26,16 +22,20 @@ def respelt(columns: Sequence[Column], like: Sequence[Column]) -> list[Column]:
     known, found = {plain(column["name"]): column for column in like}, list[Column]()
     for column in columns:
         ours = known.get(plain(column["name"]), column)
-        if ("categories" in ours) != ("categories" in column):
-            raise InputError(
-                f"the column {ours['name']!r} holds numbers in one model and categories in another"
-            )
-        spellings = {read_cell(name): name for name in ours.get("categories", ())}
-        names = [spellings.get(read_cell(name), name) for name in column.get("categories", ())]
+        spellings = {read_category(name): name for name in ours.get("categories", ())}
+        names = [spellings.get(read_category(name), name) for name in column.get("categories", ())]
         found.append(
             {**column, "name": ours["name"]} | ({"categories": names} if "categories" in column else {})
         )
     return found
+
+
+def require_same_kinds(columns: Sequence[Column], others: Sequence[Column]) -> None:
+    """A column of which nothing was found has neither kind."""
+    for one, other in ((columns, others), (others, columns)):
+        numbers = {plain(column["name"]) for column in one if column.get("ramps")}
+        if both := [own["name"] for own in other if "categories" in own and plain(own["name"]) in numbers]:
+            raise InputError(f"the column {both[0]!r} holds numbers in one model and categories in another")
 
 
 def join_additive(table: TableNetwork, columns: Sequence[Column], models: Sequence[Additive]) -> None:
@@ -78,37 +78,3 @@ def _as_members(
 def _have_one_form(one: Member, other: Member) -> bool:
     states = ([*own.encoding.state_dict().values(), *own.start.state_dict().values()] for own in (one, other))
     return one.described == other.described and all(map(torch.equal, *states))
-
-
-class _Column(BaseModel, extra="forbid", strict=True):
-    name: str
-    ramps: Annotated[int, Field(ge=0, le=64)] = 0
-    categories: Annotated[list[str], Field(max_length=MAX_CATEGORIES)] = []
-    flags: Annotated[int, Field(ge=0, le=MAX_CATEGORIES)] = 0
-
-
-class _Member(BaseModel, strict=True):
-    columns: Annotated[list[_Column], Field(min_length=1, max_length=MAX_COLUMNS)]
-    outputs: Annotated[int, Field(ge=1, le=100_000)]
-
-
-class _Described(BaseModel, strict=True):
-    members: Annotated[list[_Member], Field(max_length=1000)]
-    decimal: Literal[".", ","]
-    width: Annotated[int, Field(ge=1, le=65_536)]
-
-
-def require_plausible(described: Mapping[str, Any]) -> None:
-    """Before anything is built, since a description may come from anywhere."""
-    own = {"columns": described["columns"], "outputs": len(described["classes"])}
-    width = described["args"].get("width", 1) if described["built_in"] else 1
-    found = _Described.model_validate(
-        {"members": [own, *described.get("members", ())], "decimal": described["decimal"], "width": width}
-    )
-    sizes = (
-        (3200 + sum(one.ramps + one.flags + len(one.categories) for one in member.columns))
-        * (member.outputs + width)
-        for member in found.members
-    )
-    if sum(sizes) > _MOST_NUMBERS:
-        raise ValueError("it describes a model that is too large")

@@ -16,14 +16,15 @@ from torch import Tensor, nn
 from mixmin.config.in_memory import InMemory
 from mixmin.config.names import DESCRIPTION, identity, import_factory, names_code
 from mixmin.data.tables import values
-from mixmin.data.tables.inputs import Code
 from mixmin.errors import InputError, explained
-from mixmin.models import table_network
+from mixmin.models import table_release
+from mixmin.models.own_code import SOURCE, WEIGHTS
 from mixmin.models.predictor import Part, Predictor
 from mixmin.models.shipped_code import model_code
-from mixmin.models.source_models import SOURCE, WEIGHTS, require_code
-from mixmin.models.table_joining import join_additive, require_plausible, respelt
-from mixmin.models.table_network import BUILT_IN, Column, Recoding, TableNetwork, coder
+from mixmin.models.table_joining import join_additive, require_same_kinds, respelt
+from mixmin.models.table_network import BUILT_IN, Recoding, TableNetwork
+from mixmin.models.table_predict import network_name, require_plausible
+from mixmin.models.table_release import Column
 from mixmin.storage import digest, read_json
 
 _MISSING_AMONG_MADE_UP = 0.05
@@ -33,6 +34,8 @@ class TableModel(Predictor):
     """`name` is a built-in network's, or `module:factory`."""
 
     has_cheap_body = True
+    series: dict[str, Any] | None = None
+    """How its rows over time are read."""
     sites_differ = True  # They measure different things, so a public flag may never vary.
 
     def __init__(
@@ -62,13 +65,7 @@ class TableModel(Predictor):
     def load(cls, folder: Path, named: str | None) -> TableModel:
         """`named` is the config's `model.name`. The code in an export is never run."""
         described = read_json(folder / DESCRIPTION)
-        name = described["factory"] if described["built_in"] else named or ""
-        if not described["built_in"] and not names_code(name):
-            require_code(described)
-            raise InputError(
-                f"this model is defined by its own {SOURCE}, and mixmin runs only code that a config names; "
-                f"read that file, then use a config whose model.name is PATH/{SOURCE}:{described['factory']}"
-            )
+        name = network_name(described, named)
         with explained(f"cannot load the model in {folder}"):
             require_plausible(described)
             columns, size = described["columns"], len(described["classes"])
@@ -76,11 +73,12 @@ class TableModel(Predictor):
                 columns, size, name, described["args"], described["decimal"], described.get("members", ())
             )
             load_model(model.table, folder / WEIGHTS)
+        model.series = described.get("series")
         return model
 
     def export(self, folder: Path) -> dict[str, Any]:
         save_model(self.table, str(folder / WEIGHTS))
-        shutil.copyfile(table_network.__file__, folder / "table.py")
+        shutil.copyfile(table_release.__file__, folder / "table.py")
         shutil.copyfile(values.__file__, folder / "values.py")
         members = [member.described for member in self.table.members]
         if code := self.code():
@@ -96,6 +94,7 @@ class TableModel(Predictor):
             }
             | ({"in_memory": True} if isinstance(self.name, InMemory) else {})
             | ({"members": members} if members else {})
+            | ({"series": self.series} if self.series else {})
         )
 
     def forward(self, cells: Tensor) -> Tensor:
@@ -103,9 +102,11 @@ class TableModel(Predictor):
         return outputs
 
     def inputs_for(self, other: TableModel) -> Callable[[Tensor], Tensor]:
+        require_same_kinds(self.columns, other.columns)
         return Recoding(self.columns, respelt(other.columns, self.columns))
 
     def joinable(self, other: TableModel) -> nn.Module | None:
+        require_same_kinds(self.columns, other.columns)
         return other if self.name == other.name == "additive" else None
 
     @torch.no_grad()
@@ -117,8 +118,29 @@ class TableModel(Predictor):
         )
         self.to(device)
 
-    def codes(self, decimal: str) -> dict[str, Code]:
-        return {column["name"]: coder(column, vars(values), decimal) for column in self.columns}
+    @torch.no_grad()
+    def rebuild(self, columns: Sequence[Column]) -> None:
+        """Take other descriptions of the same columns. An additive model still gives what it gave, and
+        any other starts anew."""
+        old, before, size = self.table, self.columns, self.num_outputs
+        device = old.start.bias.device
+        self.columns = columns
+        self.table = TableNetwork(columns, size, BUILT_IN[self.name], **self.args).eval()
+        for at, (was, now) in enumerate(zip(before, columns, strict=True)):
+            if was == now:
+                self.table.encoding.copy_column(old.cpu().encoding, at)
+        if self.name == "additive":
+            join_additive(self.table, columns, [(old.cpu(), before, torch.eye(size), torch.zeros(size))])
+        self.to(device)
+
+    @property
+    def feature_groups(self) -> Tensor | None:
+        """The ramps of a column go together, and each flag stands alone."""
+        if self.name != "additive":
+            return None
+        ramps, size = self.table.encoding.ramp_columns.cpu(), len(self.table.encoding.means)
+        flags = len(self.columns) + torch.arange(size - len(ramps))
+        return torch.cat([ramps, flags, torch.full((self.num_outputs,), -1)])
 
     def knots(self, column: int) -> Tensor:
         """Of a number, on the CPU. There is only one while its range is unknown."""
@@ -133,7 +155,7 @@ class TableModel(Predictor):
         for at, column in enumerate(self.columns):
             if "categories" in column:
                 cells[:, at] = (cells[:, at] * column["flags"]).floor()
-            else:
+            elif column["ramps"]:
                 knots = self.knots(at)
                 places = cells[:, at] * (len(knots) - 1)
                 cells[:, at] = knots[places.long()].lerp(knots[places.ceil().long()], places.frac())

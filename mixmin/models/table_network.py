@@ -1,28 +1,18 @@
-"""A model of a table's rows: their encoding, a start that was fitted on public rows, and a network on both.
-
-This file is released with the model, and imports nothing of mixmin. `load(folder).predict(rows)` runs it.
-"""
+"""A model of a table's rows, for training: their encoding, a start that was fitted on public rows, and a
+network on both. `table_release` runs the same without torch."""
 
 from __future__ import annotations
 
-import json
 import math
-import runpy
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from functools import cache, partial
-from pathlib import Path
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
-from safetensors.torch import load_model
 from torch import Tensor, nn
 
-MOST_TREES, TREE_DEPTH = 100, 5
-MISSING = 1.5
-"""The flag of a missing value. Whether something was measured often says more than one ramp of it."""
+from mixmin.models.table_release import MISSING, NO_NUMBER, TREE_DEPTH, Column, layout, recoding
 
-Column = Mapping[str, Any]
-"""`name`; `ramps` for a number; or `categories`, of which the first `flags` have a feature of their own."""
+MOST_TREES = 100
 
 
 def additive(num_features: int, num_classes: int) -> nn.Module:
@@ -56,15 +46,24 @@ class Encoding(nn.Module):
 
     def __init__(self, columns: Sequence[Column]) -> None:
         super().__init__()
-        ramps = [at for at, column in enumerate(columns) for _ in range(column.get("ramps", 0))]
-        flags = [(at, value) for at, column in enumerate(columns) for value in range(column.get("flags", 0))]
-        pairs = torch.tensor(flags, dtype=torch.long).view(-1, 2)
-        self.register_buffer("ramp_columns", torch.tensor(ramps, dtype=torch.long), persistent=False)
-        self.register_buffer("flag_columns", pairs[:, 0], persistent=False)
-        self.register_buffer("flag_values", pairs[:, 1].float(), persistent=False)
+        ramps, flags, flagged = map(torch.from_numpy, layout(columns))
+        self.register_buffer("ramp_columns", ramps, persistent=False)
+        self.register_buffer("flag_columns", flags, persistent=False)
+        self.register_buffer("flag_values", flagged.float(), persistent=False)
         self.register_buffer("lows", torch.zeros(len(ramps)))
         self.register_buffer("highs", torch.zeros(len(ramps)))
         self.register_buffer("means", torch.zeros(len(ramps) + len(columns) + len(flags)))
+
+    def features_of(self, column: int) -> Tensor:
+        places = torch.arange(
+            len(self.means) - len(self.lows) - len(self.flag_columns), device=self.means.device
+        )
+        return torch.cat([self.ramp_columns, places, self.flag_columns]) == column
+
+    def copy_column(self, other: Encoding, column: int) -> None:
+        ours, theirs = self.ramp_columns == column, other.ramp_columns == column
+        self.lows[ours], self.highs[ours] = other.lows[theirs], other.highs[theirs]
+        self.means[self.features_of(column)] = other.means[other.features_of(column)]
 
     def uncentred(self, cells: Tensor, *, with_categories: bool = True) -> Tensor:
         """The ramps, the flags of missing values and those of categories, with NaN where nothing is known."""
@@ -129,7 +128,7 @@ class Start(nn.Module):
 
     def ordered(self, cells: Tensor) -> Tensor:
         """What the trees split: a category's effect stands for it, and a missing number is the lowest."""
-        numbers = cells.where(cells.isfinite(), -2e30)
+        numbers = cells.where(cells.isfinite(), NO_NUMBER)
         return numbers.index_copy(1, self.category_columns, self.effects[self.categories(cells), 0])
 
     def leaf(self, tree: int, ordered: Tensor) -> Tensor:
@@ -150,21 +149,8 @@ class Recoding(nn.Module):
 
     def __init__(self, given: Sequence[Column], wanted: Sequence[Column]) -> None:
         super().__init__()
-        at = {column["name"]: place for place, column in enumerate(given)}
-        offsets, codes = [], [math.inf]
-        for column in wanted:
-            offsets.append(len(codes) if "categories" in column and column["name"] in at else 0)
-            own = {name: float(index) for index, name in enumerate(column.get("categories", ()))}
-            codes += (
-                [own.get(name, math.inf) for name in given[at[column["name"]]]["categories"]]
-                if offsets[-1]
-                else []
-            )
-        self.register_buffer(
-            "places", torch.tensor([at.get(one["name"], -1) for one in wanted]), persistent=False
-        )
-        self.register_buffer("offsets", torch.tensor(offsets), persistent=False)
-        self.register_buffer("codes", torch.tensor(codes), persistent=False)
+        for name, values in zip(("places", "offsets", "codes"), recoding(given, wanted), strict=True):
+            self.register_buffer(name, torch.from_numpy(values), persistent=False)
 
     def forward(self, cells: Tensor) -> Tensor:
         own = cells[:, self.places].where(self.places >= 0, math.inf)
@@ -226,56 +212,3 @@ class TableNetwork(nn.Module):
             features = torch.cat([features, known], dim=1)
         outputs: Tensor = self.network(features)
         return outputs.float()
-
-
-def coder(column: Column, values: Mapping[str, Any], decimal: str) -> Callable[[object], float]:
-    """From a raw cell to the number that the network is given. `values` holds the functions of values.py."""
-    if "categories" not in column:
-        return lambda cell: values["read_number"](cell, decimal)
-    indices = {values["read_cell"](name): float(index) for index, name in enumerate(column["categories"])}
-
-    def code(cell: object) -> float:
-        value = values["read_cell"](cell, decimal)
-        return math.nan if value != value else indices.get(value, math.inf)
-
-    return code
-
-
-class Loaded:
-    def __init__(self, folder: Path, network: nn.Module | None) -> None:
-        self.description = described = json.loads((folder / "mixmin.json").read_bytes())
-        self._values = runpy.run_path(str(folder / "values.py"))
-        if network is not None:
-            factories: Mapping[str, Any] = {described["factory"]: lambda **_: network}
-        else:
-            factories = BUILT_IN if described["built_in"] else runpy.run_path(str(folder / "model.py"))
-        arguments = described["columns"], len(described["classes"]), factories[described["factory"]]
-        self.network = TableNetwork(*arguments, described.get("members", ()), **described["args"]).eval()
-        self.network(torch.zeros(1, len(described["columns"])))  # Lazy layers learn their sizes.
-        load_model(self.network, folder / "model.safetensors")
-
-    @torch.no_grad()
-    def logits(self, rows: Iterable[Mapping[str, object]], decimal: str | None = None) -> Tensor:
-        """[rows, outputs], for rows as `csv.DictReader` or `DataFrame.to_dict("records")` gives them."""
-        columns, decimal = self.description["columns"], decimal or self.description["decimal"]
-        coders = [coder(column, self._values, decimal) for column in columns]
-        named = cache(partial(self._values["columns_named"], [column["name"] for column in columns]))
-        cells = [
-            [code(row[name]) for name, code in zip(named(tuple(row)), coders, strict=True)] for row in rows
-        ]
-        outputs: Tensor = self.network(torch.tensor(cells).view(-1, len(columns)))
-        return outputs
-
-    def predict(self, rows: Iterable[Mapping[str, object]], decimal: str | None = None) -> list[list[float]]:
-        """For each row the classes' probabilities, or a regression's one number."""
-        outputs, task = self.logits(rows, decimal).double(), self.description["task"]
-        if task == "regression":
-            label = self.description["label"]
-            numbers: Tensor = label["centre"] + label["scale"] * outputs
-            return numbers.clamp(label["low"], label["high"]).tolist()
-        return (outputs.softmax(dim=1) if task == "multiclass" else outputs.sigmoid()).tolist()
-
-
-def load(folder: str | Path, network: nn.Module | None = None) -> Loaded:
-    """`network` is for a model that was a module in memory, and whose code is therefore not here."""
-    return Loaded(Path(folder), network)

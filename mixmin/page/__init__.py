@@ -10,7 +10,6 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 import mixmin
 from mixmin.evaluation import wording
 from mixmin.evaluation.subgroups import FEWEST_CASES, FEWEST_UNITS
-from mixmin.evaluation.thresholds import FOLDS
 from mixmin.page import attacks, comparison, drawing
 from mixmin.page.runs import EvaluatedRun
 from mixmin.privacy.statement import membership_risk, round_up
@@ -40,7 +39,7 @@ def render(runs: Sequence[EvaluatedRun]) -> str:
         "few_cases": wording.FEW_CASES,
         "fewest_units": FEWEST_UNITS,
         "fewest_cases": FEWEST_CASES,
-        "folds": FOLDS,
+        "title_of": wording.title_of,
         "membership_risk": membership_risk,
         "what_it_bought": wording.what_it_bought,
         "drawing": drawing,

@@ -40,7 +40,9 @@ def stated_trade_off(statement: Entries) -> TradeOff:
             one["name"],
             one["partition"],
             _SPLIT[one["partition"]],
-            GaussianMechanism(one["noise_multiplier"], one["sample_rate"], one["steps"]),
+            GaussianMechanism(
+                one["noise_multiplier"], one["sample_rate"], one["steps"], one.get("failure", 0)
+            ),
         )
         for one in statement["mechanisms"]
     ]

@@ -72,3 +72,13 @@ def largest(rows: Iterable[Mapping[str, float]]) -> list[str]:
 
 def pairs(across: Sequence[float], up: Sequence[float]) -> list[tuple[float, float]]:
     return list(zip(across, up, strict=False))
+
+
+def above(points: Sequence[Sequence[float]], column: int, floor: float) -> list[tuple[float, float]]:
+    """One of the points' curves, until it leaves the plot."""
+    end = next((at + 1 for at, point in enumerate(points) if point[column] < floor), len(points))
+    return [(point[0], point[column]) for point in points[:end]]
+
+
+def all_values(curves: Sequence[Mapping[str, Any]], output: int) -> list[float]:
+    return [value for own in curves for when in ("before", "after") for value in own[when][output]]

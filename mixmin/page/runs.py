@@ -7,12 +7,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from mixmin.data.units import unit_in_words
 from mixmin.errors import InputError
 from mixmin.evaluation.bootstrap import Estimate
 from mixmin.evaluation.measure import Entries
 from mixmin.evaluation.stored import read_evaluation
 from mixmin.migration import read_metrics
 from mixmin.page.attacks import stated_trade_off
+from mixmin.privacy.ledger import RECORD
 from mixmin.privacy.trade_off import TradeOff
 from mixmin.runs.folder import METRICS, MODEL, STATEMENT, WEIGHTS
 from mixmin.storage import digest_files, read_json
@@ -52,9 +54,8 @@ class EvaluatedRun:
     @property
     def unit(self) -> str:
         """What to call one in a sentence."""
-        unit = self.statement["unit"].casefold()
-        known = ("patient", "subject", "sender", "user", "mailbox", "record")
-        return next((word for word in known if unit.startswith(word)), "unit")
+        column = self.statement["unit"]
+        return str(self.evaluation["run"].get("unit") or unit_in_words(None if column == RECORD else column))
 
     @property
     def units(self) -> str:

@@ -176,7 +176,8 @@ def _mu(mechanisms: tuple[GaussianMechanism, ...]) -> float:
 
 @lru_cache(maxsize=1024)
 def _epsilon_spent(mechanisms: tuple[GaussianMechanism, ...], delta: float) -> float:
-    if any(mechanism.noise_multiplier == 0 for mechanism in mechanisms):
+    delta -= sum(mechanism.failure for mechanism in mechanisms)
+    if delta <= 0 or any(mechanism.noise_multiplier == 0 for mechanism in mechanisms):
         return math.inf
     bound = gaussian_epsilon(_mu(mechanisms), delta)
     if _all_full_batch(mechanisms) or bound == 0:

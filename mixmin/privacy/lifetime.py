@@ -19,14 +19,21 @@ from typing import NamedTuple
 import numpy as np
 from scipy.special import log_ndtr, ndtr
 
-from mixmin.privacy.accounting import epsilon_spent, gaussian_epsilon, renyi_delta, renyi_divergence, renyi_epsilon
+from mixmin.privacy.accounting import (
+    epsilon_spent,
+    gaussian_epsilon,
+    renyi_delta,
+    renyi_divergence,
+    renyi_epsilon,
+)
 from mixmin.privacy.mechanism import GaussianMechanism
 from mixmin.privacy.plan import Query, worst_case_positions
 from mixmin.privacy.pld import MAX_LOSS, loss_distributions
 from mixmin.privacy.split import FIXED_TEST
 
-SHARE_FOR_TAILS = 1e-3
-"""Of δ. It is set aside always, since whether a later run samples is chosen afterwards too."""
+SHARE_FOR_TAILS = SHARE_FOR_FAILURES = 1e-3
+"""Of δ. They are set aside always, since whether a later run samples, or has a threshold, is chosen
+afterwards too."""
 _POINTS, _HALVINGS = 4000, 30
 
 
@@ -50,7 +57,8 @@ class Spent(NamedTuple):
     mu: float
     """What further runs add their μ² to."""
     is_exact: bool
-    """Whether all mechanisms are full batches, so that `mu` describes them exactly."""
+    """Whether all mechanisms are full batches, so that `mu` describes them exactly, but for their
+    chance of failure."""
 
 
 def total_spent(charges: Sequence[Spending], delta: float, *, with_planned: bool = False) -> Spent:
@@ -102,9 +110,10 @@ def _of_one_unit(history: Sequence[Spending], position: float, delta: float, wit
         for one in [*mechanisms, *to_come.values()]
     )
     mu, is_first = math.hypot(*mus), len(plans) == 1 and len(names) == len(seen)
-    epsilon = (
-        epsilon_spent(mechanisms, delta) if is_first else gaussian_epsilon(mu, (1 - SHARE_FOR_TAILS) * delta)
-    )
+    if sum(one.failure for one in [*mechanisms, *to_come.values()]) > SHARE_FOR_FAILURES * delta:
+        mu = math.inf
+    left = (1 - SHARE_FOR_TAILS - SHARE_FOR_FAILURES) * delta
+    epsilon = epsilon_spent(mechanisms, delta) if is_first else gaussian_epsilon(mu, left)
     return Spent(epsilon, mu, all(one.sample_rate == 1 for one in mechanisms))
 
 

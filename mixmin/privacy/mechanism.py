@@ -30,12 +30,17 @@ class GaussianMechanism:
     noise_multiplier: float
     sample_rate: float
     steps: int
+    failure: float = 0.0
+    """The chance that the caller's output shows more than its noisy sums, as a thresholded histogram does
+    when it names one unit's own value. It counts towards δ."""
 
     def __post_init__(self) -> None:
         if not 0 <= self.noise_multiplier < math.inf:
             raise ValueError(f"noise_multiplier must be finite and at least 0, not {self.noise_multiplier}")
         if not 0 < self.sample_rate <= 1:
             raise ValueError(f"sample_rate must be above 0 and at most 1, not {self.sample_rate}")
+        if not 0 <= self.failure < 1:
+            raise ValueError(f"failure must be at least 0 and below 1, not {self.failure}")
         if not self.steps >= 1:
             raise ValueError(f"steps must be at least 1, not {self.steps}")
 

@@ -1,9 +1,9 @@
-"""The two sums over test units from which metrics may be published."""
+"""The sums over test units from which metrics may be published."""
 
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 from numpy.typing import NDArray
@@ -73,6 +73,27 @@ def noisy_loss_moments(
     x = 2 * np.clip(means[np.isfinite(means)], 0, MAX_LOSS) / MAX_LOSS - 1
     moments = np.array([len(x), math.fsum(x), math.fsum(2 * x**2 - 1)])
     return _released(moments * _MOMENT_SCALES, _MOMENT_SCALES, mechanism, key)
+
+
+def noisy_errors(
+    errors: NDArray[np.float64],
+    owners: NDArray[np.intp],
+    edges: NDArray[np.float64],
+    mechanism: GaussianMechanism,
+    key: SecretKey,
+) -> tuple[Noisy, Noisy]:
+    """The moments of the units' mean squared errors, and a histogram of the errors between public `edges`.
+
+    Guarantee: that of `mechanism`, whose μ² the two share equally. A unit has weight 1 in the histogram.
+    """
+    half, known = (
+        replace(mechanism, noise_multiplier=math.sqrt(2) * mechanism.noise_multiplier),
+        np.isfinite(errors),
+    )
+    errors, owners = errors[known], owners[known]
+    moments = noisy_loss_moments(errors**2, np.ones(len(errors)), owners, half, key.derive("moments"))
+    counts = np.bincount(np.searchsorted(edges, errors), 1 / np.bincount(owners)[owners], len(edges) + 1)
+    return moments, _released(counts.astype(np.float64), np.ones(1), half, key.derive("histogram"))
 
 
 def _released(

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 from mixmin.privacy.accounting import COUNT_SHARE, budget_mu, calibrate, epsilon_spent, full_batch
@@ -18,8 +18,10 @@ REFIT, TEST_METRICS = "refit_head", "test_metrics"
 SELECT, RANGES = "select", "column_ranges"
 COUNT = {LEARN_WEIGHTS: "count_weights", FINETUNE: "count_finetune"}
 """A stage counts its own units, so that under parallel composition no mechanism reads both partitions."""
-RANGES_SHARE = 0.1
-"""Of finetuning's μ²."""
+_SHARE_OF_ONE_COLUMN, _MOST_FOR_COLUMNS = 0.03, 0.2
+"""Of finetuning's μ². It grows as the root of their number."""
+_FAILURE = 1e-6
+"""Of δ, for the threshold on a category."""
 
 
 @dataclass(frozen=True)
@@ -68,12 +70,13 @@ def plan_run(
     steps: int,
     refit: tuple[float, int] | None = None,
     needs_ranges: bool = False,
+    num_columns: int = 1,
 ) -> Plan:
     """Calibrate all of a run's mechanisms together.
 
     `weights_share` is 0 when the mixture is not learned. `refit` is the share of finetuning's μ² and the
-    number of full-batch steps with which the head is refitted at the end. `needs_ranges` adds the histogram
-    of a table's columns.
+    number of full-batch steps with which the head is refitted at the end. `needs_ranges` adds the step that
+    finds what `num_columns` columns hold.
     """
     disjoint = composition == "parallel" and weights_share > 0
     split = Split(weights_share if disjoint else 0.0, validation_share, test_share)
@@ -96,13 +99,13 @@ def plan_run(
 
     partition, share = ("finetune", 1.0) if disjoint else ("train", 1 - weights_share)
     counted = count(FINETUNE, partition, share)
+    of_columns = min(_SHARE_OF_ONE_COLUMN * math.sqrt(num_columns), _MOST_FOR_COLUMNS) * needs_ranges
     if needs_ranges:
-        counted += (one_step(RANGES, partition, share * RANGES_SHARE),)
+        own = one_step(RANGES, partition, share * of_columns)
+        counted += (replace(own, mechanism=replace(own.mechanism, failure=_FAILURE * delta)),)
     refitting: tuple[Query, ...] = ()
     if refit is not None:
-        refit_mu = mu * math.sqrt(
-            share * (1 - COUNT_SHARE * needs_count - RANGES_SHARE * needs_ranges) * refit[0]
-        )
+        refit_mu = mu * math.sqrt(share * (1 - COUNT_SHARE * needs_count - of_columns) * refit[0])
         refitting = (Query(REFIT, partition, split[partition], full_batch(refit_mu, refit[1])),)
     alongside = (*(() if disjoint else stages.get(LEARN_WEIGHTS, ())), *counted, *refitting)
     mechanism = calibrate(epsilon, delta, sample_rate, steps, tuple(query.mechanism for query in alongside))

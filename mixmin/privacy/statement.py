@@ -53,6 +53,10 @@ _UPDATE = (
     "This is an update. Its mechanisms read only units for which the ledger knew of no earlier charge. The "
     "others reach it through the last release alone, with ε = {:g} and δ = {:g}."
 )
+_FAILURE = (
+    "`column_ranges` names a category only if its noisy count passes a threshold. The chance that it names "
+    "one unit's own is at most {:g}, which is a part of δ, and which μ leaves out."
+)
 _FPR = 0.01
 _PARTITIONS = (
     "Units are placed in partitions by a keyed hash of their id, or are in a fixed test set that was "
@@ -218,6 +222,8 @@ class Statement:
                 for query in self.queries
             ),
         ]
+        if failure := sum(query.mechanism.failure for query in self.queries):
+            table += ["", _FAILURE.format(round_up(failure))]
         mechanisms = "\n".join(table) if self.queries else "No mechanism has read private data."
         if self.not_private_because:
             return f"**{self.headline()}**\n\n{mechanisms}"

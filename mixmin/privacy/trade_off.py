@@ -66,4 +66,6 @@ def _trade_off(
     # The profile bends only at these.
     bends = np.concatenate([[0], *(one.losses[one.masses > 0] for one in distributions)])
     epsilons = np.unique(np.clip(bends, 0, MAX_LOSS))
-    return TradeOff(epsilons, np.max([one.delta(epsilons) for one in distributions], axis=0))
+    failure = max((sum(one.failure for one in group) for group in groups), default=0.0)
+    deltas = np.max([one.delta(epsilons) for one in distributions], axis=0)
+    return TradeOff(epsilons, np.minimum(deltas + failure, 1) if failure else deltas)

@@ -9,9 +9,11 @@ import yaml
 
 import mixmin
 from mixmin.config.in_memory import InMemory
-from mixmin.config.names import names_code, public_name
-from mixmin.evaluation.wording import METRIC_NAMES, with_range
+from mixmin.config.names import COLUMNS_BESIDE, DESCRIPTION, names_code, public_name
+from mixmin.data.units import unit_in_words
+from mixmin.evaluation.wording import title_of, with_range
 from mixmin.migration import read_metrics
+from mixmin.models.table_release import layout, read_weights
 from mixmin.privacy.statement import Statement
 from mixmin.runs.folder import METRICS, WEIGHTS
 from mixmin.runs.run import Run
@@ -21,7 +23,7 @@ WITHDRAWAL = (
     "Any ids on a list of withdrawals were left out of the data; that does not change earlier models or "
     "metrics, nor a model or mixture weights that this one started from."
 )
-_LISTED_SOURCES = 5
+_LISTED_SOURCES, _LISTED_CATEGORIES = 5, 12
 
 
 def card(run: Run, statement: Statement) -> str:
@@ -36,10 +38,13 @@ def card(run: Run, statement: Statement) -> str:
         if run.initial.has_weights and "/" in (base := public_name(config.model.name)):
             front["base_model"] = base.rpartition(":")[2].partition("@")[0]
         title = f"A {config.task} model"
-        sections += [_training(run), f"## Use\n\n```python\n{code}\n```"]
+        sections += [_training(run), f"## Use\n\n```python\n{code}\n```", *_inputs(run.model)]
     if (release / METRICS).exists():
         sections.append(f"## Test metrics\n\n{_metrics_table(release / METRICS)}")
-    sections.append(f"## Privacy\n\n{statement.as_markdown(as_text)}")
+    person = as_text(config.private.unit_name or unit_in_words(statement.unit))
+    sections.append(
+        f"## Privacy\n\n{statement.as_markdown(as_text).replace('whether one unit', f'whether one {person}')}"
+    )
     if config.private.exclude:
         sections.append(WITHDRAWAL)
     if config.has_sources:
@@ -70,6 +75,25 @@ def _training(run: Run) -> str:
     )
 
 
+def _inputs(model: Path) -> list[str]:
+    folder = model / COLUMNS_BESIDE if (model / COLUMNS_BESIDE).exists() else model
+    if not (columns := read_json(folder / DESCRIPTION).get("columns")):
+        return []
+    weights = read_weights((folder / "model.safetensors").read_bytes())
+    lows, highs, ramps = weights["encoding.lows"], weights["encoding.highs"], layout(columns)[0]
+    lines = ["## Input columns", "", "Any cell may be empty.", "", "| Column | Holds |", "| --- | --- |"]
+    for at, column in enumerate(columns):
+        if names := column.get("categories"):
+            more = f" and {len(names) - _LISTED_CATEGORIES} more" * (len(names) > _LISTED_CATEGORIES)
+            holds = "; ".join(map(as_text, names[:_LISTED_CATEGORIES])) + more
+        elif column["ramps"] and (low := lows[ramps == at].min()) < (high := highs[ramps == at].max()):
+            holds = f"a number; the model is flat below {low:.5g} and above {high:.5g}"
+        else:
+            holds = "anything; the model sees only whether it is filled"
+        lines.append(f"| {as_text(column['name'])} | {holds} |")
+    return ["\n".join(lines)]
+
+
 def _weights_table(path: Path) -> str:
     content = read_json(path)
     lines = [
@@ -88,9 +112,9 @@ def _weights_table(path: Path) -> str:
 
 def _metrics_table(path: Path) -> str:
     content = read_metrics(path)
-    rows = {METRIC_NAMES[name].overall: found for name, found in content["metrics"].items()}
+    rows = {title_of(name, content): found for name, found in content["metrics"].items()}
     by_class = {name: entry["metrics"]["auroc"] for name, entry in content.get("classes", {}).items()}
-    rows |= {f"AUROC, {as_text(name)}": auroc for name, auroc in by_class.items()}
+    rows |= {f"AUROC, {as_text(name)}": auroc for name, auroc in by_class.items() if len(by_class) > 1}
     return "\n".join(
         [
             "These come from noisy sums over the test units, each of which counts about the same. What the "

@@ -52,9 +52,18 @@ PRETRAIN = "pretrain"
 # Any key that is not left out here counts, so a new one cannot be forgotten. These count by their digests.
 _FILES = (
     *("private.path", "private.test.path", "private.image_root", "private.exclude", "private.blank"),
+    "private.dictionary",
     *("public.*.path", "public.*.image_root", "public.*.blank", "public_models.*.model"),
 )
-_ALWAYS_LEFT_OUT = (*_FILES, "output", "compute.*", "evaluation.*", "privacy.ledger", "privacy.lifetime_*")
+_ALWAYS_LEFT_OUT = (
+    *_FILES,
+    "private.unit_name",
+    "output",
+    "compute.*",
+    "evaluation.*",
+    "privacy.ledger",
+    "privacy.lifetime_*",
+)
 # What a stage leaves out either comes after it, or reaches it through the digest of an earlier result.
 _LEFT_OUT = {
     LEARN_WEIGHTS: ("mixture.max_repeats", "pretrain.*", "finetune.*"),
@@ -67,6 +76,8 @@ _EXCEPT = {
         "private.label_range",
         "private.columns.*",
         "private.decimal",
+        "private.horizons",
+        "private.series.*",
         "mixture.max_repeats",
     ),
     FINETUNE: ("mixture.method",),

@@ -42,6 +42,7 @@ def stated_epsilon(config: Config, queries: Sequence[Query]) -> float:
 def plan_name(config: Config, **known: Any) -> str:
     """Equal for configs that have the same plan. An ε that was derived is left to the accountant."""
     given = config.privacy.model_dump(include={"epsilon", "attack_accuracy"})
+    known.pop("num_columns", None)  # It only divides the last stage's share, and is in its fingerprint.
     return digest(_arguments(config) | known | {"epsilon": None} | given)
 
 
@@ -63,9 +64,8 @@ def with_derived_epsilon(config: Config) -> Config:
 
 
 def may_lack_ranges(config: Config) -> bool:
-    """Whether a column's range must be learned, unless a public set turns out to have the column."""
-    declared = config.private.columns.values()
-    return any(not (own and (own.range or own.categories or own.kind == "category")) for own in declared)
+    """Whether what a column holds must be learned, unless a public source or the codebook tells."""
+    return any(not (own and (own.range or own.categories)) for own in config.private.columns.values())
 
 
 def _arguments(config: Config) -> dict[str, Any]:

@@ -131,7 +131,8 @@ class Run:
 
     @property
     def _settled(self) -> dict[str, Any]:
-        ranges = {"needs_ranges": self.task.lacks_ranges} if may_lack_ranges(self.config) else {}
+        count = self.task.num_open_columns if may_lack_ranges(self.config) else 0
+        ranges = {"needs_ranges": count > 0, "num_columns": count}
         return ranges | ({"weights_share": self.automatic_share} if self.automatic_share else {})
 
     @cached_property

@@ -93,6 +93,12 @@ METRICS = StageSpec(
         settings(run.config, FINETUNE)
         | of_public(run.task.public)
         | {fingerprint.THE_MODEL: digest_files(run.model)}
+        | {
+            f"evaluation.{key}": str(aim)
+            for key, aim in run.config.evaluation.model_dump(
+                include={"sensitivity"}, exclude_defaults=True
+            ).items()
+        }
         | of_records(fingerprint.TEST_RECORDS, run.test_records())
     ),
     check=upstream.check_for_metrics,

@@ -4,24 +4,21 @@ from __future__ import annotations
 
 import hashlib
 import math
-import re
 from pathlib import Path
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
 import mixmin
+from mixmin.data.units import unit_in_words
 from mixmin.privacy.statement import Statement, round_up
 from mixmin.runs.card import WITHDRAWAL
 from mixmin.runs.folder import WEIGHTS
 from mixmin.runs.run import Run
 
-# In a path these columns hold a person's folder, and their names say nothing of who that is.
-_FOLDERS = ("folder", "owner")
-
 
 def summary(run: Run, statement: Statement) -> str:
     release, private = run.folder.release, run.config.private
-    files = sorted(run.model.glob("*.safetensors")) if run.model.exists() else release.glob(WEIGHTS)
+    files = sorted(run.model.rglob("*.safetensors")) if run.model.exists() else release.glob(WEIGHTS)
     environment = Environment(
         loader=PackageLoader("mixmin.runs", "."), autoescape=True, undefined=StrictUndefined, trim_blocks=True
     )
@@ -32,21 +29,12 @@ def summary(run: Run, statement: Statement) -> str:
         odds=math.exp(min(statement.whole[0], 700)),
         as_is=str,
         name=private.name,
-        person=unit_in_words(statement.unit),
+        person=private.unit_name or unit_in_words(statement.unit),
         product="model" if run.model.exists() else "mixture weights",
         hashes={file.relative_to(release).as_posix(): _sha256(file) for file in files},
         withdrawal=WITHDRAWAL if private.exclude else "",
         version=mixmin.__version__,
     )
-
-
-def unit_in_words(column: str | None) -> str:
-    """`patient` for the column `Patient ID`, `patient_id` or `PatientID`."""
-    if column is None:
-        return "record"
-    words = re.sub(r"(?<=[a-z])(?=[A-Z])|[\s_.-]+", " ", column).lower().strip()
-    word = re.sub(r"(^| )(id|uid|no|nr|nbr|number|key)$", "", words)
-    return "person" if word in ("", *_FOLDERS) else word
 
 
 def _sha256(file: Path) -> str:

@@ -10,7 +10,7 @@ from mixmin.config.names import DESCRIPTION
 from mixmin.config.schema import Config
 from mixmin.config.sections import Model, Pretrain
 from mixmin.errors import InputError
-from mixmin.models.source_models import SOURCE
+from mixmin.models.own_code import SOURCE
 from mixmin.runs.folder import PREVIOUS
 from mixmin.storage import read_json
 
@@ -25,7 +25,7 @@ def as_update(config: Config, previous: Path) -> Config:
         changes["public"] = {}
     else:
         changes["public_models"] = {PREVIOUS: PublicModel(model=str(previous))}
-    if config.input_kind != "table":
+    if config.input_kind not in ("table", "array"):
         described, given = read_json(previous / DESCRIPTION), config.model.model_dump(exclude_unset=True)
         has_code = described.get("family") == "source" and not described["built_in"]
         name = f"{previous / SOURCE}:{described['factory']}" if has_code else str(previous)

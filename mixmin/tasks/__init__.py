@@ -6,27 +6,22 @@ likelihood and the metrics. The two tables below register them.
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
-from pathlib import Path
 from pkgutil import resolve_name
 from typing import Any
 
-from mixmin.config.schema import Config
 from mixmin.errors import InputError
-from mixmin.migration import read_description
-from mixmin.tasks.base import BaseTask, Context, Prediction
+from mixmin.tasks.base import BaseTask, Context
 from mixmin.tasks.supervised.interfaces import Modality, Objective
-from mixmin.tasks.supervised.predict import predict_files
 from mixmin.tasks.supervised.task import SupervisedTask
-from mixmin.training.ranks import Ranks
 
-__all__ = ["Context", "Task", "make_task", "predict"]
+__all__ = ["Context", "Task", "make_task"]
 
 Task = BaseTask[Any, Any]
 """A task of any kind. Its callers hand its models and records back to it, and never look inside them."""
 
 # By name, so that a run imports only the libraries of its own modality.
 MODALITIES = {
+    "array": "mixmin.tasks.modalities.array.modality:ArrayModality",
     "image": "mixmin.tasks.modalities.image.modality:ImageModality",
     "table": "mixmin.tasks.modalities.table.modality:TableModality",
     "text": "mixmin.tasks.modalities.text.modality:TextModality",
@@ -38,6 +33,7 @@ OBJECTIVES = {
     "multiclass": "mixmin.tasks.objectives.classes:Classes",
     "multilabel": "mixmin.tasks.objectives.classes:Classes",
     "regression": "mixmin.tasks.objectives.number:Number",
+    "survival": "mixmin.tasks.objectives.survival:Survival",
 }
 # Its targets are its inputs, so it goes with text alone and needs no labels.
 _NEXT_TOKEN = "causal_lm"
@@ -49,20 +45,13 @@ def make_task(context: Context) -> Task:
         from mixmin.tasks.objectives.next_token.task import NextTokenTask
 
         return NextTokenTask(context)
+    if config.private.columns and config.input_kind != "table":
+        from mixmin.tasks.with_columns import WithColumns
+
+        return WithColumns(context, make_task)
     kind = resolve_name(_TASKS[config.input_kind]) if config.input_kind in _TASKS else SupervisedTask
     task: Task = kind(context, modality_named(config.input_kind)(context), objective_named(config.task))
     return task
-
-
-def predict(folder: Path, inputs: Sequence[str], config: Config | None, ranks: Ranks) -> Iterator[Prediction]:
-    """What the model in `folder` makes of each record in these files, or of each of these prompts."""
-    description = read_description(folder)
-    if description["task"] == _NEXT_TOKEN:
-        from mixmin.tasks.objectives.next_token.predict import continue_prompts
-
-        return continue_prompts(folder, inputs, ranks)
-    modality, objective = modality_named(description["modality"]), objective_named(description["task"])
-    return predict_files(modality, objective, folder, inputs, config, ranks)
 
 
 def modality_named(name: str) -> type[Modality[Any]]:

@@ -158,9 +158,9 @@ class BaseTask(ABC, Generic[Module, Store]):
     def finetuning(self, model: Module, weights: Weights) -> Finetuning: ...
 
     @property
-    def lacks_ranges(self) -> bool:
-        """Whether `learn_encoding` needs a mechanism. It follows from public data."""
-        return False
+    def num_open_columns(self) -> int:
+        """Those that `learn_encoding` needs a mechanism for. It follows from public data."""
+        return 0
 
     def learn_encoding(self, model: Module, records: Records[Store], budget: Budget) -> None:
         """Settle what neither the config nor public data says of the inputs, before a job is made.

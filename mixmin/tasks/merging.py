@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from mixmin.config.names import DESCRIPTION
+from mixmin.config.names import COLUMNS_BESIDE, DESCRIPTION
 from mixmin.errors import InputError, explained, under
 from mixmin.models.predictor import Part
 from mixmin.models.stored import StoredModel
@@ -25,6 +25,8 @@ def merge_models(releases: Mapping[str, StoredModel], shares: Sequence[float], f
             outputs[name] = require_outputs(stored, None)
             if not (stored.folder / DESCRIPTION).exists():
                 raise InputError("it is no release of mixmin's")
+            if (stored.folder / COLUMNS_BESIDE).exists():
+                raise InputError("it has columns beside its main input, and such models cannot be merged")
             models[name] = load_release(
                 modality_named(outputs[name].description.get("modality", "image")), stored
             )

@@ -7,6 +7,7 @@ each phase is worth.
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -18,6 +19,7 @@ from torch.nn import functional
 from mixmin.config.sections import Finetune
 from mixmin.mixture.evidence import contribution
 from mixmin.privacy.clipping import Batch
+from mixmin.privacy.clipping.model_loss import select
 from mixmin.training.head_rate import Problem, limits_of, usual_spread
 from mixmin.training.jobs import LinearHead
 from mixmin.training.line_search import LEAST_SCALE, best_level, best_scale, mean_curvatures, residuals
@@ -121,7 +123,9 @@ def _calibrated(head: LinearHead, records: Batch, centre: Tensor, steps: Private
     lacks_rates = head.is_new or (head.is_zero_shot and not head.is_softmax)
     if head.has_bias and lacks_rates and rates and (part := steps.part(_FOR_BASE_RATES)):
         noise = part.noise()
-        at_centre = rates.bias(part.mean(rates.vectors, len(at_centre), records), noise)
+        at_centre = rates.bias(
+            part.mean(rates.vectors, rates.vectors(select(records, slice(0))).shape[1], records), noise
+        )
     if head.has_bias and not head.is_new and (part := steps.part(_FOR_THE_TEMPERATURE)):
         change = records["inputs"] @ weight.T - weight @ centre
         line = {"outputs": at_centre.expand_as(change), "change": change}
@@ -225,3 +229,16 @@ def calibrate(head: LinearHead, records: Batch, steps: PrivateSteps) -> None:
         curvatures = mean_curvatures(head.loss, sample, Affine.of(head.layer)(sample["inputs"]))
         shift = best_level(level, head.loss, records | {"outputs": scale * outputs}, curvatures)
         head.layer.bias.add_(shift.to(head.layer.bias))
+
+
+@torch.no_grad()
+def recalibrate(head: LinearHead, records: Batch, steps: PrivateSteps) -> None:
+    records = records | {"outputs": Affine.of(head.layer)(records["inputs"])}
+
+    def ask(vectors: Callable[[Batch], Tensor], size: int, share: float) -> tuple[Tensor, float]:
+        part = (share < 1 and steps.part(share)) or steps
+        noise = part.noise() if part else 1.0
+        return part.mean(vectors, size, records) if part else torch.zeros(size), noise
+
+    assert head.recalibrate is not None
+    head.recalibrate(ask)

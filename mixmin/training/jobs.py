@@ -45,6 +45,11 @@ class Pretraining(Job):
     """The job of `pretrain.head_steps`."""
 
 
+Ask = Callable[[Callable[[Batch], Tensor], int, float], tuple[Tensor, float]]
+"""From each record's vector, its size, and a share of the steps that are left, to the vectors' noisy mean and
+the noise's deviation. A batch has the model's "outputs"."""
+
+
 @dataclass(frozen=True)
 class BaseRates:
     """How a new head's bias follows from one noisy mean of the labels."""
@@ -77,6 +82,10 @@ class LinearHead:
     """Whether the sample is, for want of public sets."""
     is_softmax: bool
     base_rates: BaseRates | None = None
+    groups: Tensor | None = None
+    """As `Predictor.feature_groups`."""
+    recalibrate: Callable[[Ask], object] | None = None
+    """Ends the training, where predictions rest on more than the model's outputs."""
 
     @property
     def has_bias(self) -> bool:

@@ -16,7 +16,7 @@ from mixmin.privacy.clipping import Batch, Clipper, ModelCheck, check_model
 from mixmin.privacy.dp_sgd import UnitExamples
 from mixmin.storage import remove
 from mixmin.training.checkpoint import Checkpoint, Tensors
-from mixmin.training.head import calibrate, fit_head
+from mixmin.training.head import calibrate, fit_head, recalibrate
 from mixmin.training.jobs import Finetuning, LinearHead
 from mixmin.training.line_search import backtrack
 from mixmin.training.loop import Schedule, trained_parameters
@@ -30,6 +30,7 @@ from mixmin.training.unit_sizes import NUM_BINS, bins, unit_sizes, weighings
 
 # Shares of the steps.
 _FOR_THE_SIZES, _FOR_THE_HEAD, _FOR_BACKTRACKING, _FOR_THE_TEMPERATURE = 0.02, 0.6, 0.04, 0.04
+_FOR_RECALIBRATING = 0.12
 _FEATURES_AT_ONCE = 8192
 
 
@@ -81,6 +82,7 @@ def train_privately(
     with _training(job, config, ranks):
         if job.fits_records:
             steps = _weighed(job, steps, checkpoint)
+        closing = steps.part(_FOR_RECALIBRATING * bool(head and head.recalibrate), last=True)
         if head and job.is_head_alone:
             fit_head(head, _features(head, steps), head.sample(), steps, settings)
         else:
@@ -90,6 +92,8 @@ def train_privately(
             _train_the_module(job, steps, checkpoint)
             if head and last:
                 calibrate(head, _features(head, last), last.of_residuals)
+        if head and closing:
+            recalibrate(head, _features(head, closing), closing.of_residuals)
     job.finish()
 
 

@@ -14,7 +14,7 @@ import mixmin
 from mixmin import InputError, PrivacyRefusal
 from mixmin.cli import main
 from mixmin.mixture.evidence import Contribution, best_shares
-from mixmin.tasks.modalities.table.predict import predict_rows
+from mixmin.models.table_predict import predict_rows
 from tests.tables.wards import WARDS, stays
 
 TEST = stays(2000, 99)

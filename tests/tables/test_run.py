@@ -15,9 +15,9 @@ import mixmin
 from mixmin import InputError
 from mixmin.cli import main
 from mixmin.evaluate import evaluate
+from mixmin.models.table_predict import predict_rows
 from mixmin.pretrain import pretrain
 from mixmin.report import report
-from mixmin.tasks.modalities.table.predict import predict_rows
 from tests.tables.wards import COLUMNS, WARDS, stays, write_run
 from tests.tiny import configure
 

@@ -10,9 +10,9 @@ from scipy.special import expit
 from sklearn.linear_model import LinearRegression, LogisticRegression
 
 import mixmin
+from mixmin.models.table_predict import predict_rows
 from mixmin.privacy.clipping import Clipper
 from mixmin.privacy.dp_sgd import PrivateGradient
-from mixmin.tasks.modalities.table.predict import predict_rows
 from mixmin.training.checkpoint import Checkpoint
 from mixmin.training.unit_sizes import NUM_BINS, Weighing, bins, weighings
 

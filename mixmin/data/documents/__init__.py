@@ -10,13 +10,22 @@ from pathlib import Path
 
 from mixmin.config.data import Data, Private
 from mixmin.data import cells
-from mixmin.data.documents.chats import ASSISTANT, USER, Turns, as_turns, read_turns, up_to_last_answer
+from mixmin.data.documents.chats import (
+    ASSISTANT,
+    USER,
+    Context,
+    Turn,
+    Turns,
+    as_turns,
+    read_turns,
+    up_to_last_answer,
+)
 from mixmin.data.documents.plain import document_text
 from mixmin.data.lines import format_suffix, read_text
 from mixmin.data.mail.boxes import is_mail
 from mixmin.data.mail.rows import MAIL_COLUMNS, file_rows, holds_mail, looks_like_mail, message_row
 from mixmin.data.skipped import Skipped
-from mixmin.data.tables.readers import Formats, folder_cells, read_rows
+from mixmin.data.tables.readers import Formats, folder_cells, read_rows, warn_once
 from mixmin.data.tables.row import Column, Row
 from mixmin.data.units import leaves_unit_out, person_doubts, unit_doubt
 from mixmin.errors import InputError
@@ -46,7 +55,8 @@ class Document:
     @classmethod
     def of_turns(cls, turns: Turns) -> Document:
         """No content holds a carriage return, so other turns give another text."""
-        return cls("\r".join(f"{role}:\n{content}" for role, content in turns), turns=turns)
+        written = (f"{turn.role}{' 0' * isinstance(turn, Context)}:\n{turn.content}" for turn in turns)
+        return cls("\r".join(written), turns=turns)
 
 
 def read_documents(
@@ -81,7 +91,17 @@ def _column(spec: Data) -> Column:
 
 def _document(row: Row, spec: Data) -> Document:
     if spec.prompt:
-        asked = row.read(spec.prompt, partial(as_turns, role=USER))
+        asked = tuple(turn for name in spec.prompts for turn in row.read(name, partial(as_turns, role=USER)))
+        if len(spec.prompts) > 1 and asked:
+            asked = (Turn(USER, "\n\n".join(turn.content for turn in asked)),)
+        elif (
+            cells.folded(spec.prompt) == "instruction"
+            and cells.folded(spec.input) != "input"
+            and row.has("input")
+        ):
+            warn_once(
+                f"{spec.path}: the column 'input' is not read; for that, set `prompt: [instruction, input]`"
+            )
         answer = row.read(_column(spec), partial(as_turns, role=ASSISTANT))
         return Document.of_turns(up_to_last_answer(asked + answer) if answer else ())
     return row.read(_column(spec), _chat) if spec.holds_chats else Document(row.read("text", document_text))
@@ -100,7 +120,7 @@ def _text_rows(
 ) -> Iterator[Row]:
     """Rows whose column `text` holds the document, unless that is a chat. It adds to `doubts`."""
     column, plain = _column(spec), not spec.holds_chats
-    asked = filter(None, (spec.prompt, spec.unit, *keep, *spec.where))
+    asked = filter(None, (*spec.prompts, spec.unit, *keep, *spec.where))
     required = [column, *(name for name in asked if cells.folded(name) not in MAIL_COLUMNS), *label_columns]
     formats = _IN_CLASS_FOLDERS if label_columns else TEXT_FORMATS
     skipped = Skipped(spec)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import ast
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from datetime import date
 from itertools import takewhile
@@ -43,6 +43,14 @@ class Turn(NamedTuple):
     content: str
 
 
+class Context(Turn):
+    """An answer with `weight: 0`. The model reads it, and does not learn it."""
+
+
+def is_answer(turn: Turn) -> bool:
+    return turn.role == ASSISTANT and not isinstance(turn, Context)
+
+
 Turns = tuple[Turn, ...]
 
 
@@ -69,7 +77,7 @@ def _filled(turns: Turns) -> Turns:
 
 
 def up_to_last_answer(turns: Turns) -> Turns:
-    return turns[: max((at + 1 for at, turn in enumerate(turns) if turn.role == ASSISTANT), default=0)]
+    return turns[: max((at + 1 for at, turn in enumerate(turns) if is_answer(turn)), default=0)]
 
 
 def _turn(message: object) -> Turn:
@@ -79,15 +87,18 @@ def _turn(message: object) -> Turn:
         raise InputError(f"each message needs a role and a content, and one is {message!r:.60}")
     if folded(role) not in _ROLES:
         raise InputError(f"the role {role!r:.40} is not system, user, assistant or tool")
-    if keys.get(folded("tool_calls")):
-        raise InputError("tool_calls are not read; write them into the message's content")
+    if call := next((name for name in ("tool_calls", "function_call") if keys.get(folded(name))), None):
+        raise InputError(f"a message's {call} cannot be read; write the call into its content")
+    if (weight := keys.get("weight")) not in (None, 0, 1):
+        raise InputError(f"a message's weight is 0 or 1, not {weight!r:.40}")
     content = keys["value"] if keys.get("content") is None and "value" in keys else keys["content"]
     parts = map(_text_part, content) if isinstance(content, list) else [content]
-    return Turn(_ROLES[folded(role)], "\n".join(map(document_text, parts)))
+    kind = Context if weight == 0 and _ROLES[folded(role)] == ASSISTANT else Turn
+    return kind(_ROLES[folded(role)], "\n".join(map(document_text, parts)))
 
 
 def _text_part(part: object) -> object:
-    if not isinstance(part, dict) or part.get("type") != "text":
+    if not isinstance(part, dict) or part.get("type") not in ("text", "input_text", "output_text"):
         raise InputError(f"a message can hold only text, and one holds {part!r:.60}")
     return part.get("text")
 
@@ -102,28 +113,60 @@ class ChatTemplate:
         """The text, and where in it each answer is, with the mark that ends it. `ask` opens a new one."""
         layout = self._layout(tuple(turn.role for turn in turns), ask=ask)
         closing = self._layout((USER, ASSISTANT), ask=False)[-1].rstrip()
-        text, answers = layout[0], []
+        expected, spans = layout[0], []
         for index, gap in zip(layout[1::2], layout[2::2], strict=True):
-            role, content = turns[int(index)]
-            if role == ASSISTANT:
-                mark = len(list(takewhile(bool, map(eq, gap, closing))))
-                answers.append((len(text), len(text) + len(content) + mark))
-            text += content + gap
-        return text, answers
+            turn = turns[int(index)]
+            spans.append((turn, len(expected), len(expected) + len(turn.content)))
+            expected += turn.content + gap
+        if (text := self._text(turns, ask=ask)) != expected:
+            spans = list(_found_in(text, turns))[::-1]
+        return text, [
+            (start, stop + len(list(takewhile(bool, map(eq, text[stop : stop + len(closing)], closing)))))
+            for turn, start, stop in spans
+            if is_answer(turn)
+        ]
 
     def _layout(self, roles: tuple[str, ...], *, ask: bool) -> list[str]:
         """The template's own text, with a turn's number wherever its content goes."""
         if (roles, ask) not in self._layouts:
-            from transformers.utils.chat_template_utils import render_jinja_template
-
-            chat = [{"role": role, "content": f"\0{index}\0"} for index, role in enumerate(roles)]
-            with explained(f"the model's chat template refuses a chat of the roles {', '.join(roles[:8])}"):
-                (text,), _ = render_jinja_template(
-                    [chat],
-                    chat_template=self.source,
-                    add_generation_prompt=ask,
-                    strftime_now=_TODAY.strftime,
-                    **self.special_tokens,
-                )
-            self._layouts[roles, ask] = _PLACEHOLDER.split(text)
+            turns = tuple(Turn(role, f"\0{index}\0") for index, role in enumerate(roles))
+            self._layouts[roles, ask] = _PLACEHOLDER.split(self._text(turns, ask=ask))
         return self._layouts[roles, ask]
+
+    def _text(self, turns: Turns, *, ask: bool) -> str:
+        from transformers.utils.chat_template_utils import render_jinja_template
+
+        roles = ", ".join(turn.role for turn in turns[:8])
+        with explained(f"the model's chat template refuses a chat of the roles {roles}"):
+            (text,), _ = render_jinja_template(
+                [[turn._asdict() for turn in turns]],
+                chat_template=self.source,
+                add_generation_prompt=ask,
+                strftime_now=_TODAY.strftime,
+                **self.special_tokens,
+            )
+        return str(text)
+
+
+def _found_in(text: str, turns: Turns) -> Iterator[tuple[Turn, int, int]]:
+    """For a template that looks at what is said: it may trim it, and drop or respace an answer's thoughts."""
+    end = len(text)
+    for turn in reversed(turns):
+        thoughts, _, said = turn.content.rpartition("</think>")
+        if (start := text.rfind(said := said.strip(), 0, end)) < 0:
+            if is_answer(turn):
+                raise InputError(
+                    "the model's chat template rewrites this chat's answer, so it cannot be found"
+                )
+            continue
+        stop, thought = start + len(said), thoughts.removeprefix("<think>").strip()
+        opening = text.rfind("<think>", 0, start)
+        if (
+            thought
+            and opening >= 0
+            and thought in text[opening:start]
+            and text[:start].rstrip().endswith("</think>")
+        ):
+            start = opening
+        yield turn, start, stop
+        end = start

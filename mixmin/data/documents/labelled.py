@@ -64,7 +64,11 @@ def read_labelled_texts(
             *(spec.path, f"{cut:,}", f"{len(listed):,}", length),
         )
     if labels is None:
-        return replace(listed, store=DiskArray(folder), attributes={LOCATION: string_array(locations)})
+        return replace(
+            listed,
+            store=DiskArray(folder),
+            attributes=listed.attributes | {LOCATION: string_array(locations)},
+        )
     listed = listed.doubting(*labels.doubts(label_names))
     names = label_names or labels.names_seen()
     return replace(listed, store=DiskArray(folder), labels=labels.matrix(names), label_names=names)

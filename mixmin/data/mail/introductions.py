@@ -56,6 +56,9 @@ _OPENING = re.compile(
     r"(?=.*(\d:\d\d|\d{4}|\d[/.]\d|@|\b(mon|tues|wednes|thurs|fri|satur|sun)day\b))",
     re.IGNORECASE,
 )
+_REPLY_BEFORE = re.compile(
+    r".*\S\s+(?=(On|Am|Le|El|Il|Op|Em|Den) (\d|[^\W\d]{2,9}\.?,? \d|[^\W\d]{2,9}\.?, [^\W\d]{3,9}\.? \d))"
+)
 _VERB = re.compile(
     r"\b(?<!\bI )(?<!\bwe )(wrote|writes|a écrit|escribió|ha scritto|escreveu|kirjoitti"
     r"|napisał\S*|pisze|napsal\S*|написал\S*|пишет"
@@ -92,6 +95,10 @@ def introduction_at(lines: list[str], index: int) -> Introduction | None:
     if _starts_headers(block, above := [line[:_LONGEST_LINE] for line in lines[max(0, index - 6) : index]]):
         last = max(at for at, line in enumerate(block) if not at or _HEADER.search(line))
         return Introduction(index + last + 1, _lines_above_headers(above, line))
+    if (reply := _REPLY_BEFORE.match(line)) and not _OPENING.match(line):
+        rest = [line[reply.end() :], *block[1:]]
+        if _OPENING.match(rest[0]) and (length := _attribution_length(rest)):
+            return Introduction(index + length, before=reply[0].rstrip(), is_attribution=True)
     if length := _attribution_length(block):
         return Introduction(index + length, is_attribution=True)
     return None
@@ -104,7 +111,13 @@ def _starts_headers(block: list[str], above: list[str]) -> bool:
         return shaped and bool(_ADDRESS.search(block[0]) and any(map(_YEAR_AND_TIME.search, block[1:4])))
     names = {match.lastgroup for line in block if not QUOTED.match(line) for match in _HEADER.finditer(line)}
     if first.lastgroup == "from":
-        return len(names) >= 3 or bool(_TIME_STAMP.search(block[0]) or names & {"sent", "subject"})
+        # A notice in the sender's own words may have a From and a Date too, but seldom a time of day.
+        is_dated = "date" in names and (
+            _ADDRESS.search(block[0]) or any(map(_YEAR_AND_TIME.search, block[1:3]))
+        )
+        return len(names) >= 3 or bool(
+            _TIME_STAMP.search(block[0]) or names & {"sent", "subject"} or is_dated
+        )
     if {"to", "subject"} <= names or {"to", "cc"} <= names:
         return True
     return first.lastgroup in ("to", "cc", "subject") and any(map(_SENDER_AND_TIME.fullmatch, above))

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import compress, groupby, islice
@@ -12,16 +12,21 @@ from typing import Any
 import numpy as np
 import pyarrow
 import pyarrow.parquet
+from numpy.typing import NDArray
 
 from mixmin.config.data import Data
+from mixmin.config.in_memory import InMemory, is_instance
 from mixmin.data.disk_array import Indices
 from mixmin.data.tables.arrow import class_names_of, named
+from mixmin.data.tables.in_memory import cells_of, frame_columns
 from mixmin.data.tables.readers import TABLE_READERS, Formats, read_rows
 from mixmin.data.tables.row import Column, Row, Value
+from mixmin.data.tables.values import LARGEST
 from mixmin.errors import InputError, explained
 
 _ROWS_AT_ONCE = 8192
 _UNUSED = 2**62
+_JOINED = (str, int, float, bool, type(None))
 
 Distinct = tuple[list[Any], Indices]
 """Different cells, and for each row the place of its own among them."""
@@ -34,6 +39,15 @@ class Block(Row):
     rows: Indices
     fetch: Callable[[Column], Distinct]
     locate: Callable[[int], str]
+    typed: Callable[[Column], NDArray[Any] | None] = lambda column: None
+    """All of a column at once, if its type holds only numbers."""
+
+    def numbers(self, column: Column) -> NDArray[np.float64] | None:
+        """Exactly what `read_cell` makes of each cell, or None if they must be parsed one by one."""
+        if (typed := self.typed(column)) is None:
+            return None
+        values = typed[self.rows].astype(np.float64, copy=False)
+        return np.asarray(values.clip(-LARGEST, LARGEST) + 0.0)
 
     def select(self, chosen: Any) -> Block:
         return replace(self, rows=self.rows[chosen])
@@ -80,12 +94,40 @@ class Block(Row):
 
 
 def read_blocks(spec: Data, columns: Sequence[Column], cache: Path) -> Iterator[Block]:
+    if isinstance(spec.path, InMemory) and is_instance(spec.path.value, "pandas", "DataFrame"):
+        yield frame_block(frame_columns(spec.path.value), len(spec.path.value), spec.path)
+        return
     formats = Formats(tables=TABLE_READERS | {".parquet": _parquet_blocks})
     for are_blocks, rows in groupby(read_rows(spec, columns, cache, formats), lambda one: type(one) is Block):
         if are_blocks:
             yield from rows  # type: ignore[misc]
         while some := list(islice(rows, _ROWS_AT_ONCE)):
             yield _block_of(some)
+
+
+def frame_block(columns: Mapping[str, Any], size: int, origin: str) -> Block:
+    names = Row(columns, origin, Path.cwd())
+
+    def fetch(column: Column) -> Distinct:
+        series = names.read(column, _same)
+        if series.dtype == object or series.dtype.kind == "f":
+            return _distinct(cells_of(series, origin))
+        places, distinct = series.factorize(use_na_sentinel=False)
+        return cells_of(distinct.to_series(name=series.name), origin), places
+
+    def typed(column: Column) -> NDArray[Any] | None:
+        """A long number in single precision is read as a file would show it."""
+        series = names.read(column, _same)
+        if series.dtype.kind not in "biuf" or (series.dtype.kind == "f" and series.dtype.itemsize < 4):
+            return None
+        values: NDArray[Any] = series.to_numpy(np.float64, na_value=np.nan)
+        is_single = series.dtype.kind == "f" and series.dtype.itemsize < 8
+        return None if is_single and (np.abs(values) >= 2**24).any() else values
+
+    header = {name: name for name in columns}
+    return Block(
+        header, origin, names.folder, np.arange(size), fetch, lambda at: f"{origin}, row {at + 1}", typed
+    )
 
 
 def _block_of(rows: list[Row]) -> Block:
@@ -100,14 +142,17 @@ def _block_of(rows: list[Row]) -> Block:
     )
 
 
-def _same(cell: object) -> object:
+def _same(cell: Any) -> Any:
     return cell
 
 
 def _distinct(cells: list[Any]) -> Distinct:
-    """Only text is joined. Python takes 1, 1.0 and True for one key, and they are not one id."""
+    """Python takes 1, 1.0 and True for one key, and they are not one id."""
     first: dict[object, int] = {}
-    places = [first.setdefault(cell, at) if type(cell) is str else at for at, cell in enumerate(cells)]
+    places = [
+        first.setdefault((type(cell), cell), at) if type(cell) in _JOINED else at
+        for at, cell in enumerate(cells)
+    ]
     return cells, np.array(places, dtype=np.int64)
 
 
@@ -123,13 +168,23 @@ def _parquet_blocks(path: Path, spec: Data, columns: Sequence[Column]) -> Iterat
             cells, places = _encoded(file.read_row_group(group, [name], use_threads=False).column(name))
         return [named(cell, class_names[name]) for cell in cells] if name in class_names else cells, places
 
+    def typed(group: int, column: Column) -> NDArray[Any] | None:
+        name = names.read(column, str)
+        if header.count(name) > 1 or name in class_names:
+            return None
+        kind = file.schema_arrow.field(name).type
+        if not (pyarrow.types.is_integer(kind) or kind in (pyarrow.float32(), pyarrow.float64())):
+            return None
+        with explained(f"{path}: the column {name!r} cannot be read"):
+            return np.asarray(file.read_row_group(group, [name], use_threads=False).column(name))
+
     def locate(start: int, at: int) -> str:
         return f"{path}, row {start + at + 1}"
 
     start = 0
     for group in range(file.num_row_groups):
         size = file.metadata.row_group(group).num_rows
-        own = np.arange(size), partial(fetch, group), partial(locate, start)
+        own = np.arange(size), partial(fetch, group), partial(locate, start), partial(typed, group)
         yield Block(names.cells, names.location, names.folder, *own)
         start += size
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import csv
+import re
 from collections.abc import Iterator, Sequence
 from functools import partial
 from itertools import chain, islice
@@ -42,9 +43,15 @@ def read_delimited(
     reader = csv.reader(remembered(), delimiter=delimiter, skipinitialspace=True, strict=True)
 
     def located() -> Iterator[tuple[str, list[str]]]:
-        line = titles + 1
+        line, kinds = titles + 1, set[bool]()
         try:
             for cells in iter(partial(_next_row, reader), None):
+                # R's write.table numbers the rows, in a column that its header lacks.
+                if line > titles + 1 and any(cells) and head[titles].startswith('"'):
+                    kinds.add(is_numbered := len(cells) == width + 1 and bool(re.match(r'"\d+"', span[0])))
+                    if len(kinds) > 1 and (cells[-1] or not is_numbered):
+                        raise InputError(f"{path}, line {line}: some rows have a cell more than the header")
+                    cells = cells[is_numbered and len(kinds) == 1 :]
                 if may_be_unquoted and _are_whole_rows(span, delimiter, width):
                     raise InputError(
                         f"{path}, lines {line} to {line + len(span) - 1}: these are one row if the quotes "

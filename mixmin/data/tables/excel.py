@@ -7,6 +7,7 @@ import warnings
 import zipfile
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from functools import lru_cache
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -56,7 +57,7 @@ def _find_table(book: Any, path: Path, wanted: str | None, columns: Sequence[Col
         raise InputError(f"{path} has no sheet {wanted!r}; {suggest(wanted, book.sheetnames)}")
     tables = []
     for sheet in sheets:
-        head = enumerate(islice(sheet.iter_rows(values_only=True), MAX_TITLE_ROWS))
+        head = enumerate(islice(_unmerged(sheet, sheet.iter_rows(values_only=True)), MAX_TITLE_ROWS))
         if fits := {index: header_fit(cells, columns) for index, cells in head if any(cells)}:
             tables.append((max(fits.values()), fits, sheet))
     if not tables:
@@ -71,6 +72,41 @@ def _find_table(book: Any, path: Path, wanted: str | None, columns: Sequence[Col
 
 
 def _grid(path: Path, sheet: Any) -> Iterator[tuple[str, list[object]]]:
+    for number, cells in enumerate(_unmerged(sheet, _values(path, sheet)), start=1):
+        yield f"{path}, sheet {sheet.title}, row {number}", cells
+
+
+def _unmerged(sheet: Any, rows: Iterator[Sequence[object]]) -> Iterator[list[object]]:
+    """A merged cell's value stands in each cell that it covers."""
+    merged, active = _merged_ranges(sheet), list[tuple[int, int, int, object]]()
+    for number, row in enumerate(rows, start=1):
+        cells = list(row)
+        active = [one for one in active if one[2] >= number]
+        active += [(*ends, cells[ends[0] - 1]) for ends in merged.get(number, ()) if ends[0] <= len(cells)]
+        for left, right, _, value in active:
+            cells += [""] * (right - len(cells))
+            cells[left - 1 : right] = [value] * (right - left + 1)
+        yield cells
+
+
+@lru_cache(maxsize=1)
+def _merged_ranges(sheet: Any) -> dict[int, list[tuple[int, int, int]]]:
+    """By top row: the first column, the last, and the last row. openpyxl has them only for a whole
+    workbook in memory."""
+    from lxml.etree import iterparse
+    from openpyxl.utils import range_boundaries  # type: ignore[import-untyped, unused-ignore]
+
+    found: dict[int, list[tuple[int, int, int]]] = {}
+    with sheet._get_source() as source:
+        for _, element in iterparse(source, tag=("{*}row", "{*}mergeCell"), resolve_entities=False):
+            if area := element.get("ref"):
+                left, top, right, bottom = range_boundaries(area)
+                found.setdefault(top, []).append((left, right, bottom))
+            element.clear()
+    return found
+
+
+def _values(path: Path, sheet: Any) -> Iterator[list[object]]:
     with ExitStack() as opened:
         # openpyxl gives formulas or their results, and among results one that was never computed looks empty.
         results: Iterator[tuple[int, Any]] | None = None
@@ -85,7 +121,7 @@ def _grid(path: Path, sheet: Any) -> Iterator[tuple[str, list[object]]]:
                     raise InputError(
                         f"{location}: a formula has no result; open the workbook in Excel and save it"
                     )
-            yield location, [_shown(cell) for cell in cells]
+            yield [_shown(cell) for cell in cells]
 
 
 def _shown(cell: Any) -> object:

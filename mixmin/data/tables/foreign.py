@@ -10,9 +10,7 @@ from mixmin.data.lines import format_suffix
 from mixmin.errors import InputError
 
 _BY_SUFFIX = {
-    ".dta": "Stata",
-    **dict.fromkeys((".sav", ".zsav", ".por"), "SPSS"),
-    **dict.fromkeys((".sas7bdat", ".xpt"), "SAS"),
+    ".por": "SPSS portable",
     **dict.fromkeys((".rds", ".rda", ".rdata"), "R"),
     **dict.fromkeys((".feather", ".arrow"), "Arrow"),
     **dict.fromkeys((".pkl", ".pickle"), "pickle"),
@@ -44,8 +42,8 @@ def require_text(path: Path, lines: Sequence[str]) -> None:
     name = next((name for start, name in _BY_START.items() if re.match(start, first)), None)
     if name or _CONTROL.search(first):
         raise InputError(
-            f"{path} is no text file of rows: its format is {name or 'binary'}; save it as CSV, or if it is "
-            ".xlsx or .parquet, give it that ending"
+            f"{path} is no text file of rows: its format is {name or 'binary'}; save it as CSV, or give it "
+            "its format's ending"
         )
 
 

@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+import re
+from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 
-from mixmin.data.cells import folded, text
-from mixmin.data.tables.row import Column, Row, require_distinct_columns, spellings
+from mixmin.data.cells import TOTALS, folded, text
+from mixmin.data.tables.row import Column, Row, repeated_column, spellings
 from mixmin.errors import InputError
 
+_RULE, _ROW_COUNT = re.compile(r"-+"), re.compile(r"\(\d+ rows?( affected)?\)")
 MAX_TITLE_ROWS = 50
 
 Rows = Callable[..., Iterator[Row]]
@@ -38,17 +41,34 @@ def grid_rows(grid: Iterator[tuple[str, Sequence[object]]], folder: Path, *, rag
     """`grid` has each row's location and cells, from the header on. With `ragged`, rows may stop short."""
     location, written = next(grid)
     header = [text(name) for name in written]
-    require_distinct_columns(header, location)
+    repeated = {name: repeated_column(count) for name, count in Counter(header).items() if name and count > 1}
     named = max((index + 1 for index, name in enumerate(header) if name), default=0)
-    for location, cells in grid:
+    last: Sequence[object] = ()
+    for at, cells in grid:
         # Files that were joined end to end repeat their header.
-        if not any(map(_is_filled, cells)) or cells == written:
+        if not any(map(_is_filled, cells)) or cells == written or is_decoration(cells, named):
             continue
         if ragged:
             cells = [*cells, *[""] * (named - len(cells))]
         elif len(cells) < named or any(map(_is_filled, cells[len(header) :])):
-            raise InputError(f"{location}: the header has {named} columns and this row has {len(cells)}")
-        yield Row(dict(zip(header, cells, strict=False)), location, folder)
+            raise InputError(f"{at}: the header has {named} columns and this row has {len(cells)}")
+        location, last = at, cells
+        yield Row(dict(zip(header, cells, strict=False)) | repeated, at, folder)
+    if last and TOTALS.fullmatch(text(last[0])) and not all(map(_is_filled, last[:named])):
+        raise InputError(f"{location}: this row holds totals of the others; take it out")
+
+
+def is_decoration(cells: Sequence[object], width: int) -> bool:
+    """A database's client draws a line under the header, and counts the rows at the end."""
+    first = cells[0] if cells and isinstance(cells[0], str) else ""
+    if first.startswith("(") and width > 1:
+        return bool(_ROW_COUNT.fullmatch(first)) and not any(map(_is_filled, cells[1:]))
+    return (
+        first.startswith("-")
+        and width > 1
+        and bool(_RULE.fullmatch("".join(map(text, cells))))
+        and any(len(text(cell)) > 1 for cell in cells)
+    )
 
 
 def _is_filled(cell: object) -> bool:

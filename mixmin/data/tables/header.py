@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from functools import partial
@@ -17,8 +18,9 @@ from mixmin.data.lines import format_suffix
 from mixmin.data.tables.delimited import read_delimited
 from mixmin.data.tables.excel import read_excel
 from mixmin.data.tables.foreign import unknown_format
+from mixmin.data.tables.grid import is_decoration
 from mixmin.data.tables.readers import TABLE_READERS
-from mixmin.data.tables.row import Row, require_distinct_columns
+from mixmin.data.tables.row import Row
 from mixmin.errors import InputError, explained
 
 _READERS = TABLE_READERS | {".txt": read_delimited}
@@ -28,7 +30,7 @@ _VALUE = re.compile(r"(?i)[-+<>$€£(]?[.,]?\d[\d\s.,:/'%)tez+-]*|\S+@\S+\.\w+"
 
 
 def read_header(path: Path) -> list[str]:
-    """JSON Lines has none, so the keys of its first line stand for it."""
+    """JSON Lines has none, so the keys of its first line stand for it. A repeated name is left out."""
     if not path.is_file():
         raise InputError(f"{path} is not a file")
     if (reader := _READERS.get(format_suffix(path))) is None:
@@ -43,8 +45,7 @@ def read_header(path: Path) -> list[str]:
         if cells and all(isinstance(cell, dict | list) for cell in cells.values()):
             raise InputError(f"{path}: its keys may be ids and not columns; give one JSON object a row")
         names = list(cells)
-    require_distinct_columns(names, str(path))
-    return [text(name) for name in names if text(name)]
+    return [name for name, count in Counter(map(text, names)).items() if name and count == 1]
 
 
 def _only_the_header(
@@ -56,15 +57,14 @@ def _only_the_header(
     # A damaged row is for `check` to report.
     with suppress(InputError):
         for _, cells in islice(grid, _ROWS_COMPARED):
-            if (row := list(map(text, cells))) != names:
+            if (row := list(map(text, cells))) != names and not is_decoration(row, len(names)):
                 below.append(row)
     if cause := _why_no_header(names, below):
         raise InputError(
             f"{location} does not look like a header, since {cause}; begin the table with its columns' "
             "names, or leave out --from and list them yourself"
         )
-    require_distinct_columns(names, location)
-    yield Row(dict.fromkeys(names), location, folder)
+    yield Row({name: None for name, count in Counter(names).items() if count == 1}, location, folder)
 
 
 def _why_no_header(names: list[str], below: list[list[str]]) -> str | None:

@@ -4,16 +4,16 @@ from __future__ import annotations
 
 import hashlib
 import io
+from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from PIL import Image
 
 from mixmin.config.in_memory import InMemory, is_instance
 from mixmin.data.tables.arrow import rows_of_batches
-from mixmin.data.tables.row import Row, require_distinct_columns
+from mixmin.data.tables.row import Row, Unread, repeated_column
 from mixmin.errors import InputError, explained
 
 _ROWS_AT_ONCE = 1024
@@ -34,38 +34,58 @@ def contents_digest(table: InMemory) -> str:
     """A cache key. Unlike a file, a table in memory has no time of change."""
     whole = hashlib.sha256()
     for row in rows_in_memory(table):
-        whole.update(ascii([(name, row.read(name, repr)) for name in row.cells]).encode())
+        whole.update(
+            ascii(
+                [(name, row.read(name, repr)) for name in row.cells if not _is_repeated(table, row, name)]
+            ).encode()
+        )
     return whole.hexdigest()
 
 
-def _frame_rows(frame: Any, origin: str) -> Iterator[Row]:
+def _is_repeated(table: InMemory, row: Row, name: str) -> bool:
+    return isinstance(row.cells[name], Unread) and is_instance(table.value, "pandas", "DataFrame")
+
+
+def frame_columns(frame: Any) -> dict[str, Any]:
+    """By name, each column as a Series, or as `Unread` if the name is repeated."""
     # An index with a name was a column, such as the ids after `set_index`.
     levels = [name for name in frame.index.names if name is not None and name not in frame.columns]
     frame = frame.reset_index(levels) if levels else frame
-    names, folder = [str(name) for name in frame.columns], Path.cwd()
-    require_distinct_columns(names, origin)
+    counts = Counter(str(name).strip() for name in frame.columns)
+    return {
+        str(name): column if (count := counts[str(name).strip()]) == 1 else repeated_column(count)
+        for name, column in frame.items()
+    }
+
+
+def _frame_rows(frame: Any, origin: str) -> Iterator[Row]:
+    columns, folder = frame_columns(frame), Path.cwd()
     for start in range(0, len(frame), _ROWS_AT_ONCE):
-        columns = []
-        for name, column in frame.iloc[start : start + _ROWS_AT_ONCE].items():
-            with explained(f"{origin}: the column {name!r} cannot be read"):
-                columns.append(_cells(column))
-        for number, cells in enumerate(zip(*columns, strict=True), start=start + 1):
-            yield Row(dict(zip(names, cells, strict=True)), f"{origin}, row {number}", folder)
+        part = slice(start, min(start + _ROWS_AT_ONCE, len(frame)))
+        own = [
+            [column] * (part.stop - start)
+            if isinstance(column, Unread)
+            else cells_of(column.iloc[part], origin)
+            for column in columns.values()
+        ]
+        for number, cells in enumerate(zip(*own, strict=True), start=start + 1):
+            yield Row(dict(zip(columns, cells, strict=True)), f"{origin}, row {number}", folder)
 
 
-def _cells(column: Any) -> list[object]:
+def cells_of(column: Any, origin: str) -> list[object]:
     """None for every kind of missing value. A float32's 0.1 is the 0.1 that a file of it would hold."""
-    values = column
-    if column.dtype.kind == "f" and (size := getattr(column.dtype, "itemsize", 8)) < 8:
-        values = column.to_numpy(f"f{size}", na_value=np.nan).astype(str).astype(float)
-    pairs = zip(values.tolist(), column.isna().tolist(), strict=True)
-    return [None if is_missing else _plain(value) for value, is_missing in pairs]
+    with explained(f"{origin}: the column {column.name!r} cannot be read"):
+        values = column
+        if column.dtype.kind == "f" and (size := getattr(column.dtype, "itemsize", 8)) < 8:
+            values = column.to_numpy(f"f{size}", na_value=np.nan).astype(str).astype(float)
+        pairs = zip(values.tolist(), column.isna().tolist(), strict=True)
+        return [None if is_missing else _plain(value) for value, is_missing in pairs]
 
 
 def _plain(value: object) -> object:
     if type(value) in _PLAIN:
         return value
-    if isinstance(value, Image.Image) or (isinstance(value, np.ndarray) and value.ndim > 1):
+    if is_instance(value, "PIL.Image", "Image") or (isinstance(value, np.ndarray) and value.ndim > 1):
         return _image_file(value)
     if isinstance(value, np.ndarray | np.generic):
         return value.tolist()
@@ -74,7 +94,7 @@ def _plain(value: object) -> object:
     return [_plain(item) for item in value] if isinstance(value, list | tuple | set) else value
 
 
-def _image_file(image: Image.Image | np.ndarray) -> bytes:
+def _image_file(image: Any) -> bytes:
     file = io.BytesIO()
     if isinstance(image, np.ndarray):
         np.save(file, image, allow_pickle=False)

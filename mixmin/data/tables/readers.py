@@ -21,6 +21,7 @@ from mixmin.data.tables.foreign import unknown_format
 from mixmin.data.tables.in_memory import rows_in_memory
 from mixmin.data.tables.json_lines import read_json_lines
 from mixmin.data.tables.row import Column, Row, spellings
+from mixmin.data.tables.statistical import KINDS, read_statistical
 from mixmin.errors import InputError
 
 log = logging.getLogger("mixmin")
@@ -33,6 +34,7 @@ TABLE_READERS: dict[str, Reader] = {
     **dict.fromkeys((".csv", ".tsv"), read_delimited),
     **dict.fromkeys((".jsonl", ".ndjson", ".json"), read_json_lines),
     **dict.fromkeys((".xlsx", ".xlsm"), read_excel),
+    **dict.fromkeys(KINDS, read_statistical),
 }
 _SAVED_DATASET = ("state.json", "dataset_dict.json")
 _METADATA = re.compile(r"(?i)(readme|licen[cs]e|sha256sums)(\.(md|txt|rst))?|dataset_infos?\.json|.*\.msf")

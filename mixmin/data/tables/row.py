@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from collections import Counter
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from pathlib import Path
@@ -85,10 +84,13 @@ def spellings(column: Column) -> tuple[str, ...]:
     return (column,) if isinstance(column, str) else column
 
 
-def require_distinct_columns(header: Iterable[str], location: str) -> None:
-    for name, count in Counter(name.strip() for name in header).items():
-        if name and count > 1:
-            raise InputError(f"{location}: {count} columns are named {name!r}")
+def repeated_column(count: int) -> Unread:
+    """In place of the cells of columns that share a name, which matters only if one is used."""
+
+    def refuse(_: int) -> object:
+        raise InputError(f"{count} columns have this name; rename those that are not meant")
+
+    return Unread(refuse, 0)
 
 
 @lru_cache(maxsize=64)

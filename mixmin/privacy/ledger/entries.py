@@ -144,7 +144,7 @@ def _queries(database: sqlite3.Connection, charge: int, *, planned: bool) -> tup
             row["name"],
             row["partition_name"],
             Interval(row["low"], row["high"]),
-            GaussianMechanism(row["noise_multiplier"], row["sample_rate"], row["steps"]),
+            GaussianMechanism(row["noise_multiplier"], row["sample_rate"], row["steps"], row["failure"]),
         )
         for row in database.execute(
             "SELECT * FROM queries WHERE charge = ? AND planned = ? ORDER BY rowid", (charge, planned)

@@ -32,7 +32,7 @@ _SCHEMA = f"""
         charge INTEGER NOT NULL REFERENCES charges (id),
         name TEXT NOT NULL, partition_name TEXT NOT NULL, low REAL NOT NULL, high REAL NOT NULL,
         noise_multiplier REAL NOT NULL, sample_rate REAL NOT NULL, steps INTEGER NOT NULL,
-        planned INTEGER NOT NULL);
+        failure REAL NOT NULL, planned INTEGER NOT NULL);
     CREATE TABLE models (digests TEXT NOT NULL, lineage TEXT NOT NULL);
     {UNITS_TABLE};
     CREATE INDEX queries_by_charge ON queries (charge);

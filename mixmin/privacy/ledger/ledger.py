@@ -158,7 +158,7 @@ class Ledger:
                 note_read(database, data_set.name, units, released=request.released, cohort=cohort)
                 database.execute("UPDATE charges SET known_since = id WHERE id = ?", (charge,))
             database.executemany(
-                "INSERT INTO queries VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?)",
+                "INSERT INTO queries VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?)",
                 (
                     (
                         charge,

@@ -37,7 +37,7 @@ class Classes(Objective):
     def __init__(self, config: Config, public_labels: Callable[[], list[Labels]] = list) -> None:
         super().__init__(config, public_labels)
         self.outputs, self.exclusive = config.private.classes, config.task == "multiclass"
-        self.measure = Classification(self.outputs, self.exclusive)
+        self.measure = Classification(self.outputs, self.exclusive, config.evaluation.sensitivity)
         self.base_rates = BaseRates(lambda batch: batch["present"], self._bias_from_noisy_rates)
 
     def reader(self, spec: Private | Public) -> LabelReader:
@@ -115,11 +115,6 @@ class Classes(Objective):
         if self.exclusive:
             labels[(labels == POSITIVE).sum(axis=1) != 1] = UNKNOWN
         return labels
-
-    @staticmethod
-    def activate(outputs: Tensor, description: Description) -> Array:
-        logits = outputs.double()
-        return np.asarray(logits.softmax(dim=1) if description["task"] == "multiclass" else logits.sigmoid())
 
     @staticmethod
     def activation_in_words(description: Description, file: str) -> str:

@@ -111,11 +111,6 @@ class Number(Objective):
         return {"label": asdict(self._scale)}
 
     @staticmethod
-    def activate(outputs: Tensor, description: Description) -> Array:
-        own = LabelScale(**description["label"])
-        return np.asarray((own.centre + own.scale * outputs.double()).clamp(own.low, own.high))
-
-    @staticmethod
     def activation_in_words(description: Description, file: str) -> str:
         own = LabelScale(**description["label"])
         return f"The prediction is {own.centre!r} + {own.scale!r} * output, from {own.low:g} to {own.high:g}."

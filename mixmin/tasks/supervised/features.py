@@ -19,6 +19,8 @@ from mixmin.tasks.supervised.sources import Labelled
 from mixmin.training.arrays import cached_array
 from proxies.base import Block, Inputs, Subset
 
+_WIDTH_STEP, _TEXTS_AT_ONCE = 8, 8
+
 
 class Encoder:
     """The model up to its head. It must not change while this is in use."""
@@ -42,12 +44,22 @@ class Encoder:
         return digest(body, layers, self._model.preprocessing, self._model.origin)
 
     def __call__(self, inputs: Block) -> NDArray[np.float32]:
+        """A record's padding follows from its own length, so that no other record can change its result."""
+        rows, lengths = torch.from_numpy(inputs), self._model.lengths
+        # A GPU's kernel, and so its rounding, depends on how many records have the same width.
+        if lengths is None or self._ranks.device.type != "cpu":
+            return self._of_one_width(rows).numpy()
+        widths = -(-lengths(rows) // _WIDTH_STEP) * _WIDTH_STEP
+        parts = [self._of_one_width(rows[widths == width, :width]) for width in widths.unique().tolist()]
+        return torch.cat(parts)[widths.argsort(stable=True).argsort()].numpy()
+
+    def _of_one_width(self, rows: torch.Tensor) -> torch.Tensor:
         size, features = self._ranks.padding(self._batch_size), []
-        for batch in torch.from_numpy(inputs).split(self._batch_size):
+        for batch in rows.split(self._batch_size):
             full = {"inputs": send(padded({"inputs": batch}, size)["inputs"], self._ranks.device)}
             found = each_record(self._model, lambda one: self._model.features(one["inputs"]), full)
             features.append(found[: len(batch)])
-        return torch.cat(features).cpu().numpy()
+        return torch.cat(features).cpu()
 
     def cached(self, records: Labelled, cache: Path, *, whole_store: bool = False) -> Inputs:
         """The records' features.
@@ -56,8 +68,9 @@ class Encoder:
         """
         rows = np.arange(len(records.store)) if whole_store or not len(records) else records.rows
         folder = cache / "features" / digest(self.digest, records.store.folder.name, rows.tobytes())
-        blocks = self._ranks.map(
-            lambda part: self(records.store[rows[part]]), len(rows), self._batch_size, "Encoding"
-        )
+        size = self._batch_size * (
+            _TEXTS_AT_ONCE if self._model.lengths else 1
+        )  # So that each width has many.
+        blocks = self._ranks.map(lambda part: self(records.store[rows[part]]), len(rows), size, "Encoding")
         features = cached_array(folder, blocks, self._ranks)
         return features if rows is records.rows else Subset(features, records.rows)

@@ -23,11 +23,12 @@ from mixmin.errors import InputError
 from mixmin.evaluation.measure import Measure
 from mixmin.models.predictor import Predictor
 from mixmin.models.stored import StoredModel
+from mixmin.models.table_release import activate
 from mixmin.privacy.clipping import Loss
 from mixmin.tasks.base import Array, Context, ModelCard
 from mixmin.tasks.supervised.mixture import MixtureTargets, Targets
 from mixmin.tasks.supervised.sources import Labelled, LabelSources
-from mixmin.training.jobs import BaseRates
+from mixmin.training.jobs import Ask, BaseRates
 from proxies.base import Proxy
 
 P = TypeVar("P", bound=Predictor)
@@ -64,9 +65,11 @@ class Modality(ABC, Generic[P]):
         """Records in the form that `model` takes. Each must be read by itself, whatever the others hold."""
 
     @classmethod
-    @abstractmethod
-    def read_new(cls, spec: Data, model: P, cache: Path, config: Config | None) -> tuple[Labelled, list[str]]:
+    def read_new(
+        cls, spec: Data, model: P, cache: Path, config: Config | None, keep: Sequence[str]
+    ) -> tuple[Labelled, list[str]]:
         """Records without labels, for `predict`, and what to call each in its output."""
+        raise NotImplementedError
 
     @classmethod
     @abstractmethod
@@ -130,6 +133,8 @@ class Objective(ABC):
 
     DESCRIBED: ClassVar[tuple[str, ...]] = ("task", "classes")
     """The keys of its `description`."""
+    LEARNED: ClassVar[tuple[str, ...]] = ()
+    """Those of them that finetuning changes."""
 
     outputs: tuple[str, ...]
     exclusive: bool = False
@@ -163,6 +168,10 @@ class Objective(ABC):
     @abstractmethod
     def initial_bias(self, mixture: MixtureTargets) -> Array:
         """The best constant outputs on the public mixture."""
+
+    def recalibrated(self, ask: Ask) -> Description:
+        """The entries that are `LEARNED`."""
+        return {}
 
     @staticmethod
     @abstractmethod
@@ -203,9 +212,9 @@ class Objective(ABC):
         return {"task": self.config.task, "classes": self.outputs, **self.from_public}
 
     @staticmethod
-    @abstractmethod
     def activate(outputs: Tensor, description: Description) -> Array:
         """From a model's outputs to predictions."""
+        return activate(outputs.detach().double().numpy(), description)
 
     @staticmethod
     @abstractmethod

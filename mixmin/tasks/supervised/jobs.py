@@ -181,6 +181,10 @@ class SupervisedJobs(Generic[P]):
             sites_differ=self.model.sites_differ,
             is_softmax=self.objective.exclusive,
             base_rates=self.objective.base_rates,
+            groups=self.model.feature_groups,
+            recalibrate=(lambda ask: self.model.learned.update(self.objective.recalibrated(ask)))
+            if self.objective.LEARNED
+            else None,
         )
 
     def _encode(self, inputs: Tensor) -> Tensor:

@@ -9,15 +9,13 @@ from tempfile import TemporaryDirectory
 import torch
 
 from mixmin.config.data import Data
-from mixmin.config.names import DESCRIPTION
 from mixmin.config.schema import Config
 from mixmin.config.sections import Compute
 from mixmin.models.predictor import Predictor
+from mixmin.models.table_predict import Applied
 from mixmin.privacy.clipping import each_record
 from mixmin.privacy.clipping.batches import padded
-from mixmin.storage import free_name, read_json
-from mixmin.tasks.base import Prediction
-from mixmin.tasks.supervised.interfaces import Modality, Objective, P
+from mixmin.tasks.supervised.interfaces import Modality, P
 from mixmin.tasks.supervised.sources import Labelled
 from mixmin.training.ranks import Ranks
 
@@ -41,15 +39,14 @@ def model_outputs(
     return torch.cat([torch.empty((0, model.num_outputs)), *blocks])
 
 
-def predict_files(
+def apply_to_files(
     modality: type[Modality[P]],
-    objective: type[Objective],
     folder: Path,
     paths: Sequence[str],
     config: Config | None,
     ranks: Ranks,
-) -> Iterator[Prediction]:
-    description = read_json(folder / DESCRIPTION)
+    keep: Sequence[str],
+) -> Iterator[Applied]:
     model = modality.load(folder, config).to(ranks.device)
     batch_size = (config.compute if config else Compute()).physical_batch_size
     skip = bool(config and config.private.skip_unreadable)
@@ -57,8 +54,6 @@ def predict_files(
         # New files may be private too, so nothing of them is kept.
         with TemporaryDirectory() as scratch:
             spec = Data(path=str(Path(path).absolute()), skip_unreadable=skip)
-            records, names = modality.read_new(spec, model, Path(scratch), config)
-            predictions = objective.activate(model_outputs(model, records, ranks, batch_size), description)
-        for name, values in zip(names, predictions.tolist(), strict=True):
-            outputs = dict(zip(description["classes"], values, strict=True))
-            yield {free_name("input", outputs): name, **outputs}
+            records, names = modality.read_new(spec, model, Path(scratch), config, keep)
+            outputs = model_outputs(model, records, ranks, batch_size).numpy()
+        yield Applied(outputs, names, {name: records.attributes[name].tolist() for name in keep})

@@ -10,13 +10,14 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from mixmin.config.names import DESCRIPTION
+from mixmin.config.names import COLUMNS_BESIDE, DESCRIPTION
 from mixmin.data.cells import folded
 from mixmin.errors import InputError, explained
 from mixmin.mixture.evidence import UNSTATED, Evidence, read_evidence
 from mixmin.models.predictor import Predictor
 from mixmin.models.published import Outputs, outputs_of
 from mixmin.models.stored import StoredModel
+from mixmin.progress import log
 from mixmin.storage import digest
 from mixmin.tasks.base import Array
 from mixmin.tasks.supervised.interfaces import Description, Modality, Objective, P
@@ -65,6 +66,8 @@ def load_source(
     """`named` is what the config calls its files, and `model` is the initial one."""
     outputs = require_outputs(stored, modality.config.input_kind)
     is_release = (stored.folder / DESCRIPTION).exists()
+    if (stored.folder / COLUMNS_BESIDE).exists():
+        log.warning("%s is a source for its main input alone, and not for the columns beside that", name)
     if is_release:
         # Only the config's own model may be made by the config's code.
         config = modality.config if modality.stored and modality.stored.version == stored.version else None

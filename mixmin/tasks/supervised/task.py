@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import cached_property, partial
 from pathlib import Path
 
@@ -133,17 +134,22 @@ class SupervisedTask(BaseTask[P, DiskArray]):
     def save(self, model: P, folder: Path) -> None:
         folder.mkdir(parents=True, exist_ok=True)
         exported = self.modality.export(model, self.objective.description, folder)
-        write_json(folder / DESCRIPTION, {"format": 1, **self.objective.description, **exported})
+        write_json(folder / DESCRIPTION, {"format": 1, **self.description(model), **exported})
 
     def load(self, folder: Path) -> P:
-        for key, now in self._from_public.items():
-            if read_json(folder / DESCRIPTION).get(key) != now:
-                raise InputError(
-                    f"the config and its public sets no longer give the {key!r} of {folder / DESCRIPTION}; "
-                    "put back what has changed, or run the stages again"
-                )
+        if key := self._is_stale(described := read_json(folder / DESCRIPTION)):
+            raise InputError(
+                f"the config and its public sets no longer give the {key!r} of {folder / DESCRIPTION}; "
+                "put back what has changed, or run the stages again"
+            )
         with seeded(self.config.seed):
-            return self.modality.load(folder, self.config).to(self.ranks.device)
+            model = self.modality.load(folder, self.config).to(self.ranks.device)
+        model.learned = {key: described[key] for key in self.objective.LEARNED}
+        return model
+
+    def as_read_by(self, model: P, records: Labelled) -> Labelled:
+        """Where `learn_encoding` has changed how the model takes them. Each follows from its own record."""
+        return records
 
     def model_card(self, folder: Path) -> ModelCard:
         header, code = self.modality.model_card(folder)
@@ -181,14 +187,18 @@ class SupervisedTask(BaseTask[P, DiskArray]):
         return self.objective.activate(torch.from_numpy(np.stack(ours, axis=1)), self.objective.description)
 
     def finetuning(self, model: P, weights: Weights) -> Finetuning:
-        return self._jobs(model, weights).finetuning(self.features)
+        job = self._jobs(model, weights).finetuning(self.features)
+        return replace(job, examples=lambda records: job.examples(self.as_read_by(model, records)))
+
+    def apply(self, model: P, records: Labelled) -> Array:
+        return self.objective.activate(self.outputs(model, records), self.description(model))
 
     @torch.no_grad()
-    def apply(self, model: P, records: Labelled) -> Array:
+    def outputs(self, model: P, records: Labelled) -> Tensor:
         if not model.has_linear_head or not len(records):
-            return self._apply_uncached(model, records)
-        outputs = model.head(torch.from_numpy(self.embed(model, records)).to(self.ranks.device))
-        return self.objective.activate(outputs.cpu(), self.objective.description)
+            return self._uncached_outputs(model, records)
+        outputs: Tensor = model.head(torch.from_numpy(self.embed(model, records)).to(self.ranks.device))
+        return outputs.cpu()
 
     def apply_to_public(self, model: P, weights: Weights) -> Array:
         generator = np.random.default_rng(0)
@@ -200,13 +210,16 @@ class SupervisedTask(BaseTask[P, DiskArray]):
         )
         domains = zip(self.public.domains, sizes, strict=True)
         samples = [domain.select(generator.integers(len(domain), size=size)) for domain, size in domains]
-        return np.concatenate([self._apply_uncached(model, sample) for sample in samples])
+        outputs = torch.cat([self._uncached_outputs(model, sample) for sample in samples])
+        return self.objective.activate(outputs, self.description(model))
 
     def losses(self, model: P, records: Labelled) -> Array:
         return self.objective.validation_losses(self.apply(model, records), records.labels)
 
     def embed(self, model: P, records: Labelled) -> NDArray[np.float32]:
-        return self.features(Encoder(model, self.context), records)[np.arange(len(records))]
+        return self.features(Encoder(model, self.context), self.as_read_by(model, records))[
+            np.arange(len(records))
+        ]
 
     def estimate_seconds(self, num_records: dict[str, float]) -> dict[str, float]:
         """In passes of the model over one record. A training step is about three."""
@@ -225,10 +238,14 @@ class SupervisedTask(BaseTask[P, DiskArray]):
         }
         return {stage: count * seconds for stage, count in passes.items()}
 
-    @property
-    def _from_public(self) -> Description:
-        """The entries of an export's description that follow from the public sets, and decide how to read."""
-        return self.objective.from_public
+    def _is_stale(self, described: Description) -> str | None:
+        """An entry of an export's description that follows from the public sets, and is no longer so."""
+        return next(
+            (key for key, now in self.objective.from_public.items() if described.get(key) != now), None
+        )
+
+    def description(self, model: P) -> Description:
+        return {**self.objective.description, **model.learned}
 
     @cached_property
     def _untrained(self) -> P:
@@ -312,9 +329,9 @@ class SupervisedTask(BaseTask[P, DiskArray]):
             else nothing
         )
 
-    def _apply_uncached(self, model: P, records: Labelled) -> Array:
-        outputs = model_outputs(model, records, self.ranks, self.config.compute.physical_batch_size)
-        return self.objective.activate(outputs, self.objective.description)
+    def _uncached_outputs(self, model: P, records: Labelled) -> Tensor:
+        size = self.config.compute.physical_batch_size
+        return model_outputs(model, self.as_read_by(model, records), self.ranks, size)
 
     def _jobs(self, model: P, weights: Weights) -> SupervisedJobs[P]:
         model.code()  # What cannot be released is refused before it is trained.

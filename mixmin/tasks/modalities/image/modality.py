@@ -66,14 +66,14 @@ class ImageModality(Modality[Classifier]):
 
     @classmethod
     def read_new(
-        cls, spec: Data, model: Classifier, cache: Path, config: Config | None
+        cls, spec: Data, model: Classifier, cache: Path, config: Config | None, keep: Sequence[str]
     ) -> tuple[Images, list[str]]:
         """A table is read like the private one where it has that one's image column."""
         if config is not None and (column := config.private.input):
             first = islice(read_rows(spec, [], cache, IMAGE_FORMATS), 1)
             if column.casefold() in {name.strip().casefold() for row in first for name in row.cells}:
                 spec = spec.model_copy(update={"input": column})
-        records = read_images(spec, model.form.shape, cache, labels=None, keep=["file"])
+        records = read_images(spec, model.form.shape, cache, labels=None, keep=["file", *keep])
         return records, records.attributes["file"].tolist()
 
     @classmethod

@@ -11,7 +11,7 @@ from torch import Tensor
 from mixmin.evaluation.measure import Entries
 from mixmin.models.table_models import TableModel
 
-_ROWS, _POINTS_A_RAMP, _MOST_CATEGORIES = 64, 3, 12
+_ROWS, _CELLS, _POINTS_A_RAMP, _MOST_CATEGORIES = 64, 4096, 3, 12
 
 
 def column_curves(before: TableModel, after: TableModel) -> list[Entries]:
@@ -20,10 +20,10 @@ def column_curves(before: TableModel, after: TableModel) -> list[Entries]:
     It follows from the two models alone. A curve is [outputs, points] about its mean, and its last point is
     that of a missing value.
     """
-    rows, found = after.made_up_inputs(_ROWS), []
+    rows, found = after.made_up_inputs(_rows_needed(after)), []
     for at, column in enumerate(after.columns):
-        if "categories" in column:
-            names = column["categories"][:_MOST_CATEGORIES]
+        if "categories" in column or not column["ramps"]:
+            names = column.get("categories", ["any value"])[:_MOST_CATEGORIES]
             points, entry = np.arange(len(names), dtype=np.float64), {"categories": names}
         else:
             knots = after.knots(at).numpy()
@@ -37,6 +37,14 @@ def column_curves(before: TableModel, after: TableModel) -> list[Entries]:
             {"name": column["name"], **entry, "before": _curve(before, cells), "after": _curve(after, cells)}
         )
     return sorted(found, key=lambda own: -np.std(own["after"], axis=1).max())
+
+
+def _rows_needed(model: TableModel) -> int:
+    """Without trees or a network, a column does the same whatever the others hold."""
+    has_trees = any(value.any() for name, value in model.state_dict().items() if name.endswith("num_trees"))
+    return (
+        int(np.clip(_CELLS // len(model.columns), 4, _ROWS)) if has_trees or model.name != "additive" else 1
+    )
 
 
 @torch.no_grad()

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from functools import cached_property, partial
+from functools import cached_property
 from pathlib import Path
 
 from mixmin.config.data import Data, Private, Public
@@ -11,13 +11,16 @@ from mixmin.config.names import DESCRIPTION
 from mixmin.config.schema import Config
 from mixmin.data.labels import LabelReader
 from mixmin.data.overlap import Overlap, row_overlaps
-from mixmin.data.tables.inputs import Code, read_table
-from mixmin.errors import under
+from mixmin.data.tables.inputs import read_table
+from mixmin.data.tables.readers import warn_once
+from mixmin.errors import InputError, under
 from mixmin.models.table_models import TableModel
+from mixmin.models.table_release import misfits
 from mixmin.storage import digest, read_json
 from mixmin.tasks.base import ModelCard
 from mixmin.tasks.modalities.table.columns import Known, columns_of, survey
 from mixmin.tasks.modalities.table.knots import place
+from mixmin.tasks.modalities.table.open_columns import as_read
 from mixmin.tasks.modalities.table.proxy import AdditiveProxy
 from mixmin.tasks.supervised.interfaces import Description, Modality
 from mixmin.tasks.supervised.source_models import load_release, require_outputs
@@ -28,8 +31,8 @@ import csv
 import runpy
 
 model = runpy.run_path("{name}/table.py")["load"]("{name}"{network})
-# With `rows = csv.DictReader(open("new.csv"))`, `model.predict(rows)` gives each row's predictions.
-# `model.logits(rows)` gives the outputs before that."""
+# With a DataFrame, or `rows = csv.DictReader(open("new.csv"))`, `model.predict(rows)` gives each row's
+# predictions, and `model.logits(rows)` the outputs before that."""
 
 
 class TableModality(Modality[TableModel]):
@@ -40,26 +43,42 @@ class TableModality(Modality[TableModel]):
         args = {key: value for key, value in settings.args.items() if key != "trees"}
         model = TableModel(placed.columns, len(outputs), settings.name, args, placed.decimal)
         model.table.encoding.load_state_dict(placed.table.encoding.state_dict())
+        series = self.config.private.series
+        model.series = series and series.model_dump(exclude={"constant"})
         return model
 
     def read(
         self, spec: Private | Public, model: TableModel, cache: Path, labels: LabelReader, keep: Sequence[str]
     ) -> Labelled:
-        codes = model.codes(spec.decimal)
-        for known in self.known:
-            name = known.column["name"]
-            if not len(known.values) and not self.config.private.columns[name]:
-                codes[name] = partial(_asking_for_categories, codes[name], name)
-        return read_table(spec, codes, cache, labels=labels, keep=keep)
+        return self.read_rows(spec, cache, labels, keep)
 
-    @classmethod
-    def read_new(
-        cls, spec: Data, model: TableModel, cache: Path, config: Config | None
-    ) -> tuple[Labelled, list[str]]:
-        spec = spec.model_copy(update={"decimal": model.decimal})
-        records = read_table(spec, model.codes(spec.decimal), cache, labels=None)
-        names = [f"{spec.path}, row {row + 1}" for row in range(len(records))]
-        return records, names
+    def read_rows(
+        self, spec: Data, cache: Path, labels: LabelReader | None = None, keep: Sequence[str] = ()
+    ) -> Labelled:
+        columns = [as_read(known, may_change=self.may_change) for known in self.known]
+        as_text = {
+            known.column["name"]: known.kind == "category"
+            for known, column in zip(self.known, columns, strict=True)
+            if known.is_open and column.get("found")
+        }
+        records = read_table(spec, columns, cache, labels=labels, keep=keep, as_text=as_text)
+        if isinstance(spec, Private):
+            encoding = self._pooled.table.encoding
+            for misfit in misfits(
+                self._pooled.columns,
+                encoding.lows.numpy(),
+                encoding.highs.numpy(),
+                records.store[records.rows],
+            ):
+                if misfit.is_whole_column:
+                    warn_once(f"{spec.path}, {misfit.text}")
+        return records
+
+    @property
+    def may_change(self) -> bool:
+        """Whether the model can take other columns after pretraining. Otherwise an open one holds numbers."""
+        name = self.config.model.name
+        return name == "additive" or (name == "mlp" and not self.config.has_sources)
 
     @classmethod
     def export(cls, model: TableModel, described: Description, folder: Path) -> Description:
@@ -74,7 +93,7 @@ class TableModality(Modality[TableModel]):
         described = read_json(folder / DESCRIPTION)
         network = f", {described['factory']}(...)" if described.get("in_memory") else ""
         use = _USE.format(name=folder.name, network=network)
-        return {"library_name": "pytorch", "pipeline_tag": f"tabular-{kind}"}, use
+        return {"pipeline_tag": f"tabular-{kind}"}, use
 
     def proxy(self, kind: str, shape: tuple[int, ...], num_labels: int) -> AdditiveProxy:
         return AdditiveProxy(self._pooled, num_labels, **self.config.proxies.args)
@@ -94,7 +113,15 @@ class TableModality(Modality[TableModel]):
             with under(f"public.{name}.model"):
                 require_outputs(stored := self.locate(spec.model), "table")
                 models.append(load_release(TableModality, stored))
-        return survey(self.config, self.context.public_cache, models)
+        known = survey(self.config, self.context.public_cache, models)
+        if not self.may_change and (
+            unlisted := [own.column["name"] for own in known if own.is_open and own.kind == "category"]
+        ):
+            raise InputError(
+                f"private.columns: no public set has the categories of {', '.join(unlisted)}, and this model "
+                "cannot take them later; list them as `categories`"
+            )
+        return known
 
     @classmethod
     def host_of(cls, models: Sequence[TableModel]) -> TableModel:
@@ -111,13 +138,3 @@ def _encoding_of(columns: Sequence[Known], num_outputs: int, decimal: str) -> Ta
     for at, known in enumerate(columns):
         place(model, at, known.values, known.weights)
     return model
-
-
-def _asking_for_categories(code: Code, name: str, cell: object) -> float:
-    try:
-        return code(cell)
-    except ValueError as error:
-        raise ValueError(
-            f"{error}. No public set tells what this column is; if it holds categories, list them as "
-            f"private.columns.{name}.categories"
-        ) from None

@@ -16,7 +16,8 @@ from scipy.optimize import minimize
 from sklearn.tree import DecisionTreeRegressor
 from torch import Tensor, nn
 
-from mixmin.models.table_network import MOST_TREES, TREE_DEPTH, Encoding, Start
+from mixmin.models.table_network import MOST_TREES, Encoding, Start
+from mixmin.models.table_release import TREE_DEPTH
 from mixmin.privacy.clipping import Batch, Loss
 from mixmin.tasks.base import Array
 

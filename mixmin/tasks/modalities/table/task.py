@@ -11,17 +11,17 @@ from mixmin.models.table_models import TableModel
 from mixmin.privacy.budget import Budget
 from mixmin.privacy.clipping import Loss
 from mixmin.privacy.keys import tag_units
-from mixmin.privacy.plan import RANGES
-from mixmin.privacy.ranges import distributions, noisy_histogram
 from mixmin.tasks.modalities.table.curves import column_curves
 from mixmin.tasks.modalities.table.knots import place
 from mixmin.tasks.modalities.table.modality import TableModality
+from mixmin.tasks.modalities.table.open_columns import learn_columns, recoded
 from mixmin.tasks.modalities.table.public_fit import Rows, best_pooled, fit_public
 from mixmin.tasks.supervised.interfaces import Description
 from mixmin.tasks.supervised.mixture import MixtureTargets, by_domain
 from mixmin.tasks.supervised.sources import Labelled
 from mixmin.tasks.supervised.task import SupervisedTask
 from mixmin.training.jobs import Pretraining
+from mixmin.training.plain import seeded
 
 _MOST_PUBLIC_ROWS, _HELD_OUT_SHARE = 100_000, 0.15
 # Of the mixture's weights, from all of its sites alike to the mixture itself.
@@ -37,30 +37,37 @@ class TableTask(SupervisedTask[TableModel]):
         return None if model.name == "additive" else jobs.pretraining()
 
     @property
-    def lacks_ranges(self) -> bool:
-        return any(not len(known.values) for known in self.modality.known)
+    def num_open_columns(self) -> int:
+        return sum(known.is_open for known in self.modality.known)
 
     def learn_encoding(self, model: TableModel, records: Labelled, budget: Budget) -> None:
-        if columns := [at for at, known in enumerate(self.modality.known) if not len(known.values)]:
-            mechanism, cells = budget.mechanism(RANGES), records.store[records.rows][:, columns]
-            histogram = noisy_histogram(cells, records.units()[1], mechanism, budget.key(RANGES))
-            for at, (values, weights) in zip(columns, distributions(histogram, mechanism), strict=True):
-                place(model, at, values, weights)
+        if self.num_open_columns:
+            with seeded(self.config.seed):
+                learn_columns(
+                    model, self.modality.known, records, budget, may_change=self.modality.may_change
+                )
+
+    def as_read_by(self, model: TableModel, records: Labelled) -> Labelled:
+        return recoded(model, self.modality.known, records)
 
     def curves(self, before: TableModel, after: TableModel) -> list[Entries]:
         return column_curves(before, after)
 
-    @property
-    def _from_public(self) -> Description:
-        return {"columns": [known.column for known in self.modality.known], **super()._from_public}
+    def _is_stale(self, described: Description) -> str | None:
+        columns, known = described["columns"], self.modality.known
+        is_same = len(columns) == len(known) and all(
+            one["name"] == own.column["name"] if own.is_open else one == own.column
+            for one, own in zip(columns, known, strict=True)
+        )
+        return super()._is_stale(described) if is_same else "columns"
 
     def _fit(self, model: TableModel, mixture: MixtureTargets, loss: Loss) -> None:
         device, table = model.table.start.bias.device, model.cpu().table
         rows, held_out, weightings = self._sample(model, mixture, loss)
         for at, known in enumerate(self.modality.known):
-            if len(known.values):
+            if not known.is_open:
                 values = rows.cells[:, at].numpy()
-                declared = self.config.private.columns[known.column["name"]]
+                declared = self.config.private.columns.get(known.column["name"])
                 if declared and declared.range:
                     values = np.where(np.isfinite(values), values.clip(*declared.range), values)
                 place(model, at, values, rows.weights.double().numpy())

@@ -91,7 +91,7 @@ class TextModality(Modality[TextClassifier]):
 
     @classmethod
     def read_new(
-        cls, spec: Data, model: TextClassifier, cache: Path, config: Config | None
+        cls, spec: Data, model: TextClassifier, cache: Path, config: Config | None, keep: Sequence[str]
     ) -> tuple[Labelled, list[str]]:
         """A table is read like the private one where it has that one's text column."""
         column = config.private.input if config else None
@@ -102,7 +102,7 @@ class TextModality(Modality[TextClassifier]):
         ):
             spec = spec.model_copy(update={"input": column, "chat": config.private.chat})
         tokenizer = model.tokenizer.backend_tokenizer
-        records = read_labelled_texts(spec, tokenizer, model.max_length, cache, labels=None)
+        records = read_labelled_texts(spec, tokenizer, model.max_length, cache, labels=None, keep=keep)
         return records, records.attributes[LOCATION].tolist()
 
     @classmethod

@@ -1,0 +1,1 @@
+"""Tensors, for a model of the user's own."""
