@@ -13,7 +13,7 @@ import torch
 
 from mixmin.mixture import label_rule, posterior_rule
 from mixmin.models.table_models import TableModel
-from mixmin.training import head, head_rate, private, private_scaling, scaling
+from mixmin.training import head, head_rate, private, private_scaling, scaling, screening
 
 
 class Heuristic(NamedTuple):
@@ -34,9 +34,9 @@ def _unchanged(first: Any, *_: Any) -> Any:
     return first
 
 
-def _unweighted(original: Callable[..., Any], *arguments: Any) -> Any:
-    records = original(*arguments)
-    return records | {"weight": torch.ones_like(records["weight"])}
+def _unweighted(original: Callable[..., Any], fit: Any) -> None:
+    original(fit)
+    fit.records["weight"] = torch.ones_like(fit.records["weight"])
 
 
 def _flat_scale(_: Any, rule: Any, step: int) -> None:
@@ -45,22 +45,20 @@ def _flat_scale(_: Any, rule: Any, step: int) -> None:
 
 HEURISTICS = {
     "Whitening the features": _set("head", scaling.Scaling, "whitened", _unchanged),
-    "Fading the weakest directions": _set("head", head_rate, "_FLOOR", 0.0),
     "Measuring the features' norm": _set("head", private_scaling, "_with_norm", _unchanged),
     "Measuring the features' centre": _set("head", private_scaling, "_with_centre", _unchanged),
     "Measuring the features' covariance": _set("head", private_scaling, "_FOR_THE_COVARIANCE", 0),
     "Base rates for a new head": _set("head", head, "_FOR_BASE_RATES", 0),
     "A temperature for a pretrained head": _set("head", head, "_FOR_THE_TEMPERATURE", 0),
-    "Weighting records to features of norm 1": _around("head", head, "_scaled", _unweighted),
-    "A first gradient, to set the step size": _set("head", head, "_FOR_THE_FIRST_GRADIENT", 0),
+    "Weighting records to features of norm 1": _around("head", head._Fit, "_weigh", _unweighted),
+    "A first gradient, to set the step size": _set("head", head, "_FOR_A_FIRST_GRADIENT", 0),
     "Scaling the loss up to the clip norm": _set("head", head_rate, "_MOST_SCALE", 0.0),
-    "Shorter steps where the noise drowns all": _set("head", head_rate, "_HOPELESS", 0.0),
+    "Screening a table's columns": _set("head", screening, "_FEWEST_GROUPS", 10**9),
     "Momentum where steps would diverge": _set("head", head_rate, "MOMENTUM", 0.0),
     "A line search along the change": _set("head", head, "_FOR_THE_SEARCH", 0),
     "Leaving each record out in that search": _around(
         "head", head_rate.Problem, "leverages", lambda original, *given: 0 * original(*given)
     ),
-    "A last step in the bias": _set("head", head, "_FOR_THE_LEVEL", 0),
     "Weighting units by their records": _set("head", private, "_weighed", lambda job, steps, _: steps),
     "Taking a table's sites to differ": _set("head", TableModel, "sites_differ", False),
     "Fitting the head before the body": _set("body", private, "_FOR_THE_HEAD", 0),

@@ -6,7 +6,7 @@ import warnings
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -57,8 +57,11 @@ class TableProblem:
             return {"public": self.public, **arms} | (
                 {"parallel": lambda: self.mixmin(PARALLEL)} if learns else {}
             )
-        unranged = {name: None if "range" in own else own for name, own in self.sites.inputs.items()}
-        return arms | {"ranges not declared": lambda: self.mixmin({"private.columns": unranged})}
+        if not any(self.sites.inputs.values()):  # DP-EBM cannot do without ranges.
+            return {name: arm for name, arm in arms.items() if name != "dp_ebm"} | {
+                name: partial(self.mixmin, {"private.columns": own}) for name, own in self.sites.variants.items()
+            }
+        return arms | {"names alone": lambda: self.mixmin({"private.columns": list(self.sites.inputs)})}
 
     def mixmin(self, overrides: Mapping[str, Any] = {}) -> float:
         return self.with_weights(overrides)[0]
@@ -72,15 +75,15 @@ class TableProblem:
     def opened(self, changes: Mapping[str, Any]) -> Iterator[Run]:
         remove(self.work / "trial")
         self.work.mkdir(parents=True, exist_ok=True)
-        self._parts[1].to_parquet(test := self.work / "test.parquet")
+        self._parts[1].to_parquet(self.work / "test.parquet")
         ledger = self.work / "trial" / "ledger.sqlite"
         with open_run(
-            self._config("trial", {"private.test": {"path": test}, "privacy.ledger": ledger, **changes})
+            self._config("trial", {"privacy.ledger": ledger, **changes})
         ) as run:
             yield run
 
     def judged(self, run: Run, model: Any) -> tuple[float, float]:
-        predicted = run.task.apply(model, run.test_records())[:, 0]
+        predicted = run.task.apply(model, run.task.read(run.config.private.model_copy(update={"path": str(self.work / "test.parquet")})))[:, 0]
         return self._score(predicted), float(np.square(predicted - self._parts[1][self.sites.label]).mean())
 
     def public(self) -> float:

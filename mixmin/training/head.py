@@ -20,17 +20,18 @@ from mixmin.config.sections import Finetune
 from mixmin.mixture.evidence import contribution
 from mixmin.privacy.clipping import Batch
 from mixmin.privacy.clipping.model_loss import select
-from mixmin.training.head_rate import Problem, limits_of, usual_spread
+from mixmin.training.head_rate import Problem, ridge_of, usual_spread
 from mixmin.training.jobs import LinearHead
 from mixmin.training.line_search import LEAST_SCALE, best_level, best_scale, mean_curvatures, residuals
 from mixmin.training.loop import Schedule
 from mixmin.training.private_scaling import corrected
-from mixmin.training.scaling import Limits, Scaling, from_sample
+from mixmin.training.scaling import Scaling, from_sample
+from mixmin.training.screening import Screening
 from mixmin.training.steps import Factors, PrivateSteps
 
 # Shares of the steps.
-_FOR_BASE_RATES, _FOR_THE_TEMPERATURE, _FOR_THE_FIRST_GRADIENT = 0.02, 0.04, 0.1
-_FOR_THE_SEARCH, _FOR_THE_LEVEL = 0.06, 0.04
+_FOR_BASE_RATES, _FOR_THE_TEMPERATURE, _FOR_A_FIRST_GRADIENT, _FOR_THE_SEARCH = 0.02, 0.04, 0.1, 0.06
+_MOST_FIRST_GRADIENTS, _WORTH_ANOTHER = 4, 1.3
 
 _LARGEST_BIAS_INPUT = 0.2
 _OUTLYING_NORM = 4.0
@@ -60,57 +61,29 @@ def fit_head(
     scaling = _feature_scaling(head, records, sample, steps)
     steps = steps.of_residuals
     initial = _calibrated(head, records, scaling.centre, steps)
-    bias_input = min(math.sqrt(scaling.variances.max()), _LARGEST_BIAS_INPUT) * head.has_bias
-    scaled = _scaled(records, scaling, initial, bias_input, steps)
-    usual = initial(scaling.centre.expand_as(sample["inputs"]) if head.is_made_up else sample["inputs"])
-
-    is_automatic = not settings.learning_rate
-    level = steps.part(
-        _FOR_THE_LEVEL * (is_automatic and head.has_bias and steps.weighing.mean_size > 1), last=True
-    )
-    search = steps.part(_FOR_THE_SEARCH * is_automatic, last=True)
-    # What earlier runs have learned leaves that much less to find, but never nothing, since the world drifts.
-    own = contribution(steps.expected_units, 1 / (steps.noise() * steps.expected_units or 1e-9)).precision
-    unknown = max(math.sqrt(own / (own + head.precision)), _LEAST_UNKNOWN)
-    problem = Problem(
-        scaling.variances,
-        mean_curvatures(head.loss, sample, usual),
-        steps.expected_units,
-        steps.noise(1),
-        _spread(head) * unknown,
-    )
-    change, leverages = _descend(head, scaled, problem, steps, settings)
-    slopes, shift = change[:, :-1], bias_input * change[:, -1]
-    if search:
-        slopes = slopes * _line_search(head, scaled, Affine(slopes, shift), leverages, search)
-    if level:
-        # The larger curvature gives the shorter step.
-        curvatures = problem.curvatures.maximum(mean_curvatures(head.loss, sample, usual + shift))
-        outputs = scaled["initial"] + Affine(slopes, shift)(scaled["inputs"][:, :-1])
-        shift = shift + best_level(level, head.loss, scaled | {"outputs": outputs}, curvatures)
-
-    weight, bias = scaling.on_features(slopes)
+    fit = _Fit(head, records, scaling, initial, steps)
+    if settings.learning_rate:
+        change = _descend_as_asked(fit, steps, settings)
+    else:
+        search = steps.part(_FOR_THE_SEARCH, last=True)
+        problem = _problem(fit, sample, steps)
+        first, problem = _first_gradients(fit, problem, steps)
+        change, leverages = _descend(fit, first, problem, steps, settings)
+        if search:
+            change = change._replace(weight=change.weight * _line_search(fit, change, leverages, search))
+    weight, bias = fit.scaling.on_features(change.weight)
     head.layer.weight.copy_(initial.weight + weight)
     if head.has_bias:
-        head.layer.bias.copy_(initial.bias + shift + bias)
-
-
-def _spread(head: LinearHead) -> float:
-    return usual_spread(is_new=head.is_far, num_classes=max(head.layer.out_features * head.is_softmax, 2))
+        head.layer.bias.copy_(initial.bias + change.bias + bias)
 
 
 def _feature_scaling(head: LinearHead, records: Batch, sample: Batch, steps: PrivateSteps) -> Scaling:
     features, centred = sample["inputs"], head.has_bias
-    slope = _spread(head) * float(mean_curvatures(head.loss, sample, Affine.of(head.layer)(features)).mean())
-    limits = limits_of(steps.of_residuals.noise(), steps.expected_units, slope)
+    ridge = ridge_of(steps.of_residuals.noise(), steps.expected_units)
     if head.is_made_up:
-        guessed = from_sample(features, centred=False, limits=None)
-        return corrected(guessed, steps, records, limits, centred=centred, guess=features.mean(dim=0))
-    if head.sites_differ:
-        limits = Limits(limits.ridge, floor=0.0)
-    return corrected(
-        from_sample(features, centred=centred, limits=limits), steps, records, limits, centred=centred
-    )
+        guessed = from_sample(features, centred=False, ridge=None)
+        return corrected(guessed, steps, records, ridge, centred=centred, guess=features.mean(dim=0))
+    return corrected(from_sample(features, centred=centred, ridge=ridge), steps, records, ridge, centred=centred)
 
 
 def _calibrated(head: LinearHead, records: Batch, centre: Tensor, steps: PrivateSteps) -> Affine:
@@ -133,55 +106,97 @@ def _calibrated(head: LinearHead, records: Batch, centre: Tensor, steps: Private
     return Affine(weight, at_centre - weight @ centre)
 
 
-def _scaled(
-    records: Batch, scaling: Scaling, initial: Affine, bias_input: float, steps: PrivateSteps
-) -> Batch:
-    """A record's weight gives its features norm 1 in the gradient, so that only its residual is clipped.
+class _Fit:
+    """The records in the scaling's coordinates, with a last input for the bias.
 
-    A weight that does not depend on the label leaves the best probabilities as they are.
+    A record's weight gives its features norm 1 in the gradient, so that only its residual is clipped. A
+    weight that does not depend on the label leaves the best probabilities as they are.
     """
-    features, sizes = records["inputs"], steps.examples.sizes[steps.examples.owners]
-    inputs = torch.full((len(features), features.shape[1] + 1), bias_input, dtype=torch.float32)
-    for raw, block in zip(features.split(_ROWS_AT_ONCE), inputs.split(_ROWS_AT_ONCE), strict=True):
-        block[:, :-1] = scaling(raw)
-    norms = inputs.norm(dim=1).clamp(min=1e-6)
-    weights = (_OUTLYING_NORM / norms).clamp(max=1) / norms
-    shares = torch.from_numpy(
-        np.minimum(sizes, steps.weighing.cap) / sizes / steps.weighing.mean_size
-    ).float()
-    further = {"initial": initial(features), "weight": weights, "influence": shares * weights * norms**2}
-    return records | {"inputs": inputs} | further
 
+    def __init__(self, head: LinearHead, records: Batch, scaling: Scaling, initial: Affine, steps: PrivateSteps) -> None:
+        self.head, self.scaling, self.initial, features = head, scaling, initial, records["inputs"]
+        self.shape = (head.layer.out_features, features.shape[1] + 1)
+        self._bias_input = min(math.sqrt(scaling.variances.max()), _LARGEST_BIAS_INPUT) * head.has_bias
+        inputs = torch.full((len(features), self.shape[1]), self._bias_input, dtype=torch.float32)
+        for raw, block in zip(features.split(_ROWS_AT_ONCE), inputs.split(_ROWS_AT_ONCE), strict=True):
+            block[:, :-1] = scaling(raw)
+        sizes = steps.examples.sizes[steps.examples.owners]
+        self._shares = torch.from_numpy(np.minimum(sizes, steps.weighing.cap) / sizes / steps.weighing.mean_size).float()
+        self.records = records | {"inputs": inputs, "initial": initial(features)}
+        self._weigh()
 
-def _descend(
-    head: LinearHead, records: Batch, problem: Problem, steps: PrivateSteps, settings: Finetune
-) -> tuple[Tensor, Tensor]:
-    """The change to the head, and the outputs' leverages. A first gradient shows how far there is to go."""
-    shape, count = (head.layer.out_features, records["inputs"].shape[1]), len(steps)
-    change = nn.ParameterList([weight := nn.Parameter(torch.zeros(shape))])
+    def rescale(self, factors: Tensor) -> None:
+        self.scaling = replace(self.scaling, factors=self.scaling.factors * factors)
+        self.records["inputs"][:, :-1] *= factors
+        self._weigh()
 
-    def factors(scale: float) -> Factors:
+    def gradients(self, weight: Tensor, scale: float) -> Factors:
         def of(batch: Batch) -> tuple[Tensor, Tensor]:
-            slopes = residuals(head.loss, batch, torch.addmm(batch["initial"], batch["inputs"], weight.T))
+            slopes = residuals(self.head.loss, batch, torch.addmm(batch["initial"], batch["inputs"], weight.T))
             return scale * batch["weight"][:, None] * slopes, batch["inputs"]
 
         return of
 
-    if settings.learning_rate:
-        schedule = Schedule(
-            count, settings.learning_rate, settings.optimizer or "adam", averaging=settings.averaging
-        )
-        steps.train(change, steps.outer(factors(1.0), shape, records), schedule)
-        return weight - weight.mean(dim=0) * head.is_softmax, torch.zeros(shape[0])
+    def descend(self, start: Tensor, scale: float, steps: PrivateSteps, schedule: Schedule) -> Affine:
+        change = nn.ParameterList([weight := nn.Parameter(start)])
+        steps.train(change, steps.outer(self.gradients(weight, scale), self.shape, self.records), schedule)
+        found = weight - weight.mean(dim=0) * self.head.is_softmax
+        return Affine(found[:, :-1], self._bias_input * found[:, -1])
 
-    scale, spread = problem.loss_scale(count, is_softmax=head.is_softmax), problem.prior
-    problem, gradient = replace(problem, curvatures=problem.curvatures * math.sqrt(scale)), torch.zeros(shape)
-    if first := steps.part(_FOR_THE_FIRST_GRADIENT):
-        gradient = first.mean_outer(factors(scale), shape, records)
-        spread = problem.spread(gradient[:, :-1], first.total, steps.mechanism.sample_rate)
-    lengths = problem.lengths(spread, count)
-    weight.copy_(-torch.minimum(lengths * first.total / count, problem.largest_rates)[:, None] * gradient)
-    rates, momentum = problem.rates(lengths, count, settings.averaging)
+    def _weigh(self) -> None:
+        norms = self.records["inputs"].norm(dim=1).clamp(min=1e-6)
+        weights = (_OUTLYING_NORM / norms).clamp(max=1) / norms
+        self.records |= {"weight": weights, "influence": self._shares * weights * norms**2}
+
+
+class _First(NamedTuple):
+    """The first gradients' sum over their steps, and the scale of the loss that they are of."""
+
+    total: Tensor
+    count: int
+    scale: float
+
+
+def _problem(fit: _Fit, sample: Batch, steps: PrivateSteps) -> Problem:
+    head, features = fit.head, sample["inputs"]
+    usual = fit.initial(fit.scaling.centre.expand_as(features) if head.is_made_up else features)
+    # What earlier runs have learned leaves that much less to find, but never nothing, since the world drifts.
+    own = contribution(steps.expected_units, 1 / (steps.noise() * steps.expected_units or 1e-9)).precision
+    unknown = max(math.sqrt(own / (own + head.precision)), _LEAST_UNKNOWN)
+    spread = usual_spread(is_new=head.is_far, num_classes=max(head.layer.out_features * head.is_softmax, 2))
+    curvatures = mean_curvatures(head.loss, sample, usual)
+    return Problem(fit.scaling.variances, curvatures, steps.expected_units, steps.noise(1), spread * unknown)
+
+
+def _first_gradients(fit: _Fit, problem: Problem, steps: PrivateSteps) -> tuple[_First, Problem]:
+    """They show how far there is to go, and which features carry nothing. More are taken for as long as
+    that changes much."""
+    scale, count = problem.loss_scale(len(steps), is_softmax=fit.head.is_softmax), 0
+    problem = found = replace(problem, curvatures=problem.curvatures * math.sqrt(scale))
+    screening, total = None if fit.head.groups is None else Screening(fit.head.groups), torch.zeros(fit.shape)
+    for _ in range(_MOST_FIRST_GRADIENTS):
+        if not (part := steps.part(_FOR_A_FIRST_GRADIENT)):
+            break
+        noise, gradient = part.noise(), part.mean_outer(fit.gradients(0 * total, scale), fit.shape, fit.records)
+        total, count = total + part.total * gradient, count + part.total
+        found = replace(found, prior=replace(found, prior=problem.prior).spread(gradient[:, :-1], part.total, steps.mechanism.sample_rate))
+        if not (screening and screening.is_worthwhile and noise):
+            break
+        fit.rescale(changes := screening.add(gradient[:, :-1], noise, steps.noise()))
+        total[:, :-1] *= torch.minimum(changes, 1 / changes)
+        if (own := screening.variances).max() > problem.variances.max():
+            found = replace(found, variances=own)
+        if changes.max() < _WORTH_ANOTHER:
+            break
+    return _First(total, count, scale), found
+
+
+def _descend(fit: _Fit, first: _First, problem: Problem, steps: PrivateSteps, settings: Finetune) -> tuple[Affine, Tensor]:
+    """The change to the head, and the outputs' leverages."""
+    count = len(steps) + first.count
+    length = problem.length(count)
+    start = -(problem.largest_rates / max(first.count, 1)).clamp(max=length / count)[:, None] * first.total
+    rates, momentum = problem.rates(length, count, settings.averaging)
     # The loss is scaled to the clip norm, which then has no bearing on the result.
     schedule = Schedule(
         len(steps),
@@ -189,24 +204,27 @@ def _descend(
         "sgd",
         averaging=settings.averaging,
         momentum=momentum,
-        scale=rates.repeat_interleave(shape[1]),
+        scale=rates.repeat_interleave(fit.shape[1]),
     )
     if settings.optimizer == "adam":  # It divides by the size of a gradient's entries.
-        size = math.hypot(problem.noise, float(gradient.square().mean().sqrt()) or 1 / weight.numel())
-        schedule = Schedule(
-            len(steps), float(rates.mean()) / (1 - momentum) * size, averaging=settings.averaging
-        )
-    steps.train(change, steps.outer(factors(settings.clip_norm * scale), shape, records), schedule)
-    return weight - weight.mean(dim=0) * head.is_softmax, problem.leverages(lengths)
+        entries = float(first.total.square().mean().sqrt()) / max(first.count, 1) or 1 / start.numel()
+        rate = float(rates.mean()) / (1 - momentum) * math.hypot(problem.noise, entries)
+        schedule = Schedule(len(steps), rate, averaging=settings.averaging)
+    return fit.descend(start, settings.clip_norm * first.scale, steps, schedule), problem.leverages(length)
 
 
-def _line_search(
-    head: LinearHead, records: Batch, change: Affine, leverages: Tensor, steps: PrivateSteps
-) -> float:
+def _descend_as_asked(fit: _Fit, steps: PrivateSteps, settings: Finetune) -> Affine:
+    assert settings.learning_rate
+    schedule = Schedule(len(steps), settings.learning_rate, settings.optimizer or "adam", averaging=settings.averaging)
+    return fit.descend(torch.zeros(fit.shape), 1.0, steps, schedule)
+
+
+def _line_search(fit: _Fit, change: Affine, leverages: Tensor, steps: PrivateSteps) -> float:
     """It calibrates, and at 0 it keeps the initial head.
 
     A record is judged as if it had been left out of training: its own pull is taken off its outputs.
     """
+    head, records = fit.head, fit.records
     outputs, moved = records["initial"] + change.bias, records["inputs"][:, :-1] @ change.weight.T
     pull = residuals(head.loss, records, outputs + moved).renorm(2, 0, 1.0)
     line = {"outputs": outputs, "change": moved + records["influence"][:, None] * leverages * pull}

@@ -15,13 +15,12 @@ import torch
 from torch import Tensor
 
 from mixmin.training.loop import MOMENTUM
-from mixmin.training.scaling import Limits
 
 # The prior of τ, for a new head and for a pretrained one, and its binary logarithm's deviation.
 _SPREAD_OF_NEW, _SPREAD_OF_PRETRAINED, _LOG_IN_DOUBT = 1.5, 0.5, 1.0
-_RIDGE, _SAMPLING, _FLOOR, _HIGHEST_FLOOR = 25.0, 0.04, 3.0, 0.1
+_RIDGE, _SAMPLING = 25.0, 0.04
 _MOST_SCALE, _NOISE_AT_HALF_SCALE = 1.5, 0.025
-_WITH_NOISE, _WITHOUT_NOISE, _HOPELESS = 0.5, 1.0, 2.0
+_WITH_NOISE, _WITHOUT_NOISE = 0.5, 1.0
 
 
 def usual_spread(*, is_new: bool, num_classes: int) -> float:
@@ -29,11 +28,9 @@ def usual_spread(*, is_new: bool, num_classes: int) -> float:
     return (_SPREAD_OF_NEW if is_new else _SPREAD_OF_PRETRAINED) * math.sqrt(math.log2(num_classes))
 
 
-def limits_of(noise: float, units: float, slope: float) -> Limits:
-    """Both grow as units × μ falls. `noise` is that of all steps together, and `slope` is τ h."""
-    # Even without noise, a sample says only so much.
-    ridge = _RIDGE * math.hypot(noise, _SAMPLING / math.sqrt(units))
-    return Limits(ridge, min(_FLOOR * (noise / slope) ** 2, _HIGHEST_FLOOR))
+def ridge_of(noise: float, units: float) -> float:
+    """For whitening. `noise` is that of all steps together, and even without it a sample says only so much."""
+    return _RIDGE * math.hypot(noise, _SAMPLING / math.sqrt(units))
 
 
 @dataclass(frozen=True)
@@ -47,7 +44,7 @@ class Problem:
     noise: float
     """In one step's mean gradient."""
     prior: float
-    """The usual τ."""
+    """τ, as far as it is known."""
 
     def loss_scale(self, count: int, *, is_softmax: bool) -> float:
         """A factor on the loss, so that more of the clip norm is used where noise matters more than bias.
@@ -73,12 +70,10 @@ class Problem:
         posterior = (-(misfit + (logs / _LOG_IN_DOUBT) ** 2) / 2).softmax(dim=0)
         return prior * 2 ** float(posterior @ logs)
 
-    def lengths(self, spread: float, count: int) -> Tensor:
-        """K for each output, with `count` steps."""
-        noise = self.noise / math.sqrt(count)
-        # Where not even the first axis can be learned, K falls with the square of the signal.
-        hopeless = _HOPELESS * noise / (spread * self.curvatures * self.variances.max())
-        through_noise = noise * (1 + hopeless**2).sqrt() / (_WITH_NOISE * spread)
+    def length(self, count: int) -> float:
+        """K, with `count` steps."""
+        spread = self.prior
+        through_noise = self.noise / math.sqrt(count) / (_WITH_NOISE * spread)
         return 1 / (through_noise + 1 / (_WITHOUT_NOISE * self.units * spread**2))
 
     @property
@@ -86,17 +81,17 @@ class Problem:
         """Half of those at which descent would diverge."""
         return 1 / (self.curvatures.clamp(min=self.curvatures.mean()) * self.variances.max())
 
-    def rates(self, lengths: Tensor, count: int, averaging: float) -> tuple[Tensor, float]:
+    def rates(self, length: float, count: int, averaging: float) -> tuple[Tensor, float]:
         """Each output's step size, and the least momentum with which they go so far.
 
         Momentum weighs the last steps less, and so averages less of the noise away.
         """
-        wanted = lengths / (count * (1 - averaging / 2))
+        wanted = length / (count * (1 - averaging / 2))
         momentum = min(max(1 - float((self.largest_rates / wanted).min()), 0.0), MOMENTUM)
-        return torch.minimum(wanted * (1 - momentum), self.largest_rates), momentum
+        return self.largest_rates.clamp(max=wanted * (1 - momentum)), momentum
 
-    def leverages(self, lengths: Tensor) -> Tensor:
+    def leverages(self, length: float) -> Tensor:
         """How far a unit's residual of 1 moves its own outputs, against a fit that left it out."""
         stiffness = self.curvatures[:, None] * self.variances
-        fitted = -torch.expm1(-lengths[:, None] * stiffness).sum(dim=1) / self.units
+        fitted = -torch.expm1(-length * stiffness).sum(dim=1) / self.units
         return fitted / (1 - fitted.clamp(max=0.5)) / self.curvatures

@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from mixmin.privacy.clipping import Batch
-from mixmin.training.scaling import Limits, Scaling, principal_axes, usual_variances
+from mixmin.training.scaling import MOST_AXES, Scaling, principal_axes, usual_variances
 from mixmin.training.steps import PrivateSteps
 
 # Shares of the steps.
@@ -29,7 +29,7 @@ def corrected(
     guessed: Scaling,
     steps: PrivateSteps,
     records: Batch,
-    limits: Limits,
+    ridge: float,
     *,
     centred: bool,
     guess: Tensor | None = None,
@@ -51,9 +51,9 @@ def corrected(
     is_known = guess is None and abs(math.log(found.norm / guessed.norm)) < math.log(
         _NORM_OF_SHIFTED_FEATURES
     )
-    is_useful = edge < min(_LARGEST_USEFUL_NOISE, 2 * float(found.variances.max()))
+    is_useful = len(guessed.centre) <= MOST_AXES and edge < min(_LARGEST_USEFUL_NOISE, 2 * float(found.variances.max()))
     if not is_known and is_useful and (part := steps.part(_FOR_THE_COVARIANCE)):
-        found = _with_covariance(found, part, records, edge, limits.ridge)
+        found = _with_covariance(found, part, records, edge, ridge)
     return found
 
 
@@ -132,4 +132,4 @@ def _with_covariance(
         tail = usual_variances(size).flip(0)[hidden]
         rest = max(0.0, 1 - float(variances.sum())) * tail / tail.sum()
         variances[hidden] = rest.clamp(max=ridge / guessed.variance_kept)
-    return guessed.whitened(variances, axes, Limits(ridge, floor=0.0))
+    return guessed.whitened(variances, axes, ridge)

@@ -7,7 +7,6 @@ the directions below it hold too little signal to be learned through the noise.
 
 from __future__ import annotations
 
-import copy
 import math
 from dataclasses import dataclass, replace
 
@@ -15,18 +14,11 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+MOST_AXES, _AXES_OF_MANY = 2048, 256
+"""Finding all principal axes takes the cube of their number."""
 _MEDIAN_STEPS = 5
-_MOST_FADED = 0.1
 # Against the bias's input of 1.
 _NORM_IN_PRETRAINING = 2.0
-
-
-@dataclass(frozen=True)
-class Limits:
-    """Of the variance along an axis, as shares of the raw features' whole variance."""
-
-    ridge: float
-    floor: float
 
 
 @dataclass(frozen=True)
@@ -40,9 +32,11 @@ class Scaling:
     shrunk: tuple[tuple[Tensor, Tensor], ...] = ()
     """In turn: [features, k] orthonormal directions, and the share that is taken off each."""
     variance_kept: float = 1.0
+    factors: Tensor | float = 1.0
+    """Of each feature, after all else.""" 
 
     def __call__(self, features: Tensor) -> Tensor:
-        return _shrink((features - self.centre) / self.norm, self.shrunk)
+        return _shrink((features - self.centre) / self.norm, self.shrunk) * self.factors
 
     def directions(self, features: Tensor) -> Tensor:
         """Rows of norm 1, so that an outlying record counts as any other."""
@@ -50,7 +44,7 @@ class Scaling:
 
     def on_features(self, weight: Tensor) -> tuple[Tensor, Tensor]:
         """The weight and bias that give, on raw features, what `weight` gives on mapped ones."""
-        raw = _shrink(weight, self.shrunk[::-1]) / self.norm
+        raw = _shrink(weight * self.factors, self.shrunk[::-1]) / self.norm
         return raw, -raw @ self.centre
 
     def moved(self, shift: Tensor, scale: float) -> Scaling:
@@ -59,20 +53,18 @@ class Scaling:
         centre = self.centre + self.norm * _shrink(shift[None], undone)[0]
         return replace(self, centre=centre, norm=self.norm * scale)
 
-    def whitened(self, variances: Tensor, axes: Tensor, limits: Limits) -> Scaling:
-        """Cut the `variances` along `axes` to the ridge, and fade those that are below the floor."""
-        raw = variances.clamp(min=1e-12) * self.variance_kept
-        fading = (raw / (raw + limits.floor)).clamp(min=_MOST_FADED)
-        factors = (limits.ridge / raw).clamp(max=1) * fading / fading.min()
+    def whitened(self, variances: Tensor, axes: Tensor, ridge: float) -> Scaling:
+        """Cut the `variances` along `axes` to the ridge, a share of the raw features' whole variance."""
+        factors = (ridge / (variances.clamp(min=1e-12) * self.variance_kept)).clamp(max=1)
         changed, after = (factors - 1).abs() > 0.02, variances.clamp(min=0) * factors
         if not (total := float(after.sum())) > 0:
             return self
         shrunk = (*self.shrunk, (axes[:, changed], 1 - factors[changed].sqrt()))
-        kept = self.variance_kept * total * float(fading.min())
+        kept = self.variance_kept * total
         return Scaling(self.centre, self.norm * math.sqrt(total), after / total, shrunk, kept)
 
 
-def from_sample(features: Tensor, *, centred: bool, limits: Limits | None) -> Scaling:
+def from_sample(features: Tensor, *, centred: bool, ridge: float | None) -> Scaling:
     """Of public or made-up features. The centre is their geometric median, which outliers do not move."""
     features = features[features.isfinite().all(dim=1)]
     centre = features.mean(dim=0) * centred
@@ -81,11 +73,17 @@ def from_sample(features: Tensor, *, centred: bool, limits: Limits | None) -> Sc
         nearness = 1 / distances.clamp(min=float(distances.median()) or 1.0)
         centre = nearness @ features / nearness.sum()
     found = _scaled(Scaling(centre, 1.0, usual_variances(len(centre))), features)
-    if limits is None:
+    if ridge is None:
         return found
     rows = found.directions(features)
-    variances, axes = principal_axes(rows.T @ rows / len(rows))
-    return _scaled(found.whitened(variances, axes, limits), features)
+    if rows.shape[1] <= MOST_AXES:
+        variances, axes = principal_axes(rows.T @ rows / len(rows))
+    else:  # Only those above the ridge matter, and they are few.
+        with torch.random.fork_rng(devices=[]):
+            torch.manual_seed(0)
+            _, values, axes = torch.svd_lowrank(rows, q=min(_AXES_OF_MANY, len(rows)))
+        variances = values**2 / len(rows)
+    return _scaled(found.whitened(variances, axes, ridge), features)
 
 
 def principal_axes(moment: Tensor) -> tuple[Tensor, Tensor]:
@@ -121,13 +119,13 @@ class ScaledHead(nn.Module):
 
     def __init__(self, head: nn.Linear, sample: Tensor) -> None:
         super().__init__()
-        scaling = from_sample(sample.to(head.weight.device), centred=head.bias is not None, limits=None)
+        scaling = from_sample(sample.to(head.weight.device), centred=head.bias is not None, ridge=None)
         self._scaling = replace(scaling, norm=scaling.norm / _NORM_IN_PRETRAINING)
-        self.linear = copy.deepcopy(head).requires_grad_()
+        self.linear = nn.Linear(head.in_features, head.out_features, bias=head.bias is not None, device="meta")
         with torch.no_grad():
+            self.linear.weight = nn.Parameter(head.weight * self._scaling.norm)
             if head.bias is not None:
-                self.linear.bias.copy_(head(scaling.centre))
-            self.linear.weight.mul_(self._scaling.norm)
+                self.linear.bias = nn.Parameter(head(scaling.centre))
 
     def forward(self, features: Tensor) -> Tensor:
         logits: Tensor = self.linear(self._scaling(features))
