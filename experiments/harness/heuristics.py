@@ -52,7 +52,7 @@ HEURISTICS = {
     "A temperature for a pretrained head": _set("head", head, "_FOR_THE_TEMPERATURE", 0),
     "Weighting records to features of norm 1": _around("head", head._Fit, "_weigh", _unweighted),
     "A first gradient, to set the step size": _set("head", head, "_FOR_A_FIRST_GRADIENT", 0),
-    "Scaling the loss up to the clip norm": _set("head", head_rate, "_MOST_SCALE", 0.0),
+    "Scaling the loss up to the clip norm": _set("head", head_rate, "MOST_SCALE", 0.0),
     "Screening a table's columns": _set("head", screening, "_FEWEST_GROUPS", 10**9),
     "Momentum where steps would diverge": _set("head", head_rate, "MOMENTUM", 0.0),
     "A line search along the change": _set("head", head, "_FOR_THE_SEARCH", 0),

@@ -23,6 +23,7 @@ MODULES = [
     "experiments.league.names",
     "experiments.league.tables",
     "experiments.league.releases",
+    "experiments.league.studies",
     "experiments.league.text",
 ]
 """Each has `ROWS`. The table keeps this order."""

@@ -1,127 +1,80 @@
-"""mixmin's own stages on the features of a frozen body, which are computed once for all runs."""
+"""mixmin on the features of a frozen body, which are computed once for all runs and given to it as arrays."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
-from safetensors.torch import load_file, save_file
-from torch import Tensor, nn
+from safetensors.torch import save_file
+from torch import Tensor
 
-from experiments.harness.bench import varied
-from mixmin.config.data import Data, Private, Public
-from mixmin.config.schema import Config
+import mixmin
+from experiments.harness.bench import Changes
 from mixmin.data.disk_array import DiskArray
-from mixmin.data.labels import LabelReader
-from mixmin.models.predictor import Predictor, linear
-from mixmin.runs.folder import public_cache
-from mixmin.runs.run import Run, open_run
-from mixmin.storage import cached, digest
-from mixmin.tasks import Context, Task
-from mixmin.tasks.base import ModelCard
-from mixmin.tasks.objectives.classes import Classes
-from mixmin.tasks.supervised.interfaces import Description, Modality
+from mixmin.storage import cached, digest, write_json
 from mixmin.tasks.supervised.sources import Labelled
-from mixmin.tasks.supervised.task import SupervisedTask
-
-_HEAD_FILE = "head.safetensors"
-
-State = Mapping[str, Tensor]
-Sets = Mapping[str, Labelled]
-"""Records whose inputs are features, by the name of the file that a config gives for them."""
-
-
-class Head(Predictor):
-    """It starts at zero, as a new head on a pretrained body does."""
-
-    def __init__(self, num_features: int, num_outputs: int) -> None:
-        super().__init__()
-        self.linear = nn.Linear(num_features, num_outputs)
-        for parameter in self.parameters():
-            nn.init.zeros_(parameter)
-        self.find_head()
-
-    def forward(self, features: Tensor) -> Tensor:
-        logits: Tensor = self.linear(features)
-        return logits
-
-    def made_up_inputs(self, count: int) -> Tensor:
-        return torch.rand(count, self.linear.in_features, generator=torch.Generator().manual_seed(0))
-
-
-class FrozenModality(Modality[Head]):
-    def __init__(self, context: Context, sets: Sets, start: State | None, names: Tensor | None) -> None:
-        super().__init__(context)
-        self._sets, self._start, self._names = sets, start, names
-
-    @property
-    def knows_words(self) -> bool:
-        return self._names is not None
-
-    def head_from_names(self, model: Head, classes: tuple[str, ...], *, exclusive: bool) -> nn.Linear:
-        assert self._names is not None
-        return linear(self._names)
-
-    def initial_model(self, outputs: tuple[str, ...]) -> Head:
-        model = Head(next(iter(self._sets.values())).store.shape[1], len(outputs))
-        if self._start:
-            model.linear.load_state_dict(self._start)
-        return model
-
-    def read(
-        self, spec: Private | Public, model: Head, cache: Path, labels: LabelReader, keep: Sequence[str]
-    ) -> Labelled:
-        return self._sets[Path(spec.path).name]
-
-    @classmethod
-    def read_new(cls, spec: Data, model: Head, cache: Path, config: Config | None) -> Any:
-        raise NotImplementedError("a head without its body cannot read files")
-
-    @classmethod
-    def export(cls, model: Head, described: Description, folder: Path) -> Description:
-        save_file(model.state_dict(), folder / _HEAD_FILE)
-        return {}
-
-    @classmethod
-    def load(cls, folder: Path, config: Config | None) -> Head:
-        state = load_file(folder / _HEAD_FILE)
-        model = Head(*reversed(state["linear.weight"].shape))
-        model.load_state_dict(state)
-        return model
-
-    def model_card(self, folder: Path) -> ModelCard:
-        return {}, f"# {_HEAD_FILE} is a head for the frozen body"
 
 
 @contextmanager
-def frozen_run(
-    config: Config, sets: Sets, work: Path, start: State | None = None, names: Tensor | None = None
-) -> Iterator[Run]:
-    """A run in a folder of its own, with its own ledger. The config's paths are the names in `sets`."""
-
-    class FrozenRun(Run):
-        def new_task(self, private_cache: Path) -> Task:
-            context = Context(self.config, self.ranks, public_cache(self.config), private_cache)
-            return SupervisedTask(context, FrozenModality(context, sets, start, names), Classes)
-
+def in_a_new_folder(settings: Mapping[str, Any], work: Path, *changes: Changes) -> Iterator[mixmin.Config]:
+    """With a ledger of its own."""
     work.mkdir(parents=True, exist_ok=True)
     with TemporaryDirectory(dir=work) as name:
-        folder = Path(name)
-        for file in sets:
-            (folder / file).touch()
-        paths = {"private.path": config.private.path}
-        paths |= {f"public.{key}.path": spec.path for key, spec in config.public.items()}
-        paths |= {"private.test.path": config.private.test.path or ""} if config.private.test else {}
-        places = {"output": "run", "privacy.ledger": "ledger.sqlite", **paths}
-        changes = {key: str(folder / place) for key, place in places.items()}
-        with open_run(varied(config, changes, {"compute.cache": work / "cache"}), FrozenRun) as run:
-            yield run
+        places = {
+            "output": Path(name, "run"),
+            "privacy.ledger": Path(name, "ledger.sqlite"),
+            "compute.cache": work / "cache",
+        }
+        yield mixmin.load_config(
+            settings, places | {key: value for own in changes for key, value in own.items()}
+        )
+
+
+def as_data(records: Labelled, work: Path) -> dict[str, Any]:
+    """The keys that name these records, as an .npz with a 0/1 column for each label."""
+    columns: dict[str, Any] = dict(zip(records.label_names, records.labels.T, strict=True))
+    columns |= {name: own.astype(str) for name, own in records.attributes.items()}
+    columns |= {} if records.ids is None else {"unit": records.ids.astype(str)}
+    name = digest(
+        records.store.folder.name, records.rows.tobytes(), {key: own.tolist() for key, own in columns.items()}
+    )
+    folder = cached(
+        work / "arrays" / name,
+        lambda new: np.savez(new / "records.npz", x=records.store[records.rows], **columns),
+    )
+    return {
+        "path": folder / "records.npz",
+        "labels": records.label_names,
+        "unit": "unit" if "unit" in columns else None,
+    }
+
+
+def as_source(head: Tensor, task: str, classes: tuple[str, ...], work: Path) -> Path:
+    """A public linear model, whose biases are the last column, in the format of a release."""
+
+    def write(folder: Path) -> None:
+        save_file(
+            {"1.weight": head[:, :-1].contiguous(), "1.bias": head[:, -1].contiguous()},
+            folder / "model.safetensors",
+        )
+        described = {
+            "modality": "array",
+            "factory": "linear",
+            "built_in": True,
+            "args": {},
+            "shape": [head.shape[1] - 1],
+        }
+        write_json(folder / "mixmin.json", {"format": 1, "task": task, "classes": classes, **described})
+        write_json(folder / "lineage.json", {"format": 1, "lineage": []})
+        write_json(folder / "pretraining.json", {"format": 2, "private": True, "has_lineage": False})
+        write_json(folder / "evidence.json", {"format": 1, "runs": {}})
+
+    return cached(work / "heads" / digest(head.numpy().tobytes(), task, classes), write)
 
 
 def stored_array(work: Path, features: NDArray[np.float32]) -> DiskArray:

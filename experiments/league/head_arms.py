@@ -2,28 +2,30 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, replace
-from functools import cache, cached_property, partial
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
+from safetensors.torch import load_file
 from torch import nn
 
 import mixmin
-from experiments.harness.bench import Changes, model_of, varied
-from experiments.league.frozen import Sets, State, frozen_run, stored_array
+from experiments.harness.bench import Changes
+from experiments.league.frozen import as_data, as_source, in_a_new_folder, stored_array
 from experiments.league.opacus_head import Examples, Tuned, tuned_opacus
 from experiments.league.row import DELTA, EPSILON, PARALLEL, Arms
 from mixmin.config.schema import Config
 from mixmin.data.disk_array import DiskArray
 from mixmin.evaluation import macro_auroc
+from mixmin.models.predictor import linear
 from mixmin.pretrain import pretrain
 from mixmin.runs.folder import BACKBONE, MODEL
-from mixmin.runs.run import Run
+from mixmin.runs.run import Run, open_run
 from mixmin.storage import digest
 from mixmin.tasks.supervised.sources import Labelled
 
@@ -33,7 +35,7 @@ OPACUS_ON_STAGES = "Opacus at its best, on the same stages as mixmin"
 OPACUS_AGAIN = "The better Opacus column's best setting, with new noise"
 
 _PRIOR: Changes = {"mixture.method": "fixed", "mixture.prior": "by_name"}
-_PRETRAINED: dict[str, Any] = {}
+_PRETRAINED: dict[str, nn.Linear] = {}
 _RIDGES = (1e-3, 1e-2, 0.1, 0.3, 1, 3, 10, 30, 100)
 
 
@@ -49,10 +51,8 @@ class Problem:
     last_width: int
     work: Path
     seed: int
-    start: State | None = None
-    """mixmin's head before any training, where it is not zero."""
     names: torch.Tensor | None = None
-    """The head that the model gives for the classes with no private data, as a source."""
+    """The head that the model gives for the classes with no private data, with its biases last."""
 
     def arms(self) -> Arms:
         ours, opacus, has_public = cache(self._mixmin), cache(self._opacus), self.public is not None
@@ -82,57 +82,50 @@ class Problem:
             return float((predictions.argmax(axis=1) == self.test.labels.argmax(axis=1)).mean())
         return macro_auroc(self.test.labels, predictions)
 
-    def opened(self, changes: Changes) -> AbstractContextManager[Run]:
-        return frozen_run(
-            varied(self.config, changes), self.sets("stages"), self.work, self.start, self.names
-        )
+    @contextmanager
+    def opened(self, changes: Changes) -> Iterator[Run]:
+        with self._config("stages", changes) as config, open_run(config) as run:
+            yield run
 
     def judged(self, run: Run, model: Any) -> tuple[float, float]:
         logits = torch.from_numpy(self._predictions(model))
         predicted = (logits.softmax(dim=1) if self.task == "multiclass" else logits.sigmoid()).numpy()
         return self.score(logits.numpy()), float(np.square(predicted - self.test.labels).mean())
 
-    @cached_property
-    def config(self) -> Config:
-        """The shortest one, with the data's size, and with the body left as it is."""
-        private = {
-            "name": "league",
-            "path": "train",
-            "classes": self.train.label_names,
-            "unit": None if self.train.ids is None else "unit",
-            "num_units": len(self.train.units()[0]),
-            "test": {"path": "test"},
+    def _config(self, readout: str, *changes: Changes) -> AbstractContextManager[Config]:
+        """The shortest one, with the data's size."""
+        sets, classes = self.sets(readout), self.train.label_names
+        private = {"name": "league", "classes": classes, "num_units": len(self.train.units()[0])}
+        public: dict[str, Any] = {}
+        if self.public is not None:
+            public["other"] = as_data(sets["public"], self.work) | {"split_by": self.split_by}
+        if self.names is not None:
+            public["head"] = {"model": as_source(self.names, self.task, classes, self.work)}
+        settings = {
+            "task": self.task,
+            "modality": "array",
+            "private": private | as_data(sets["train"], self.work),
+            "public": public,
+            "privacy": {"epsilon": EPSILON, "delta": DELTA, "insecure_seed": self.seed},
+            "split": {"test": 0},
         }
-        public = {} if self.public is None else {"other": {"path": "public", "split_by": self.split_by}}
-        return Config.model_validate(
-            {
-                "task": self.task,
-                "output": "run",
-                "private": private,
-                "public": public,
-                "privacy": {"epsilon": EPSILON, "delta": DELTA, "insecure_seed": self.seed},
-                # The name only says that the features are a pretrained model's.
-                "model": {"name": "resnet18.a1_in1k", "zero_shot": self.names is not None or None},
-                "pretrain": {"method": "head"},
-            }
-        )
+        return in_a_new_folder(settings, self.work, *changes)
 
     def _mixmin(self, *changes: Changes) -> dict[str, float]:
-        with frozen_run(varied(self.config, *changes), self.sets("stages"), self.work, self.start) as run:
-            mixmin.run(run.config)
-            stages = [MODEL] if self.public is None else [MODEL, BACKBONE]
-            return {stage: self.score(self._predictions(model_of(run, stage))) for stage in stages}
+        with self._config("stages", *changes) as config:
+            release = mixmin.run(config)
+            return {
+                stage: self.score(self._predictions(_head_in(release / stage))) for stage in (MODEL, BACKBONE)
+            }
 
-    def _pretrained(self, readout: str, changes: Changes) -> Any:
+    def _pretrained(self, readout: str, changes: Changes) -> nn.Linear:
         """Seeds that share their public records share this too."""
-        config, sets = varied(self.config, changes), self.sets(readout)
-        key = digest(
-            sets["public"].digest(), sets["public"].store.folder.name, self.train.label_names, changes
-        )
-        if key not in _PRETRAINED:
-            with frozen_run(config, sets, self.work) as run:
-                pretrain(run.config)
-                _PRETRAINED[key] = model_of(run, BACKBONE)
+        public = self.sets(readout)["public"]
+        if (
+            key := digest(public.digest(), public.store.folder.name, self.train.label_names, changes)
+        ) not in _PRETRAINED:
+            with self._config(readout, changes) as config:
+                _PRETRAINED[key] = _head_in(pretrain(config))
         return _PRETRAINED[key]
 
     @torch.no_grad()
@@ -140,12 +133,9 @@ class Problem:
         return np.asarray(head(_features(self.test)))
 
     def _opacus(self, readout: str, *, pretrained: bool) -> Tuned:
-        sets, start = (
-            self.sets(readout),
-            None if self.names is None else nn.functional.pad(self.names, (0, 1)),
-        )
+        sets, start = self.sets(readout), self.names
         if pretrained:
-            head = self._pretrained(readout, {"mixture.method": "uniform"}).head
+            head = self._pretrained(readout, {"mixture.method": "uniform"})
             start = torch.cat([head.weight, head.bias[:, None]], dim=1).detach()
         targets, owners = torch.from_numpy(self.train.labels).float(), torch.from_numpy(self.train.units()[1])
         activation = partial(torch.softmax, dim=-1) if self.task == "multiclass" else torch.sigmoid
@@ -170,7 +160,7 @@ class Problem:
                 scores.append(self.score((test @ head + labels.mean(dim=0)).numpy()))
         return max(scores)
 
-    def sets(self, readout: str) -> Sets:
+    def sets(self, readout: str) -> dict[str, Labelled]:
         store = (
             self.train.store
             if readout == "stages"
@@ -183,6 +173,11 @@ class Problem:
 @cache
 def _last_layer(store: DiskArray, width: int, work: Path) -> DiskArray:
     return stored_array(work, np.ascontiguousarray(store[np.arange(len(store))][:, -width:]))
+
+
+def _head_in(model: Path) -> nn.Linear:
+    state = load_file(model / "model.safetensors")
+    return linear(state["1.weight"], state["1.bias"])
 
 
 def _features(records: Labelled) -> torch.Tensor:

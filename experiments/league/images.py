@@ -28,7 +28,7 @@ BODY, LAST_WIDTH = "resnet18.a1_in1k", 512
 DOMAINS = ("photo", "art_painting", "cartoon", "sketch")
 RARE_TARGETS: tuple[Classes, ...] = ((0, 6), (2, 4), (5, 7, 9), (1, 3), (3, 8))
 
-_XRAY_FILES = ("cxr/nih_private.parquet", "cxr/nih_public.parquet")
+XRAY_FILES = ("cxr/nih_private.parquet", "cxr/nih_public.parquet")
 _PUBLIC_PATIENTS, _TEST_PATIENTS = 1000, 700
 _FASHION_TRAIN, _FASHION_TEST, _FASHION_PUBLIC = 10_000, 5_000, 3_000
 _RARE_RECORDS, _RARE_POSITIVES, _RARE_SOURCES = 2000, 50, 14
@@ -37,7 +37,7 @@ _BATCH_SIZE = 64
 
 def xrays(folders: Folders, seed: int, *, names_known: bool) -> Problem:
     """The patients are dealt anew at each seed."""
-    records = _xrays(folders)
+    records = all_xrays(folders)
     patients, owners = records.units()
     place = np.random.default_rng(seed).permutation(len(patients))[owners]
     part = np.digitize(place, [_PUBLIC_PATIENTS, _PUBLIC_PATIENTS + _TEST_PATIENTS])
@@ -90,8 +90,8 @@ def pacs(folders: Folders, seed: int, *, domain: str) -> Problem:
 
 
 @cache
-def _xrays(folders: Folders) -> Labelled:
-    table = pa.concat_tables(pq.read_table(folders.file(name)) for name in _XRAY_FILES).to_pydict()
+def all_xrays(folders: Folders) -> Labelled:
+    table = pa.concat_tables(pq.read_table(folders.file(name)) for name in XRAY_FILES).to_pydict()
     findings = [set(cell.split("|")) - {"No Finding"} for cell in table["labels"]]
     names = sorted(set.union(*findings))
     labels = np.array([[name in found for name in names] for found in findings])

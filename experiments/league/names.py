@@ -21,6 +21,7 @@ from mixmin.models.families import locate_classifier
 from mixmin.tasks.supervised.sources import Labelled
 
 SIGLIP = Model(name="google/siglip-base-patch16-224", image_size=160, readout="embedding")
+_AT_ITS_OWN_SIZE = Model(name=SIGLIP.name, readout="embedding")
 WITHOUT_NAMES, WRONG_NAMES = "mixmin, without the names", "mixmin, with the names dealt to the wrong classes"
 
 _IMAGES, _PRIVATE, _PATIENTS = 1500, 500, 900
@@ -34,7 +35,9 @@ def cifar(folders: Folders) -> Labelled:
     files = [files[at] for at in np.random.default_rng(0).permutation(len(files))[:_IMAGES]]
     names = sorted({file.parent.name for file in files})
     labels = np.array([file.parent.name for file in files])[:, None] == names
-    return as_records(encoded(folders.work, [file.read_bytes() for file in files], SIGLIP), labels, names)
+    return as_records(
+        encoded(folders.work, [file.read_bytes() for file in files], _AT_ITS_OWN_SIZE), labels, names
+    )
 
 
 @cache
@@ -67,7 +70,17 @@ def problem(read: Callable[[Folders], Labelled], folders: Folders, seed: int) ->
     task = "multiclass" if records.ids is None else "multilabel"
     names = names_head(stored, records.label_names, {}, folders.work, exclusive=task == "multiclass")
     train, test = records.select(is_private), records.select(~is_private)
-    return Problem(task, train, test, None, None, records.store.shape[1], folders.work, seed, names=names)
+    return Problem(
+        task,
+        train,
+        test,
+        None,
+        None,
+        records.store.shape[1],
+        folders.work,
+        seed,
+        names=torch.nn.functional.pad(names, (0, 1)),
+    )
 
 
 def arms(read: Callable[[Folders], Labelled], folders: Folders, seed: int) -> Arms:
@@ -84,7 +97,7 @@ ROWS = [
     Row(f"names-{read.__name__}", title, metric, partial(arms, read), trial=partial(problem, read))
     for read, title, metric in (
         (cifar, "CIFAR-10, 500 records, SigLIP", "accuracy"),
-        (fashion, "Fashion-MNIST, 500 records, SigLIP", "accuracy"),
-        (xrays, "X-rays, 500 patients, SigLIP", "AUROC"),
+        (fashion, "Fashion-MNIST, 500 records, SigLIP at 160 px", "accuracy"),
+        (xrays, "X-rays, 500 patients, SigLIP at 160 px", "AUROC"),
     )
 ]

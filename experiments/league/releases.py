@@ -87,8 +87,7 @@ def _sepsis(
             _Study(
                 Path(folder),
                 _SEPSIS,
-                dict.fromkeys(inputs)
-                | {"sex": {"categories": ["F", "M"]}, "unit": {"categories": ["MICU", "SICU"]}},
+                inputs,
             ),
             parts,
             rows[ends[-1] :][:10_000],
@@ -99,20 +98,17 @@ def _turned(rows: pd.DataFrame) -> pd.DataFrame:
     return rows.assign(**{_SEPSIS: 1 - rows[_SEPSIS].astype(int)})
 
 
+def _as_others(rows: pd.DataFrame) -> pd.DataFrame:
+    """As far as the ledger knows."""
+    return rows.assign(patient_id="other " + rows["patient_id"].astype(str))
+
+
 def merged_sepsis(folders: Folders, seed: int) -> dict[str, float]:
     with _sepsis(folders, seed, [_AT_A_SITE] * (_SITES + 1)) as (study, (*parts, ninth), test):
         named = {f"site {at}": rows for at, rows in enumerate(parts)}
         sites = study.sites(named)
         merged = mixmin.merge([*sites.values()], study.folder / "merged")
-        # Other people, as far as the ledger knows.
-        turned = study.sites(
-            {
-                f"turned {name}": _turned(named[name]).assign(
-                    patient_id=lambda own: "t" + own["patient_id"].astype(str)
-                )
-                for name in _TURNED
-            }
-        )
+        turned = study.sites({f"turned {name}": _turned(_as_others(named[name])) for name in _TURNED})
         misled = sites | dict(zip(_TURNED, turned.values(), strict=True))
         further = {
             kind: mixmin.run(
@@ -156,30 +152,23 @@ def merged_hearts(folders: Folders, seed: int) -> dict[str, float]:
 def monthly(folders: Folders, seed: int) -> dict[str, float]:
     with _sepsis(folders, seed, [_IN_A_MONTH] * _MONTHS) as (study, parts, test):
 
-        def months(
-            name: str, own: Sequence[pd.DataFrame], last: Path | None = None, first: int = 0
-        ) -> list[Path]:
+        def months(name: str, own: Sequence[pd.DataFrame], last: Path | None = None) -> list[Path]:
+            """Each is handed everybody so far."""
             releases = []
-            for month in range(first, len(own)):
-                config = study.config(
-                    name, f"{name} {month}", pd.concat(own[: month + 1]) if not first else own[month]
-                )
+            for month in range(len(own)):
+                config = study.config("sepsis", f"{name} {month}", pd.concat(own[: month + 1]))
                 releases.append(last := mixmin.update(config, last) if last else mixmin.run(config))
             return releases
 
-        releases = months("sepsis", parts)
-        drifted = months(
-            "drifted",
-            [*parts[:_TURNS_IN], *map(_turned, parts[_TURNS_IN : _TURNS_IN + 3])],
-            releases[_TURNS_IN - 1],
-            _TURNS_IN,
-        )
+        releases = months("month", parts)
+        later = [_turned(_as_others(rows)) for rows in parts[_TURNS_IN : _TURNS_IN + 3]]
+        drifted = months("drifted", later, releases[_TURNS_IN - 1])
         each = gaussian_epsilon(budget_mu(EPSILON, DELTA) / math.sqrt(_MONTHS), DELTA)
         return {
             "mixmin": study.auroc(releases[-1], test),
             "The first month": study.auroc(releases[0], test),
             "The last of twelve reruns within the same total": study.auroc(
-                mixmin.run(study.config("reruns", "rerun", pd.concat(parts), each)), test
+                mixmin.run(study.config("reruns", "rerun", _as_others(pd.concat(parts)), each)), test
             ),
             "The stated total ε": read_json(releases[-1] / "privacy.json")["all_runs"]["epsilon"],
             "Three months after the labels were turned": study.auroc(drifted[-1], _turned(test)),

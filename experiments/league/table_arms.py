@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
@@ -38,6 +38,8 @@ class Sites:
     unit: str | None = None
     task: str = "binary"
     is_test: NDArray[np.bool_] | None = None
+    variants: Mapping[str, Sequence[str]] = field(default_factory=dict)
+    """Other choices of columns, each by name alone."""
 
 
 @dataclass(frozen=True)
@@ -59,7 +61,8 @@ class TableProblem:
             )
         if not any(self.sites.inputs.values()):  # DP-EBM cannot do without ranges.
             return {name: arm for name, arm in arms.items() if name != "dp_ebm"} | {
-                name: partial(self.mixmin, {"private.columns": own}) for name, own in self.sites.variants.items()
+                name: partial(self.mixmin, {"private.columns": own})
+                for name, own in self.sites.variants.items()
             }
         return arms | {"names alone": lambda: self.mixmin({"private.columns": list(self.sites.inputs)})}
 
@@ -77,13 +80,14 @@ class TableProblem:
         self.work.mkdir(parents=True, exist_ok=True)
         self._parts[1].to_parquet(self.work / "test.parquet")
         ledger = self.work / "trial" / "ledger.sqlite"
-        with open_run(
-            self._config("trial", {"privacy.ledger": ledger, **changes})
-        ) as run:
+        with open_run(self._config("trial", {"privacy.ledger": ledger, **changes})) as run:
             yield run
 
     def judged(self, run: Run, model: Any) -> tuple[float, float]:
-        predicted = run.task.apply(model, run.task.read(run.config.private.model_copy(update={"path": str(self.work / "test.parquet")})))[:, 0]
+        predicted = run.task.apply(
+            model,
+            run.task.read(run.config.private.model_copy(update={"path": str(self.work / "test.parquet")})),
+        )[:, 0]
         return self._score(predicted), float(np.square(predicted - self._parts[1][self.sites.label]).mean())
 
     def public(self) -> float:

@@ -77,6 +77,24 @@ def adult(folders: Folders) -> Sites:
     return Sites(rows, None, "income_over_50k", inputs, is_test=rows["split"].eq("test").to_numpy())
 
 
+def eicu(folders: Folders) -> Sites:
+    """As exported, but for the time of discharge, which gives the outcome away."""
+    rows = read(folders, "eicu_demo/stays").dropna(subset="hospitaldischargestatus")
+    rows = rows.assign(died=rows.pop("hospitaldischargestatus").eq("Expired").astype(int))
+    inputs = _all_but(rows, "uniquepid", "patientunitstayid", "hospitaldischargeoffset", "died")
+    return Sites(rows, None, "died", inputs, "uniquepid")
+
+
+def wide_sepsis(folders: Folders) -> Sites:
+    rows = read(folders, "sepsis2019/stays")
+    inputs = _all_but(rows, "hospital", "patient_id", "hours_recorded", "sepsis_later")
+    noise = pd.DataFrame(
+        np.random.default_rng(0).normal(size=(len(rows), 200)).round(2), rows.index
+    ).add_prefix("noise ")
+    variants = {"with 200 columns of noise": [*inputs, *noise]}
+    return Sites(rows.join(noise), None, "sepsis_later", inputs, "patient_id", variants=variants)
+
+
 def income(folders: Folders, excerpt: str) -> Sites:
     rows = read(folders, "acs_nist/acs_nist")
     rows = rows[rows["PINCP"] > 0].assign(log_income=lambda own: np.log(own["PINCP"]))
@@ -151,5 +169,7 @@ ROWS = [
     ),
     _row("diabetes", "Diabetes-130, Medicare patients", partial(diabetes, payer="MC")),
     _row("adult", "Adult, no public set", adult),
+    _row("eicu", "eICU demo, columns by name alone", eicu),
+    _row("sepsis-names", "Sepsis stays, both hospitals, columns by name alone", wide_sepsis),
     _row("log-income", "Log income, Massachusetts", partial(income, excerpt="massachusetts"), "R²"),
 ]

@@ -31,9 +31,10 @@ DISTILBERT = Model(name="distilbert/distilbert-base-uncased", max_length=64, rea
 WITH_WORDS = Model(
     name=DISTILBERT.name, max_length=64, label_words={"negative": "terrible", "positive": "great"}
 )
+SENTIMENT = Model(name="distilbert/distilbert-base-uncased-finetuned-sst-2-english", max_length=128)
 DOMAINS = ("kitchen_housewares", "dvd", "software", "MR")
 
-_PUBLIC_REVIEWS, _PRIVATE_REVIEWS, _PHRASES = 400, 1000, 1000
+_PUBLIC_REVIEWS, _PRIVATE_REVIEWS, _TEST_REVIEWS, _PHRASES = 400, 1000, 400, 1000
 _BATCH_SIZE = 128
 
 
@@ -75,13 +76,33 @@ def sst2(folders: Folders, seed: int) -> Arms:
     """The same training phrases at each seed, and GLUE's development set to test on."""
     new, worded = (_sst2(folders, spec, seed) for spec in (DISTILBERT, WITH_WORDS))
     head = _encoder(WITH_WORDS).head
-    worded = replace(worded, start=head.state_dict())
+    worded = replace(worded, names=_with_biases(head))
     test = torch.from_numpy(worded.test.store[worded.test.rows])
     return {
         **new.arms(),
         "mixmin, from the label words": worded.arms()["mixmin"],
         "The label words alone, with no private data": lambda: worded.score(head(test).detach().numpy()),
     }
+
+
+def _with_biases(head: torch.nn.Module) -> torch.Tensor:
+    return torch.cat([head.get_parameter("weight"), head.get_parameter("bias")[:, None]], dim=1).detach()
+
+
+def from_a_classifier(folders: Folders, seed: int, *, domain: str) -> Problem:
+    """No public set, and a sentiment classifier that was trained on SST-2 as the model."""
+    table = pq.read_table(folders.file("text/mtl16/mtl16.parquet"))
+    table = table.filter(~pc.field("repeat") & (pc.field("domain") == domain))
+    rows = table.take(
+        np.random.default_rng(0).permutation(len(table))[: _PRIVATE_REVIEWS + _TEST_REVIEWS]
+    ).to_pydict()
+    records = _records(encoded(folders.work, SENTIMENT, rows["text"]), rows["label"])
+    is_private = np.random.default_rng(seed).permutation(len(records)) < _PRIVATE_REVIEWS
+    parts, head = (
+        (records.select(is_private), records.select(~is_private)),
+        _with_biases(_encoder(SENTIMENT).head),
+    )
+    return Problem("multiclass", *parts, None, None, records.store.shape[1], folders.work, seed, head)
 
 
 def _sst2(folders: Folders, spec: Model, seed: int) -> Problem:
@@ -114,7 +135,12 @@ def encoded(work: Path, spec: Model, texts: Sequence[str]) -> DiskArray:
         model = _encoder(spec)
         given = model.tokenizer(list(batch), truncation=True, max_length=spec.max_length).input_ids
         tokens = torch.tensor([ids + [PAD] * (spec.max_length - len(ids)) for ids in given])
-        np.save(folder / "features.npy", torch.cat([model.features(part) for part in tokens.split(32)]))
+        np.save(
+            folder / "features.npy",
+            torch.cat(
+                [model.features(part[:, : int((part != PAD).sum(dim=1).max())]) for part in tokens.split(32)]
+            ),
+        )
 
     batches = (texts[start : start + _BATCH_SIZE] for start in range(0, len(texts), _BATCH_SIZE))
     key = spec.model_dump_json()
@@ -129,7 +155,10 @@ def _encoder(spec: Model) -> TextClassifier:
 @cache
 def _loaded(written: str) -> TextClassifier:
     spec = Model.model_validate_json(written)
-    model = initial_encoder(spec, stored := StoredModel.on_hub(spec.name), CLASSES)
+    classes = (
+        tuple(map(str.upper, CLASSES)) if spec.name == SENTIMENT.name else CLASSES
+    )  # So that it keeps its head.
+    model = initial_encoder(spec, stored := StoredModel.on_hub(spec.name), classes)
     if spec.label_words:
         start_from_words(model, spec, stored, CLASSES)
     return model
@@ -150,6 +179,16 @@ ROWS = [
             trial=partial(_misled, domain=name),
         )
         for name, title in zip(DOMAINS, ("kitchen goods", "DVDs", "software", "films (MR)"), strict=True)
+    ),
+    *(
+        Row(
+            f"sentiment-{name}",
+            f"Reviews, {title}, from a classifier",
+            "accuracy",
+            lambda folders, seed, name=name: from_a_classifier(folders, seed, domain=name).arms(),  # type: ignore[misc]
+            trial=partial(from_a_classifier, domain=name),
+        )
+        for name, title in zip(DOMAINS, ("kitchen goods", "DVDs", "software"), strict=False)
     ),
     Row(
         "sst2",

@@ -19,13 +19,11 @@ from audit.session import run_audit
 from audit.setting import Setting
 from audit.verdict import judge
 from audit.weights import Scored, attack_learner, choose_canaries
-from experiments.harness.bench import varied
 from experiments.harness.datasets.fashion import DEBIAN_FOLDER
 from experiments.harness.markdown import table
 from experiments.harness.planted_bugs import planted
 from experiments.harness.results import CONFIGS, Results, machine, stored_results, study_parser, write_results
 from experiments.league import images
-from experiments.league.frozen import frozen_run
 from experiments.league.row import Folders
 from mixmin.commands.terminal import print_table
 from mixmin.config import Config, load_config
@@ -92,8 +90,7 @@ def xrays(options: argparse.Namespace, work: Path) -> Iterator[Row]:
         for records in (problem.train, problem.test)
     )
     problem = replace(problem, task="binary", train=train, test=test)
-    config = varied(problem.config, {"privacy.composition": "parallel", "split.weights": 0.3})
-    with frozen_run(config, problem.sets("stages"), work) as run:
+    with problem.opened({"privacy.composition": "parallel", "split.weights": 0.3}) as run:
         yield from _attack(run, options.quick, each_step=True)
 
 

@@ -36,7 +36,7 @@ _MOST_FIRST_GRADIENTS, _WORTH_ANOTHER = 4, 1.3
 _LARGEST_BIAS_INPUT = 0.2
 _OUTLYING_NORM = 4.0
 _USUAL_SCALE_OF_NEW, _USUAL_SCALE_OF_PRETRAINED = 1.2, 0.7
-_LEAST_UNKNOWN = 0.5
+_LEAST_UNKNOWN, _LEFT_BY_NAMES = 0.5, 0.6
 _ROWS_AT_ONCE = 4096
 
 
@@ -83,7 +83,9 @@ def _feature_scaling(head: LinearHead, records: Batch, sample: Batch, steps: Pri
     if head.is_made_up:
         guessed = from_sample(features, centred=False, ridge=None)
         return corrected(guessed, steps, records, ridge, centred=centred, guess=features.mean(dim=0))
-    return corrected(from_sample(features, centred=centred, ridge=ridge), steps, records, ridge, centred=centred)
+    return corrected(
+        from_sample(features, centred=centred, ridge=ridge), steps, records, ridge, centred=centred
+    )
 
 
 def _calibrated(head: LinearHead, records: Batch, centre: Tensor, steps: PrivateSteps) -> Affine:
@@ -113,7 +115,9 @@ class _Fit:
     weight that does not depend on the label leaves the best probabilities as they are.
     """
 
-    def __init__(self, head: LinearHead, records: Batch, scaling: Scaling, initial: Affine, steps: PrivateSteps) -> None:
+    def __init__(
+        self, head: LinearHead, records: Batch, scaling: Scaling, initial: Affine, steps: PrivateSteps
+    ) -> None:
         self.head, self.scaling, self.initial, features = head, scaling, initial, records["inputs"]
         self.shape = (head.layer.out_features, features.shape[1] + 1)
         self._bias_input = min(math.sqrt(scaling.variances.max()), _LARGEST_BIAS_INPUT) * head.has_bias
@@ -121,7 +125,9 @@ class _Fit:
         for raw, block in zip(features.split(_ROWS_AT_ONCE), inputs.split(_ROWS_AT_ONCE), strict=True):
             block[:, :-1] = scaling(raw)
         sizes = steps.examples.sizes[steps.examples.owners]
-        self._shares = torch.from_numpy(np.minimum(sizes, steps.weighing.cap) / sizes / steps.weighing.mean_size).float()
+        self._shares = torch.from_numpy(
+            np.minimum(sizes, steps.weighing.cap) / sizes / steps.weighing.mean_size
+        ).float()
         self.records = records | {"inputs": inputs, "initial": initial(features)}
         self._weigh()
 
@@ -132,7 +138,9 @@ class _Fit:
 
     def gradients(self, weight: Tensor, scale: float) -> Factors:
         def of(batch: Batch) -> tuple[Tensor, Tensor]:
-            slopes = residuals(self.head.loss, batch, torch.addmm(batch["initial"], batch["inputs"], weight.T))
+            slopes = residuals(
+                self.head.loss, batch, torch.addmm(batch["initial"], batch["inputs"], weight.T)
+            )
             return scale * batch["weight"][:, None] * slopes, batch["inputs"]
 
         return of
@@ -165,7 +173,14 @@ def _problem(fit: _Fit, sample: Batch, steps: PrivateSteps) -> Problem:
     unknown = max(math.sqrt(own / (own + head.precision)), _LEAST_UNKNOWN)
     spread = usual_spread(is_new=head.is_far, num_classes=max(head.layer.out_features * head.is_softmax, 2))
     curvatures = mean_curvatures(head.loss, sample, usual)
-    return Problem(fit.scaling.variances, curvatures, steps.expected_units, steps.noise(1), spread * unknown)
+    return Problem(
+        fit.scaling.variances,
+        curvatures,
+        steps.expected_units,
+        steps.noise(1),
+        spread * unknown * (_LEFT_BY_NAMES if head.is_zero_shot else 1),
+        head.stiffening,
+    )
 
 
 def _first_gradients(fit: _Fit, problem: Problem, steps: PrivateSteps) -> tuple[_First, Problem]:
@@ -177,9 +192,17 @@ def _first_gradients(fit: _Fit, problem: Problem, steps: PrivateSteps) -> tuple[
     for _ in range(_MOST_FIRST_GRADIENTS):
         if not (part := steps.part(_FOR_A_FIRST_GRADIENT)):
             break
-        noise, gradient = part.noise(), part.mean_outer(fit.gradients(0 * total, scale), fit.shape, fit.records)
+        noise, gradient = (
+            part.noise(),
+            part.mean_outer(fit.gradients(0 * total, scale), fit.shape, fit.records),
+        )
         total, count = total + part.total * gradient, count + part.total
-        found = replace(found, prior=replace(found, prior=problem.prior).spread(gradient[:, :-1], part.total, steps.mechanism.sample_rate))
+        found = replace(
+            found,
+            prior=replace(found, prior=problem.prior).spread(
+                gradient[:, :-1], part.total, steps.mechanism.sample_rate
+            ),
+        )
         if not (screening and screening.is_worthwhile and noise):
             break
         fit.rescale(changes := screening.add(gradient[:, :-1], noise, steps.noise()))
@@ -191,7 +214,9 @@ def _first_gradients(fit: _Fit, problem: Problem, steps: PrivateSteps) -> tuple[
     return _First(total, count, scale), found
 
 
-def _descend(fit: _Fit, first: _First, problem: Problem, steps: PrivateSteps, settings: Finetune) -> tuple[Affine, Tensor]:
+def _descend(
+    fit: _Fit, first: _First, problem: Problem, steps: PrivateSteps, settings: Finetune
+) -> tuple[Affine, Tensor]:
     """The change to the head, and the outputs' leverages."""
     count = len(steps) + first.count
     length = problem.length(count)
@@ -215,7 +240,9 @@ def _descend(fit: _Fit, first: _First, problem: Problem, steps: PrivateSteps, se
 
 def _descend_as_asked(fit: _Fit, steps: PrivateSteps, settings: Finetune) -> Affine:
     assert settings.learning_rate
-    schedule = Schedule(len(steps), settings.learning_rate, settings.optimizer or "adam", averaging=settings.averaging)
+    schedule = Schedule(
+        len(steps), settings.learning_rate, settings.optimizer or "adam", averaging=settings.averaging
+    )
     return fit.descend(torch.zeros(fit.shape), 1.0, steps, schedule)
 
 

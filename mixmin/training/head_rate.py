@@ -19,7 +19,7 @@ from mixmin.training.loop import MOMENTUM
 # The prior of τ, for a new head and for a pretrained one, and its binary logarithm's deviation.
 _SPREAD_OF_NEW, _SPREAD_OF_PRETRAINED, _LOG_IN_DOUBT = 1.5, 0.5, 1.0
 _RIDGE, _SAMPLING = 25.0, 0.04
-_MOST_SCALE, _NOISE_AT_HALF_SCALE = 1.5, 0.025
+MOST_SCALE, _NOISE_AT_HALF_SCALE = 1.5, 0.025
 _WITH_NOISE, _WITHOUT_NOISE = 0.5, 1.0
 
 
@@ -28,8 +28,15 @@ def usual_spread(*, is_new: bool, num_classes: int) -> float:
     return (_SPREAD_OF_NEW if is_new else _SPREAD_OF_PRETRAINED) * math.sqrt(math.log2(num_classes))
 
 
+def balance(curvatures: Tensor, *, is_softmax: bool) -> float:
+    """1 where all classes are equally likely, and near 0 for a rare one."""
+    size = len(curvatures)
+    return min(float(curvatures.mean()) / ((size - 1) / size**2 if is_softmax else 0.25), 1.0)
+
+
 def ridge_of(noise: float, units: float) -> float:
-    """For whitening. `noise` is that of all steps together, and even without it a sample says only so much."""
+    """For whitening. `noise` is that of all steps together, and even without it a sample says only so
+    much."""
     return _RIDGE * math.hypot(noise, _SAMPLING / math.sqrt(units))
 
 
@@ -45,6 +52,7 @@ class Problem:
     """In one step's mean gradient."""
     prior: float
     """τ, as far as it is known."""
+    stiffening: float = 1.0
 
     def loss_scale(self, count: int, *, is_softmax: bool) -> float:
         """A factor on the loss, so that more of the clip norm is used where noise matters more than bias.
@@ -52,10 +60,10 @@ class Problem:
         Clipping only sharpens the probabilities of balanced classes, which the line search undoes. It would
         make a rare class rarer.
         """
-        size = len(self.curvatures)
-        balance = min(float(self.curvatures.mean()) / ((size - 1) / size**2 if is_softmax else 0.25), 1.0)
         noise = self.noise**2 * len(self.variances) / count
-        return 1 + _MOST_SCALE * balance**2 * noise / (noise + _NOISE_AT_HALF_SCALE**2)
+        return 1 + MOST_SCALE * balance(self.curvatures, is_softmax=is_softmax) ** 2 * noise / (
+            noise + _NOISE_AT_HALF_SCALE**2
+        )
 
     def spread(self, gradient: Tensor, count: int, sample_rate: float) -> float:
         """τ, from the norm of the mean gradient of `count` steps at the initial head."""
@@ -79,7 +87,9 @@ class Problem:
     @property
     def largest_rates(self) -> Tensor:
         """Half of those at which descent would diverge."""
-        return 1 / (self.curvatures.clamp(min=self.curvatures.mean()) * self.variances.max())
+        return 1 / (
+            self.stiffening * self.curvatures.clamp(min=self.curvatures.mean()) * self.variances.max()
+        )
 
     def rates(self, length: float, count: int, averaging: float) -> tuple[Tensor, float]:
         """Each output's step size, and the least momentum with which they go so far.

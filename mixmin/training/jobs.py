@@ -82,6 +82,8 @@ class LinearHead:
     """Whether the sample is, for want of public sets."""
     is_softmax: bool
     base_rates: BaseRates | None = None
+    stiffening: float = 1.0
+    """As `Objective.stiffening`."""
     groups: Tensor | None = None
     """As `Predictor.feature_groups`."""
     recalibrate: Callable[[Ask], object] | None = None
@@ -104,6 +106,8 @@ class Finetuning(Job):
     """Public records in the form of private ones, on which the model is checked and its step size found."""
     is_made_up: bool = False
     """Whether those records are made up, for want of public sets."""
+    has_new_body: bool = False
+    """Whether all that is below the head has yet to learn anything."""
     linear_head: LinearHead | None = None
     """It is fitted before anything else moves."""
     lengths: Lengths | None = None

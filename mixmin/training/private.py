@@ -24,7 +24,7 @@ from mixmin.training.lora import keep_bf16
 from mixmin.training.memory import activation_checkpointing, dry_run, naming
 from mixmin.training.padding import cut_by_unit, cut_to_the_longest
 from mixmin.training.ranks import Ranks
-from mixmin.training.step_size import noise_tolerance, private_learning_rate
+from mixmin.training.step_size import loss_scale, noise_tolerance, private_learning_rate
 from mixmin.training.steps import Audit, Gradient, PrivateSteps
 from mixmin.training.unit_sizes import NUM_BINS, bins, unit_sizes, weighings
 
@@ -86,7 +86,7 @@ def train_privately(
         if head and job.is_head_alone:
             fit_head(head, _features(head, steps), head.sample(), steps, settings)
         else:
-            if head and (first := steps.part(_FOR_THE_HEAD)):
+            if head and (first := steps.part(_FOR_THE_HEAD / (2 if job.has_new_body else 1))):
                 _fit_the_head_first(head, first, checkpoint)
             last = steps.part(_FOR_THE_TEMPERATURE * bool(head and not settings.learning_rate), last=True)
             _train_the_module(job, steps, checkpoint)
@@ -156,8 +156,12 @@ def _train_the_module(job: Finetuning, steps: PrivateSteps, checkpoint: Checkpoi
         head_learning_rate=settings.head_learning_rate,
         noise=settings.clip_norm * noise,
     )
+    loss = job.loss
+    if job.linear_head and noise and not settings.learning_rate:
+        scale = settings.clip_norm * steps.ranks.from_leader(lambda: loss_scale(job))
+        loss = lambda module, batch: scale * job.loss(module, batch)  # noqa: E731
     initial = [one.detach().clone() for one in trained_parameters(job.module).values() if search]
-    steps.train(job.module, Gradient(steps.examples, job.module, job.loss, job.head), schedule, checkpoint)
+    steps.train(job.module, Gradient(steps.examples, job.module, loss, job.head), schedule, checkpoint)
     if search:
         backtrack(job, initial, search)
 

@@ -51,7 +51,9 @@ def corrected(
     is_known = guess is None and abs(math.log(found.norm / guessed.norm)) < math.log(
         _NORM_OF_SHIFTED_FEATURES
     )
-    is_useful = len(guessed.centre) <= MOST_AXES and edge < min(_LARGEST_USEFUL_NOISE, 2 * float(found.variances.max()))
+    is_useful = len(guessed.centre) <= MOST_AXES and edge < min(
+        _LARGEST_USEFUL_NOISE, 2 * float(found.variances.max())
+    )
     if not is_known and is_useful and (part := steps.part(_FOR_THE_COVARIANCE)):
         found = _with_covariance(found, part, records, edge, ridge)
     return found

@@ -33,7 +33,7 @@ class Scaling:
     """In turn: [features, k] orthonormal directions, and the share that is taken off each."""
     variance_kept: float = 1.0
     factors: Tensor | float = 1.0
-    """Of each feature, after all else.""" 
+    """Of each feature, after all else."""
 
     def __call__(self, features: Tensor) -> Tensor:
         return _shrink((features - self.centre) / self.norm, self.shrunk) * self.factors
@@ -121,7 +121,9 @@ class ScaledHead(nn.Module):
         super().__init__()
         scaling = from_sample(sample.to(head.weight.device), centred=head.bias is not None, ridge=None)
         self._scaling = replace(scaling, norm=scaling.norm / _NORM_IN_PRETRAINING)
-        self.linear = nn.Linear(head.in_features, head.out_features, bias=head.bias is not None, device="meta")
+        self.linear = nn.Linear(
+            head.in_features, head.out_features, bias=head.bias is not None, device="meta"
+        )
         with torch.no_grad():
             self.linear.weight = nn.Parameter(head.weight * self._scaling.norm)
             if head.bias is not None:

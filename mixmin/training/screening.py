@@ -22,7 +22,9 @@ class Screening:
 
     def __init__(self, groups: Tensor) -> None:
         self.factors, self._is_screened = torch.ones(len(groups)), groups >= 0
-        _, self._owners, sizes = groups[self._is_screened].unique_consecutive(return_inverse=True, return_counts=True)
+        _, self._owners, sizes = groups[self._is_screened].unique_consecutive(
+            return_inverse=True, return_counts=True
+        )
         self._axes, variances = _principal_axes(sizes)
         self._variances, self.is_worthwhile = variances / variances.sum(), len(sizes) >= _FEWEST_GROUPS
         self._total, self._precision = torch.zeros(len(variances), 1), torch.zeros(len(variances))
@@ -57,14 +59,18 @@ def _principal_axes(sizes: Tensor) -> tuple[Tensor, Tensor]:
         places.append(start + torch.cartesian_prod(ranks - 1, ranks - 1).view(-1, 2))
         variances.append((size / 4 if size > 1 else _OF_A_FLAG) / ranks**2)
         start += size
-    axes = torch.sparse_coo_tensor(torch.cat(places).T, torch.cat(values), (start, start), check_invariants=False)
+    axes = torch.sparse_coo_tensor(
+        torch.cat(places).T, torch.cat(values), (start, start), check_invariants=False
+    )
     return axes, torch.cat(variances)
 
 
 def _spreads(gradient: Tensor, noise: Tensor, variances: Tensor, owners: Tensor) -> Tensor:
     """Each group's expected squared spread."""
     squares = gradient.square().mean(dim=1)
-    top = torch.maximum(squares / variances**2 * (squares > 4 * noise) * (variances >= 0.25), noise.min()).max()
+    top = torch.maximum(
+        squares / variances**2 * (squares > 4 * noise) * (variances >= 0.25), noise.min()
+    ).max()
     tried = top * 2.0 ** torch.arange(1 - _SPREADS, 1)
     expected = noise[:, None] + variances[:, None] ** 2 * tried
     fits = -gradient.shape[1] / 2 * (squares[:, None] / expected + expected.log())

@@ -8,16 +8,19 @@ the loss, and allow as much of it as the private signal is likely to repay.
 from __future__ import annotations
 
 import math
+import statistics
 
 import torch
 
 from mixmin.config.sections import Optimizer
+from mixmin.training.head_rate import MOST_SCALE, balance
 from mixmin.training.jobs import Finetuning, Job
+from mixmin.training.line_search import mean_curvatures
 from mixmin.training.loop import MOMENTUM, trained_parameters
 
 _MEASURED_RISE, _MEASURED_DRIFT = 0.1, 0.5
 _DIRECTIONS = 2
-_SEARCH_STEPS = 6
+_SEARCH_STEPS, _RECORDS_FOR_THE_SCALE = 6, 8
 # In a quadratic model the best drift grows in proportion to the signal-to-noise ratio, units × μ. At this
 # ratio we allow the drift that raises the loss by `_MEASURED_RISE`.
 _BREAK_EVEN_RATIO = 500.0
@@ -41,6 +44,36 @@ def private_learning_rate(
     # Adam divides by the size of a gradient's entries, which is the noise's or, at most, the clip norm's.
     num_parameters = sum(parameter.numel() for parameter in trained_parameters(job.module).values())
     return adam_rate * (1 - MOMENTUM) / (clip_norm * math.hypot(noise, 0.1 / math.sqrt(num_parameters)))
+
+
+def loss_scale(job: Finetuning) -> float:
+    """A factor on the loss under which only a record's residual is clipped, and not its whole gradient.
+
+    Otherwise each of the many who lack a rare outcome would pull as hard as one who has it, and training
+    would be spent on making it rarer. Balanced classes lose nothing by clipping, and get a larger factor.
+    """
+    assert job.linear_head is not None
+    parameters, norms = list(trained_parameters(job.module).values()), []
+    batch = {
+        name: value[:_RECORDS_FOR_THE_SCALE].to(parameters[0].device) for name, value in job.public.items()
+    }
+    with torch.no_grad():
+        outputs = job.module(batch["inputs"])
+    for at, inputs in enumerate(batch["inputs"].split(1)):
+        with torch.enable_grad():
+            gradients = torch.autograd.grad(
+                job.module(inputs)[0, at % outputs.shape[1]], parameters, allow_unused=True
+            )
+        norms.append(math.hypot(*(float(one.norm()) for one in gradients if one is not None)))
+    curvatures = mean_curvatures(
+        job.loss, {name: value.cpu() for name, value in batch.items()}, outputs.cpu()
+    )
+    norm = statistics.median(norms)
+    return (
+        (1 + MOST_SCALE * balance(curvatures, is_softmax=job.linear_head.is_softmax) ** 2) / norm
+        if 0 < norm < math.inf
+        else 1.0
+    )
 
 
 @torch.no_grad()

@@ -32,7 +32,7 @@ _PIECES, _FEWEST_EVENTS = 6, 10
 _FOLLOWED = 3.0
 _USUAL_HAZARD, _LEAST_PROBABILITY = 0.35, 1e-3
 _LEVEL_IN_DOUBT, _UNKNOWN_LEVEL_IN_DOUBT, _ROUNDS = 0.25, 0.5, 2
-_STEEPEST = 6.0
+_STEEPEST, _MOST_EXPECTED = 10.0, 4.0
 
 
 @dataclass(frozen=True)
@@ -58,6 +58,7 @@ class Survival(Objective):
 
     DESCRIBED = ("task", "classes", "horizons", "baseline")
     LEARNED = ("baseline",)
+    stiffening = 4.0  # The few with the highest hazards come to hold most of the curvature.
 
     def __init__(self, config: Config, public_labels: Callable[[], list[Labels]] = list) -> None:
         super().__init__(config, public_labels)
@@ -207,8 +208,8 @@ class Survival(Objective):
 def poisson_loss(model: nn.Module, batch: Batch) -> Tensor:
     """Half the negative log-likelihood, whose gradients and curvature are then near the logistic loss's.
 
-    Past a hazard that nobody has, it goes on straight.
+    Past a cumulative hazard that next to nobody survives, it goes on straight.
     """
     outputs: Tensor = model(batch["inputs"])
-    capped = outputs.clamp(max=_STEEPEST)
+    capped = torch.minimum(outputs, (_MOST_EXPECTED / batch["hazard"].clamp(min=1e-6)).log())
     return (batch["hazard"] * capped.exp() * (1 + outputs - capped) - batch["event"] * outputs).sum(dim=1) / 2

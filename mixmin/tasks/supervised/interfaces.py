@@ -140,6 +140,8 @@ class Objective(ABC):
     exclusive: bool = False
     """Whether a record has exactly one of the outputs."""
     measure: Measure
+    stiffening: float = 1.0
+    """How much more curved the loss may be at a good model than at a constant one."""
     base_rates: BaseRates | None = None
     """Where a new head's bias starts. Left out, it is learned with the weights."""
 

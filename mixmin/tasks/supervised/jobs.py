@@ -32,6 +32,7 @@ from mixmin.training.scaling import ScaledHead
 from proxies.base import Inputs, Subset
 
 _RATE_FROM_SCRATCH, _RATE_FROM_WEIGHTS, _RATE_OF_ADAPTERS = 2e-3, 1e-4, 2e-3
+_RATE_OF_A_NEW_BODY = 1e-2  # Finetuning has few steps.
 _HEAD_SPEED_UP = 20.0
 _CHECKED_RECORDS, _PUBLIC_RECORDS, _PUBLIC_FEATURES = 4, 32, 256
 _FEATURES_AT_HAND = 4096
@@ -132,10 +133,14 @@ class SupervisedJobs(Generic[P]):
             seed = self.config.seed
             finish = add_adapters(model, loss, public, rank=settings.lora_rank, head=model.head, seed=seed)
             model.head.requires_grad_(True)
+        is_new = not (self.config.model.pretrained or self.config.has_sources)
         return Finetuning(
+            has_new_body=is_new,
             module=model,
             loss=loss,
-            learning_rate=self._learning_rate if method == "full" else _RATE_OF_ADAPTERS,
+            learning_rate=(_RATE_OF_A_NEW_BODY if is_new else self._learning_rate)
+            if method == "full"
+            else _RATE_OF_ADAPTERS,
             head=model.head_parameters,
             finish=finish,
             examples=examples,
@@ -181,6 +186,7 @@ class SupervisedJobs(Generic[P]):
             sites_differ=self.model.sites_differ,
             is_softmax=self.objective.exclusive,
             base_rates=self.objective.base_rates,
+            stiffening=self.objective.stiffening,
             groups=self.model.feature_groups,
             recalibrate=(lambda ask: self.model.learned.update(self.objective.recalibrated(ask)))
             if self.objective.LEARNED
