@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 from collections.abc import Sequence
 from dataclasses import fields
+from functools import partial
 from typing import Any
 
 from audit.options import GAMES, OWN_LOOP_GAMES, Options
@@ -33,18 +34,17 @@ def _audit(parser: argparse.ArgumentParser, game: str, argv: Sequence[str]) -> i
 
 def _audit_own_loop(parser: argparse.ArgumentParser, game: str, argv: Sequence[str]) -> dict[str, Any]:
     for name, default in _OWN_LOOP_BUDGET.items():
-        if game == "update" and name == "sample_rate":
+        if game in ("update", "columns") and name == "sample_rate":
             continue
         flag = f"--{name.replace('_', '-')}"
         parser.add_argument(flag, type=type(default), default=default, help=f"as for DPSGD [{default}]")
     _add_options(parser, game)
     budget = vars(parser.parse_args(argv))
-    options = Options(gradient_canaries=budget.pop("gradient_canaries"), confidence=budget.pop("confidence"))
-    from audit import own_loop, update
+    options = Options(**{one.name: budget.pop(one.name) for one in fields(Options) if one.name in budget})
+    from audit import columns, own_loop, update
 
-    _print(
-        results := update.play(budget, options) if game == "update" else own_loop.play(game, budget, options)
-    )
+    play = {"update": update.play, "columns": columns.play}.get(game, partial(own_loop.play, game))
+    _print(results := play(budget, options))
     return results
 
 
@@ -70,6 +70,8 @@ def _add_options(parser: argparse.ArgumentParser, game: str) -> None:
     elif game == "finetune":
         count("--gradient-canaries", Options.gradient_canaries, "canaries that are judged from each step")
         count("--input-canaries", Options.input_canaries, "canaries that are judged from the final model")
+    elif game == "columns":
+        count("--runs", Options.runs, "runs with each canary, and as many with none")
     elif game in OWN_LOOP_GAMES:
         count("--gradient-canaries", Options.gradient_canaries, "canaries that are judged from each step")
     else:

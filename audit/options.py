@@ -15,6 +15,7 @@ OWN_LOOP_GAMES = {
     "loop": "attack mixmin.DPSGD, on made-up data and without a config",
     "trainer": "attack mixmin.PrivateTrainer in the same way",
     "update": "attack monthly updates with canaries that come back, on made-up data and without a config",
+    "columns": "attack the step that finds a table's ranges and categories, in the same way",
 }
 
 

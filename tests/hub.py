@@ -19,7 +19,11 @@ class Hub:
         commit = hashlib.sha1(f"{model} {branch}".encode()).hexdigest()
         for folder in (f"snapshots/{commit}", "refs", "trees"):
             (repository / folder).mkdir(parents=True, exist_ok=True)
-        files = {file.name: {"size": file.stat().st_size, "blob_id": "0"} for file in model.iterdir()}
+        files = {
+            file.name: {"size": file.stat().st_size, "blob_id": "0"}
+            for file in model.iterdir()
+            if file.is_file()
+        }
         for file in fetched or files:
             shutil.copyfile(model / file, repository / "snapshots" / commit / file)
         (repository / "refs" / branch).write_text(commit)

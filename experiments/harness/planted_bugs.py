@@ -14,6 +14,7 @@ import torch
 
 from mixmin.data.records import Records
 from mixmin.mixture import learner
+from mixmin.privacy import columns
 from mixmin.privacy.clipping import Clipper, Part
 from mixmin.privacy.clipping.outer import OuterClipper
 from mixmin.privacy.clipping.total import ClippedTotal
@@ -82,17 +83,26 @@ BUGS: dict[str, list[Patch]] = {
 
 
 TRAINED_TWICE = "an update that trains on returning units"
-_OF_UPDATES = {
+NO_THRESHOLD, COLUMNS_BY_RECORD = "categories without a threshold", "columns that count records"
+_OF_OTHER_GAMES = {
+    NO_THRESHOLD: [Patch(columns, "threshold", lambda _, mechanism: 1)],
+    COLUMNS_BY_RECORD: [
+        Patch(
+            columns,
+            "common_categories",
+            lambda original, texts, owners, *rest: original(texts, np.arange(len(owners)), *rest),
+        )
+    ],
     TRAINED_TWICE: [
         Patch(ledger, "were_read", lambda _, database, name, tags, **__: np.zeros(len(tags), bool))
-    ]
+    ],
 }
 
 
 @contextmanager
 def planted(bug: str) -> Iterator[None]:
     with ExitStack() as patches:
-        for owner, name, faulty in (BUGS | _OF_UPDATES)[bug]:
+        for owner, name, faulty in (BUGS | _OF_OTHER_GAMES)[bug]:
             patches.enter_context(patch.object(owner, name, _around(getattr(owner, name), faulty)))
         yield
 

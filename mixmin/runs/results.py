@@ -18,7 +18,7 @@ from mixmin.runs.stage import Stage
 from mixmin.runs.unit_ids import note_units
 from mixmin.runs.weights import backbone_lineage, mixture_weights
 from mixmin.runs.weights_file import Table, pin, write_weights
-from mixmin.storage import digest, write_json
+from mixmin.storage import digest_files, write_json
 
 
 def write_learned(stage: Stage, table: Table, path: Path) -> None:
@@ -41,7 +41,7 @@ def write_backbone(stage: Stage, model: object, folder: Path) -> None:
 
 def write_model(stage: Stage, model: Any, path: Path) -> None:
     stage.run.task.save(model, path)
-    write_evidence(path, _evidence(stage))
+    write_evidence(path, _evidence(stage, path))
     write_json(path / STATEMENT, stage.statement().as_json())
     write_lineage(path, stage.lineage())
     _note_tensors(stage, path)
@@ -50,7 +50,7 @@ def write_model(stage: Stage, model: Any, path: Path) -> None:
         note_units(path.parent, read=stage.records.split_ids, known=everyone.split_ids, data=everyone)
 
 
-def _evidence(stage: Stage) -> Evidence:
+def _evidence(stage: Stage, model: Path) -> Evidence:
     """The count is the very one that finetuning had: declared, or with the same noise."""
     run, privacy = stage.run, stage.run.config.privacy
     earlier = run.task.evidence(mixture_weights(run))
@@ -58,7 +58,7 @@ def _evidence(stage: Stage) -> Evidence:
         return earlier
     units = stage.budget.expected_units(FINETUNE, len(stage.records.units()[0]))
     own = contribution(units, budget_mu(privacy.epsilon, privacy.delta))
-    return with_run(earlier, stage.lineage()[0].charge or digest(run.account.run_id), own)
+    return with_run(earlier, stage.lineage()[0].charge or digest_files(model), own)
 
 
 def _note_tensors(stage: Stage, model: Path) -> None:

@@ -36,7 +36,8 @@ _MOST_FIRST_GRADIENTS, _WORTH_ANOTHER = 4, 1.3
 _LARGEST_BIAS_INPUT = 0.2
 _OUTLYING_NORM = 4.0
 _USUAL_SCALE_OF_NEW, _USUAL_SCALE_OF_PRETRAINED = 1.2, 0.7
-_LEAST_UNKNOWN, _LEFT_BY_NAMES = 0.5, 0.6
+# Of the usual spread. Something is always left to find, since the world drifts.
+_LEAST_UNKNOWN, _LEFT_BY_NAMES, _MOSTLY_UNKNOWN = 0.25, 0.6, 0.8
 _ROWS_AT_ONCE = 4096
 
 
@@ -60,13 +61,19 @@ def fit_head(
     """Train the head in place, with all of `steps`. The inputs of `records` and of `sample` are features."""
     scaling = _feature_scaling(head, records, sample, steps)
     steps = steps.of_residuals
-    initial = _calibrated(head, records, scaling.centre, steps)
+    own = contribution(steps.expected_units, 1 / (steps.noise() * steps.expected_units or 1e-9)).precision
+    unknown = math.sqrt(own / (own + head.precision))
+    # Where releases know about as much as this run can learn, measuring what they have settled adds only
+    # noise.
+    is_first = unknown > _MOSTLY_UNKNOWN
+    head = head if is_first else replace(head, groups=None)
+    initial = _calibrated(head, records, scaling.centre, steps) if is_first else Affine.of(head.layer)
     fit = _Fit(head, records, scaling, initial, steps)
     if settings.learning_rate:
         change = _descend_as_asked(fit, steps, settings)
     else:
-        search = steps.part(_FOR_THE_SEARCH, last=True)
-        problem = _problem(fit, sample, steps)
+        search = steps.part(_FOR_THE_SEARCH * is_first, last=True)
+        problem = _problem(fit, sample, steps, max(unknown, _LEAST_UNKNOWN))
         first, problem = _first_gradients(fit, problem, steps)
         change, leverages = _descend(fit, first, problem, steps, settings)
         if search:
@@ -165,12 +172,9 @@ class _First(NamedTuple):
     scale: float
 
 
-def _problem(fit: _Fit, sample: Batch, steps: PrivateSteps) -> Problem:
+def _problem(fit: _Fit, sample: Batch, steps: PrivateSteps, unknown: float) -> Problem:
     head, features = fit.head, sample["inputs"]
     usual = fit.initial(fit.scaling.centre.expand_as(features) if head.is_made_up else features)
-    # What earlier runs have learned leaves that much less to find, but never nothing, since the world drifts.
-    own = contribution(steps.expected_units, 1 / (steps.noise() * steps.expected_units or 1e-9)).precision
-    unknown = max(math.sqrt(own / (own + head.precision)), _LEAST_UNKNOWN)
     spread = usual_spread(is_new=head.is_far, num_classes=max(head.layer.out_features * head.is_softmax, 2))
     curvatures = mean_curvatures(head.loss, sample, usual)
     return Problem(

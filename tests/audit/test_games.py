@@ -75,9 +75,12 @@ def test_gradient_canaries_are_clipped_and_leave_the_models_gradient_as_it_was(s
             setting.budget(FINETUNE, noisy=False),
             audit=replace(audit, observer=lambda step, total, name=name: sums.update({(name, step): total})),
         )
-    both = sums["canaries", 0].view(len(run.config.private.classes) + 3, -1)
-    assert both[-3:, -3:].flatten()[:4].tolist() == pytest.approx([1, 0, 0, 1], abs=1e-3)
-    own = both[:-3, :-3]
+    if run.config.task == "causal_lm":
+        own, slots = sums["canaries", 0][:-4], sums["canaries", 0][-4:]
+    else:
+        both = sums["canaries", 0].view(len(run.config.private.classes) + 3, -1)
+        own, slots = both[:-3, :-3], both[-3:, -3:].flatten()[:4]
+    assert slots.tolist() == pytest.approx([1, 0, 0, 1], abs=1e-3)
     torch.testing.assert_close(own.flatten(), sums["plain", 0], atol=1e-4, rtol=1e-3)
 
 

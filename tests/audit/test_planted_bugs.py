@@ -28,9 +28,13 @@ TABLE.remove(("noise in floating point", "weights"))  # Both draw theirs in one 
 @pytest.mark.parametrize(("bug", "game"), [*TABLE, ("none", "pipeline"), (BOTH_PARTITIONS, "pipeline")])
 def test_a_bug_is_caught_and_the_product_passes(image_file, configure, bug, game):
     # A head's sum is in double precision, whose holes the attack does not look for.
-    single = {"finetune__method": "full", "finetune__sample_rate": 1} if "floating" in bug else {}
+    single = {"finetune__method": "full", "finetune__sample_rate": 1, "finetune__steps": 1}
     with planted(bug):
-        results, _ = run_audit(game, configure(image_file, finetune__steps=3, **single), SIZES[game])
+        results, _ = run_audit(
+            game,
+            configure(image_file, **(single if "floating" in bug else {"finetune__steps": 3})),
+            SIZES[game],
+        )
     assert results["verdict"] == ("pass" if bug == "none" else "violation")
     assert all(row["control_is_caught"] for row in results["rows"])
     if game == "pipeline":

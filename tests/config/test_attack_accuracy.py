@@ -5,7 +5,7 @@ from mixmin.config.sections import Finetune
 from mixmin.errors import InputError
 from mixmin.privacy.plan import run_epsilon
 from mixmin.privacy.trade_off import trade_off
-from mixmin.runs.planning import plan_of
+from mixmin.runs.planning import plan_of, with_derived_epsilon
 
 FILE = """\
 task: binary
@@ -39,7 +39,7 @@ def load(tmp_path):
     ],
 )
 def test_the_best_attack_is_just_below_what_was_asked_for(load, settings):
-    config = load(split__weights=0.2, **settings)
+    config = with_derived_epsilon(load(split__weights=0.2, **settings))
     queries = plan_of(config).queries
     assert trade_off(queries).accuracy <= 0.6
     assert trade_off([query for query in queries if query.partition != "test"]).accuracy > 0.598
@@ -65,7 +65,7 @@ def test_dumps_and_copies_keep_the_budget_that_was_given(load):
 
     sampled = config.model_copy(update={"finetune": Finetune(sample_rate=0.05, steps=20)})
     assert Config(**dict(sampled) | {"finetune": config.finetune}) == config
-    assert sampled.privacy.epsilon > 1.2 * config.privacy.epsilon
+    assert with_derived_epsilon(sampled).privacy.epsilon > 1.2 * config.privacy.epsilon
     assert sampled.model_copy(update={"finetune": config.finetune}) == config
 
 

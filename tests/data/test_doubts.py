@@ -16,7 +16,7 @@ from mixmin.data.labels import LabelReader
 from mixmin.data.private import read_private
 from mixmin.data.tables.header import read_header
 from mixmin.data.tables.inputs import read_table
-from mixmin.data.tables.values import columns_named, read_number
+from mixmin.data.tables.values import columns_named
 from mixmin.data.units import lookalike_doubts, names_a_person
 from mixmin.errors import InputError
 from tests.data.samples import dicom, message, picture, private_images, saved, write, write_pictures
@@ -40,7 +40,9 @@ def stored(folder, kind, columns, name="stays"):
 
 def table(path, **keys):
     def read(spec, keep):
-        return read_table(spec, {"age": read_number}, None, labels=LabelReader(spec, spec.classes), keep=keep)
+        return read_table(
+            spec, [{"name": "age", "ramps": 1}], None, labels=LabelReader(spec, spec.classes), keep=keep
+        )
 
     spec = Private(name="a", path=path, **{"labels": "died", "classes": ["died"]} | keys)
     return read_private(spec, read).records
@@ -137,7 +139,9 @@ def test_two_files_may_each_spell_a_name_in_their_own_way(tmp_path):
 
 def test_an_alias_names_its_column_exactly(tmp_path):
     path = stored(tmp_path, "csv", {"in years": [1], "In_Years": [2]})
-    records = read_table(Public(path=path, aliases={"In_Years": "age"}), {"age": float}, None, labels=None)
+    records = read_table(
+        Public(path=path, aliases={"In_Years": "age"}), [{"name": "age", "ramps": 1}], None, labels=None
+    )
     assert records.store[records.rows].tolist() == [[2]]
 
 
@@ -194,7 +198,7 @@ def test_a_missing_outcome_is_a_doubt_until_blank_says_what_it_means(tmp_path, k
 def test_public_sets_and_a_fixed_test_set_have_doubts_too(tmp_path, cache):
     path = stored(tmp_path, "csv", {"age": [1, 2], "text": ["a", "b"], "died": ["yes", ""]}, "other")
     spec, words = Public(path=path, labels="died"), Tokenizer(models.WordLevel({"a": 0}, unk_token="a"))
-    assert read_table(spec, {"age": float}, None, labels=LabelReader(spec, ("died",))).doubts
+    assert read_table(spec, [{"name": "age", "ramps": 1}], None, labels=LabelReader(spec, ("died",))).doubts
     assert read_labelled_texts(spec, words, 2, cache, labels=LabelReader(spec, ("died",))).doubts
     assert table(stored(tmp_path, "csv", STAYS), unit=None, test={"path": path}).doubts
 

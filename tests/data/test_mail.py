@@ -318,3 +318,14 @@ def test_a_sentence_with_a_time_is_not_taken_for_an_introduction(quote):
 def test_nested_folders_of_a_lower_case_maildir_stay_one_mailbox():
     for folder in (["INBOX"], ["Work", "2020"]):
         assert mailbox_and_folder(["alice", "maildir", *folder, "cur"], "root")[0] == "alice"
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        "Fine by me.\n\nFrom: Ann Lee <ann@example.com>\nDate: 3 January 2024\n\nHer own words.",
+        "Fine by me. On Wed, 3 Jan 2024 at 10:02, Ann Lee <ann@example.com> wrote:\n> Her own words.",
+    ],
+)
+def test_a_short_header_starts_a_quote_and_a_reply_may_share_the_attributions_line(body):
+    assert strip_quotes(body) == "Fine by me."

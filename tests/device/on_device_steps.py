@@ -11,8 +11,8 @@ from mixmin.privacy.clipping import Clipper, check_model
 from mixmin.privacy.dp_sgd import PrivateGradient, UnitExamples
 from mixmin.privacy.keys import SecretKey, tag_units
 from mixmin.privacy.mechanism import GaussianMechanism
-from tests.clipping import families, oddities, reference
 from tests.device.accelerator import DEVICE, host_waits
+from tests.privacy.clipping import families, oddities, reference
 
 
 def oddity(name):

@@ -4,13 +4,16 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-from scipy.special import logit, ndtr
+from scipy.special import expit, logit, ndtr
+from sklearn.linear_model import LogisticRegression
 
 from mixmin.evaluation import bootstrap_auroc, bootstrap_perplexity
+from mixmin.evaluation.calibration import calibration_of
 from mixmin.evaluation.geometry import feature_change
 from mixmin.evaluation.language import LanguageModelling
 from mixmin.evaluation.measure import Scored
 from mixmin.evaluation.published import from_histograms, public_edges
+from mixmin.evaluation.regression import Errors
 from mixmin.evaluation.significance import hanley_mcneil_p
 from mixmin.evaluation.subgroups import compare_groups
 from mixmin.privacy.accounting import budget_mu, full_batch
@@ -135,7 +138,10 @@ def test_released_auroc_covers(num_units, shift):
         found = from_histograms(noisy, edges, "abc")
         each = [own["metrics"]["auroc"] for own in (*found["classes"].values(), found)]
         truths = [*true_auroc(separations), true_auroc(separations).mean()]
-        point = found["classes"]["b"]["thresholds"]["specific"]
+        point = (
+            found["classes"]["b"]["thresholds"].get("specific")
+            or found["classes"]["b"]["thresholds"]["balanced"]
+        )
         caught = ndtr(0.5 - logit(point["threshold"]) + logit(0.15))
         return [
             *map(covers, each, truths),
@@ -162,3 +168,49 @@ def test_released_macro_auroc_covers_for_a_nearly_perfect_model(num_units):
         return covers(macro, true_auroc(5))
 
     assert rates(trial) >= 0.91
+
+
+@pytest.mark.parametrize(("num_units", "often"), [(300, 0), (2000, 0.5), (20_000, 0.99)])
+def test_a_sensitive_threshold_keeps_its_word(num_units, often):
+    edges = public_edges(cohort(np.random.default_rng(TRIALS), 512, (1,), rate=0.15).outputs, num_units)
+
+    def trial(rng):
+        scored = cohort(rng, num_units, (1,), rate=0.15)
+        key = SecretKey.insecure(int(rng.integers(2**32)))
+        noisy = noisy_histograms(scored.outputs, scored.labels, scored.owners, edges, AT_EPSILON_1, key)
+        point = from_histograms(noisy, edges, "a", 0.9)["classes"]["a"]["thresholds"].get("sensitive")
+        return [bool(point), bool(point and ndtr(0.5 - logit(point["threshold"]) + logit(0.15)) < 0.9)]
+
+    given, broken = rates(trial)
+    assert given >= often
+    assert broken <= 0.025
+
+
+@pytest.mark.parametrize(("num_units", "often"), [(100, 0), (2000, 0.99)])
+def test_a_prediction_interval_keeps_its_word(num_units, often):
+    publish = Errors(lambda: 1.0).publisher(np.empty(0), num_units)
+
+    def trial(rng):
+        scored = Scored(
+            np.zeros((num_units, 1)), rng.normal(0, 0.6, (num_units, 1)), np.arange(num_units), num_units
+        )
+        found = publish(scored, AT_EPSILON_1, SecretKey.insecure(int(rng.integers(2**32))))[
+            "prediction_interval"
+        ]
+        return [bool(found), bool(found and 2 * ndtr(found["margin"] / 0.6) - 1 < found["coverage"])]
+
+    given, broken = rates(trial)
+    assert given >= often
+    assert broken <= 0.025
+
+
+def test_the_calibrations_slope_and_intercept_are_a_logistic_regressions():
+    rng = np.random.default_rng(0)
+    logits = rng.normal(-1, 2, 3000)
+    labels = (rng.random(3000) < expit(0.5 * logits)).astype(np.int8)
+    found = calibration_of(labels, expit(logits), np.arange(3000))
+    assert found["slope"]["value"] == pytest.approx(
+        LogisticRegression(C=1e9).fit(logits[:, None], labels).coef_.item(), rel=1e-2
+    )
+    assert covers(found["slope"], 0.5)
+    assert expit(logits + found["intercept"]["value"]).mean() == pytest.approx(labels.mean())

@@ -8,11 +8,12 @@ from sklearn.calibration import calibration_curve
 from mixmin import InputError
 from mixmin.evaluation import auroc, bootstrap_auroc, bootstrap_perplexity, macro_auroc
 from mixmin.evaluation.bootstrap import Estimate
-from mixmin.evaluation.curves import calibration_points, roc_points
+from mixmin.evaluation.calibration import calibration_of
+from mixmin.evaluation.curves import roc_points
 from mixmin.evaluation.measure import Scored
 from mixmin.evaluation.ranking import Rankings
 from mixmin.evaluation.significance import hanley_mcneil_error, hanley_mcneil_p
-from mixmin.evaluation.thresholds import cross_fitted_thresholds, youden_thresholds
+from mixmin.evaluation.thresholds import youden_thresholds
 from tests.evaluation.cohorts import cohort, measure_of
 
 
@@ -113,15 +114,14 @@ def test_youden_finds_the_best_point_of_the_roc_curve():
     assert flagged[truth == 1].mean() - flagged[truth == 0].mean() == pytest.approx(max(caught - alarms))
 
 
-def test_no_unit_has_a_say_in_its_own_threshold():
-    scored = cohort(np.random.default_rng(0), 25, most_records=5)
-    before, moved = cross_fitted_thresholds(scored), False
-    for unit in range(25):
-        own = scored.owners == unit
-        after = cross_fitted_thresholds(replace(scored, labels=scored.labels ^ own[:, None]))
-        assert (after[own] == before[own]).all()
-        moved |= (after != before).any()
-    assert moved
+def test_the_figures_beside_a_threshold_are_its_own_and_no_test_unit_chose_it():
+    test, other = (cohort(np.random.default_rng(seed), 200, (1,)) for seed in (0, 1))
+    found = Classification(("a",), False).assess(test, lambda: other, 100)[0]["classes"]["a"]
+    assert found["threshold"] == youden_thresholds(other.labels, other.outputs)[0]
+    assert (
+        found["metrics"]["sensitivity"]["value"]
+        == (test.outputs[test.labels == 1] >= found["threshold"]).mean()
+    )
 
 
 def test_curves_keep_their_area_and_their_rates():
@@ -132,7 +132,7 @@ def test_curves_keep_their_area_and_their_rates():
     assert (points[0], points[-1]) == ([0, 0], [1, 1])
     assert reference.auc(*np.transpose(points)) == pytest.approx(auroc(truth, chance)[0], abs=1e-3)
     observed, predicted = calibration_curve(truth, chance, n_bins=10, strategy="quantile")
-    assert np.transpose(calibration_points(truth, chance)) == pytest.approx(
+    assert np.transpose(calibration_of(truth, chance, scored.owners)["calibration"])[:2] == pytest.approx(
         np.array([predicted, observed]), abs=1e-4
     )
 

@@ -12,7 +12,7 @@ from mixmin.privacy.clipping.apart import is_of_records
 from mixmin.privacy.dp_sgd import PrivateGradient
 from mixmin.privacy.ledger import Ledger
 from mixmin.training.memory import activation_checkpointing
-from tests.clipping import families, reference
+from tests.privacy.clipping import families, reference
 from tests.tiny import configure, write_run
 
 QUICK = {"mixture__method": "uniform", "pretrain__steps": 0, "finetune__method": "full", "finetune__steps": 2}

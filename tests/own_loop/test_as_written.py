@@ -12,7 +12,6 @@ from torch.nn import functional
 from torch.utils.data import default_collate
 
 from mixmin import InputError, PrivacyRefusal
-from tests.clipping import reference
 from tests.own_loop.small import (
     UNITS,
     dpsgd,
@@ -24,6 +23,7 @@ from tests.own_loop.small import (
     new_model,
     train,
 )
+from tests.privacy.clipping import reference
 
 
 class Targets(NamedTuple):

@@ -14,8 +14,8 @@ from torch.nn import functional
 import mixmin
 from mixmin import PrivacyRefusal
 from mixmin.privacy.clipping import Clipper, each_record
-from tests.clipping import reference
 from tests.own_loop.small import dpsgd, flat_gradient, ledger
+from tests.privacy.clipping import reference
 
 RARE, COUNT, CLIP_NORM = 7, 40, 0.01
 
@@ -234,9 +234,9 @@ def test_a_models_own_loss_that_needs_its_batch_is_refused(tmp_path, total):
         def forward(self, x, labels):
             return {"loss": total(super().forward(x), labels)}
 
-    data = {"x": torch.randn(9, 4), "labels": torch.zeros(9, dtype=torch.long)}
+    data = {"x": torch.randn(30, 4), "labels": torch.zeros(30, dtype=torch.long)}
     with pytest.raises(PrivacyRefusal, match="not the mean"):
-        by_trainer(Own(4, 2), None, data, np.arange(9), tmp_path)
+        by_trainer(Own(4, 2), None, data, np.arange(30), tmp_path)
 
 
 def risk(model, batch):

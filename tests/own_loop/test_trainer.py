@@ -9,10 +9,10 @@ import transformers
 
 import mixmin
 from mixmin import InputError, PrivacyRefusal
-from tests.clipping import reference
 from tests.own_loop.small import ledger
 from tests.own_loop.small_text import USERS, classifier, language_model, new_trainer, texts, tokenizer
 from tests.own_loop.test_budget import counts
+from tests.privacy.clipping import reference
 from tests.second_accountant import epsilon_of_statement
 
 

@@ -22,6 +22,8 @@ from safetensors.torch import load_file
 
 from mixmin import DPSGD
 from mixmin.cli import main
+from mixmin.privacy.ledger import Ledger
+from mixmin.privacy.plan import run_epsilon
 from tests.second_accountant import epsilon_of_statement
 
 HERE = Path(__file__).parent
@@ -215,8 +217,14 @@ def test_budget_gives_the_same_totals(recorded, capsys):
     printed = dict(re.findall(r"^([\w-]+): ε = ([\d.]+)", capsys.readouterr().out, re.MULTILINE))
     assert printed.keys() == recorded["totals"].keys()
     for name, total in recorded["totals"].items():
-        # A tighter accountant may lower a total a little.
-        assert 0.98 * total <= float(printed[name]) < total + 10 ** (math.floor(math.log10(total)) - 2)
+        # A tighter accountant may lower a total, but not below that of the same runs fixed beforehand.
+        ledger = Ledger(Path("ledger.sqlite"))
+        queries = [query for charge in ledger.charges(name) if charge.released for query in charge.queries]
+        assert (
+            run_epsilon(queries, ledger.total(name).delta)
+            <= float(printed[name])
+            < total + 10 ** (math.floor(math.log10(total)) - 2)
+        )
 
 
 @pytest.mark.parametrize(("run", "given"), [("image", "public.parquet"), ("text", "onion")])

@@ -125,7 +125,9 @@ def test_what_if_runs_stay_outside_the_total_and_out_of_releases(finished, charg
 def test_a_run_that_raises_the_total_says_so_once_before_it_charges(finished, monkeypatch, caplog):
     charge, said = Ledger.charge, []
     monkeypatch.setattr(
-        Ledger, "charge", lambda *args: said.append(caplog.text.count("takes the total")) or charge(*args)
+        Ledger,
+        "charge",
+        lambda *args, **named: said.append(caplog.text.count("takes the total")) or charge(*args, **named),
     )
     mixmin.run(configure(finished, output=finished.parent / "next"))
     assert said == [1, 1]

@@ -119,8 +119,9 @@ def test_an_open_key_is_never_used_for_other_gradients(fresh, charges, monkeypat
 
 @pytest.mark.usefixtures("_checkpoint_every_step")
 def test_a_damaged_checkpoint_is_reported_and_kept(fresh, charges):
-    die(configure(fresh), Ledger, "finish", 2)
-    (file,) = (fresh.parent / "run/private/checkpoints").rglob("*.safetensors")
+    fresh = configure(fresh, finetune__method="full")  # A head is refitted, and keeps no checkpoint.
+    die(fresh, Ledger, "finish", 2)
+    (file,) = (fresh.output / "private/checkpoints").rglob("*.safetensors")
     file.write_bytes(damaged := file.read_bytes()[:-4] + b"oops")
     with pytest.raises(InputError, match="damaged"):
         mixmin.run(fresh)

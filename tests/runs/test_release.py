@@ -157,7 +157,7 @@ def test_the_card_states_the_guarantee_and_its_limits(finished):
     for words in (
         "ε = 1, δ = 1e-05",
         "one value of patient",
-        "All released runs",
+        "all released runs",
         "PLD",
         "| finetune | finetune |",
         "55.4%",

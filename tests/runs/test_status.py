@@ -53,7 +53,7 @@ def test_check_gives_the_total_that_the_rerun_then_has(finished, capsys):
     said = capsys.readouterr()
     mixmin.run(configure(finished, finetune__clip_norm=2), rerun=True)
     total = Ledger(finished.parent / "ledger.sqlite").total("tiny").epsilon
-    assert total > 1.2
+    assert total > 1.02
     assert float(said.out.partition("will total ε = ")[2].split()[0]) == pytest.approx(total, abs=0.01)
     assert "finetune.clip_norm" in said.err
 

@@ -13,7 +13,7 @@ from mixmin.learn_weights import learn_weights
 from mixmin.pretrain import pretrain
 from mixmin.privacy.ledger import Ledger
 from mixmin.privacy.plan import run_epsilon
-from mixmin.runs.planning import plan_of, stated_epsilon
+from mixmin.runs.planning import plan_of, stated_epsilon, with_derived_epsilon
 from tests.tables.wards import write_run
 from tests.tiny import configure
 
@@ -89,5 +89,6 @@ def test_a_flag_that_no_charge_covers_is_not_stored(path):
 
 def test_a_derived_epsilon_is_never_stated_below_what_was_charged(path):
     config = configure(path, privacy__attack_accuracy=0.6)
-    queries = plan_of(configure(path, privacy__attack_accuracy=0.6, split__weights=0.2)).queries
+    sampled = configure(path, privacy__attack_accuracy=0.6, split__weights=0.2, finetune__sample_rate=0.25)
+    queries = plan_of(with_derived_epsilon(sampled)).queries
     assert config.privacy.epsilon < run_epsilon(queries, 1e-5) <= stated_epsilon(config, queries)

@@ -142,13 +142,13 @@ def test_nothing_is_charged_until_the_price_is_accepted(config, sweep, capsys, m
 
 
 def test_the_whole_sweep_must_fit_under_the_cap_before_any_charge(config, sweep, capsys, monkeypatch):
-    assert sweep(*RATES, *PAY, "--privacy.lifetime_epsilon", "1.55") == 3
+    assert sweep(*RATES, *PAY, "--privacy.lifetime_epsilon", "1.45") == 3
     assert "past privacy.lifetime_epsilon" in capsys.readouterr().err
     assert not charged(config)
     monkeypatch.setattr("sys.stdin.isatty", lambda: True)
     monkeypatch.setattr("builtins.input", lambda _: "Y")
     assert sweep(*RATES, "--on-private", "--privacy.lifetime_epsilon", "1.63") == 0
-    assert 1.55 < ledger(config).total("tiny").epsilon <= 1.63
+    assert 1.45 < ledger(config).total("tiny").epsilon <= 1.63
 
 
 def test_an_interrupted_sweep_resumes_at_no_further_cost(config, sweep, monkeypatch):

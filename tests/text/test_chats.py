@@ -10,6 +10,7 @@ import mixmin
 from mixmin.cli import main
 from mixmin.config.data import Data, Public
 from mixmin.data.documents import read_documents
+from mixmin.data.documents.chats import ChatTemplate, read_turns
 from mixmin.data.documents.tokens import read_texts
 from mixmin.data.documents.windows import RecordWindows
 from mixmin.runs.run import open_run
@@ -135,3 +136,36 @@ def test_a_model_learns_to_answer(tmp_path):
     with open_run(path) as run:
         nats, count = run.task.apply(run.task.load(model), run.private_data.records)[0]
     assert (nats / count, count) == (pytest.approx(loss, rel=1e-3, abs=1e-5), len(answer))
+
+
+def test_an_answer_of_weight_zero_is_read_and_not_learned():
+    said = [
+        ("user", "a", 1),
+        ("assistant", "wrong", 0),
+        ("user", "b", 1),
+        ("assistant", [{"type": "output_text", "text": "right"}], 1),
+    ]
+    turns = read_turns(
+        [{"role": role, "content": content, "weight": weight} for role, content, weight in said]
+    )
+    text, answers = ChatTemplate(
+        "{% for m in messages %}<{{ m.role }}>{{ m.content }}.{% endfor %}", {}
+    ).render(turns)
+    assert ("wrong" in text, [text[start:stop] for start, stop in answers]) == (True, ["right."])
+
+
+def test_a_template_may_look_at_what_is_said():
+    source = (
+        "{% for m in messages %}<{{ m.role }}>{% if m.role == 'assistant' and '</think>' not in m.content %}"
+    )
+    template = ChatTemplate(source + "<think></think>{% endif %}{{ m.content }}<end>{% endfor %}", {})
+    chat = [
+        {"role": "user", "content": "Four."},
+        {"role": "assistant", "content": "<think>Add.</think>Four."},
+    ]
+    text, ((start, stop),) = template.render(read_turns(chat))
+    assert (
+        text[start:stop]
+        == text.removeprefix("<user>Four.<end><assistant>")
+        == "<think>Add.</think>Four.<end>"
+    )

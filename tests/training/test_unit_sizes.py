@@ -11,7 +11,6 @@ from sklearn.linear_model import LinearRegression, LogisticRegression
 
 import mixmin
 from mixmin.models.table_predict import predict_rows
-from mixmin.privacy.clipping import Clipper
 from mixmin.privacy.dp_sgd import PrivateGradient
 from mixmin.training.checkpoint import Checkpoint
 from mixmin.training.unit_sizes import NUM_BINS, Weighing, bins, weighings
@@ -96,7 +95,7 @@ def test_in_every_step_a_huge_unit_moves_the_sum_by_at_most_the_clip_norm(tmp_pa
 
     def measuring(self, step):
         own = self.examples.by_unit[self.examples.sizes.argmax()]
-        alone = Clipper.sum_parts(self.clipper, self.examples.parts(own, np.empty((len(own), 0))))
+        alone = type(self.clipper).sum_parts(self.clipper, self.examples.parts(own, np.empty((len(own), 0))))
         moves.append(float(alone.norm()))
         return take_step(self, step)
 

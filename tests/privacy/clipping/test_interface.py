@@ -14,8 +14,8 @@ from torch import nn
 from mixmin.privacy.clipping import Clipper, check_model, clipped_gradient_sum
 from mixmin.privacy.clipping.precision import full_precision
 from mixmin.privacy.errors import PrivacyRefusal
-from tests.clipping import reference
-from tests.clipping.families import UNITS, image_loss, images
+from tests.privacy.clipping import reference
+from tests.privacy.clipping.families import UNITS, image_loss, images
 
 
 @pytest.fixture

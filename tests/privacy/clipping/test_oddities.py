@@ -9,8 +9,8 @@ from torch import nn
 
 from mixmin.errors import PrivacyRefusal
 from mixmin.privacy.clipping import Clipper, check_model, clipped_gradient_sum
-from tests.clipping import oddities, reference
-from tests.clipping.oddities import FAST, MIXING, SIZE, SLOW, UNITS, Oddity, build, loss
+from tests.privacy.clipping import oddities, reference
+from tests.privacy.clipping.oddities import FAST, MIXING, SIZE, SLOW, UNITS, Oddity, build, loss
 
 
 @pytest.mark.parametrize("name", FAST)

@@ -9,8 +9,8 @@ from torch import nn
 
 from experiments.benchmarks.speed_steps import fit_for_opacus
 from mixmin.privacy.clipping import Clipper, check_model, clipped_gradient_sum
-from tests.clipping import reference
-from tests.clipping.families import FAMILIES, UNITS, build
+from tests.privacy.clipping import reference
+from tests.privacy.clipping.families import FAMILIES, UNITS, build
 
 
 @pytest.mark.parametrize("family", FAMILIES)

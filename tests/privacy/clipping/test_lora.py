@@ -9,8 +9,8 @@ from torch import nn
 from mixmin.errors import InputError
 from mixmin.privacy.clipping import Clipper, check_model
 from mixmin.training.lora import add_adapters, keep_bf16
-from tests.clipping import reference
-from tests.clipping.families import FAMILIES, UNITS, VIT, from_timm, images, texts
+from tests.privacy.clipping import reference
+from tests.privacy.clipping.families import FAMILIES, UNITS, VIT, from_timm, images, texts
 
 SIZES = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "vocab_size": 20}
 EXPERTS = {"intermediate_size": 16, "num_key_value_heads": 1, "num_local_experts": 4}

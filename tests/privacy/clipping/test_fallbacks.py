@@ -5,8 +5,8 @@ import pytest
 import torch
 
 from mixmin.privacy.clipping import Clipper, clipped_gradient_sum
-from tests.clipping import reference
-from tests.clipping.oddities import FAST, SLOW, UNITS, build, loss
+from tests.privacy.clipping import reference
+from tests.privacy.clipping.oddities import FAST, SLOW, UNITS, build, loss
 
 OUT_OF_MEMORY = {
     "cuda": torch.OutOfMemoryError("CUDA ran short"),

@@ -6,7 +6,7 @@ import torch
 from torch import nn
 
 from mixmin.privacy.clipping import Clipper, clipped_gradient_sum
-from tests.clipping import families, reference
+from tests.privacy.clipping import families, reference
 
 HOSTILE = {
     "large": lambda x: 1e4 * x,

@@ -10,8 +10,8 @@ from torch.nn import functional
 
 from mixmin.errors import PrivacyRefusal
 from mixmin.privacy.clipping import Clipper, check_model, clipped_gradient_sum
-from tests.clipping import reference
-from tests.clipping.oddities import SIZE, UNITS, Oddity, build, ids, lookup, loss
+from tests.privacy.clipping import reference
+from tests.privacy.clipping.oddities import SIZE, UNITS, Oddity, build, ids, lookup, loss
 
 ENTRY_POINTS = [check_model, lambda *case: clipped_gradient_sum(*case, units=UNITS, clip_norm=1)]
 

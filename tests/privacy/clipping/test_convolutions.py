@@ -14,8 +14,8 @@ from mixmin import clipped_gradient_sum
 from mixmin.privacy.clipping import Clipper, convolution
 from mixmin.training.plain import PlainGradient
 from mixmin.training.ranks import Ranks
-from tests.clipping import reference
-from tests.clipping.oddities import loss
+from tests.privacy.clipping import reference
+from tests.privacy.clipping.oddities import loss
 
 UNITS = [0, 1, 1, 2, 3, 3]
 pytestmark = pytest.mark.filterwarnings("ignore:Using padding='same'")
