@@ -237,7 +237,10 @@ def _geometry(run: Run, model: nn.Module, records: Records[Any], scored: Scored)
     rows = _sample(len(records), _GEOMETRY_RECORDS)
     backbone = task.load(run.backbone)
     before, after = (task.embed(one, records.select(rows)) for one in (backbone, model))
-    geometry = feature_change(before, after, scored.owners[rows], resamples)
+    # Columns that finetuning has found had no features before it.
+    geometry = feature_change(
+        before if before.shape == after.shape else after, after, scored.owners[rows], resamples
+    )
 
     def training() -> tuple[Array, Array]:
         own = run.partition(run.private_data.records, "train")

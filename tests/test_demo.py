@@ -3,10 +3,13 @@
 import json
 
 import pyarrow.parquet as pq
+import pytest
 
 from mixmin import load_config
 from mixmin.cli import main
 from mixmin.demo.digits import write_digits
+
+pytestmark = pytest.mark.slow
 
 
 def test_no_source_is_a_target_and_no_image_is_on_both_sides(tmp_path):

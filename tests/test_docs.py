@@ -21,6 +21,8 @@ from mixmin.commands import options
 from mixmin.config.reference import as_markdown
 from tests.tiny import write_private, write_run
 
+pytestmark = pytest.mark.slow
+
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
 BLOCK = re.compile(r"(?:<!-- ((?:needs|run by) [^\n]*) -->\n)?```(\w*)\n(.*?)```", re.DOTALL)

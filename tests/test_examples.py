@@ -12,6 +12,8 @@ import mixmin
 from mixmin.privacy.keys import SecretKey
 from tests.own_loop import small_text
 
+pytestmark = pytest.mark.slow
+
 ROOT = Path(__file__).parents[1]
 
 

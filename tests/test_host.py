@@ -29,6 +29,9 @@ def state():
 
 before = state()
 import mixmin, mixmin.data.images.decode, mixmin.data.tables.delimited as delimited
+import pytest
+
+pytestmark = pytest.mark.slow
 delimited.split_line("a,b", ",")
 mixmin.run(mixmin.load_config(sys.argv[1], {"finetune.steps": 1, "finetune.sample_rate": 0.5}))
 assert "opacus" in sys.modules and "mixmin.commands.allocator" not in sys.modules

@@ -65,7 +65,7 @@ def unit_id(cell: object) -> str:
     if written.casefold() in _MISSING_IDS or written in ("NA", "NaT") or SPREADSHEET_ERROR.fullmatch(written):
         raise InputError("the unit id is missing" + (f": {written!r} stands for no value" if written else ""))
     if TOTALS.fullmatch(written):
-        raise InputError(f"{written!r} is no unit, and its row holds sums over the others; take the row out")
+        raise InputError(f"{written!r} is no unit, but a row of totals over the others; take it out")
     if isinstance(cell, date):
         raise InputError(f"the unit id was turned into the date {written}; save the column as text")
     if isinstance(cell, list | dict) or "\n" in written:

@@ -17,7 +17,7 @@ from mixmin.data.units import lookalike_doubts
 from mixmin.errors import InputError
 from mixmin.storage import digest
 
-_SUMMARIES = frozenset({"total", "totals", "grand total", "sum", "mean", "average"})
+_SUMMARIES = frozenset({"sum", "mean", "average"})
 
 
 def read_scores(path: Path, unit: str, cache: Path) -> tuple[Records[NDArray[np.float64]], Sources]:

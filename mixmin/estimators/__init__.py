@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import os
 from collections.abc import Mapping, Sequence
 from typing import Any, Self
@@ -12,11 +13,13 @@ from numpy.typing import NDArray
 from scipy.special import logit
 from sklearn.base import ClassifierMixin, RegressorMixin
 
+from mixmin.config.names import DESCRIPTION
 from mixmin.errors import InputError
 from mixmin.estimators.base import PrivateEstimator, scopes_of_sklearn
 from mixmin.estimators.frames import Keys, one_column
 from mixmin.evaluation.measure import Scored
 from mixmin.evaluation.survival import Concordance
+from mixmin.runs.folder import MODEL
 from mixmin.storage import free_name
 
 __all__ = ["PrivateClassifier", "PrivateRegressor", "PrivateSurvival"]
@@ -58,7 +61,7 @@ class PrivateClassifier(ClassifierMixin, PrivateEstimator):  # type: ignore[misc
 
     def fit(self, X: Any, y: Any, groups: Any = None, public: Mapping[str, Any] | None = None) -> Self:
         super().fit(X, y, groups, public)
-        self._is_multilabel = self._cells(y).ndim == 2
+        self._is_multilabel = json.loads(self._files[f"{MODEL}/{DESCRIPTION}"])["task"] == "multilabel"
         self.classes_ = np.array(self.classes) if self._is_multilabel else np.unique(self._declared)
         return self
 
@@ -73,7 +76,7 @@ class PrivateClassifier(ClassifierMixin, PrivateEstimator):  # type: ignore[misc
 
     def decision_function(self, X: Any) -> NDArray[np.float64]:
         """Log-odds: [rows] for two classes, and otherwise [rows, classes]."""
-        found = logit(self._predictions(X).clip(1e-15, 1 - 1e-15))
+        found = logit(self._predictions(X).clip(1e-300, 1 - 1e-16))
         return np.asarray(found[:, 0] if found.shape[1] < len(self.classes_) else found)
 
     def _saved(self) -> Keys:
@@ -118,7 +121,10 @@ class PrivateClassifier(ClassifierMixin, PrivateEstimator):  # type: ignore[misc
             classes, is_known = np.unique(self._declared).tolist(), ~pd.isna(cells)
             flags = np.stack([np.where(is_known, cells, np.array(None)) == one for one in classes])
             if (unlisted := np.flatnonzero(is_known & ~flags.any(axis=0))).size:
-                raise InputError(f"y, row {unlisted[0] + 1}: {cells[unlisted[0]]!r} is not among {classes}")
+                raise InputError(
+                    f"y, row {unlisted[0] + 1}: {cells[unlisted[0]]!r} is not among {classes}. Unknown label "
+                    "type: declare it in `classes`"
+                )
             pairs = list(zip(classes, np.where(is_known, flags, np.array(None)), strict=True))
             task, columns = ("binary", dict(pairs[1:])) if len(classes) == 2 else ("multiclass", dict(pairs))
         named = {free_name(f"class {name}", taken): values for name, values in columns.items()}

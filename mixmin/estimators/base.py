@@ -181,7 +181,9 @@ class PrivateEstimator(BaseEstimator):  # type: ignore[misc]
     def _predictions(self, X: Any) -> NDArray[np.float64]:
         check_is_fitted(self)
         model = load_table(lambda name: self._files[f"{MODEL}/{name}"], self._network)
-        return activate(apply_table(model, as_frame(X, self._names)).outputs, model.description)
+        return activate(
+            apply_table(model, as_frame(X, self._names, type(self).__name__)).outputs, model.description
+        )
 
 
 def scopes_of_sklearn() -> Iterator[tuple[str, Mapping[str, Any]]]:

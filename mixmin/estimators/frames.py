@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+import warnings
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,6 +11,7 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 from scipy import sparse
+from sklearn.exceptions import DataConversionWarning
 
 from mixmin.errors import InputError, PrivacyRefusal
 
@@ -26,21 +28,33 @@ def has_names(X: Any) -> bool:
 
 def one_column(y: Any) -> Any:
     cells = np.asarray(y, dtype=object)
-    return cells[:, 0] if cells.ndim == 2 and cells.shape[1] == 1 else cells
+    if cells.ndim != 2 or cells.shape[1] != 1:
+        return cells
+    warnings.warn(
+        "A column-vector y was passed when a 1d array was expected", DataConversionWarning, stacklevel=4
+    )
+    return cells[:, 0]
 
 
-def as_frame(X: Any, names: Sequence[str] = ()) -> pd.DataFrame:
+def as_frame(X: Any, names: Sequence[str] = (), who: str = "the model") -> pd.DataFrame:
     """An array's columns are `names`, or x0, x1 and so on. A list's cells keep their own types."""
     if has_names(X):
         return (X if isinstance(X, pd.DataFrame) else X.to_pandas()).rename(columns=str)
     X = X.toarray() if sparse.issparse(X) else X
     cells = X if isinstance(X, np.ndarray) else np.asarray(X, dtype=object)
-    if cells.ndim != 2 or (names and cells.shape[1] != len(names)):
-        raise InputError(f"X must be a DataFrame or an array of [rows, {len(names) or 'columns'}]")
-    if not cells.size or cells.dtype.kind == "c":
+    # These are the words that scikit-learn's users know.
+    if cells.ndim != 2:
+        raise InputError("X must be a DataFrame or an array of [rows, columns]. Reshape your data")
+    if names and cells.shape[1] != len(names):
         raise InputError(
-            f"X has the shape {cells.shape} and the type {cells.dtype}; give real numbers or text"
+            f"X has {cells.shape[1]} features, but {who} is expecting {len(names)} features as input"
         )
+    if not cells.size:
+        raise InputError(
+            f"X has {cells.shape[1]} feature(s) (shape={cells.shape}) while a minimum of 1 is required."
+        )
+    if cells.dtype.kind == "c":
+        raise InputError("Complex data not supported")
     return pd.DataFrame(cells, columns=list(names) or [f"x{index}" for index in range(cells.shape[1])])
 
 

@@ -88,7 +88,8 @@ def _auroc(histograms: Array, deviations: Array) -> tuple[float, float, float]:
     kept = candidates[(by_positive @ positives) ** 2 <= Z**2 * variance]
     # Pairs that share a bin count as ties. That hides little in narrow bins, and everything in a single one.
     shares = plausible / plausible.sum(axis=1, keepdims=True)
-    hidden = float(shares[0] @ shares[1]) ** 2 / 2
+    ties = float(shares[0] @ shares[1])
+    hidden = ties * max(ties, 0.1) / 2
     return value, kept.min(initial=value) - hidden, kept.max(initial=value) + hidden
 
 

@@ -10,6 +10,8 @@ from mixmin.privacy.ledger import Ledger
 from mixmin.storage import digest_files
 from tests import tiny
 
+pytestmark = pytest.mark.slow
+
 SMALL = {
     "weights": ["--runs", "10", "--background", "8"],
     "finetune": ["--gradient-canaries", "400", "--input-canaries", "0", "--background", "8"],

@@ -20,6 +20,8 @@ from mixmin.runs.run import open_run
 from mixmin.runs.training import finetune_model
 from mixmin.training.steps import Audit
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(params=["image_file", "text_file"])
 def setting(request, configure):

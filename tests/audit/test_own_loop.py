@@ -8,6 +8,8 @@ from audit.own_loop import play
 from experiments.harness.planted_bugs import planted
 from mixmin.privacy.keys import SecretKey
 
+pytestmark = pytest.mark.slow
+
 BUDGET = {"epsilon": 4, "delta": 1e-5, "steps": 2, "sample_rate": 1}
 STARK = ["none", "no clipping", "clipping per record", "the same noise in every step"]
 

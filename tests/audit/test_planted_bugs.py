@@ -7,6 +7,8 @@ from audit.session import run_audit
 from experiments.harness.planted_bugs import BUGS, planted
 from mixmin.config.data import Public
 
+pytestmark = pytest.mark.slow
+
 SIZES = {
     "weights": Options(runs=100, each_step=True, background=8),
     "finetune": Options(gradient_canaries=20_000, input_canaries=0, background=8),

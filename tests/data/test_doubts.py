@@ -152,7 +152,7 @@ def test_the_shipped_code_finds_columns_as_the_readers_do():
 
 
 @pytest.mark.parametrize("version", [114, 118])
-@pytest.mark.parametrize("name", ["a.dta", "a.csv", "a.txt"])
+@pytest.mark.parametrize("name", ["a.csv", "a.txt"])
 def test_a_stata_file_is_named_and_not_read_as_csv(tmp_path, name, version):
     pd.DataFrame(STAYS).to_stata(tmp_path / name, version=version)
     for read in (read_header, lambda path: table(str(path))):

@@ -191,7 +191,7 @@ FAULTS = {
     "line 2: the header has 4 columns and this row has 5": CLEAN.replace("007", "0,07"),
     "line 2: the header has 4 columns and this row has 3": CLEAN.replace("007,", ""),
     "line 3: a quote is misplaced": CLEAN.replace(",7,", ',"7,'),
-    "line 1: 2 columns are named 'Mass'": CLEAN.replace("Œdème", "Mass"),
+    "column 'Mass': 2 columns have this name": CLEAN.replace("Œdème", "Mass"),
     "no column 'patient'; did you mean 'patients'": CLEAN.replace("patient", "patients"),
     "line 4, column 'image': the image .*img/d.png does not exist": CLEAN.replace("c.png", "d.png"),
     "line 2, column 'image': .* is an address": CLEAN.replace("img/a", "s3://bucket/a"),

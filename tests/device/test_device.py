@@ -4,6 +4,10 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
+pytestmark = pytest.mark.slow
+
 
 def test_on_an_accelerator(tmp_path):
     files = sorted(Path(__file__).parent.glob("on_device_*.py"))

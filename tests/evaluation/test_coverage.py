@@ -21,6 +21,8 @@ from mixmin.privacy.keys import SecretKey
 from mixmin.privacy.metrics import noisy_histograms
 from tests.evaluation.cohorts import cohort, covers, measure_of, true_auroc
 
+pytestmark = pytest.mark.slow
+
 TRIALS, RESAMPLES = 200, 250
 AT_EPSILON_1 = full_batch(budget_mu(1, 1e-5), 1)
 

@@ -9,6 +9,7 @@ from mixmin import InputError
 from mixmin.evaluation import auroc, bootstrap_auroc, bootstrap_perplexity, macro_auroc
 from mixmin.evaluation.bootstrap import Estimate
 from mixmin.evaluation.calibration import calibration_of
+from mixmin.evaluation.classification import Classification
 from mixmin.evaluation.curves import roc_points
 from mixmin.evaluation.measure import Scored
 from mixmin.evaluation.ranking import Rankings

@@ -235,7 +235,8 @@ def test_predict_says_yes_or_no_by_the_released_thresholds(trained, tmp_path, ca
     arguments = ["predict", str(trained.parent / "public.parquet"), "--config", str(trained)]
     assert main([*arguments, "--threshold", "sensitive"]) == 2
     assert "evaluate --release" in capsys.readouterr().err
-    assert main(["evaluate", "--config", str(trained), "--release"]) == 0
+    assert main(["evaluate", "--config", str(trained), "--release", "--evaluation.sensitivity", "0.3"]) == 0
+    assert "alpha: the threshold" in capsys.readouterr().out
     released = read(trained, "metrics.json")["classes"]["alpha"]["thresholds"]
     for flags, point in ([], "balanced"), (["--threshold", "sensitive"], "sensitive"):
         assert main([*arguments, *flags, "--out", str(tmp_path / "out.csv")]) == 0

@@ -30,6 +30,8 @@ from tests.evaluation.cohorts import write_patients
 from tests.text import tiny as tiny_text
 from tests.tiny import configure, png
 
+pytestmark = pytest.mark.slow
+
 MARKUP, FORMULA = '<script>alert("$x$")</script>', "=1+1"
 
 

@@ -23,6 +23,8 @@ from tests.data.samples import encoded, picture, saved, write
 from tests.data.test_png_and_tiff import COLOURS, at_depth, png, tiff
 from tests.tiny import configure, write_run
 
+pytestmark = pytest.mark.slow
+
 FILES = {
     "grey.png": encoded(picture(1, (20, 30))),
     "12 bits.png": encoded(at_depth(picture(2), 12)),

@@ -123,6 +123,8 @@ MIXERS = """
 import numpy as np
 from torch import nn
 
+pytestmark = pytest.mark.slow
+
 def model(num_classes):
     mixing = nn.BatchNorm2d(4, track_running_stats=False)
     return nn.Sequential(nn.Conv2d(1, 4, 3), mixing, nn.Flatten(), nn.Linear(144, num_classes))

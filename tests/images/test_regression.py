@@ -56,8 +56,9 @@ def test_a_run_predicts_numbers_in_their_own_unit(config, capsys):
     capsys.readouterr()
     main(["predict", "--config", str(config), str(config.with_name("alike.parquet"))])
     header, *rows = capsys.readouterr().out.splitlines()
-    assert header == "input,age"
-    assert all(400 < float(row.rpartition(",")[2]) < 600 for row in rows)
+    assert header == "input,age,age low,age high"
+    for predicted, low, high in (map(float, row.split(",")[-3:]) for row in rows):
+        assert 350 < low < predicted < high < 650
 
 
 @pytest.mark.parametrize(

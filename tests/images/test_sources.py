@@ -16,6 +16,8 @@ from audit.session import run_audit
 from mixmin.models.families import load_classifier
 from tests import tiny
 
+pytestmark = pytest.mark.slow
+
 TOWER = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
 CLASSES = ["alpha", "beta"]
 PIXELS = torch.randint(256, (5, 3, 8, 8), generator=torch.Generator().manual_seed(0))

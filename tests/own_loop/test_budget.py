@@ -17,6 +17,8 @@ from mixmin.privacy.keys import SecretKey
 from mixmin.privacy.ledger import STEPS_TAKEN, DataSet
 from tests.own_loop.small import UNITS, dpsgd, flat_gradient, ledger, loss, new_data, new_model, train
 
+pytestmark = pytest.mark.slow
+
 
 def counts():
     return [int(charge.fingerprint[STEPS_TAKEN]) for charge in ledger().charges("ward")]

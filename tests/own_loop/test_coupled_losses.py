@@ -17,6 +17,8 @@ from mixmin.privacy.clipping import Clipper, each_record
 from tests.own_loop.small import dpsgd, flat_gradient, ledger
 from tests.privacy.clipping import reference
 
+pytestmark = pytest.mark.slow
+
 RARE, COUNT, CLIP_NORM = 7, 40, 0.01
 
 

@@ -15,6 +15,8 @@ from tests.own_loop.test_budget import counts
 from tests.privacy.clipping import reference
 from tests.second_accountant import epsilon_of_statement
 
+pytestmark = pytest.mark.slow
+
 
 def for_language():
     collator = transformers.DataCollatorForLanguageModeling(tokenizer(), mlm=False)

@@ -85,7 +85,9 @@ def test_the_chance_of_failure_is_paid_from_delta():
 def test_the_histogram_is_inside_the_runs_epsilon(composition):
     shares = {"weights_share": 0.2, "validation_share": 0, "test_share": 0.2}
     settings = {"epsilon": 1, "delta": 1e-5, "needs_count": True, "sample_rate": 1, "steps": 20}
-    plan = plan_run(composition=composition, needs_ranges=True, refit=(0.95, 5), **shares, **settings)
+    plan = plan_run(
+        composition=composition, needs_ranges=True, num_columns=16, refit=(0.95, 5), **shares, **settings
+    )
     assert run_epsilon(plan.queries, 1e-5) == pytest.approx(1, abs=0.01)
     assert (
         run_epsilon([one for one in plan.queries if one.name != RANGES and "weights" not in one.name], 1e-5)

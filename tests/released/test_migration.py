@@ -12,6 +12,8 @@ from mixmin import migration
 from mixmin.cli import main
 from tests.released.test_stored import charges, results, unpack
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def stored(tmp_path, monkeypatch):

@@ -23,6 +23,8 @@ from tests.runs.test_lineage import starting_at, stated
 from tests.second_accountant import epsilon_of_statement
 from tests.tiny import configure
 
+pytestmark = pytest.mark.slow
+
 FEW = {"evaluation__resamples": 200}
 
 

@@ -15,6 +15,8 @@ from mixmin.privacy.ledger import Ledger
 from tests.text.encoders import write_encoder
 from tests.tiny import png
 
+pytestmark = pytest.mark.slow
+
 CLASSES = ["a", "b", "c"]
 COLUMNS = {
     "normal": lambda rng, count: rng.normal(size=count),

@@ -18,6 +18,8 @@ from mixmin.storage import digest_files
 from mixmin.training import checkpoint, loop
 from tests.tiny import configure, write_private
 
+pytestmark = pytest.mark.slow
+
 SEEDED = {"privacy__insecure_seed": 3, "private__num_units": None}
 
 

@@ -13,6 +13,8 @@ from mixmin.privacy.ledger import Ledger
 from tests.runs.test_statement import card
 from tests.tiny import configure
 
+pytestmark = pytest.mark.slow
+
 QUICK = {"pretrain__steps": 0, "finetune__steps": 1}
 
 

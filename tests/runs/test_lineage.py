@@ -19,6 +19,8 @@ from mixmin.storage import digest_files
 from tests.hub import Hub
 from tests.tiny import configure, write_private
 
+pytestmark = pytest.mark.slow
+
 
 def stated(release):
     return json.loads((release / "privacy.json").read_text())

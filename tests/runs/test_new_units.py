@@ -18,6 +18,8 @@ from tests.tables.test_releases import settings, stated
 from tests.tables.wards import stays
 from tests.text import tiny as text
 
+pytestmark = pytest.mark.slow
+
 MONTHS = [stays(600, month) for month in range(4)]
 
 

@@ -120,6 +120,8 @@ from mixmin.config.sections import Compute
 from mixmin.errors import PrivacyRefusal
 from mixmin.training.ranks import Ranks
 
+pytestmark = pytest.mark.slow
+
 try:
     Ranks.join(Compute(device="cpu", precision=["fp32", "bf16"][int(os.environ["RANK"])]))
 except PrivacyRefusal as refusal:

@@ -17,6 +17,8 @@ from mixmin.storage import digest_files
 from tests.second_accountant import epsilon_of_statement
 from tests.tiny import configure, write_private
 
+pytestmark = pytest.mark.slow
+
 
 def stated(release):
     return json.loads((release / "privacy.json").read_text())

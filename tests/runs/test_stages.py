@@ -17,6 +17,8 @@ from mixmin.runs.run import open_run
 from mixmin.storage import digest_files
 from tests.tiny import configure, write_private
 
+pytestmark = pytest.mark.slow
+
 
 def release_of(config):
     return config.parent / "run/release"

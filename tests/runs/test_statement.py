@@ -18,6 +18,8 @@ from tests.hub import Hub
 from tests.runs.test_lineage import starting_at, stated
 from tests.tiny import configure, pictures
 
+pytestmark = pytest.mark.slow
+
 
 def card(release):
     return (release / "README.md").read_text(encoding="utf-8")

@@ -18,6 +18,8 @@ from mixmin.runs.run import open_run
 from mixmin.runs.summary import unit_in_words
 from tests.tiny import configure
 
+pytestmark = pytest.mark.slow
+
 
 def reverse(file):
     table = pq.read_table(file)

@@ -17,6 +17,8 @@ from mixmin.training.private import train_privately
 from tests import tiny
 from tests.second_accountant import epsilon_of_statement, tight_epsilon
 
+pytestmark = pytest.mark.slow
+
 RATES = ("--grid", "finetune.learning_rate=300,0.01")
 PAY = ("--on-private", "--yes")
 

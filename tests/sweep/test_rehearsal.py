@@ -7,6 +7,8 @@ from mixmin.errors import InputError
 from mixmin.sweep.grid import read_grid
 from mixmin.sweep.training import CandidateTrainer
 
+pytestmark = pytest.mark.slow
+
 
 def results(config):
     return json.loads((config.parent / "run" / "rehearsal" / "sweep.json").read_text())

@@ -49,8 +49,9 @@ def test_each_fit_of_a_search_is_charged_until_the_cap_refuses(tmp_path):
 
 def test_declared_classes_and_categories_count_and_a_frames_levels_do_not(tmp_path):
     inputs = ROWS[["age", "ward"]].astype({"ward": "category"})
-    with pytest.raises(InputError, match=r"private\.columns\.ward\.categories"):
-        PrivateClassifier(**BUDGET, classes=[0, 1]).fit(inputs, ROWS.septic)
+    levels = inputs.assign(ward=inputs["ward"].cat.add_categories("only a level"))
+    found = PrivateClassifier(**BUDGET, classes=[0, 1]).fit(levels, ROWS.septic).save(tmp_path / "found")
+    assert "only a level" not in (found / "model" / "mixmin.json").read_text()
     columns = {"age": {"range": [0, 100]}, "ward": {"categories": ["MICU", "SICU"]}}
     model = PrivateClassifier(**BUDGET, classes=[0, 1, 2], columns=columns).fit(inputs, ROWS.septic)
     assert model.predict_proba(TEST).shape == (500, 3)
@@ -101,7 +102,9 @@ def test_dummy_columns_are_refused_unless_they_are_declared(tmp_path):
 @pytest.mark.parametrize(("settings", "is_said"), [({}, False), ({"private.unit": None}, True)])
 def test_only_the_user_says_that_each_row_is_a_unit(monkeypatch, settings, is_said):
     configs = []
-    monkeypatch.setattr("mixmin.estimators.run", lambda config: configs.append(config) or mixmin.run(config))
+    monkeypatch.setattr(
+        "mixmin.estimators.base.run", lambda config: configs.append(config) or mixmin.run(config)
+    )
     quick(settings).fit(ROWS[["age"]], ROWS.septic)
     assert ("unit" in configs[0].private.model_fields_set) == is_said
 

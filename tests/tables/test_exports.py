@@ -240,18 +240,23 @@ def test_numpy_gives_what_torch_gives_with_trees_and_a_column_that_only_private_
     np.testing.assert_allclose(predict_rows(folder, rows), expected, atol=1e-5)
 
 
-def test_columns_of_noise_are_screened_out(tmp_path):
+def test_columns_of_noise_are_screened_out(tmp_path, monkeypatch):
     rows, test = (
         own.join(pd.DataFrame(np.random.default_rng(len(own)).random((len(own), 60))).add_prefix("z"))
         for own in (stays(4000, 0), stays(500, 1))
     )
     columns = [*COLUMNS, *(f"z{at}" for at in range(60))]
     release = mixmin.run(
-        mixmin.load_config(write_run(tmp_path, public={}), {"private.path": rows, "private.columns": columns})
+        config := mixmin.load_config(
+            write_run(tmp_path, public={}), {"private.path": rows, "private.columns": columns}
+        )
     )
     shuffled = test.assign(**{name: test[name].to_numpy()[::-1] for name in columns[4:]})
     first, second = (predict_rows(release / "model", own)[:, 0] for own in (test, shuffled))
-    assert np.corrcoef(first, second)[0, 1] > 0.97
+    monkeypatch.setattr("mixmin.training.screening._FEWEST_GROUPS", math.inf)
+    mixmin.run(config, rerun=True)
+    third, fourth = (predict_rows(release / "model", own)[:, 0] for own in (test, shuffled))
+    assert np.var(first - second) < 0.7 * np.var(third - fourth)
 
 
 def test_init_guesses_no_label_that_it_is_unsure_of(tmp_path, capsys):

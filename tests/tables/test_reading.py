@@ -50,7 +50,7 @@ def test_spellings_of_one_value(cells, decimal, meant):
         ("1,234", ".", 'decimal: ","'),
         ("1.234", ",", 'decimal: "."'),
         ("03/09/2024", ".", "day or the month"),
-        ("<5", ".", "not a number"),
+        ("<high", ".", "not a number"),
         ("1_0", ".", "not a number"),
         ("2024-02-30", ".", "not a number"),
     ],
@@ -141,16 +141,20 @@ def test_a_rows_partition_does_not_depend_on_the_public_sets(tmp_path):
     [
         ("private.csv", {}, "private.csv, line 9, column 'pulse': 'high' is not a number"),
         ("public.csv", {}, "public.csv, line 9, column 'pulse': 'high' is not a number.*kind: category"),
-        (None, {"public": {}}, "line 2, column 'ward'.*list them as private.columns.ward.categories"),
+        (None, {"public": {}, "private__columns": {"ward": {"kind": "number"}}}, "line 2, column 'ward'"),
         (None, {"private__columns": ["age", "puls"]}, "no column 'puls'; did you mean 'pulse'"),
         (None, {"private__columns": ["age", "septic"]}, "holds the labels"),
         (None, {"private__columns": ["age", "Patient"]}, "is the unit"),
         (None, {"private__columns": ["age", "AGE"]}, "twice"),
         (None, {"private__columns": {"age": {"rang": [0, 1]}}}, "private.columns.age.rang.*'range'"),
-        (None, {"private__columns": {"age": None, "bed": {"kind": "category"}}}, "list them as `categories`"),
+        (
+            None,
+            {"private__columns": {"age": None, "bed": {"kind": "category"}}, "model__name": "mlp"},
+            "list them as `categories`",
+        ),
         (None, {"public__other__columns": ["Alter"]}, "`aliases` says which"),
         (None, {"model__name": "resnet9"}, "additive, mlp"),
-        (None, {"modality": "image", "model__name": "resnet9"}, "private.columns: it does not apply"),
+        (None, {"modality": "image", "model__name": "resnet9", "finetune__method": "full"}, "frozen body"),
     ],
 )
 def test_a_fault_is_named_before_any_charge(tmp_path, file, overrides, complaint):

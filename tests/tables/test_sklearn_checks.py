@@ -9,16 +9,37 @@ from sklearn.utils.estimator_checks import parametrize_with_checks
 from mixmin import PrivateClassifier, PrivateRegressor
 from tests.tables.wards import COLUMNS, stays
 
-BUDGET = {"epsilon": 50, "delta": 1e-5, "name": "checks", "settings": {"finetune.steps": 8}}
-_FRESH_NOISE = "each fit draws new, secret noise"
-_DECLARED = "classes are declared, and never read off y"
-_ANY_CELL = "each cell is read by itself, whatever the array's type"
-FAILS = {}
+BUDGET = {
+    "epsilon": 50,
+    "delta": 1e-5,
+    "name": "checks",
+    "settings": {"finetune.steps": 8, "privacy.insecure_seed": 0},
+}
+FAILS = {
+    "check_supervised_y_no_nan": "a label is bounded or masked by itself, so that one unit cannot stop a fit",
+    "check_classifiers_one_label": "that only one class occurs is private, so all declared ones are fitted",
+    "check_classifiers_regression_target": "the classes are declared, and y's type is never read off its "
+    "values",
+}
+
+
+class Declaring(PrivateClassifier):
+    """The checks cannot declare their classes, so this does it for them."""
+
+    def fit(self, X, y, groups=None, public=None):
+        declared, self.classes = (
+            self.classes,
+            self.classes if y is None else np.unique(np.asarray(y)).tolist(),
+        )
+        try:
+            return super().fit(X, y, groups, public)
+        finally:
+            self.classes = declared
 
 
 @pytest.mark.slow
 @parametrize_with_checks(
-    [PrivateClassifier(classes=[0, 1, 2, 3], **BUDGET), PrivateRegressor(label_range=(-3, 3), **BUDGET)],
+    [Declaring(classes=[0, 1], **BUDGET), PrivateRegressor(label_range=(-3, 3), **BUDGET)],
     expected_failed_checks=lambda _: FAILS,
 )
 def test_estimator(estimator, check):

@@ -169,7 +169,7 @@ def test_survival_ranks_and_gives_the_true_risk_at_each_horizon(tmp_path, public
     truth = 1 - np.exp(-np.sqrt([0.1, 1]) * np.exp(new[["x"]].to_numpy()))
     assert (np.abs(predict_rows(release / "model", new) - truth).mean(axis=0) < 0.06).all()
     page = mixmin.report.report(config).read_text()
-    assert ("risk group" in page, "Decision curve" in page, "acro" in page) == (True, True, False)
+    assert ("risk group" in page, "Decision curve" in page, "Macro" in page) == (True, True, False)
 
 
 def test_the_estimator_takes_either_form_of_y_and_is_loaded_again(tmp_path):

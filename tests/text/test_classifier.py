@@ -15,6 +15,8 @@ from mixmin.runs.run import open_run
 from tests.text.encoders import SHAPES, notes, write_encoder
 from tests.text.tiny import TOPICS, write_lines
 
+pytestmark = pytest.mark.slow
+
 WORDS = {"cooking": "onion", "sailing": "mast", "trading": "bid"}
 
 

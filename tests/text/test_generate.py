@@ -14,6 +14,8 @@ from mixmin.tasks.modalities.text.models import load_model
 from mixmin.tasks.objectives.next_token.generate import Sampling, continuations
 from tests.text.tiny import mail, write_lines, write_run
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def generate(tmp_path):

@@ -21,6 +21,8 @@ TINY_LLAMA = {"hidden_size": 16, "intermediate_size": 32, "num_hidden_layers": 1
 FACTORY = """
 from transformers import AutoModelForCausalLM, AutoTokenizer, GPT2Config, GPT2LMHeadModel
 
+pytestmark = pytest.mark.slow
+
 def new(width, **sizes):
     return GPT2LMHeadModel(GPT2Config(n_embd=width, n_layer=1, n_head=1, n_positions=16, **sizes))
 

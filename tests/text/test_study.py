@@ -12,6 +12,8 @@ from experiments.studies import e2e, enron
 from mixmin import load_config
 from tests.text.tiny import TOPICS, mail, sentence
 
+pytestmark = pytest.mark.slow
+
 
 def test_the_lora_config_is_valid():
     config = load_config(CONFIGS / "enron_lora.yaml")

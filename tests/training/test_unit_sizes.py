@@ -15,6 +15,8 @@ from mixmin.privacy.dp_sgd import PrivateGradient
 from mixmin.training.checkpoint import Checkpoint
 from mixmin.training.unit_sizes import NUM_BINS, Weighing, bins, weighings
 
+pytestmark = pytest.mark.slow
+
 
 def until_the_event(count=3000):
     """A patient's rows end with the event, so those who have it have fewer."""

@@ -12,6 +12,8 @@ from mixmin.privacy.clipping import Clipper, check_model, clipped_gradient_sum
 from tests.privacy.clipping import reference
 from tests.privacy.clipping.families import FAMILIES, UNITS, build
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_one_pass_equals_the_loop(family):

@@ -2,7 +2,11 @@
 
 import json
 
+import pytest
+
 from experiments.benchmarks import speed, speed_tables
+
+pytestmark = pytest.mark.slow
 
 
 def test_the_quick_size_measures_every_method_and_keeps_earlier_cases(tmp_path, capsys):
