@@ -5,7 +5,6 @@ from __future__ import annotations
 import argparse
 from collections.abc import Sequence
 from dataclasses import fields
-from functools import partial
 from typing import Any
 
 from audit.options import GAMES, OWN_LOOP_GAMES, Options
@@ -43,8 +42,8 @@ def _audit_own_loop(parser: argparse.ArgumentParser, game: str, argv: Sequence[s
     options = Options(**{one.name: budget.pop(one.name) for one in fields(Options) if one.name in budget})
     from audit import columns, own_loop, update
 
-    play = {"update": update.play, "columns": columns.play}.get(game, partial(own_loop.play, game))
-    _print(results := play(budget, options))
+    games = {"update": update.play, "columns": columns.play}
+    _print(results := games[game](budget, options) if game in games else own_loop.play(game, budget, options))
     return results
 
 

@@ -27,10 +27,14 @@ def play(budget: dict[str, Any], options: Options, seed: int | None = None) -> d
     many records, whose category is its own, a common one, or a number where the others' cells are empty."""
     if budget["epsilon"] == math.inf:
         raise InputError("an audit needs a finite --epsilon")
-    shares = {"weights_share": 0.0, "validation_share": 0.0, "test_share": 0.0}
+    shares: dict[str, Any] = {
+        "sample_rate": 1,
+        "weights_share": 0.0,
+        "validation_share": 0.0,
+        "test_share": 0.0,
+    }
     plan = plan_run(
-        **budget | {"sample_rate": 1},
-        **shares,
+        **budget | shares,
         composition="sequential",
         needs_count=False,
         needs_ranges=True,

@@ -13,9 +13,12 @@ STUDIES = {
     "e2e": "the perplexity and BLEU of a small model's answers, with and without privacy",
     "enron": "every way of choosing a mixture, on Enron's mail with a guarantee for each sender",
     "learner": "how close the private weights come to the optimum, on Fashion-MNIST, X-rays and mail",
+    "records": "published records beside mixmin, each on its own protocol",
     "sites": "whether the weights find out public sites with turned labels or other units",
 }
 BENCHMARKS = {
+    "hosts": "one run on two hosts, of which one is killed or cut off",
+    "interfaces": "the time of each public interface at two sizes, beside a peer or a baseline",
     "loop": "the time and accuracy of a whole loop with DPSGD, beside Opacus's",
     "quotes": "how much quoted mail is left in replies, and how much of their own text is lost",
     "scale": "time and peak memory of a whole run, on ten times the images and the emails",

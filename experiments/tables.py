@@ -7,15 +7,18 @@ import json
 import re
 from collections.abc import Iterator
 
-from experiments.benchmarks import scale, table_scale
+from experiments.benchmarks import hosts, interfaces, scale, table_scale
 from experiments.claims import NOT_RUN, Studies, claims
 from experiments.harness.results import RESULTS, ROOT, Results
 from experiments.league.command import stored_rows
 from experiments.league.picture import draw
 from experiments.league.table import further_arms, league_table
-from experiments.studies import ablation, audits, budgets, e2e, enron, sites
+from experiments.studies import ablation, audits, budgets, e2e, enron, records, sites
 
-PAGES = [ROOT / "docs/results.md", ROOT / "docs/training.md", ROOT / "experiments/README.md"]
+PAGES = [
+    *(ROOT / f"docs/{name}.md" for name in ("results", "training", "speed", "gpus")),
+    ROOT / "experiments/README.md",
+]
 PICTURE = ROOT / "docs/league.png"
 _BLOCK = re.compile(r"<!-- (\w+) -->\n.*?<!-- end -->", re.DOTALL)
 
@@ -47,10 +50,16 @@ def _blocks(studies: Studies) -> Iterator[tuple[str, str]]:
         yield "league", league_table(rows)
         yield "further_arms", further_arms(rows)
     makers = {"enron": enron.tables, "e2e": e2e.tables, "audits": audits.tables, "budgets": budgets.tables}
-    makers["ablation"] = ablation.tables
+    makers |= {"ablation": ablation.tables, "records": records.tables}
     for name, tables in makers.items():
         if name in studies:
             yield from tables(studies[name]).items()
-    for name, module in (("scale", scale), ("table_scale", table_scale), ("sites", sites)):
+    for name, module in {
+        "scale": scale,
+        "table_scale": table_scale,
+        "sites": sites,
+        "hosts": hosts,
+        "interfaces": interfaces,
+    }.items():
         if name in studies:
             yield name, module.table(studies[name])

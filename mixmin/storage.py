@@ -17,12 +17,14 @@ from filelock import FileLock
 
 from mixmin.errors import InputError
 
+_as_json = json.JSONEncoder(sort_keys=True).encode
+
 
 def digest(*parts: Any) -> str:
     """A hash of byte strings and JSON values."""
     whole = hashlib.sha256()
     for part in parts:
-        data = part if isinstance(part, bytes) else json.dumps(part, sort_keys=True).encode()
+        data = part if isinstance(part, bytes) else _as_json(part).encode()
         whole.update(hashlib.sha256(data).digest())
     return whole.hexdigest()[:32]
 

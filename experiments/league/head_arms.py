@@ -55,26 +55,26 @@ class Problem:
     """The head that the model gives for the classes with no private data, with its biases last."""
 
     def arms(self) -> Arms:
-        ours, opacus, has_public = cache(self._mixmin), cache(self._opacus), self.public is not None
+        ours, opacus, has_public = cache(self.mixmin), cache(self._opacus), self.public is not None
         arms: dict[str, Callable[[], float]] = {
             "opacus": lambda: opacus("last", pretrained=False).best,
             "mixmin": lambda: ours()[MODEL],
             "not_private": self._ridge,
-            WITHOUT_NOISE: lambda: self._mixmin({"privacy.epsilon": np.inf})[MODEL],
+            WITHOUT_NOISE: lambda: self.mixmin({"privacy.epsilon": np.inf})[MODEL],
             OPACUS_AGAIN: lambda: max(opacus("last", pretrained=one) for one in {False, has_public}).again,
         }
         if self.last_width < self.train.store.shape[1]:
             arms[OPACUS_ON_STAGES] = lambda: opacus("stages", pretrained=has_public).best
         if self.names is not None:
-            arms["public"] = lambda: self._mixmin({"privacy.epsilon": 0})[MODEL]
+            arms["public"] = lambda: self.mixmin({"privacy.epsilon": 0})[MODEL]
         if self.public is None:
             return arms
         return arms | {
             "public": lambda: self.score(self._predictions(self._pretrained("stages", _PRIOR))),
             "uniform_opacus": lambda: opacus("last", pretrained=True).best,
-            "parallel": lambda: self._mixmin(PARALLEL)[MODEL],
+            "parallel": lambda: self.mixmin(PARALLEL)[MODEL],
             BACKBONE_ALONE: lambda: ours()[BACKBONE],
-            NOT_LEARNED: lambda: self._mixmin(_PRIOR)[MODEL],
+            NOT_LEARNED: lambda: self.mixmin(_PRIOR)[MODEL],
         }
 
     def score(self, predictions: np.ndarray) -> float:
@@ -111,7 +111,7 @@ class Problem:
         }
         return in_a_new_folder(settings, self.work, *changes)
 
-    def _mixmin(self, *changes: Changes) -> dict[str, float]:
+    def mixmin(self, *changes: Changes) -> dict[str, float]:
         with self._config("stages", *changes) as config:
             release = mixmin.run(config)
             return {

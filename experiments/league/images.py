@@ -96,7 +96,7 @@ def all_xrays(folders: Folders) -> Labelled:
     names = sorted(set.union(*findings))
     labels = np.array([[name in found for name in names] for found in findings])
     records = as_records(
-        encoded(folders.work, [cell["bytes"] for cell in table["image"]], _resnet(128)), labels, names
+        encoded(folders.work, [cell["bytes"] for cell in table["image"]], resnet(128)), labels, names
     )
     return replace(records, ids=string_array(list(map(str, table["patient_id"]))))
 
@@ -109,7 +109,7 @@ def _fashion(folders: Folders) -> tuple[Labelled, Labelled]:
         np.concatenate([first[:_FASHION_TRAIN], second[:_FASHION_TEST]])
         for first, second in zip(train, test, strict=True)
     )
-    store = encoded(folders.work, list(map(as_file, pixels)), _resnet(64))
+    store = encoded(folders.work, list(map(as_file, pixels)), resnet(64))
     records = as_records(store, classes[:, None] == np.arange(len(CLASS_NAMES)), CLASS_NAMES)
     return records.select(records.rows < _FASHION_TRAIN), records.select(records.rows >= _FASHION_TRAIN)
 
@@ -119,13 +119,13 @@ def _pacs(folders: Folders) -> Labelled:
     table = pq.read_table(folders.file("pacs/pacs64.parquet")).to_pydict()
     names, store = (
         sorted(set(table["label"])),
-        encoded(folders.work, [one["bytes"] for one in table["image"]], _resnet(64)),
+        encoded(folders.work, [one["bytes"] for one in table["image"]], resnet(64)),
     )
     records = as_records(store, np.array(table["label"])[:, None] == names, list(map(str, names)))
     return replace(records, attributes={"domain": string_array(table["domain"])})
 
 
-def _resnet(size: int) -> Model:
+def resnet(size: int) -> Model:
     return Model(name=BODY, image_size=size, readout="stages")
 
 

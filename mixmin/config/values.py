@@ -1,6 +1,7 @@
 """Single values. YAML scalars reach the schema as text, so that `007`, `No` and `1e-5` keep their sense."""
 
 import math
+from collections import Counter
 from typing import Any
 
 _TRUTH = {"true": True, "false": False}
@@ -15,9 +16,9 @@ def as_list(value: Any) -> Any:
 
 
 def require_distinct(names: tuple[str, ...]) -> tuple[str, ...]:
-    folded = [name.casefold() for name in names]
+    counts = Counter(name.casefold() for name in names)
     for name in names:
-        if folded.count(name.casefold()) > 1:
+        if counts[name.casefold()] > 1:
             raise ValueError(f"{name!r} is listed twice")
     return names
 

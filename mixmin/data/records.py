@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Generic, Self, TypeVar
 
 import numpy as np
@@ -51,6 +52,10 @@ class Records(Generic[Store]):
 
     def units(self) -> tuple[list[str], Indices]:
         """The distinct units, and for each record the index of its unit."""
+        return self._units
+
+    @cached_property
+    def _units(self) -> tuple[list[str], Indices]:
         ids = self.ids
         if ids is None:
             # Equal inputs share a partition, but each record is sampled and clipped by itself.
@@ -59,8 +64,8 @@ class Records(Generic[Store]):
             for index, content in enumerate(self.contents):
                 copies[content] += 1
                 ids[index] = f"{content}/{copies[content]}"
-        distinct, owners = np.unique(ids, return_inverse=True)
-        return distinct.tolist(), owners
+        places = {unit: at for at, unit in enumerate(sorted(set(ids)))}
+        return [*places], np.fromiter(map(places.__getitem__, ids), np.int64, len(ids))
 
     def select(self, chosen: NDArray[np.bool_ | np.integer]) -> Self:
         return replace(

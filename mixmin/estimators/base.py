@@ -98,7 +98,7 @@ class PrivateEstimator(BaseEstimator):  # type: ignore[misc]
                 release = run(config, rerun=True)
             self._keep(release, config.model.name)
         self.n_features_in_ = len(names)
-        vars(self).pop("feature_names_in_", None)
+        self.__dict__.pop("feature_names_in_", None)
         if has_names(X):
             self.feature_names_in_ = np.array(names, dtype=object)
         self._names = names

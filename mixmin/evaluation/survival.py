@@ -5,6 +5,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from itertools import pairwise
 
 import numpy as np
@@ -37,7 +38,7 @@ class Concordance:
                 },
                 "decision_curve": decision_curve(
                     scored.outputs[:, at],
-                    lambda chosen, time=time: kaplan_meier(scored.labels[chosen], time)[0],
+                    partial(_risk_of, scored.labels, time),
                 ),
                 **calibration,
             }
@@ -139,6 +140,10 @@ def kaplan_meier(labels: Array, time: float) -> tuple[float, float, float]:
         return np.nan, np.nan, np.nan
     error = Z * spared * float(np.sqrt((cases / at_risk / np.maximum(at_risk - cases, 1)).sum()))
     return 1 - spared, max(1 - spared - error, 0), min(1 - spared + error, 1)
+
+
+def _risk_of(labels: Array, time: float, chosen: Array) -> float:
+    return kaplan_meier(labels[chosen], time)[0]
 
 
 def _at_horizons(scored: Scored, horizons: Array) -> Callable[[Array], dict[str, Array]]:

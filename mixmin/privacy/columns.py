@@ -91,11 +91,13 @@ def common_categories(
 ) -> dict[str, float]:
     """Noisy counts of units, the highest first. A unit counts for its own commonest category alone, so that
     it can add one bin at most."""
-    pairs = Counter(
-        pair for pair in zip(owners.tolist(), texts, strict=True) if pair[1] and len(pair[1]) <= LONGEST_NAME
-    )
-    chosen = dict(sorted(pairs, key=lambda pair: (pairs[pair], pair[1])))
-    counts = Counter(str(name) for name in chosen.values())
+    texts = list(texts)
+    names = sorted({text for text in texts if text and len(text) <= LONGEST_NAME})
+    places: dict[str | None, int] = {name: at for at, name in enumerate(names)}
+    codes = np.fromiter((places.get(text, -1) for text in texts), np.int64, len(texts))
+    pairs, sizes = np.unique((owners * len(names) + codes)[codes >= 0], return_counts=True)
+    units, codes = np.divmod(pairs[np.argsort(-sizes, kind="stable")], max(len(names), 1))
+    counts = Counter(names[code] for code in codes[np.unique(units, return_index=True)[1]].tolist())
     if not (names := sorted(counts)):
         return {}
     noisy = mechanism.add_noise(np.array([counts[name] for name in names], dtype=np.float64), 1.0, key, 0)

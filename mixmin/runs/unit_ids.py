@@ -6,6 +6,7 @@ Partitions are disjoint only while they do: `007` in one file and `7` in the nex
 from __future__ import annotations
 
 from collections.abc import Iterable
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -19,12 +20,16 @@ _FILE = "units.json"
 def note_units(folder: Path, *, read: Iterable[str], known: Iterable[str], data: Records[Any] | None) -> None:
     """Hashes of the ids that were `read` and of all that were `known`, and for each record in `data` of a
     unit that was read, of all the ids that held it. `folder` is under private/."""
-    read = set(read)
-    noted: dict[str, object] = {"format": 1, "read": sorted(_hashes(read)), "known": sorted(_hashes(known))}
+    read, hashed = set(read), cache(_hash)
+    noted: dict[str, object] = {
+        "format": 1,
+        "read": sorted(map(hashed, read)),
+        "known": sorted(map(hashed, set(known))),
+    }
     if data is not None:
         pairs = set(zip(data.contents, data.split_ids, strict=True))
         contents = {content for content, unit in pairs if unit in read}
-        noted["records"] = sorted(_hashes(contents))
+        noted["records"] = sorted(map(hashed, contents))
         noted["holders"] = sorted(_hashes(pair for pair in pairs if pair[0] in contents))
     write_json(folder / _FILE, noted)
 

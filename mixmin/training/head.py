@@ -19,9 +19,8 @@ from torch.nn import functional
 from mixmin.config.sections import Finetune
 from mixmin.mixture.evidence import contribution
 from mixmin.privacy.clipping import Batch
-from mixmin.privacy.clipping.model_loss import select
 from mixmin.training.head_rate import Problem, ridge_of, usual_spread
-from mixmin.training.jobs import LinearHead
+from mixmin.training.jobs import Ask, LinearHead
 from mixmin.training.line_search import LEAST_SCALE, best_level, best_scale, mean_curvatures, residuals
 from mixmin.training.loop import Schedule
 from mixmin.training.private_scaling import corrected
@@ -105,9 +104,7 @@ def _calibrated(head: LinearHead, records: Batch, centre: Tensor, steps: Private
     lacks_rates = head.is_new or (head.is_zero_shot and not head.is_softmax)
     if head.has_bias and lacks_rates and rates and (part := steps.part(_FOR_BASE_RATES)):
         noise = part.noise()
-        at_centre = rates.bias(
-            part.mean(rates.vectors, rates.vectors(select(records, slice(0))).shape[1], records), noise
-        )
+        at_centre = rates.bias(part.mean(rates.vectors, len(at_centre), records), noise)
     if head.has_bias and not head.is_new and (part := steps.part(_FOR_THE_TEMPERATURE)):
         change = records["inputs"] @ weight.T - weight @ centre
         line = {"outputs": at_centre.expand_as(change), "change": change}
@@ -168,7 +165,7 @@ class _First(NamedTuple):
     """The first gradients' sum over their steps, and the scale of the loss that they are of."""
 
     total: Tensor
-    count: int
+    steps: int
     scale: float
 
 
@@ -222,9 +219,9 @@ def _descend(
     fit: _Fit, first: _First, problem: Problem, steps: PrivateSteps, settings: Finetune
 ) -> tuple[Affine, Tensor]:
     """The change to the head, and the outputs' leverages."""
-    count = len(steps) + first.count
+    count = len(steps) + first.steps
     length = problem.length(count)
-    start = -(problem.largest_rates / max(first.count, 1)).clamp(max=length / count)[:, None] * first.total
+    start = -(problem.largest_rates / max(first.steps, 1)).clamp(max=length / count)[:, None] * first.total
     rates, momentum = problem.rates(length, count, settings.averaging)
     # The loss is scaled to the clip norm, which then has no bearing on the result.
     schedule = Schedule(
@@ -236,7 +233,7 @@ def _descend(
         scale=rates.repeat_interleave(fit.shape[1]),
     )
     if settings.optimizer == "adam":  # It divides by the size of a gradient's entries.
-        entries = float(first.total.square().mean().sqrt()) / max(first.count, 1) or 1 / start.numel()
+        entries = float(first.total.square().mean().sqrt()) / max(first.steps, 1) or 1 / start.numel()
         rate = float(rates.mean()) / (1 - momentum) * math.hypot(problem.noise, entries)
         schedule = Schedule(len(steps), rate, averaging=settings.averaging)
     return fit.descend(start, settings.clip_norm * first.scale, steps, schedule), problem.leverages(length)
@@ -281,13 +278,13 @@ def calibrate(head: LinearHead, records: Batch, steps: PrivateSteps) -> None:
 
 
 @torch.no_grad()
-def recalibrate(head: LinearHead, records: Batch, steps: PrivateSteps) -> None:
+def asking(head: LinearHead, records: Batch, steps: PrivateSteps) -> Ask:
+    """For a loss's own questions about the head's present outputs."""
     records = records | {"outputs": Affine.of(head.layer)(records["inputs"])}
 
     def ask(vectors: Callable[[Batch], Tensor], size: int, share: float) -> tuple[Tensor, float]:
         part = (share < 1 and steps.part(share)) or steps
-        noise = part.noise() if part else 1.0
+        noise = part.noise() if part else 1e3
         return part.mean(vectors, size, records) if part else torch.zeros(size), noise
 
-    assert head.recalibrate is not None
-    head.recalibrate(ask)
+    return ask

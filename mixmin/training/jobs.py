@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -50,6 +51,21 @@ Ask = Callable[[Callable[[Batch], Tensor], int, float], tuple[Tensor, float]]
 the noise's deviation. A batch has the model's "outputs"."""
 
 
+class LossWithBaseline(ABC):
+    """A loss with a few numbers of its own, which are fitted before the model and again after it."""
+
+    baseline: Tensor
+    has_shape: bool
+    """Whether public data has given the baseline one."""
+
+    @abstractmethod
+    def fit_shape(self, ask: Ask) -> None: ...
+
+    @abstractmethod
+    def recalibrate(self, ask: Ask) -> Mapping[str, Any]:
+        """Returns the entries of the model's description that have changed."""
+
+
 @dataclass(frozen=True)
 class BaseRates:
     """How a new head's bias follows from one noisy mean of the labels."""
@@ -86,8 +102,8 @@ class LinearHead:
     """As `Objective.stiffening`."""
     groups: Tensor | None = None
     """As `Predictor.feature_groups`."""
-    recalibrate: Callable[[Ask], object] | None = None
-    """Ends the training, where predictions rest on more than the model's outputs."""
+    learned: dict[str, Any] = field(default_factory=dict)
+    """The model's own `learned`."""
 
     @property
     def has_bias(self) -> bool:

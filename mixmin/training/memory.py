@@ -15,6 +15,7 @@ from mixmin.privacy.clipping import Batch, Clipper
 from mixmin.privacy.clipping.fallback import is_out_of_memory
 
 # Adam's two moments, the weights at the start and their average, and the noise.
+_LARGE, _MARGIN = 10**7, 2
 _COPIES_BESIDE_THE_SUM = 5
 
 
@@ -33,10 +34,30 @@ def naming(key: str, size: int) -> Iterator[None]:
 
 
 def dry_run(clipper: Clipper, records: Batch, num_records: float) -> None:
-    """Clip the worst physical batches of `num_records` records, beside all else that training holds."""
+    """Clip the worst physical batches of `num_records` records, beside all else that training holds.
+
+    For a large model on a CPU that takes as long as a step, so it is left out where there is ample room.
+    """
+    if (
+        clipper.device.type == "cpu"
+        and clipper.size > _LARGE
+        and _MARGIN * clipper.estimated_bytes(records, num_records) < _free_bytes()
+    ):
+        return
     held = torch.empty(_COPIES_BESIDE_THE_SUM, clipper.size, dtype=clipper.dtype, device=clipper.device)
     clipper.dry_run(records, num_records)
     del held
+
+
+def _free_bytes() -> float:
+    """None is counted on where the process has a limit of its own."""
+    import psutil
+
+    own = psutil.Process()
+    is_limited = hasattr(own, "rlimit") and any(
+        own.rlimit(kind)[0] > 0 for kind in (psutil.RLIMIT_AS, psutil.RLIMIT_DATA)
+    )
+    return 0 if is_limited else float(psutil.virtual_memory().available)
 
 
 @contextmanager

@@ -16,8 +16,8 @@ from mixmin.privacy.clipping import Batch, Clipper, ModelCheck, check_model
 from mixmin.privacy.dp_sgd import UnitExamples
 from mixmin.storage import remove
 from mixmin.training.checkpoint import Checkpoint, Tensors
-from mixmin.training.head import calibrate, fit_head, recalibrate
-from mixmin.training.jobs import Finetuning, LinearHead
+from mixmin.training.head import asking, calibrate, fit_head
+from mixmin.training.jobs import Finetuning, LinearHead, LossWithBaseline
 from mixmin.training.line_search import backtrack
 from mixmin.training.loop import Schedule, trained_parameters
 from mixmin.training.lora import keep_bf16
@@ -30,7 +30,7 @@ from mixmin.training.unit_sizes import NUM_BINS, bins, unit_sizes, weighings
 
 # Shares of the steps.
 _FOR_THE_SIZES, _FOR_THE_HEAD, _FOR_BACKTRACKING, _FOR_THE_TEMPERATURE = 0.02, 0.6, 0.04, 0.04
-_FOR_RECALIBRATING = 0.12
+_FOR_THE_SHAPE, _FOR_RECALIBRATING = 0.08, 0.12
 _FEATURES_AT_ONCE = 8192
 
 
@@ -82,18 +82,16 @@ def train_privately(
     with _training(job, config, ranks):
         if job.fits_records:
             steps = _weighed(job, steps, checkpoint)
-        closing = steps.part(_FOR_RECALIBRATING * bool(head and head.recalibrate), last=True)
-        if head and job.is_head_alone:
-            fit_head(head, _features(head, steps), head.sample(), steps, settings)
-        else:
-            if head and (first := steps.part(_FOR_THE_HEAD / (2 if job.has_new_body else 1))):
-                _fit_the_head_first(head, first, checkpoint)
-            last = steps.part(_FOR_THE_TEMPERATURE * bool(head and not settings.learning_rate), last=True)
-            _train_the_module(job, steps, checkpoint)
-            if head and last:
-                calibrate(head, _features(head, last), last.of_residuals)
-        if head and closing:
-            recalibrate(head, _features(head, closing), closing.of_residuals)
+        with _fitting_the_baseline(head, steps.of_residuals, checkpoint):
+            if head and job.is_head_alone:
+                fit_head(head, _features(head, steps), head.sample(), steps, settings)
+            else:
+                if head and (first := steps.part(_FOR_THE_HEAD / (2 if job.has_new_body else 1))):
+                    _fit_the_head_first(head, first, checkpoint)
+                last = steps.part(_FOR_THE_TEMPERATURE * bool(head and not settings.learning_rate), last=True)
+                _train_the_module(job, steps, checkpoint)
+                if head and last:
+                    calibrate(head, _features(head, last), last.of_residuals)
     job.finish()
 
 
@@ -122,9 +120,29 @@ def _weighed(job: Finetuning, steps: PrivateSteps, checkpoint: Checkpoint | None
         units = replace(first, examples=replace(examples, owners=np.arange(len(sizes))))
         return {"histogram": units.mean(lambda batch: bins(batch["sizes"]), NUM_BINS, {"sizes": sizes})}
 
-    histogram = _once(measure, steps.ranks, checkpoint, ".sizes", later=[".head"])["histogram"]
+    histogram = _once(measure, steps.ranks, checkpoint, ".sizes", later=[".baseline", ".head"])["histogram"]
     of_all, of_residuals = weighings(histogram, noise, whole_noise, head.layer.out_features if head else 1)
     return replace(steps, weighing=of_all, weighing_of_residuals=of_residuals)
+
+
+@contextmanager
+def _fitting_the_baseline(
+    head: LinearHead | None, steps: PrivateSteps, checkpoint: Checkpoint | None
+) -> Iterator[None]:
+    """Before the block and after it, where the loss has one."""
+    if not (head and isinstance(loss := head.loss, LossWithBaseline)):
+        yield
+        return
+    first, last = steps.part(_FOR_THE_SHAPE * (not loss.has_shape)), steps.part(_FOR_RECALIBRATING, last=True)
+
+    def shape() -> Tensors:
+        loss.fit_shape(asking(head, _features(head, first), first))
+        return {"baseline": loss.baseline}
+
+    if first:
+        loss.baseline = _once(shape, steps.ranks, checkpoint, ".baseline", later=[".head"])["baseline"].cpu()
+    yield
+    head.learned.update(loss.recalibrate(asking(head, _features(head, last), last)))
 
 
 def _fit_the_head_first(head: LinearHead, steps: PrivateSteps, checkpoint: Checkpoint | None) -> None:

@@ -17,6 +17,7 @@ from torch import distributed
 from mixmin.config.sections import Compute
 from mixmin.errors import InputError, PrivacyRefusal
 from mixmin.progress import track
+from mixmin.training.heartbeat import connected, watch_other_machines
 
 Result = TypeVar("Result")
 
@@ -60,6 +61,8 @@ class Ranks:
             distributed.init_process_group("cpu:gloo,cuda:nccl" if cuda else "gloo", timeout=_PATIENCE)
             atexit.register(distributed.destroy_process_group)
         ranks = cls(device, autocast, distributed.get_rank(), distributed.get_world_size(), local_rank == 0)
+        if int(os.environ.get("LOCAL_WORLD_SIZE", ranks.size)) < ranks.size:
+            watch_other_machines()
         ranks._require_alike()
         return ranks
 
@@ -98,7 +101,8 @@ class Ranks:
 
     def sum(self, tensor: torch.Tensor) -> torch.Tensor:
         if self.size > 1:
-            distributed.all_reduce(sent := tensor.to(self.device), group=_group())
+            with connected():
+                distributed.all_reduce(sent := tensor.to(self.device), group=_group())
             tensor.copy_(sent)
         return tensor
 
@@ -106,7 +110,8 @@ class Ranks:
         """Every rank's value, in the order of the ranks."""
         everyone = [value] * self.size
         if self.size > 1:
-            distributed.all_gather_object(everyone, value, group=_group())
+            with connected():
+                distributed.all_gather_object(everyone, value, group=_group())
         return everyone
 
     def from_leader(self, work: Callable[[], Result]) -> Result:

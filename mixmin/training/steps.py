@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
+from functools import lru_cache
 from itertools import islice
 
 import numpy as np
@@ -115,9 +116,12 @@ class PrivateSteps:
     def outer(self, factors: Factors, shape: tuple[int, int], records: Batch | None = None) -> Outer:
         """Of `records`, which has a row for each example, or else of the examples themselves."""
 
+        # A full batch asks for the same rows at every step.
+        chosen = lru_cache(1)(lambda rows: _rows_of(records or {}, np.frombuffer(rows, np.int64).copy()))
+
         def load(rows: Rows, draws: NDArray[np.float64]) -> Batch:
             if records:
-                return dict(zip((LEFT, RIGHT), factors(_rows_of(records, rows)), strict=True))
+                return dict(zip((LEFT, RIGHT), factors(chosen(rows.astype(np.int64).tobytes())), strict=True))
             size = self.config.compute.physical_batch_size
             parts = (slice(start, start + size) for start in range(0, len(rows), size))
             lefts, rights = zip(

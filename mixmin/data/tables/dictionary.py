@@ -34,7 +34,7 @@ def declared_columns(spec: Private, cache: Path) -> dict[str, TableColumn]:
     declared = {name: own or book.get(plain(name), TableColumn()) for name, own in spec.columns.items()}
     if not spec.series:
         return declared
-    constant, found = set(map(plain, spec.series.constant)), {}
+    constant, found = set(map(plain, spec.series.constant)), dict[str, TableColumn]()
     for name, own in declared.items():
         has_one = plain(name) in constant or own.categories or own.kind == "category"
         found |= {name: own} if has_one else {f"{name} ({summary})": own for summary in SUMMARIES}

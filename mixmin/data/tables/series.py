@@ -53,10 +53,7 @@ def summarised(
             continue
         if column not in summaries:
             numbers = np.concatenate([_numbers(block, column, spec.decimal) for block in blocks])
-            values, places = (
-                _whole(blocks, column, lambda cell: cell) if np.isinf(numbers).any() else ([], [])
-            )
-            texts = [values[place] for place in places]
+            texts = _cells(blocks, column) if np.isinf(numbers).any() else []
             summaries[column] = numbers, summary_rows(records, times, numbers, len(first), texts)
         numbers, own = summaries[column]
         if (kind := summary_of(name)[1]) != "last":
@@ -77,7 +74,7 @@ def summarised(
     own_parts = (
         np.arange(len(first)),
         fetch,
-        lambda at: locate(first[at]),
+        lambda at: locate(int(first[at])),
         lambda column: typed.get(spellings(column)[0]),
     )
     return Block(header, blocks[0].location, blocks[0].folder, *own_parts)
@@ -91,6 +88,11 @@ def _whole(blocks: Sequence[Block], column: Column, parse: Any) -> Distinct:
         places.append(at + len(values))
         values += own
     return values, np.concatenate(places)
+
+
+def _cells(blocks: Sequence[Block], column: Column) -> list[object]:
+    values, places = _whole(blocks, column, lambda cell: cell)
+    return [values[place] for place in places]
 
 
 def _times(block: Block, column: str, decimal: str) -> NDArray[np.float64]:

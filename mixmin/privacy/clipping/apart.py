@@ -27,6 +27,7 @@ from mixmin.privacy.clipping.dropout import Function, Result, WithoutDropout
 from mixmin.privacy.clipping.fallback import BadValue, NoOnePass, NotApart, is_out_of_memory, log_once
 from mixmin.privacy.clipping.model_loss import Batch, count_records, isolated, select
 from mixmin.privacy.clipping.precision import full_precision
+from mixmin.privacy.clipping.recurrent import CELLS, is_plain, recurrent
 from mixmin.privacy.clipping.rules import Site, find_site
 from mixmin.privacy.clipping.state import parameters_unchanged
 from mixmin.privacy.errors import PrivacyRefusal
@@ -165,6 +166,15 @@ class Apart(WithoutDropout):
                 if func is functional.embedding:
                     raise NotApart("the model has an embedding inside a transform of its own")
                 return func(*args, **kwargs)
+            if (
+                func in CELLS
+                and is_plain(args)
+                and is_of_records(args[0])
+                and not any(map(is_of_records, args[2]))
+            ):
+                return recurrent(
+                    func, args, lambda *own: self._compute(functional.linear, own, {}), self._on_rows
+                )
             return self._compute(func, args, kwargs)
         except Exception as error:
             if not isinstance(error, _StopRecomputationError):  # So checkpointing ends its second run.
@@ -204,6 +214,14 @@ class Apart(WithoutDropout):
             # After a write to a view that autograd knows of, the backward pass would copy the whole gradient.
             output = torch.ops.aten._unsafe_view.default(rows, (*by_record.shape[:2], *rows.shape[1:]))
         return self.of_records(output)
+
+    def _on_rows(self, compute: Callable[..., Sequence[Tensor]], *tensors: Tensor) -> list[Tensor]:
+        """The same for several inputs and outputs."""
+        by_record = [*map(self._by_record, tensors)]
+        with temporarily_pop_interpreter_stack():
+            found = compute(*(one.flatten(0, 1) for one in by_record))
+            found = [torch.unflatten(rows, 0, (self.count, -1)) for rows in found]
+        return [*map(self.of_records, found)]
 
     def of_records(self, by_record: Tensor) -> Tensor:
         """From [records, ...] to what the model sees."""

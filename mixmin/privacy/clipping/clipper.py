@@ -139,6 +139,28 @@ class Clipper:
             for index, unit_size in enumerate(unit_sizes)
         )
 
+    def estimated_bytes(self, records: Batch, num_records: float) -> float:
+        """Of a physical batch and the sums beside it, from what autograd keeps of one of these records."""
+        model_loss, kept = self._model_loss, list[int]()
+        weights = {one.untyped_storage().data_ptr() for one in model_loss.model.parameters()}
+
+        def noted(tensor: Tensor) -> Tensor:
+            if (
+                tensor.layout == torch.strided
+                and (storage := tensor.untyped_storage()).data_ptr() not in weights
+            ):
+                kept.append(storage.nbytes())
+            return tensor.detach()
+
+        with (
+            torch.enable_grad(),
+            model_loss.isolated(),
+            torch.autograd.graph.saved_tensors_hooks(noted, lambda one: one),
+        ):
+            WithoutDropout().forward(model_loss.losses, select(records, [0]))
+        count = self._physical_batch_size if self._pads else min(self._physical_batch_size, num_records)
+        return 2 * count * sum(kept) + 8 * self.size * self.dtype.itemsize
+
     def unflatten(self, flat: Tensor) -> dict[str, Tensor]:
         """Views of `flat`, by parameter name."""
         names, parameters = self._model_loss.names, self._model_loss.parameters

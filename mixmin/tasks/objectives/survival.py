@@ -7,12 +7,10 @@ model's one output is the logarithm of a record's hazard over the baseline's.
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
-import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from mixmin.config.data import Private, Public
 from mixmin.config.schema import Config
@@ -20,37 +18,18 @@ from mixmin.data.follow_up import FollowUpReader
 from mixmin.data.labels import UNKNOWN, Labels
 from mixmin.errors import InputError
 from mixmin.evaluation.survival import Concordance
-from mixmin.privacy.clipping import Batch, Loss
+from mixmin.privacy.clipping import Loss
 from mixmin.tasks.base import Array
+from mixmin.tasks.objectives.hazards import Baseline, HazardLoss
 from mixmin.tasks.supervised.interfaces import Description, Objective
 from mixmin.tasks.supervised.mixture import MixtureTargets, Targets
 from mixmin.tasks.supervised.sources import Labelled, LabelSources
-from mixmin.training.jobs import Ask, BaseRates
 
 _PIECES, _FEWEST_EVENTS = 6, 10
 # Of the last horizon. Events after it still tell who is at risk.
 _FOLLOWED = 3.0
+_SHORT_PIECES = 2.0 ** np.arange(-7, 2)
 _USUAL_HAZARD, _LEAST_PROBABILITY = 0.35, 1e-3
-_LEVEL_IN_DOUBT, _UNKNOWN_LEVEL_IN_DOUBT, _ROUNDS = 0.25, 0.5, 2
-_STEEPEST, _MOST_EXPECTED = 10.0, 4.0
-
-
-@dataclass(frozen=True)
-class Baseline:
-    """The cumulative hazard, which is straight between these times."""
-
-    times: Array
-    cumulative: Array
-
-    def at(self, times: Array | tuple[float, ...]) -> Array:
-        return np.interp(times, self.times, self.cumulative)
-
-    @classmethod
-    def of(cls, description: Description) -> Baseline:
-        return cls(*(np.array(description["baseline"][key]) for key in ("times", "cumulative")))
-
-    def described(self) -> Description:
-        return {"baseline": {"times": self.times.tolist(), "cumulative": self.cumulative.tolist()}}
 
 
 class Survival(Objective):
@@ -64,7 +43,6 @@ class Survival(Objective):
         super().__init__(config, public_labels)
         self.outputs, self._horizons = (str(config.private.event),), config.private.horizons or ()
         self.measure, self._end = Concordance(self._horizons), _FOLLOWED * self._horizons[-1]
-        self.base_rates = BaseRates(self._events_and_hazards, self._bias_from_noisy_rates)
 
     def reader(self, spec: Private | Public) -> FollowUpReader:
         return FollowUpReader(spec, self.outputs, horizons=self._horizons * isinstance(spec, Private))
@@ -74,49 +52,16 @@ class Survival(Objective):
         return {"event": labels[:, 1:] * (times <= self._end), "hazard": self._baseline.at(times)}
 
     def pretraining_loss(self, mixture: MixtureTargets) -> Loss:
-        return poisson_loss
+        return self.finetuning_loss(mixture)
 
     def finetuning_loss(self, mixture: MixtureTargets | None) -> Loss:
-        return poisson_loss
+        return HazardLoss(self._baseline, self._horizons, has_shape=len(self._public) > 0)
 
     def made_up_labels(self, count: int) -> Labels:
         return np.stack([np.linspace(0.1, 2, count) * self._horizons[-1], np.arange(count) % 3 == 0], axis=1)
 
     def initial_bias(self, mixture: MixtureTargets) -> Array:
         return np.asarray(np.log((mixture.means["event"] + 1e-6) / (mixture.means["hazard"] + 1e-6)))
-
-    def recalibrated(self, ask: Ask) -> Description:
-        """Newton steps on each horizon's cumulative hazard, until the mean risk is the observed one.
-
-        A record that was censored earlier counts with the risk that was left to it (Efron, 1967).
-        """
-        first = torch.from_numpy(self._baseline.at(self._horizons)).float()
-        knots = np.array([0, *first.tolist()])
-        levels, size = first.clone(), len(first)
-        doubt = torch.full_like(first, _LEVEL_IN_DOUBT if len(self._public) else _UNKNOWN_LEVEL_IN_DOUBT) ** 2
-
-        def residuals_and_slopes(batch: Batch) -> Tensor:
-            ratios = batch["outputs"].clamp(max=_STEEPEST).exp()
-            reached = torch.from_numpy(np.interp(batch["hazard"], knots, [0, *levels.tolist()])).float()
-            is_censored = (batch["event"] == 0) & (batch["hazard"] < first)
-            spared = (-ratios * levels).exp()
-            observed = (
-                (-ratios * (levels - reached)).exp().where(is_censored, 1.0 * (batch["hazard"] >= first))
-            )
-            slopes = ratios * reached.where(is_censored, levels) * spared
-            return torch.cat([spared - observed, slopes], dim=1) / size**0.5
-
-        for left in range(_ROUNDS, 0, -1):
-            mean, noise = ask(residuals_and_slopes, 2 * size, 1 / left)
-            residuals, slopes = mean[:size], mean[size:].clamp(min=noise + 1e-6)
-            gain = doubt * slopes / (doubt * slopes**2 + noise**2)
-            levels = (levels * (gain * residuals).clamp(-2, 2).exp()).cummax(dim=0).values
-            doubt = doubt * (1 - gain * slopes) + (gain * residuals / 4) ** 2 + 1e-6
-        own = self._baseline
-        beyond = np.maximum(own.cumulative / knots[-1], 1)
-        return Baseline(
-            own.times, np.interp(own.cumulative, knots, [0, *levels.tolist()]) * beyond
-        ).described()
 
     @staticmethod
     def rescaling(source: Description, ours: Description, num_labels: int) -> tuple[Array, Array]:
@@ -191,25 +136,7 @@ class Survival(Objective):
         ends = np.unique([0, *(np.quantile(seen, np.arange(1, count) / count) if count else ()), self._end])
         exposures = (times[:, None] - ends[:-1]).clip(0, np.diff(ends)).sum(axis=0)
         hazards = (np.histogram(seen, ends)[0] + 1) / (exposures + self._horizons[-1] / _USUAL_HAZARD)
-        knots = np.unique([*ends, *self._horizons])
-        return Baseline(knots, np.interp(knots, ends, np.cumsum([0, *hazards * np.diff(ends)])))
-
-    def _events_and_hazards(self, batch: Batch) -> Tensor:
-        return (
-            torch.cat([batch["event"], batch["hazard"] / float(self._baseline.cumulative[-1])], dim=1)
-            / 2**0.5
+        knots = np.unique(
+            [*ends, *self._horizons, *(self._horizons[-1] * _SHORT_PIECES if count < 2 else ())]
         )
-
-    def _bias_from_noisy_rates(self, rates: Tensor, noise: float) -> Tensor:
-        events, hazards = rates.clamp(min=max(noise, 1e-4))
-        return (events / hazards / float(self._baseline.cumulative[-1])).log()[None]
-
-
-def poisson_loss(model: nn.Module, batch: Batch) -> Tensor:
-    """Half the negative log-likelihood, whose gradients and curvature are then near the logistic loss's.
-
-    Past a cumulative hazard that next to nobody survives, it goes on straight.
-    """
-    outputs: Tensor = model(batch["inputs"])
-    capped = torch.minimum(outputs, (_MOST_EXPECTED / batch["hazard"].clamp(min=1e-6)).log())
-    return (batch["hazard"] * capped.exp() * (1 + outputs - capped) - batch["event"] * outputs).sum(dim=1) / 2
+        return Baseline(knots, np.interp(knots, ends, np.cumsum([0, *hazards * np.diff(ends)])))

@@ -28,7 +28,7 @@ from mixmin.privacy.clipping import Loss
 from mixmin.tasks.base import Array, Context, ModelCard
 from mixmin.tasks.supervised.mixture import MixtureTargets, Targets
 from mixmin.tasks.supervised.sources import Labelled, LabelSources
-from mixmin.training.jobs import Ask, BaseRates
+from mixmin.training.jobs import BaseRates
 from proxies.base import Proxy
 
 P = TypeVar("P", bound=Predictor)
@@ -170,10 +170,6 @@ class Objective(ABC):
     @abstractmethod
     def initial_bias(self, mixture: MixtureTargets) -> Array:
         """The best constant outputs on the public mixture."""
-
-    def recalibrated(self, ask: Ask) -> Description:
-        """The entries that are `LEARNED`."""
-        return {}
 
     @staticmethod
     @abstractmethod

@@ -188,9 +188,7 @@ class SupervisedJobs(Generic[P]):
             base_rates=self.objective.base_rates,
             stiffening=self.objective.stiffening,
             groups=self.model.feature_groups,
-            recalibrate=(lambda ask: self.model.learned.update(self.objective.recalibrated(ask)))
-            if self.objective.LEARNED
-            else None,
+            learned=self.model.learned,
         )
 
     def _encode(self, inputs: Tensor) -> Tensor:

@@ -44,7 +44,7 @@ class TableModality(Modality[TableModel]):
         model = TableModel(placed.columns, len(outputs), settings.name, args, placed.decimal)
         model.table.encoding.load_state_dict(placed.table.encoding.state_dict())
         series = self.config.private.series
-        model.series = series and series.model_dump(exclude={"constant"})
+        model.series = series.model_dump(exclude={"constant"}) if series else None
         return model
 
     def read(

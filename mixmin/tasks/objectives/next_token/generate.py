@@ -39,7 +39,7 @@ def continuations(model: LanguageModel, prompts: Sequence[Document], sampling: S
         with torch.random.fork_rng(devices=[device] * (device.type == "cuda")):
             # torch keeps 32 bits of a seed on the CPU.
             torch.manual_seed(int(digest(sampling.seed, start)[:8], 16))
-            batches = list(_of_equal_length(contexts, sampling.batch_size))
+            batches = list(_batches(contexts, sampling.batch_size, model.max_length - sampling.max_tokens))
             for batch in (batches[number] for number in track(range(len(batches)), "Generating")):
                 written = _write(model, vocabulary, [contexts[at] for at in batch], sampling)
                 for at, new in zip(batch, written, strict=True):
@@ -55,10 +55,10 @@ def _context(model: LanguageModel, vocabulary: Vocabulary, prompt: Document) -> 
     return next(vocabulary.encode([prompt]))[1][:-1]
 
 
-def _of_equal_length(contexts: list[list[int]], size: int) -> Iterator[list[int]]:
-    """Such batches need no padding, which would take up some of a small model's few positions."""
+def _batches(contexts: list[list[int]], size: int, room: int) -> Iterator[list[int]]:
+    """Padding takes up some of a small model's few positions, so prompts longer than `room` get none."""
     order = sorted(range(len(contexts)), key=lambda at: len(contexts[at]))
-    for _, group in groupby(order, key=lambda at: len(contexts[at])):
+    for _, group in groupby(order, key=lambda at: max(len(contexts[at]), room)):
         members = list(group)
         yield from (members[start : start + size] for start in range(0, len(members), size))
 
@@ -80,14 +80,19 @@ def _write(
         "top_p": sampling.top_p,
         "top_k": 0,
     }
-    window = torch.tensor(contexts, device=network.device)
+    lengths, width = torch.tensor([*map(len, contexts)], device=network.device), max(map(len, contexts))
+    window = torch.tensor(
+        [[vocabulary.last] * (width - len(one)) + one for one in contexts], device=network.device
+    )
     written: list[list[int]] = [[] for _ in contexts]
     going, left = list(range(len(contexts))), sampling.max_tokens
     while going and left:
         window = window if window.shape[1] < length else window[:, -(length // 2) :]
         whole = network.generate(
             window,
-            attention_mask=torch.ones_like(window),
+            attention_mask=(
+                torch.arange(window.shape[1], device=window.device) >= width - lengths[going, None]
+            ).long(),
             max_new_tokens=min(left, length - window.shape[1]),
             no_repeat_ngram_size=sampling.no_repeat_ngram_size,
             use_cache=True,
