@@ -90,8 +90,9 @@ def _start(config: Path, output: str, size: int) -> list[subprocess.Popen[bytes]
             "GLOO_SOCKET_IFNAME": "wire",
             "OMP_NUM_THREADS": "1",
         }
-        launch = f"ip netns exec {_HOSTS[rank]} {sys.executable} -m torch.distributed.run --nnodes {size} --node-rank {rank}"
-        run = "--master-addr 192.0.2.1 -m mixmin run --privacy.insecure_seed 0 --privacy.ledger null --finetune.method full"
+        launch = f"ip netns exec {_HOSTS[rank]} {sys.executable} -m torch.distributed.run"
+        launch += f" --nnodes {size} --node-rank {rank} --master-addr 192.0.2.1"
+        run = "-m mixmin run --privacy.insecure_seed 0 --privacy.ledger null --finetune.method full"
         with (config.parent / f"{output} {rank}.log").open("wb") as log:
             words = [*launch.split(), *run.split(), "--config", config, "--output", config.parent / output]
             return subprocess.Popen(words, env=os.environ | own, stdout=log, stderr=log)
@@ -112,7 +113,7 @@ def _interrupted(config: Path, fault: str) -> Results:
 
     def charges() -> list[str]:
         ledger = Ledger(path) if path.exists() else None
-        return [one.stage for name in ledger.names() for one in ledger.charges(name)] if ledger else []
+        return [one.stage for name in ledger.data_sets() for one in ledger.charges(name)] if ledger else []
 
     while "finetune" not in charges() and first.poll() is None:
         time.sleep(0.1)
