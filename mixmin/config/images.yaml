@@ -10,9 +10,9 @@ private:
   labels: labels              # one column of names joined by |, or a list of 0/1 columns
   classes: [Cardiomegaly, Effusion]   # declared here, since reading them off the data would leak
   unit: patient_id            # the guarantee protects all records with one value of this column
-  # num_units: 2000           # a rough count that is public already; left out, a noisy one is bought
+  # num_units: 2000           # a rough count that is public already; left out, a noisy one is charged
 
-public:                       # each set is read like the private one
+public:                       # each set is read like the private one; leave this out if you have none
   other_hospital:
     path: public.csv
     input: image
@@ -24,4 +24,6 @@ privacy:
   delta: 1e-5                 # well below 1 / the number of units
   # lifetime_epsilon: 3       # refuse any run that would take this data set past this total
 
-model: {name: resnet18.a1_in1k, image_size: 128}    # a timm or transformers model, or a released model's folder
+# A timm or transformers model, or a released model's folder. This one knows words, and starts from your classes'
+# names. With labelled public images of your own kind, resnet18.a1_in1k is much quicker on a CPU.
+model: {name: google/siglip-base-patch16-224, image_size: 160}

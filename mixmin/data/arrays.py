@@ -31,7 +31,7 @@ Values = NDArray[np.float32]
 
 
 def first_shape(spec: Data, cache: Path) -> tuple[int, ...]:
-    """All records must have it, so it is a property of the format, as a table's header is."""
+    """All records must have it, so it is taken as public, as a table's header is."""
     return next(_arrays(spec, [], cache))[1].shape
 
 

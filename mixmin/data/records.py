@@ -14,6 +14,9 @@ from mixmin.data.disk_array import Indices
 from mixmin.data.labels import Labels
 from mixmin.storage import digest
 
+CODES = "codes among the inputs"
+"""The attribute with a table's categories that `contents` does not tell from numbers, as 0340 from 340."""
+
 BESIDE = "input "
 """Before a column's name, the attribute of an input beside the one in the store."""
 
@@ -92,6 +95,15 @@ class Records(Generic[Store]):
             return digest(contents, ids, self.label_names, self.labels.tobytes())
         labels = (row.tobytes().hex() for row in self.labels)
         return digest(sorted(zip(contents, ids, labels, strict=True)), self.label_names)
+
+    def digest_of_codes(self) -> str:
+        """Of what `digest` misses, in any order of the rows."""
+        codes = self.attributes.get(CODES, string_array([]))
+        rows = np.flatnonzero(codes)
+        labels = (row.tobytes().hex() for row in self.labels[rows])
+        return digest(
+            sorted(zip(self.contents[rows], self.split_ids[rows], codes[rows], labels, strict=True))
+        )
 
 
 def string_array(values: list[str]) -> Strings:

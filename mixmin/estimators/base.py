@@ -27,7 +27,8 @@ from mixmin.models.table_release import activate
 from mixmin.pipeline import run
 from mixmin.runs.folder import MODEL, STATEMENT, ledger_path
 from mixmin.runs.scratch import scratch_folder
-from mixmin.storage import digest, read_json, write_json
+from mixmin.storage import digest, digest_files, read_json, write_json
+from mixmin.updating import begin_update
 
 _UNIT = "private.unit"
 _OWN = "estimator.json"
@@ -46,6 +47,15 @@ class PrivateEstimator(BaseEstimator):  # type: ignore[misc]
                 metadata, so otherwise name a column of X as `unit`.
             public: by name, a pair (X, y), or a DataFrame that has y's column.
         """
+        return self._fit(X, y, groups, public, None)
+
+    def update(self, X: Any, y: Any, groups: Any = None, public: Mapping[str, Any] | None = None) -> Self:
+        """As `fit`, but from the present model, and on the units for which nothing has been spent. X may hold
+        everybody."""
+        with TemporaryDirectory() as last:
+            return self._fit(X, y, groups, public, self.save(last))
+
+    def _fit(self, X: Any, y: Any, groups: Any, public: Mapping[str, Any] | None, last: Path | None) -> Self:
         if not self.name or self.epsilon is None or self.delta is None:
             raise InputError("give epsilon, delta and name, by which the ledger knows this data set")
         if y is None:
@@ -90,8 +100,10 @@ class PrivateEstimator(BaseEstimator):  # type: ignore[misc]
         with TemporaryDirectory() as nowhere:
             config = load_config(settings, overrides | {"output": nowhere})
         key = _key_of_fit(config, [private, *(own["path"] for own in sets.values())])
-        with scratch_folder(ledger_path(config), key) as folder:
+        with scratch_folder(ledger_path(config), digest(key, digest_files(last)) if last else key) as folder:
             config = load_config(settings, overrides | {"output": folder})
+            if last:
+                begin_update(config, last)
             try:
                 release = run(config)
             except Outdated:  # What was interrupted cannot go on, so this call is a fit like any other.

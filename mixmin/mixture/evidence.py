@@ -76,7 +76,8 @@ def with_run(earlier: Evidence, run: str, own: Contribution) -> Evidence:
 
 
 def contribution(units: float, mu: float) -> Contribution:
-    return Contribution(max(units, 1), 1e6 if math.isinf(mu) else max(mu, 1e-6))
+    """Two digits of the units are all that a weight needs, and a declared number may be the exact one."""
+    return Contribution(float(f"{max(units, 1):.2g}"), 1e6 if math.isinf(mu) else max(mu, 1e-6))
 
 
 def read_evidence(folder: Path) -> Evidence | None:

@@ -17,7 +17,8 @@ NOT_COVERED = (
     "Choices that people made after looking at private data or at test metrics, such as settings or "
     "which run to publish.",
     "Whatever read the private data before mixmin did: a scaler or another transformer that was fitted "
-    "upstream, or a grid search with its folds, its scores and its choice.",
+    "upstream, arrays that were padded to the longest record, "
+    "or a grid search with its folds, its scores and its choice.",
     "Runs on the same people in another ledger, or under an unrelated name with changed records. The total "
     "leaves them out.",
     "People who appear in another unit's records, or under more than one id, as when ids change between "
@@ -48,6 +49,10 @@ _OWN_LOOP = (
 RUNNING_TOTAL = (
     "For any limit that is named beforehand, all that is released while the total is within it is private "
     "with that limit, however each run was chosen from earlier results."
+)
+_GIVEN_UP = (
+    " Where a first run with sampled batches might have been given up halfway for another, that holds at "
+    "twice δ, unless privacy.lifetime_epsilon was set."
 )
 _UPDATE = (
     "This is an update. Its mechanisms read only units for which the ledger knew of no earlier charge. The "
@@ -153,7 +158,7 @@ class Statement:
         `whole`, and a statement does not give less for all runs than for one of them."""
         if self.all_runs is None:
             return None
-        epsilon, delta = self.whole if self.starts else (0.0, 0.0)
+        epsilon, delta = self.whole if self.whole[0] > self.epsilon else (0.0, 0.0)
         return max(self.all_runs.epsilon, epsilon), max(self.all_runs.delta, delta)
 
     @property
@@ -231,10 +236,12 @@ class Statement:
         if self.num_candidates > 1:
             paragraphs.append(_SELECTION.format(self.num_candidates))
         if total := self.total:
-            mu = f", which is μ = {round_up(self.exact_mu):g} in Gaussian DP" if self.exact_mu else ""
+            mu = f", and μ = {round_up(self.exact_mu):g} in Gaussian DP" if self.exact_mu else ""
             paragraphs.append(
                 "The running total of all released runs on the same private data, up to and including this "
                 f"one, is ε = {round_up(total[0]):g} at δ = {total[1]:g}{mu}. {RUNNING_TOTAL}"
+                + _GIVEN_UP
+                * (not self.exact_mu)
             )
         if self.earlier_units:
             paragraphs.append(_UPDATE.format(*self.earlier_units))

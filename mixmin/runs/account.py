@@ -6,7 +6,7 @@ import math
 import secrets
 from collections.abc import Iterable
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 
 from mixmin.config.schema import Config
 from mixmin.errors import PrivacyRefusal
@@ -15,7 +15,7 @@ from mixmin.privacy.ledger import RECORD, Charge, DataSet, Ledger
 from mixmin.privacy.plan import FINETUNE, LEARN_WEIGHTS
 from mixmin.privacy.statement import Inherited
 from mixmin.runs.folder import BACKBONE, RunFolder, ledger_path, open_ledger
-from mixmin.runs.lineage import Origin, inherited_guarantees, keyed_id, non_private_id
+from mixmin.runs.lineage import Lineage, Origin, inherited_guarantees, keyed_id, non_private_id
 from mixmin.storage import read_json, write_json
 
 LOOP = "own_loop"
@@ -96,10 +96,24 @@ class Account:
         began = min(one.id for one in charges if one.cohort == charge.cohort)
         unknown = {one.run for one in charges if one.queries and not (one.known_since or math.inf) < began}
         apart = {keyed_id(self.split_key, _name(one)) for one in charges if one.run not in unknown}
-        excludes = tuple(
-            dict.fromkeys(one.charge for one in starts if not one.cohort and one.charge in apart)
-        )
-        return replace(origin, cohort=keyed_id(self.split_key, "cohort", charge.cohort), excludes=excludes)
+        cohort = partial(keyed_id, self.split_key, "cohort")
+        excludes = [one.charge for one in starts if not one.cohort and one.charge in apart]
+        excludes += [cohort(one.cohort) for one in charges if one.cohort and one.released and one.id < began]
+        return replace(origin, cohort=cohort(charge.cohort), excludes=tuple(dict.fromkeys(excludes)))
+
+    def require_known(self, last: Lineage) -> None:
+        """An update leaves out those whom its ledger knows, so that must be the last release's ledger."""
+        ours = own_ids(self.ledger, self.data_set.name)
+        if (
+            self.data_set.cohort
+            and any(one.epsilon for one in last)
+            and not ours & {one.data_set for one in last}
+        ):
+            raise PrivacyRefusal(
+                f"the ledger {self.ledger.path} does not know the last release under {self.data_set.name!r}, "
+                "so it cannot tell who is new; restore privacy.ledger or private.name. Another site's "
+                "release belongs in public.NAME.model"
+            )
 
     def inherited(self, lineage: Iterable[Origin]) -> tuple[Inherited, ...]:
         """The guarantees in `lineage`, among which the ledger knows those for this data set."""

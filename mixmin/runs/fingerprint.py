@@ -25,9 +25,11 @@ PRIVATE_DATA, PUBLIC_DATA, SCORES = "digest.private_data", "digest.public_data",
 TEST_RECORDS, PUBLIC_ORDER = "digest.test_records", "digest.public_order"
 THE_MIXTURE, THE_LINEAGE, THE_BACKBONE = "digest.mixture", "digest.lineage", "digest.backbone"
 THE_MODEL, CANDIDATES, PRIVATE_INPUTS = "digest.model", "digest.candidates", "digest.private_inputs"
+PRIVATE_CODES = "digest.private_codes"
 SHARE, CODE, COMMIT = "automatic.share", "version.mixmin", "version.model"
 _IN_WORDS = {
     PRIVATE_DATA: "the private data",
+    PRIVATE_CODES: "the codes in the private data",
     PUBLIC_DATA: "the public data",
     SCORES: "the scores file",
     TEST_RECORDS: "the test records",
@@ -118,7 +120,8 @@ def of_records(name: str, records: Records[Any]) -> Fingerprint:
 
 
 def of_private(records: Records[Any]) -> Fingerprint:
-    return of_records(PRIVATE_DATA, records) | of_inputs(records)
+    codes = {PRIVATE_CODES: records.digest_of_codes()}
+    return of_records(PRIVATE_DATA, records) | of_inputs(records) | codes
 
 
 def of_inputs(records: Records[Any] | None) -> Fingerprint:
@@ -137,6 +140,8 @@ def changes(before: Fingerprint, now: Fingerprint, *, finished: bool = False) ->
     """A `finished` result serves its rows in any order. Noise that is still in use serves only one."""
 
     def is_same(key: str) -> bool:
+        if key == PRIVATE_CODES and key not in before:  # It was charged when a code was read as a number.
+            return True
         unordered = before.get(key + ANY_ORDER) if finished else None
         return before.get(key) == now.get(key) or (
             unordered is not None and unordered == now.get(key + ANY_ORDER)

@@ -39,9 +39,10 @@ class Origin:
     """0 where ε is, and nowhere else."""
     unit: Text
     cohort: str = ""
-    """Names an update. Updates of other names read none of its units."""
+    """Names an update."""
     excludes: tuple[str, ...] = ()
-    """Of an update: the charges of other runs in its past that read none of its units."""
+    """Of an update: the earlier updates, and the charges of other runs in its past, whose units it left
+    out."""
 
     def as_json(self) -> dict[str, Any]:
         return {
@@ -52,7 +53,7 @@ class Origin:
 
     def may_share_units(self, other: Origin) -> bool:
         """Of an update, with a run on the same data."""
-        return other.cohort == self.cohort if other.cohort else other.charge not in self.excludes
+        return (other.cohort or other.charge) not in self.excludes and self.cohort not in other.excludes
 
 
 Lineage = tuple[Origin, ...]

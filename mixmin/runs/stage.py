@@ -14,7 +14,7 @@ from mixmin.data.records import Records
 from mixmin.errors import Outdated, PrivacyRefusal
 from mixmin.privacy.budget import Budget
 from mixmin.privacy.keys import SecretKey, UnitTags, tag_units
-from mixmin.privacy.ledger import Charge, Request, Total
+from mixmin.privacy.ledger import Charge, Request, Total, cohort_of
 from mixmin.privacy.plan import FINETUNE, SELECT, Query, run_epsilon
 from mixmin.privacy.statement import Statement, round_up
 from mixmin.progress import log
@@ -196,9 +196,10 @@ class Stage:
         ):
             return None
         data = self.run.private_data
-        return tag_units(
-            {unit for part in (data.records, data.fixed_test) if part for unit in part.split_ids}
-        )
+        # An update's fixed test set may hold anybody, and only its metrics read that.
+        is_cohort = cohort_of(self.run.account.data_set, self.run.plan.stages.get(self.spec.name, ()))
+        parts = (data.records, None if is_cohort else data.fixed_test)
+        return tag_units({unit for part in parts if part for unit in part.split_ids})
 
     def _note_units(self) -> None:
         """A finished run that is shown its data again tells the ledger who was in it, if that did not
@@ -239,6 +240,7 @@ class Stage:
             )
         if self.run.account.is_private:
             require_charged(self.run.account.ledger, self.run.config.private.name, self.run.initial.lineage)
+            self.run.account.require_known(self.run.initial.lineage)
             self._announce(self._quote())
 
     def _announce(self, total: Total) -> None:
@@ -246,7 +248,7 @@ class Stage:
         ledger, name = self.run.account.ledger, self.run.config.private.name
         others = [one for one in ledger.charges(name) if one not in self.status.upstream.values()]
         before = ledger.total(name) if any(one.released and one.queries for one in others) else None
-        if before and total.epsilon > before.epsilon and not self.run.has_stated_total:
+        if before and round_up(total.epsilon) > round_up(before.epsilon) and not self.run.has_stated_total:
             log.warning(
                 "this run takes the total of %r from ε = %g to %g. `mixmin sweep` tries settings on public "
                 "data, at no cost",

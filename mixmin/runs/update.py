@@ -28,7 +28,19 @@ def as_update(config: Config, previous: Path) -> Config:
     if config.input_kind not in ("table", "array"):
         described, given = read_json(previous / DESCRIPTION), config.model.model_dump(exclude_unset=True)
         has_code = described.get("family") == "source" and not described["built_in"]
+        if has_code:
+            _require_named(config.model.name, previous / SOURCE)
         name = f"{previous / SOURCE}:{described['factory']}" if has_code else str(previous)
         kept = {key: given[key] for key in ("image_size", "max_length") if key in given}
         changes["model"] = Model(name=name, pretrained=True, **kept)
     return config.model_copy(update=changes | {"mixture": type(config.mixture)()})
+
+
+def _require_named(name: str, code: Path) -> None:
+    """Only code that a config names is run."""
+    own = Path(name.rpartition(":")[0])
+    if not (own.is_file() and own.read_bytes() == code.read_bytes()):
+        raise InputError(
+            f"model.name: the last release is built by its own code, which an update would run. Read {code}, "
+            "and name it, or a copy of it, as FILE.py:FUNCTION"
+        )

@@ -187,6 +187,8 @@ def _require_rivals(entries: Sequence[Entry]) -> None:
 
 def _require_own_folder(run: Run) -> None:
     """A sweep publishes its selection before its weights, and withdraws it after them."""
+    if run.folder.previous.exists():
+        raise InputError(f"output: {run.folder.root} is an update's; give the sweep another output")
     if run.ranks.from_leader(
         lambda: (run.folder.release / WEIGHTS).exists() and not (run.folder.release / SELECTION).exists()
     ):

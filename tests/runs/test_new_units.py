@@ -1,5 +1,6 @@
 """Updates read new units alone, and the ledger knows who those are."""
 
+import shutil
 import sqlite3
 from contextlib import closing
 
@@ -147,6 +148,36 @@ def test_what_cannot_be_an_update_is_refused_before_the_charge(tmp_path):
         with pytest.raises(InputError, match=said):
             mixmin.update(config, first)
     assert len(Ledger(tmp_path / "ledger.sqlite").charges("stays")) == 1
+
+
+def test_an_update_needs_the_ledger_that_knows_the_last_release(tmp_path, trained):
+    first = mixmin.run(month(tmp_path / "a", 0))
+    with pytest.raises(PrivacyRefusal, match="cannot tell who is new"):
+        mixmin.update(month(tmp_path / "b", 1), first)
+    assert len(trained) == 1
+
+
+def test_updates_in_two_copies_of_a_ledger_may_share_units(tmp_path):
+    first = mixmin.run(month(tmp_path / "a", 0))
+    shutil.copytree(tmp_path / "a", tmp_path / "b")
+    both = [mixmin.update(month(tmp_path / name, 1), first) for name in "ab"]
+    assert stated(mixmin.merge(both, tmp_path / "m"))["at_all_sites"]["epsilon"] == 2
+
+
+def test_an_update_keeps_the_fixed_test_set(tmp_path):
+    own = {"private": {"name": "stays", "num_units": None, "test": {"path": MONTHS[3]}}, "split": {}}
+    first = mixmin.run(month(tmp_path, 0, **own))
+    assert stated(mixmin.update(month(tmp_path, 1, **own), first))["all_runs"]["epsilon"] <= 1
+
+
+def test_an_estimator_is_updated(tmp_path, trained):
+    model = mixmin.PrivateClassifier(
+        epsilon=1, delta=1e-5, name="stays", classes=[0, 1], unit="patient", ledger=tmp_path / "ledger.sqlite"
+    )
+    for step, rows in ((model.fit, MONTHS[0]), (model.update, pd.concat(MONTHS[:2]))):
+        step(rows[["patient", "age", "pulse"]], rows["septic"])
+    assert trained == [set(rows["patient"]) for rows in MONTHS[:2]]
+    assert total(tmp_path) <= model.statement_["epsilon"] == 1
 
 
 def test_budget_says_what_further_runs_may_spend(tmp_path, capsys):

@@ -21,8 +21,10 @@ from mixmin.config.data import Data, Private
 from mixmin.data.tables.dictionary import declared_columns
 from mixmin.data.tables.inputs import read_table
 from mixmin.data.tables.values import coder, read_number
+from mixmin.errors import InputError
 from mixmin.models.table_models import TableModel
 from mixmin.models.table_predict import predict_rows
+from mixmin.runs.fingerprint import changes, of_private
 from mixmin.runs.run import open_run
 from tests.tables.wards import COLUMNS, stays, write_run
 
@@ -283,3 +285,36 @@ def test_init_guesses_no_label_that_it_is_unsure_of(tmp_path, capsys):
         == 0
     )
     assert mixmin.load_config(tmp_path / "b.yaml").private.classes == ("grave",)
+
+
+@pytest.mark.parametrize(("unit", "ids"), [(None, "aa"), ("id", "ab"), ("id", "aa")])
+def test_a_merged_cell_stays_within_a_private_unit(tmp_path, unit, ids):
+    book = openpyxl.Workbook()
+    for row in (["id", "age", "pulse", "ward"], [ids[0], 40, 80, "east"], [ids[1], None, 90], ["c", 50, 70]):
+        book.active.append(row)
+    for area in ("B2:B3", "D2:D4"):
+        book.active.merge_cells(area)
+    book.save(tmp_path / "rows.xlsx")
+    spec = Private(name="a", path=str(tmp_path / "rows.xlsx"), unit=unit)
+    if unit and ids == "aa":
+        assert len(read_table(spec, NUMBERS, None, labels=None)) == 3
+    else:
+        with pytest.raises(InputError, match="row 3: a merged cell covers"):
+            read_table(spec, NUMBERS, None, labels=None)
+
+
+@pytest.mark.parametrize("first", ["", '"A7",33,70,\n'])
+def test_no_row_decides_whether_the_others_are_numbered(tmp_path, first):
+    (tmp_path / "rows.csv").write_text(f'"id","age","pulse"\n{first}"101",40,80,\n"102",50,90,\n')
+    with pytest.raises(InputError, match="a cell more than the header"):
+        cells(tmp_path / "rows.csv")
+
+
+def test_a_code_that_gets_its_zero_back_is_other_data():
+    columns = [{"name": "icd", "categories": ["340", "0340"]}]
+    before, after, reordered = (
+        of_private(read_table(Data(path=pd.DataFrame({"icd": codes})), columns, None, labels=None))
+        for codes in (["340", "340"], ["0340", "340"], ["340", "0340"])
+    )
+    assert changes(before, after, finished=True) == ["digest.private_codes"]
+    assert not changes(after, reordered, finished=True)

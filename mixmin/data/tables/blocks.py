@@ -121,8 +121,10 @@ def frame_block(columns: Mapping[str, Any], size: int, origin: str) -> Block:
         if series.dtype.kind not in "biuf" or (series.dtype.kind == "f" and series.dtype.itemsize < 4):
             return None
         values: NDArray[Any] = series.to_numpy(np.float64, na_value=np.nan)
-        is_single = series.dtype.kind == "f" and series.dtype.itemsize < 8
-        return None if is_single and (np.abs(values) >= 2**24).any() else values
+        if series.dtype.kind == "f" and series.dtype.itemsize < 8:
+            long = np.abs(values) >= 2**24
+            values[long] = values[long].astype(np.float32).astype(str).astype(np.float64)
+        return values
 
     header = {name: name for name in columns}
     return Block(

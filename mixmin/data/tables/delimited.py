@@ -43,15 +43,15 @@ def read_delimited(
     reader = csv.reader(remembered(), delimiter=delimiter, skipinitialspace=True, strict=True)
 
     def located() -> Iterator[tuple[str, list[str]]]:
-        line, kinds = titles + 1, set[bool]()
+        line, kinds, has_last = titles + 1, set[bool](), False
         try:
             for cells in iter(partial(_next_row, reader), None):
                 # R's write.table numbers the rows, in a column that its header lacks.
                 if line > titles + 1 and any(cells) and head[titles].startswith('"'):
                     kinds.add(is_numbered := len(cells) == width + 1 and bool(re.match(r'"\d+"', span[0])))
-                    if len(kinds) > 1 and (cells[-1] or not is_numbered):
+                    if len(kinds) > 1:
                         raise InputError(f"{path}, line {line}: some rows have a cell more than the header")
-                    cells = cells[is_numbered and len(kinds) == 1 :]
+                    cells, has_last = cells[is_numbered:], has_last or bool(cells[-1])
                 if may_be_unquoted and _are_whole_rows(span, delimiter, width):
                     raise InputError(
                         f"{path}, lines {line} to {line + len(span) - 1}: these are one row if the quotes "
@@ -64,6 +64,11 @@ def read_delimited(
             raise InputError(
                 f"{path}, line {line}: a quote is misplaced or never closed ({error})"
             ) from error
+        if True in kinds and not has_last:
+            raise InputError(
+                f"{path}: each row has a cell more than the header, and either its first is a row number or "
+                "its last is empty; give that column a name in the header"
+            )
 
     yield from rows(located(), path.parent, ragged=False)
 

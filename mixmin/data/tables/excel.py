@@ -12,7 +12,7 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from mixmin.config.data import Data
+from mixmin.config.data import Data, Private
 from mixmin.data.cells import folded
 from mixmin.data.tables.grid import MAX_TITLE_ROWS, Rows, find_header, grid_rows, header_fit
 from mixmin.data.tables.row import Column, Row
@@ -20,6 +20,9 @@ from mixmin.errors import InputError, suggest
 
 MAX_UNPACKED_BYTES = 2**31
 _LEADING_ZEROS = re.compile(r"00+")
+
+Located = tuple[str, list[object]]
+Merged = dict[int, list[tuple[int, int, int]]]
 
 
 def read_excel(path: Path, spec: Data, columns: Sequence[Column], rows: Rows = grid_rows) -> Iterator[Row]:
@@ -29,7 +32,10 @@ def read_excel(path: Path, spec: Data, columns: Sequence[Column], rows: Rows = g
                 raise InputError(f"{path} unpacks to more than {MAX_UNPACKED_BYTES:,} bytes; save it as CSV")
         with _open(path, results=False) as book:
             sheet, titles = _find_table(book, path, spec.sheet, columns)
-            yield from rows(islice(_grid(path, sheet), titles, None), path.parent, ragged=True)
+            grid = islice(_grid(path, sheet), titles, None)
+            if isinstance(spec, Private):
+                grid = _within_units(grid, _merged_ranges(sheet), titles, spec.unit, columns)
+            yield from rows(grid, path.parent, ragged=True)
     except InputError:
         raise
     except Exception as error:  # openpyxl lets through whatever its zip and XML readers raise.
@@ -71,7 +77,27 @@ def _find_table(book: Any, path: Path, wanted: str | None, columns: Sequence[Col
     return sheet, find_header(fits, f"{path}, sheet {sheet.title}")
 
 
-def _grid(path: Path, sheet: Any) -> Iterator[tuple[str, list[object]]]:
+def _within_units(
+    grid: Iterator[Located], merged: Merged, titles: int, unit: str | None, columns: Sequence[Column]
+) -> Iterator[Located]:
+    """A cell that covered the rows of several units would let one of them speak for the others."""
+    yield (header := next(grid))
+    used = {at for at, name in enumerate(header[1], start=1) if header_fit([name], columns)[0]}
+    ids = [at for at, name in enumerate(header[1]) if unit and header_fit([name], [unit])[0]]
+    covered, above = 0, None
+    for number, (location, cells) in enumerate(grid, start=titles + 2):
+        own = [cells[at : at + 1] for at in ids] or number
+        if number <= covered and own != above:
+            raise InputError(
+                f"{location}: a merged cell covers this row and the one above, which is another unit's; "
+                "unmerge it and give each row its own value, or name the people's ids in private.unit"
+            )
+        ends = (end for left, right, end in merged.get(number, ()) if any(left <= at <= right for at in used))
+        covered, above = max([covered, *ends]), own
+        yield location, cells
+
+
+def _grid(path: Path, sheet: Any) -> Iterator[Located]:
     for number, cells in enumerate(_unmerged(sheet, _values(path, sheet)), start=1):
         yield f"{path}, sheet {sheet.title}, row {number}", cells
 
@@ -90,13 +116,13 @@ def _unmerged(sheet: Any, rows: Iterator[Sequence[object]]) -> Iterator[list[obj
 
 
 @lru_cache(maxsize=1)
-def _merged_ranges(sheet: Any) -> dict[int, list[tuple[int, int, int]]]:
+def _merged_ranges(sheet: Any) -> Merged:
     """By top row: the first column, the last, and the last row. openpyxl has them only for a whole
     workbook in memory."""
     from lxml.etree import iterparse
     from openpyxl.utils import range_boundaries  # type: ignore[import-untyped, unused-ignore]
 
-    found: dict[int, list[tuple[int, int, int]]] = {}
+    found: Merged = {}
     with sheet._get_source() as source:
         for _, element in iterparse(source, tag=("{*}row", "{*}mergeCell"), resolve_entities=False):
             if area := element.get("ref"):

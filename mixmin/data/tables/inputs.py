@@ -18,11 +18,11 @@ from mixmin.config.data import Data, Public
 from mixmin.data import cells
 from mixmin.data.disk_array import DiskArray, MemoryArray
 from mixmin.data.labels import LabelReader
-from mixmin.data.records import Records, Strings, string_array
+from mixmin.data.records import CODES, Records, Strings, string_array
 from mixmin.data.tables.blocks import Block, read_blocks
 from mixmin.data.tables.row import Column
 from mixmin.data.tables.series import summarised
-from mixmin.data.tables.values import coder, plain, read_category, read_cell, summary_of
+from mixmin.data.tables.values import code_in, coder, plain, read_category, read_cell, summary_of
 from mixmin.data.units import person_doubts
 from mixmin.errors import InputError
 
@@ -112,11 +112,13 @@ def read_table(
     coded, contents, patterns, num_patterns = Coded(rows, columns), [], [], 0
     strings: tuple[dict[str, list[Strings]], ...] = tuple({column: [] for column in one} for one in text)
     texts: dict[str, list[Strings | int]] = {name: [] for name in as_text}
-    doubts: tuple[str, ...] = ()
+    doubts, codes = tuple[str, ...](), list[Strings]()
+    categorical = {*as_text, *(column["name"] for column in columns if "categories" in column)}
     for block in rows:
         doubts = doubts or person_doubts(spec, block)
         coded.add(block)
         contents += [] if coded.faults else _hashes(_keys(rows, block))
+        codes += [] if coded.faults else [_codes(rows, block, categorical)]
         for name, is_category in as_text.items() if not coded.faults else ():
             texts[name].append(_texts(rows, block, name, is_category=is_category))
         for parsers, found in zip(text, strings, strict=True):
@@ -138,6 +140,7 @@ def read_table(
         names = declared or labels.names_seen()
         doubts += labels.doubts(declared)
     attributes = {column: np.concatenate(parts) for column, parts in strings[1].items()}
+    attributes[CODES] = np.concatenate(codes)
     for name, own in texts.items():
         if not all(isinstance(part, int) for part in own):
             filled = [np.full(part, None) if isinstance(part, int) else part for part in own]
@@ -215,6 +218,16 @@ def _texts(rows: TableRows, block: Block, name: str, *, is_category: bool) -> St
         return len(block.rows)
     written, places = block.column(spelt, partial(category_text, rows.spec.decimal, is_category))
     return np.array(written, dtype=object)[places] if any(written) else len(block.rows)
+
+
+def _codes(rows: TableRows, block: Block, names: Iterable[str]) -> Strings:
+    codes = np.full(len(block.rows), "", dtype=object)
+    for name in sorted(names, key=plain):
+        if (spelt := rows.names.get(name)) and block.has(spelt) and block.numbers(spelt) is None:
+            written, places = block.column(spelt, code_in)
+            if any(written):
+                codes += string_array([code and f"{plain(name)}={code};" for code in written])[places]
+    return codes
 
 
 def category_text(decimal: str, of_numbers_too: bool, cell: object) -> str | None:

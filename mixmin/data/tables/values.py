@@ -137,13 +137,18 @@ def read_number(cell: object, decimal: str = ".") -> float:
 
 def read_category(cell: object, decimal: str = ".") -> float | str:
     """As `read_cell`, but a code keeps its zeros, as 0340 and 250.10 must, and a dash may be a result."""
-    if isinstance(cell, str | bytes):
-        written = plain(cell)
-        if written == "-" or _PADDED.fullmatch(written) or _TRAILING_ZERO.fullmatch(written):
-            return written
-        if _NO_VALUE.fullmatch(written):
-            return math.nan
-    return read_cell(cell, decimal)
+    if code := code_in(cell):
+        return code
+    is_empty = isinstance(cell, str | bytes) and _NO_VALUE.fullmatch(plain(cell))
+    return math.nan if is_empty else read_cell(cell, decimal)
+
+
+def code_in(cell: object) -> str:
+    """The cell, if it says more as a category than as a number."""
+    written = plain(cell) if isinstance(cell, str | bytes) else ""
+    return (
+        written if written == "-" or _PADDED.fullmatch(written) or _TRAILING_ZERO.fullmatch(written) else ""
+    )
 
 
 def near_miss(text: str) -> str | None:

@@ -4,6 +4,7 @@
 and a charge must first pass `admission`.
 """
 
+from mixmin.privacy.ledger.admission import cohort_of
 from mixmin.privacy.ledger.entries import (
     RECORD,
     STEPS_TAKEN,
@@ -26,4 +27,5 @@ __all__ = [
     "Planned",
     "Request",
     "Total",
+    "cohort_of",
 ]

@@ -87,7 +87,7 @@ class _Texts:
         self._texts, self._numbers = records.attributes.get(TEXT_OF + column["name"]), numbers
 
     def __iter__(self) -> Iterator[str | None]:
-        distinct, places = np.unique(self._numbers, return_inverse=True)
+        distinct, places = np.unique(self._numbers + 0.0, return_inverse=True)  # No -0 stands for 0.
         written = [str(one).removesuffix(".0") if np.isfinite(one) else None for one in distinct]
         texts = [None] * len(places) if self._texts is None else self._texts
         return (text or written[at] for text, at in zip(texts, places.tolist(), strict=True))
