@@ -53,7 +53,8 @@ def _applied(
 ) -> Iterator[Applied]:
     if description["modality"] == "table":
         model = load_table(lambda name: (folder / name).read_bytes(), config.model.name if config else None)
-        unit = [read_json(folder / STATEMENT)["unit"]] if (folder / STATEMENT).exists() else []
+        stated = read_json(folder / STATEMENT) if (folder / STATEMENT).exists() else {}
+        unit = [one["unit"] for one in (stated, *stated.get("starts_from", ())) if "unit" in one]
         for path in paths:
             yield apply_table(model, str(Path(path).absolute()), keep, [*unit, *_USUAL_IDS])
         return

@@ -95,7 +95,7 @@ def _start(config: Path, output: str, size: int) -> list[subprocess.Popen[bytes]
         run = "-m mixmin run --privacy.insecure_seed 0 --privacy.ledger null --finetune.method full"
         with (config.parent / f"{output} {rank}.log").open("wb") as log:
             words = [*launch.split(), *run.split(), "--config", config, "--output", config.parent / output]
-            return subprocess.Popen(words, env=os.environ | own, stdout=log, stderr=log)
+            return subprocess.Popen(list(map(str, words)), env=os.environ | own, stdout=log, stderr=log)
 
     return [*map(on, range(size))]
 

@@ -64,12 +64,12 @@ def evaluation_overrides(options: argparse.Namespace) -> dict[str, Any]:
 def _print(evaluation: dict[str, Any]) -> None:
     from mixmin.evaluation.wording import title_of, what_it_bought, with_range
 
-    if evaluation["before_finetuning"]:
-        print(what_it_bought(evaluation), end="\n\n")
     headline = title_of(evaluation["headline"], evaluation)
     if last := evaluation.get("last_release"):
         before, change = with_range(last["metrics"][evaluation["headline"]]), with_range(last["change"])
         print(f"The last release has {headline} {before} here. The update changes that by {change}.\n")
+    elif evaluation["before_finetuning"]:
+        print(what_it_bought(evaluation), end="\n\n")
     print(f"Test set: {evaluation['num_records']:,} records of {evaluation['num_units']:,} units")
     _print_metrics(evaluation)
     _print_thresholds(evaluation.get("classes", {}))

@@ -10,6 +10,7 @@ private:
   labels: labels              # one column of names joined by |, or a list of 0/1 columns
   classes: [Cardiomegaly, Effusion]   # declared here, since reading them off the data would leak
   unit: patient_id            # the guarantee protects all records with one value of this column
+                              # without ids, write `unit: null`, which protects each image
   # num_units: 2000           # a rough count that is public already; left out, a noisy one is charged
 
 public:                       # each set is read like the private one; leave this out if you have none

@@ -130,7 +130,8 @@ class LabelReader:
         if self._first_missing:
             found.append(
                 f"{self._first_missing}: the label is missing, which may mean that it is not known or that "
-                "nothing was found; set `blank: unknown` to mask such labels, or `blank: negative`"
+                "nothing was found; beside `labels`, set `blank: unknown` to mask such labels, or "
+                "`blank: negative`"
             )
         elif declared:
             self._warn_of_readings()

@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from mixmin.config.data import Data
+from mixmin.config.data import Private
 from mixmin.data import cells
 from mixmin.data.records import Records, string_array
 from mixmin.data.sources import SINGLE_OUTPUT, Sources
@@ -24,7 +24,9 @@ def read_scores(path: Path, unit: str, cache: Path) -> tuple[Records[NDArray[np.
     """Columns are the unit's, then `SOURCE` for one weight vector or `OUTPUT|SOURCE` for one an output."""
     ids, values = [], []
     columns: list[str] = []
-    for row in read_rows(Data(path=str(path.absolute())), [unit], cache, Formats()):
+    for row in read_rows(
+        Private(name="scores", path=str(path.absolute()), unit=unit), [unit], cache, Formats()
+    ):
         ids.append(row.read(unit, cells.unit_id))
         if cells.folded(ids[-1]) in _SUMMARIES:
             raise InputError(

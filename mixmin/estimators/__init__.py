@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import os
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
@@ -59,8 +60,8 @@ class PrivateClassifier(ClassifierMixin, PrivateEstimator):  # type: ignore[misc
         self.columns, self.unit, self.num_units = columns, unit, num_units
         self.ledger, self.settings = ledger, settings
 
-    def fit(self, X: Any, y: Any, groups: Any = None, public: Mapping[str, Any] | None = None) -> Self:
-        super().fit(X, y, groups, public)
+    def _fit(self, X: Any, y: Any, groups: Any, public: Mapping[str, Any] | None, last: Path | None) -> Self:
+        super()._fit(X, y, groups, public, last)
         self._is_multilabel = json.loads(self._files[f"{MODEL}/{DESCRIPTION}"])["task"] == "multilabel"
         self.classes_ = np.array(self.classes) if self._is_multilabel else np.unique(self._declared)
         return self

@@ -51,7 +51,7 @@ class PrivateEstimator(BaseEstimator):  # type: ignore[misc]
 
     def update(self, X: Any, y: Any, groups: Any = None, public: Mapping[str, Any] | None = None) -> Self:
         """As `fit`, but from the present model, and on the units for which nothing has been spent. X may hold
-        everybody."""
+        everybody, and `num_units` counts the new."""
         with TemporaryDirectory() as last:
             return self._fit(X, y, groups, public, self.save(last))
 

@@ -6,7 +6,7 @@ import math
 import secrets
 from collections.abc import Iterable
 from dataclasses import replace
-from functools import cached_property, partial
+from functools import cached_property
 
 from mixmin.config.schema import Config
 from mixmin.errors import PrivacyRefusal
@@ -14,8 +14,15 @@ from mixmin.privacy.keys import SecretKey
 from mixmin.privacy.ledger import RECORD, Charge, DataSet, Ledger
 from mixmin.privacy.plan import FINETUNE, LEARN_WEIGHTS
 from mixmin.privacy.statement import Inherited
-from mixmin.runs.folder import BACKBONE, RunFolder, ledger_path, open_ledger
-from mixmin.runs.lineage import Lineage, Origin, inherited_guarantees, keyed_id, non_private_id
+from mixmin.runs.folder import BACKBONE, STATEMENT, RunFolder, ledger_path, open_ledger
+from mixmin.runs.lineage import (
+    LINEAGE,
+    Origin,
+    inherited_guarantees,
+    keyed_id,
+    non_private_id,
+    stated_lineage,
+)
 from mixmin.storage import read_json, write_json
 
 LOOP = "own_loop"
@@ -96,23 +103,25 @@ class Account:
         began = min(one.id for one in charges if one.cohort == charge.cohort)
         unknown = {one.run for one in charges if one.queries and not (one.known_since or math.inf) < began}
         apart = {keyed_id(self.split_key, _name(one)) for one in charges if one.run not in unknown}
-        cohort = partial(keyed_id, self.split_key, "cohort")
         excludes = [one.charge for one in starts if not one.cohort and one.charge in apart]
-        excludes += [cohort(one.cohort) for one in charges if one.cohort and one.released and one.id < began]
-        return replace(origin, cohort=cohort(charge.cohort), excludes=tuple(dict.fromkeys(excludes)))
+        earlier = (one for one in charges if one.cohort not in ("", charge.cohort) and one.id < charge.id)
+        excludes += [keyed_id(self.split_key, _name(one)) for one in earlier if one.released]
+        cohort = keyed_id(self.split_key, "cohort", charge.cohort)
+        return replace(origin, cohort=cohort, excludes=tuple(dict.fromkeys(excludes)))
 
-    def require_known(self, last: Lineage) -> None:
+    def require_known(self) -> None:
         """An update leaves out those whom its ledger knows, so that must be the last release's ledger."""
+        if not self.data_set.cohort:
+            return
+        statement = self._folder.previous / STATEMENT
+        last = stated_lineage(self._folder.previous / LINEAGE, statement, may_be_empty=True)
+        makers = last if statement.exists() and read_json(statement).get("merged") else last[:1]
         ours = own_ids(self.ledger, self.data_set.name)
-        if (
-            self.data_set.cohort
-            and any(one.epsilon for one in last)
-            and not ours & {one.data_set for one in last}
-        ):
+        if any(one.epsilon for one in makers) and not any(one.data_set in ours for one in makers):
             raise PrivacyRefusal(
                 f"the ledger {self.ledger.path} does not know the last release under {self.data_set.name!r}, "
                 "so it cannot tell who is new; restore privacy.ledger or private.name. Another site's "
-                "release belongs in public.NAME.model"
+                "release belongs in public.NAME.model, with another output"
             )
 
     def inherited(self, lineage: Iterable[Origin]) -> tuple[Inherited, ...]:

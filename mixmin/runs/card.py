@@ -69,8 +69,9 @@ def _training(run: Run) -> str:
         else "trained no further on public data"
     )
     finetuning = "was finetuned on" if run.config.privacy.epsilon else "was not finetuned on"
+    start = f"{as_text(public_name(name))} ({weights}), was {pretraining},"
     return (
-        f"It starts from {as_text(public_name(name))} ({weights}), was {pretraining}, and {finetuning} "
+        f"It starts from {'the last release,' if run.folder.previous.exists() else start} and {finetuning} "
         "private data. `backbone/` is the model before finetuning."
     )
 
@@ -88,6 +89,7 @@ def _inputs(model: Path) -> list[str]:
             holds = "; ".join(map(as_text, names[:_LISTED_CATEGORIES])) + more
         elif column["ramps"] and (low := lows[ramps == at].min()) < (high := highs[ramps == at].max()):
             holds = f"a number; the model is flat below {low:.5g} and above {high:.5g}"
+            holds += ", which are noisy estimates" * bool(column.get("found"))
         else:
             holds = "anything; the model sees only whether it is filled"
         lines.append(f"| {as_text(column['name'])} | {holds} |")

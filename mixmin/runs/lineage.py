@@ -41,8 +41,7 @@ class Origin:
     cohort: str = ""
     """Names an update."""
     excludes: tuple[str, ...] = ()
-    """Of an update: the earlier updates, and the charges of other runs in its past, whose units it left
-    out."""
+    """Of an update: the charges of earlier updates and of its past, which read none of its units."""
 
     def as_json(self) -> dict[str, Any]:
         return {
@@ -53,7 +52,7 @@ class Origin:
 
     def may_share_units(self, other: Origin) -> bool:
         """Of an update, with a run on the same data."""
-        return (other.cohort or other.charge) not in self.excludes and self.cohort not in other.excludes
+        return other.charge not in self.excludes and self.charge not in other.excludes
 
 
 Lineage = tuple[Origin, ...]

@@ -56,8 +56,9 @@ def merged_card(statement: dict[str, Any], shares: Sequence[float]) -> str:
         "from is listed once.",
         "\n".join(["| Site | For each | ε | δ |", "| --- | --- | --- | --- |", *sites]),
         f"A person in one site's data has at most {words(statement)}. For a person at several, these add up: "
-        f"to at most {words(statement['at_two_sites'])} at two, and {words(statement['at_all_sites'])} at "
-        "all.",
+        f"to at most {words(statement['at_two_sites'])} at two"
+        + f", and {words(statement['at_all_sites'])} at all" * (len(statement["starts_from"]) > 2)
+        + ".",
         "The guarantee does not cover:",
         "\n".join(f"- {limit}" for limit in statement["not_covered"]),
     ]

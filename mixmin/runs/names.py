@@ -7,7 +7,7 @@ from collections.abc import Callable
 
 from mixmin.errors import PrivacyRefusal
 from mixmin.privacy.ledger import Charge, DataSet, Ledger
-from mixmin.runs.fingerprint import Fingerprint
+from mixmin.runs.fingerprint import PRIVATE_CODES, Fingerprint
 
 
 def require_one_name(ledger: Ledger, name: str, digests: Callable[[], Fingerprint]) -> None:
@@ -18,7 +18,7 @@ def require_one_name(ledger: Ledger, name: str, digests: Callable[[], Fingerprin
     capped = set() if name in (with_caps := ledger.capped()) else with_caps
     spent = {other: _spent(ledger, other) for other in ledger.data_sets()}
     others = {other: charges for other, charges in spent.items() if charges or other in capped}
-    ours = digests().items() if others else ()
+    ours = [one for one in digests().items() if one[0] != PRIVATE_CODES] if others else []
     for other, charges in others.items():
         if _letters(other) == _letters(name):
             raise PrivacyRefusal(

@@ -11,7 +11,7 @@ from dataclasses import replace
 
 from mixmin.config.in_memory import InMemory
 from mixmin.errors import Outdated
-from mixmin.privacy.ledger import Charge
+from mixmin.privacy.ledger import Charge, cohort_of
 from mixmin.privacy.statement import Statement
 from mixmin.progress import log
 from mixmin.runs import stages
@@ -35,7 +35,7 @@ def statement_of(run: Run, charges: Sequence[Charge], starts: Iterable[Origin]) 
     account, config = run.account, run.config
     queries = tuple(query for charge in charges for query in charge.queries)
     starts, earlier = tuple(starts), None
-    if account.data_set.cohort and account.is_private:
+    if cohort_of(account.data_set, queries) and account.is_private:
         ours = own_ids(account.ledger, config.private.name)
         earlier = next(
             ((one.epsilon or 0.0, one.delta) for one in account.inherited(starts) if one.same_data),

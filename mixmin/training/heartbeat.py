@@ -26,6 +26,7 @@ _BEAT_SECONDS, _PATIENCE = 1.0, timedelta(seconds=40)
 def watch_other_machines() -> None:
     """End this process if one of the others stops answering. Every write survives that, as it does a kill."""
     group, is_leaving = distributed.new_group(backend="gloo", timeout=_PATIENCE), threading.Event()
+    assert isinstance(group, distributed.ProcessGroup)
 
     def beat() -> None:
         anyone_leaves = torch.zeros(1)

@@ -10,10 +10,14 @@ import pytest
 import mixmin
 from mixmin import InputError, PrivacyRefusal
 from mixmin.cli import main
+from mixmin.config.names import import_factory
 from mixmin.evaluate import evaluate
+from mixmin.models.shipped_code import model_code
 from mixmin.privacy.ledger import Ledger
 from mixmin.runs import training
 from mixmin.runs.stage import Stage
+from mixmin.runs.update import as_update
+from mixmin.storage import write_json
 from tests import tiny
 from tests.tables.test_releases import settings, stated
 from tests.tables.wards import stays
@@ -167,7 +171,25 @@ def test_updates_in_two_copies_of_a_ledger_may_share_units(tmp_path):
 def test_an_update_keeps_the_fixed_test_set(tmp_path):
     own = {"private": {"name": "stays", "num_units": None, "test": {"path": MONTHS[3]}}, "split": {}}
     first = mixmin.run(month(tmp_path, 0, **own))
-    assert stated(mixmin.update(month(tmp_path, 1, **own), first))["all_runs"]["epsilon"] <= 1
+    release = mixmin.update(month(tmp_path, 1, **own), first)
+    assert stated(release)["all_runs"]["epsilon"] <= 1
+    # That set may hold somebody whom the last release was trained on.
+    evaluate(month(tmp_path, 1, **own) | {"evaluation": {"resamples": 100, "release": True}})
+    assert stated(release)["epsilon"] == 2
+
+
+def test_another_data_set_may_share_the_ledger_and_a_merge_predicts(tmp_path):
+    sites = [
+        mixmin.run(month(tmp_path, at, MONTHS[at], private={"name": name, "num_units": None}))
+        for at, name in enumerate(("north", "south"))
+    ]
+    MONTHS[2].to_csv(new := tmp_path / "new.csv", index=False)
+    out = tmp_path / "out.csv"
+    assert (
+        main(["predict", "--model", str(mixmin.merge(sites, tmp_path / "m")), str(new), "--out", str(out)])
+        == 0
+    )
+    assert pd.read_csv(out)["patient"].tolist() == MONTHS[2]["patient"].tolist()
 
 
 def test_an_estimator_is_updated(tmp_path, trained):
@@ -195,20 +217,8 @@ def test_images_are_updated(tmp_path):
     path = tiny.write_run(tmp_path, mixture={"method": "uniform"})
     mixmin.run(path)
     tiny.write_private(tmp_path / "private.parquet", prefix="new-", seed=5)
-    assert (
-        main(
-            [
-                "update",
-                "--config",
-                str(path),
-                "--from",
-                str(tmp_path / "run"),
-                "--output",
-                str(tmp_path / "next"),
-            ]
-        )
-        == 0
-    )
+    places = ["--from", str(tmp_path / "run"), "--output", str(tmp_path / "next")]
+    assert main(["update", "--config", str(path), *places]) == 0
     found = stated(tmp_path / "next/release")
     assert (found["epsilon"], found["all_runs"]["epsilon"]) == (1, pytest.approx(1, abs=0.01))
 
@@ -222,3 +232,21 @@ def test_a_language_model_is_updated(tmp_path):
     rows.assign(user="new " + rows["user"].astype(str)).to_json(mail, orient="records", lines=True)
     found = stated(mixmin.update(tiny.configure(path, output=tmp_path / "next"), first))
     assert found["epsilon"] == stated(first)["epsilon"]
+
+
+def test_an_update_runs_only_code_that_its_config_names(tmp_path):
+    (file := tmp_path / "own.py").write_text(
+        "# Comments are not shipped.\ndef net(num_classes):\n    return 1\n"
+    )
+    (last := tmp_path / "last").mkdir()
+    write_json(
+        last / "mixmin.json", {"format": 1, "family": "source", "built_in": False, "factory": "x.py:net"}
+    )
+    (last / "model.py").write_text(model_code(import_factory(f"{file}:net", "model.name"), "net"))
+    path = tiny.write_run(tmp_path)
+    assert (
+        as_update(mixmin.load_config(path, {"model.name": f"{file}:net"}), last).model.name
+        == f"{last}/model.py:net"
+    )
+    with pytest.raises(InputError, match="built by its own code"):
+        as_update(mixmin.load_config(path, {"model.name": "resnet9"}), last)

@@ -292,8 +292,7 @@ def test_a_merged_cell_stays_within_a_private_unit(tmp_path, unit, ids):
     book = openpyxl.Workbook()
     for row in (["id", "age", "pulse", "ward"], [ids[0], 40, 80, "east"], [ids[1], None, 90], ["c", 50, 70]):
         book.active.append(row)
-    for area in ("B2:B3", "D2:D4"):
-        book.active.merge_cells(area)
+    book.active.merge_cells("B2:B3")
     book.save(tmp_path / "rows.xlsx")
     spec = Private(name="a", path=str(tmp_path / "rows.xlsx"), unit=unit)
     if unit and ids == "aa":

@@ -51,7 +51,7 @@ def read_delimited(
                     kinds.add(is_numbered := len(cells) == width + 1 and bool(re.match(r'"\d+"', span[0])))
                     if len(kinds) > 1:
                         raise InputError(f"{path}, line {line}: some rows have a cell more than the header")
-                    cells, has_last = cells[is_numbered:], has_last or bool(cells[-1])
+                    cells, has_last = cells[is_numbered:], has_last or bool(cells[-1].strip())
                 if may_be_unquoted and _are_whole_rows(span, delimiter, width):
                     raise InputError(
                         f"{path}, lines {line} to {line + len(span) - 1}: these are one row if the quotes "

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from mixmin.config.data import Data, Private
-from mixmin.data.cells import folded
+from mixmin.data.cells import folded, text
 from mixmin.data.tables.grid import MAX_TITLE_ROWS, Rows, find_header, grid_rows, header_fit
 from mixmin.data.tables.row import Column, Row
 from mixmin.errors import InputError, suggest
@@ -32,9 +32,9 @@ def read_excel(path: Path, spec: Data, columns: Sequence[Column], rows: Rows = g
                 raise InputError(f"{path} unpacks to more than {MAX_UNPACKED_BYTES:,} bytes; save it as CSV")
         with _open(path, results=False) as book:
             sheet, titles = _find_table(book, path, spec.sheet, columns)
-            grid = islice(_grid(path, sheet), titles, None)
+            grid: Iterator[Located] = islice(_grid(path, sheet), titles, None)
             if isinstance(spec, Private):
-                grid = _within_units(grid, _merged_ranges(sheet), titles, spec.unit, columns)
+                grid = _within_units(grid, _merged_ranges(sheet), titles, spec.unit)
             yield from rows(grid, path.parent, ragged=True)
     except InputError:
         raise
@@ -78,22 +78,20 @@ def _find_table(book: Any, path: Path, wanted: str | None, columns: Sequence[Col
 
 
 def _within_units(
-    grid: Iterator[Located], merged: Merged, titles: int, unit: str | None, columns: Sequence[Column]
+    grid: Iterator[Located], merged: Merged, titles: int, unit: str | None
 ) -> Iterator[Located]:
     """A cell that covered the rows of several units would let one of them speak for the others."""
     yield (header := next(grid))
-    used = {at for at, name in enumerate(header[1], start=1) if header_fit([name], columns)[0]}
     ids = [at for at, name in enumerate(header[1]) if unit and header_fit([name], [unit])[0]]
     covered, above = 0, None
     for number, (location, cells) in enumerate(grid, start=titles + 2):
-        own = [cells[at : at + 1] for at in ids] or number
+        own = [text(cells[at]) for at in ids if at < len(cells)] or number
         if number <= covered and own != above:
             raise InputError(
                 f"{location}: a merged cell covers this row and the one above, which is another unit's; "
                 "unmerge it and give each row its own value, or name the people's ids in private.unit"
             )
-        ends = (end for left, right, end in merged.get(number, ()) if any(left <= at <= right for at in used))
-        covered, above = max([covered, *ends]), own
+        covered, above = max([covered, *(end for _, _, end in merged.get(number, ()))]), own
         yield location, cells
 
 

@@ -52,9 +52,10 @@ def frame_columns(frame: Any) -> dict[str, Any]:
     levels = [name for name in frame.index.names if name is not None and name not in frame.columns]
     frame = frame.reset_index(levels) if levels else frame
     counts = Counter(str(name).strip() for name in frame.columns)
+    dense = ((name, one.sparse.to_dense() if hasattr(one, "sparse") else one) for name, one in frame.items())
     return {
         str(name): column if (count := counts[str(name).strip()]) == 1 else repeated_column(count)
-        for name, column in frame.items()
+        for name, column in dense
     }
 
 

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from mixmin.privacy.clipping.dropout import Function
 
-Linear = Callable[..., Tensor]
+Linear = Callable[..., Any]
 ByRows = Callable[..., Sequence[Tensor]]
 """Calls a function with all records' rows of some tensors, and deals out the rows that it returns."""
 
@@ -45,7 +45,7 @@ def is_plain(args: Sequence[Any]) -> bool:
     """Neither packed nor projected."""
     if len(args) != 9 or not isinstance(args[3], bool):
         return False
-    return len(args[2]) == (2 + 2 * args[3]) * args[4] * (1 + args[7])
+    return bool(len(args[2]) == (2 + 2 * args[3]) * args[4] * (1 + args[7]))
 
 
 def recurrent(func: Function, args: Sequence[Any], linear: Linear, by_rows: ByRows) -> tuple[Tensor, ...]:

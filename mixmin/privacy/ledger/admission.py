@@ -37,7 +37,7 @@ def admit(database: sqlite3.Connection, data_set: DataSet, runs: Sequence[Planne
             raise PrivacyRefusal(
                 f"the ledger protects {data_set.name!r} by {_in_words(unit)}, and this run's private.unit "
                 f"(or `units`) means {_in_words(data_set.unit)}; guarantees for different units cannot be "
-                "added up"
+                "added up. If these are other people, give them another private.name"
             )
     if pinned["test_share"] not in (None, data_set.test_share):
         raise PrivacyRefusal(

@@ -115,6 +115,12 @@ def _tell(model: TableModel, has_text: dict[int, bool]) -> None:
             "cell is filled; to use more, list the categories in private.columns or private.dictionary",
             ", ".join(dead),
         )
+    found = (model.columns[at] for at in has_text)
+    if single := [column["name"] for column in found if len(column.get("categories", ())) == 1]:
+        log.warning(
+            "only one category of %s could be named; declare the others, or leave fewer columns undeclared",
+            ", ".join(single),
+        )
     if mixed := [column["name"] for at, column in numbers.items() if column["ramps"] and has_text[at]]:
         log.warning(
             "these columns were found to hold numbers, so their text counts as unknown: %s; if one holds "
