@@ -71,7 +71,9 @@ def fit_head(
     if settings.learning_rate:
         change = _descend_as_asked(fit, steps, settings)
     else:
-        search = steps.part(_FOR_THE_SEARCH * is_first, last=True)
+        # A new regression's change holds a part of its level, which a scale would move.
+        is_searched = is_first and not (head.is_new and head.is_regression)
+        search = steps.part(_FOR_THE_SEARCH * is_searched, last=True)
         problem = _problem(fit, sample, steps, max(unknown, _LEAST_UNKNOWN))
         first, problem = _first_gradients(fit, problem, steps)
         change, leverages = _descend(fit, first, problem, steps, settings)

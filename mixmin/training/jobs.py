@@ -97,6 +97,7 @@ class LinearHead:
     is_made_up: bool = False
     """Whether the sample is, for want of public sets."""
     is_softmax: bool
+    is_regression: bool = False
     base_rates: BaseRates | None = None
     stiffening: float = 1.0
     """As `Objective.stiffening`."""

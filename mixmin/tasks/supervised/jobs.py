@@ -185,6 +185,7 @@ class SupervisedJobs(Generic[P]):
             precision=precision(joining.evidence(self._weights)) if joining else 0.0,
             sites_differ=self.model.sites_differ,
             is_softmax=self.objective.exclusive,
+            is_regression=self.config.task == "regression",
             base_rates=self.objective.base_rates,
             stiffening=self.objective.stiffening,
             groups=self.model.feature_groups,
