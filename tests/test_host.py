@@ -5,7 +5,11 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 from tests.text import tiny
+
+pytestmark = pytest.mark.slow
 
 PROGRAM = """
 import csv, logging, sys
@@ -30,8 +34,6 @@ def state():
 before = state()
 import mixmin, mixmin.data.images.decode, mixmin.data.tables.delimited as delimited
 import pytest
-
-pytestmark = pytest.mark.slow
 delimited.split_line("a,b", ",")
 mixmin.run(mixmin.load_config(sys.argv[1], {"finetune.steps": 1, "finetune.sample_rate": 0.5}))
 assert "opacus" in sys.modules and "mixmin.commands.allocator" not in sys.modules

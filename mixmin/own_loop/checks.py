@@ -23,7 +23,7 @@ from mixmin.privacy.clipping.precision import full_precision
 from mixmin.privacy.clipping.state import parameters_unchanged, refuse_batch_statistics
 from mixmin.privacy.dp_sgd import UnitExamples
 
-_AGREEMENT, _AGREEMENT_OF_TOKENS = 0.98, 0.3
+_AGREEMENT, _AGREEMENT_OF_TOKENS = 0.999, 0.3
 """Cosines."""
 _UNITS_TRIED, _RECORDS_CHECKED = 64, 4
 

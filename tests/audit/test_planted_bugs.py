@@ -1,5 +1,7 @@
 """The table of bug against verdict, seeded and at a small size."""
 
+from dataclasses import replace
+
 import pytest
 
 from audit.options import Options
@@ -29,13 +31,15 @@ TABLE.remove(("noise in floating point", "weights"))  # Both draw theirs in one 
 
 @pytest.mark.parametrize(("bug", "game"), [*TABLE, ("none", "pipeline"), (BOTH_PARTITIONS, "pipeline")])
 def test_a_bug_is_caught_and_the_product_passes(image_file, configure, bug, game):
-    # A head's sum is in double precision, whose holes the attack does not look for.
+    # A head's sum is in double precision, as is one of many units, and the attack looks for no holes there.
+    sizes = replace(SIZES[game], gradient_canaries=6000) if "floating" in bug else SIZES[game]
     single = {"finetune__method": "full", "finetune__sample_rate": 1, "finetune__steps": 1}
+    single |= {"privacy__epsilon": 0.5, "finetune__clip_norm": 0.8}  # A deviation near 2ⁿ leaves few holes.
     with planted(bug):
         results, _ = run_audit(
             game,
             configure(image_file, **(single if "floating" in bug else {"finetune__steps": 3})),
-            SIZES[game],
+            sizes,
         )
     assert results["verdict"] == ("pass" if bug == "none" else "violation")
     assert all(row["control_is_caught"] for row in results["rows"])

@@ -13,11 +13,10 @@ from PIL import Image
 
 import mixmin
 from mixmin.cli import main
-from mixmin.config.sections import Compute, Model
+from mixmin.config.sections import Model
 from mixmin.models.families import initial_classifier
-from mixmin.tasks import predict
+from mixmin.predicting import predict
 from mixmin.tasks.modalities.image.modality import ImageModality
-from mixmin.training.ranks import Ranks
 from tests.data import test_dicom, test_images
 from tests.data.samples import encoded, picture, saved, write
 from tests.data.test_png_and_tiff import COLOURS, at_depth, png, tiff
@@ -57,7 +56,7 @@ def files(tmp_path_factory):
 
 
 def predicted(folder, files):
-    rows = predict(folder, files, None, Ranks.join(Compute()))
+    rows = predict(folder, files, None)
     return np.array([list(row.values())[1:] for row in rows])
 
 

@@ -18,6 +18,8 @@ from mixmin.evaluate import evaluate
 from mixmin.models.families import load_classifier
 from tests.tiny import configure, pictures, write_run
 
+pytestmark = pytest.mark.slow
+
 OWN = Path(__file__).parents[2] / "docs/examples/own.py"
 QUICK = {
     "mixture__method": "uniform",
@@ -122,8 +124,6 @@ def test_a_users_own_model_and_proxy_learn_the_task(run_file, monkeypatch, capsy
 MIXERS = """
 import numpy as np
 from torch import nn
-
-pytestmark = pytest.mark.slow
 
 def model(num_classes):
     mixing = nn.BatchNorm2d(4, track_running_stats=False)

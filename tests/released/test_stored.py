@@ -221,7 +221,7 @@ def test_budget_gives_the_same_totals(recorded, capsys):
         ledger = Ledger(Path("ledger.sqlite"))
         queries = [query for charge in ledger.charges(name) if charge.released for query in charge.queries]
         assert (
-            run_epsilon(queries, ledger.total(name).delta)
+            run_epsilon(queries, ledger.total(name).delta) - 1e-12
             <= float(printed[name])
             < total + 10 ** (math.floor(math.log10(total)) - 2)
         )

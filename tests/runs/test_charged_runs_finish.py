@@ -114,7 +114,7 @@ def test_a_run_that_is_charged_finishes(seed, tmp_path):
         assert (
             main(["predict", "--model", f"{release}/model", f"{folder}/private.parquet", f"--out={out}"]) == 0
         )
-        predictions = pd.read_csv(out).iloc[:, 1:]
+        predictions = pd.read_csv(out).iloc[:, 1:].drop(columns="patient", errors="ignore")
         assert predictions.size
         assert np.isfinite(predictions.to_numpy(float)).all()
         return

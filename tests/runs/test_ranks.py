@@ -12,6 +12,8 @@ from mixmin.cli import main
 from mixmin.privacy.mechanism import GaussianMechanism
 from tests.runs.test_crashes import fail_at_call
 
+pytestmark = pytest.mark.slow
+
 
 def torchrun(*arguments):
     launcher = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", "--nproc_per_node=2"]
@@ -119,8 +121,6 @@ import os
 from mixmin.config.sections import Compute
 from mixmin.errors import PrivacyRefusal
 from mixmin.training.ranks import Ranks
-
-pytestmark = pytest.mark.slow
 
 try:
     Ranks.join(Compute(device="cpu", precision=["fp32", "bf16"][int(os.environ["RANK"])]))

@@ -17,11 +17,11 @@ from tests.runs.test_ranks import run_arguments, torchrun
 from tests.text.tiny import mail
 from tests.tiny import configure
 
+pytestmark = pytest.mark.slow
+
 TINY_LLAMA = {"hidden_size": 16, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
 FACTORY = """
 from transformers import AutoModelForCausalLM, AutoTokenizer, GPT2Config, GPT2LMHeadModel
-
-pytestmark = pytest.mark.slow
 
 def new(width, **sizes):
     return GPT2LMHeadModel(GPT2Config(n_embd=width, n_layer=1, n_head=1, n_positions=16, **sizes))

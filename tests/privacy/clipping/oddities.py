@@ -240,6 +240,7 @@ def checkpointed(model):
 
 
 FAST = {
+    "recurrent": recurrent,
     "tied_layers": tied_layers,
     "tied_embedding": tied_embedding,
     "tied_by_transposing": lambda m, x: functional.linear(m.first(x).tanh(), m.first.weight.T),
@@ -322,7 +323,6 @@ FAST = {
 SLOW = {
     "sorted_by_python": sorted_by_python,
     "experts": experts,
-    "recurrent": recurrent,
     "own_function": lambda m, x: functional.linear(x, StraightThrough.apply(m.table)),
     "backward_hook": backward_hook,
     "parameter_hook": parameter_hook,
