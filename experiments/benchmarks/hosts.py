@@ -33,7 +33,7 @@ def main(argv: list[str]) -> None:
         figures: Results = {"seconds": [_finished(config, f"ranks-{size}", size) for size in (1, 2)]}
         for fault in ("killed", "cut off"):
             figures[fault] = _interrupted(config, fault)
-        figures["difference"] = max(_difference(config, own) for own in ("ranks-2", "killed", "cut off"))
+        figures["differences"] = [_difference(config, own) for own in ("ranks-2", "killed", "cut off")]
     write_results("hosts", options, figures)
     print(table(figures))
 
@@ -55,7 +55,7 @@ def table(results: Results) -> str:
         ),
         [
             "Largest difference of a weight from one process's, in all of these",
-            f"{results['difference']:.1e}",
+            f"{max(results['differences']):.1e}",
         ],
     ]
     return markdown_table(["Trial", "Result"], lines)
@@ -93,6 +93,7 @@ def _start(config: Path, output: str, size: int) -> list[subprocess.Popen[bytes]
         launch = f"ip netns exec {_HOSTS[rank]} {sys.executable} -m torch.distributed.run"
         launch += f" --nnodes {size} --node-rank {rank} --master-addr 192.0.2.1"
         run = "-m mixmin run --privacy.insecure_seed 0 --privacy.ledger null --finetune.method full"
+        run += " --pretrain.steps 3"  # Many steps from random weights would amplify any rounding.
         with (config.parent / f"{output} {rank}.log").open("wb") as log:
             words = [*launch.split(), *run.split(), "--config", config, "--output", config.parent / output]
             return subprocess.Popen(list(map(str, words)), env=os.environ | own, stdout=log, stderr=log)

@@ -194,8 +194,7 @@ class Statement:
             "neighbours": self.neighbours(),
             "accountant": ACCOUNTANT,
             "mechanisms": [
-                {"name": query.name, "partition": query.partition}
-                | {key: value for key, value in asdict(query.mechanism).items() if value or key != "failure"}
+                {"name": query.name, "partition": query.partition} | asdict(query.mechanism)
                 for query in self.queries
             ],
             "num_candidates": self.num_candidates,

@@ -31,6 +31,11 @@ WITH_KEYS_LEFT_OUT = ["table", "auto", "accuracy", "blanks", "pictures", "notes"
 since_the_second = pytest.mark.parametrize("recorded", ["0.2.0"], indirect=True)
 
 
+def mechanisms(run):
+    """Older statements have no `failure`, since their mechanisms could not fail."""
+    return [{"failure": 0.0} | one for one in stated(run)["mechanisms"]]
+
+
 def unpack(version, folder):
     with tarfile.open(HERE / f"{version}.tar.gz") as archive:
         archive.extractall(folder, filter="tar")
@@ -91,20 +96,20 @@ def test_a_finished_run_is_reused_at_no_cost(run):
 @since_the_second
 @pytest.mark.parametrize("run", WITH_KEYS_LEFT_OUT)
 def test_a_finished_run_is_reused_although_the_defaults_have_moved(run):
-    before = charges(), results(run), stated(run)["mechanisms"]
+    before = charges(), results(run), mechanisms(run)
     for command in ("run", "check", "pretrain", "finetune"):
         assert mixmin(command, run) == 0, command
-    assert (charges(), results(run), stated(run)["mechanisms"]) == before
+    assert (charges(), results(run), mechanisms(run)) == before
     assert epsilon_of_statement(stated(run)) <= stated(run)["epsilon"]
 
 
 @since_the_second
 @pytest.mark.parametrize("run", [f"{name}-begun" for name in WITH_KEYS_LEFT_OUT if name != "blanks"])
 def test_a_stopped_run_goes_on_with_the_defaults_that_it_began_with(run):
-    before, learned = charges(), stated(run)["mechanisms"]
+    before, learned = charges(), mechanisms(run)
     assert mixmin("run", run) == 0
     assert charges()[:-1] == before
-    assert stated(run)["mechanisms"][: len(learned)] == learned
+    assert mechanisms(run)[: len(learned)] == learned
     finished = stated(run.removesuffix("-begun"))
     assert [(one["name"], one["partition"], one["steps"]) for one in stated(run)["mechanisms"]] == [
         (one["name"], one["partition"], one["steps"]) for one in finished["mechanisms"]
@@ -194,13 +199,13 @@ def test_a_lost_release_comes_back_from_the_copies_that_were_paid_for(run):
 @pytest.mark.parametrize("run", ["parallel", "sequential"])
 def test_a_stopped_run_goes_on_under_its_old_charge(run):
     """Its cap is the run's own ε, so the ledger must still see both stages as one plan."""
-    before, learned = charges(), stated(run)["mechanisms"]
+    before, learned = charges(), mechanisms(run)
     weights = json.loads(Path(run, "release/weights.json").read_text())["weights"]
     assert mixmin("run", run) == 0
     assert charges()[:-1] == before
     assert charges()[-1][1] == "finetune"
     assert json.loads(Path(run, "release/weights.json").read_text())["weights"] == weights
-    assert stated(run)["mechanisms"][: len(learned)] == learned
+    assert mechanisms(run)[: len(learned)] == learned
     assert 0.97 < epsilon_of_statement(stated(run)) <= stated(run)["epsilon"] == 1
     assert stated(run)["all_runs"]["epsilon"] <= 1
 
