@@ -16,7 +16,6 @@ from experiments.league.images import as_records, encoded
 from experiments.league.row import Arms, Folders, Row
 from mixmin.config.sections import Model
 from mixmin.data.records import string_array
-from mixmin.errors import InputError
 from mixmin.models.families import locate_classifier
 from mixmin.tasks.supervised.sources import Labelled
 
@@ -29,9 +28,7 @@ _IMAGES, _PRIVATE, _PATIENTS = 1500, 500, 900
 
 @cache
 def cifar(folders: Folders) -> Labelled:
-    if folders.cifar is None:
-        raise InputError("--cifar must name a folder with test/CLASS/*.png; see experiments/README.md")
-    files = sorted(folders.cifar.glob("test/*/*.png"))
+    files = folders.cifar_files("test")
     files = [files[at] for at in np.random.default_rng(0).permutation(len(files))[:_IMAGES]]
     names = sorted({file.parent.name for file in files})
     labels = np.array([file.parent.name for file in files])[:, None] == names

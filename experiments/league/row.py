@@ -55,6 +55,11 @@ class Folders:
             raise InputError(f"--data must name a folder with {name}; see experiments/README.md")
         return self.data / name
 
+    def cifar_files(self, part: str) -> list[Path]:
+        if self.cifar is None or not (files := sorted(self.cifar.glob(f"{part}/*/*.png"))):
+            raise InputError(f"--cifar must name a folder with {part}/CLASS/*.png; see experiments/README.md")
+        return files
+
 
 @dataclass(frozen=True)
 class Row:

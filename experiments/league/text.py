@@ -74,14 +74,11 @@ def _misled(folders: Folders, seed: int, *, domain: str) -> Problem:
 
 def sst2(folders: Folders, seed: int) -> Arms:
     """The same training phrases at each seed, and GLUE's development set to test on."""
-    new, worded = (_sst2(folders, spec, seed) for spec in (DISTILBERT, WITH_WORDS))
-    head = _encoder(WITH_WORDS).head
-    worded = replace(worded, names=_with_biases(head))
-    test = torch.from_numpy(worded.test.store[worded.test.rows])
+    new, worded = (phrases(folders, spec, seed) for spec in (DISTILBERT, WITH_WORDS))
     return {
         **new.arms(),
         "mixmin, from the label words": worded.arms()["mixmin"],
-        "The label words alone, with no private data": lambda: worded.score(head(test).detach().numpy()),
+        "The label words alone, with no private data": worded.arms()["public"],
     }
 
 
@@ -105,14 +102,16 @@ def from_a_classifier(folders: Folders, seed: int, *, domain: str) -> Problem:
     return Problem("multiclass", *parts, None, None, records.store.shape[1], folders.work, seed, head)
 
 
-def _sst2(folders: Folders, spec: Model, seed: int) -> Problem:
+def phrases(folders: Folders, spec: Model, seed: int, size: int | None = _PHRASES) -> Problem:
     table = pq.read_table(folders.file("text/sst2/sst2.parquet"))
     splits = np.array(table["split"])
-    train = np.random.default_rng(0).permutation(np.flatnonzero(splits == "train"))[:_PHRASES]
+    train = np.random.default_rng(0).permutation(np.flatnonzero(splits == "train"))[:size]
+    train = train[np.argsort(pc.utf8_length(table["text"]).to_numpy()[train], kind="stable")]  # Less padding.
     rows = table.take(np.concatenate([train, np.flatnonzero(splits == "dev")])).to_pydict()
     records = _records(encoded(folders.work, spec, rows["text"]), rows["label"])
     private, test = records.select(records.rows < len(train)), records.select(records.rows >= len(train))
-    return Problem("multiclass", private, test, None, None, records.store.shape[1], folders.work, seed)
+    head = _with_biases(_encoder(spec).head) if spec.label_words else None
+    return Problem("multiclass", private, test, None, None, records.store.shape[1], folders.work, seed, head)
 
 
 @cache
@@ -195,6 +194,6 @@ ROWS = [
         f"SST-2, {_PHRASES:,} phrases",
         "accuracy",
         sst2,
-        trial=lambda folders, seed: _sst2(folders, DISTILBERT, seed),
+        trial=lambda folders, seed: phrases(folders, DISTILBERT, seed),
     ),
 ]

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import time
 from collections.abc import Callable
-from functools import partial
+from dataclasses import replace
+from functools import cache, partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any, NamedTuple
@@ -19,14 +20,21 @@ from experiments.harness.datasets.fashion import CLASS_NAMES, add_fashion_option
 from experiments.harness.markdown import table
 from experiments.harness.results import Results, stored_results, study_parser, write_results
 from experiments.league.head_arms import Problem
-from experiments.league.images import LAST_WIDTH, as_records, encoded, resnet
+from experiments.league.images import as_records, encoded, resnet
 from experiments.league.releases import merged_hearts
 from experiments.league.row import Folders
 from experiments.league.tables import read
+from experiments.league.text import WITH_WORDS, phrases
+from mixmin.config.sections import Model
 from mixmin.progress import quietly
 from mixmin.runs.folder import MODEL
 
 _S_BDT, _DELTA, _FOLDS = "S-BDT, tuned (Kirschte et al.)", 5e-8, 5
+_RUNS = 3
+_DINO = Model(name="facebook/dinov2-small", image_size=112, readout="stages")
+_ROBERTA = WITH_WORDS.model_copy(update={"name": "FacebookAI/roberta-base"})
+
+_Images = tuple[list[bytes], list[str]]
 
 
 class Record(NamedTuple):
@@ -36,6 +44,8 @@ class Record(NamedTuple):
     work: str
     model: str
     scores: Callable[[Folders, float], list[float]]
+    features: Callable[[Folders], object] = lambda _: None
+    """Computes what all runs share."""
 
 
 def _folds(folders: Folders, epsilon: float, *, name: str) -> list[float]:
@@ -78,14 +88,42 @@ def _hearts(folders: Folders, epsilon: float) -> list[float]:
     return [merged_hearts(folders, seed)["mixmin"] for seed in range(_FOLDS)]
 
 
-def _fashion(folders: Folders, epsilon: float) -> list[float]:
-    train, test = read_fashion("train", folders.fashion), read_fashion("t10k", folders.fashion)
-    pixels, classes = (np.concatenate(parts) for parts in zip(train, test, strict=True))
-    store = encoded(folders.work, list(map(as_file, pixels)), resnet(64))
-    records = as_records(store, classes[:, None] == np.arange(len(CLASS_NAMES)), CLASS_NAMES)
-    parts = records.select(records.rows < len(train[0])), records.select(records.rows >= len(train[0]))
-    problem = Problem("multiclass", *parts, None, None, LAST_WIDTH, folders.work, 0)
-    return [100 * problem.mixmin({"privacy.epsilon": epsilon})[MODEL]]
+def _images(folders: Folders, spec: Model, train: _Images, test: _Images) -> Problem:
+    files, classes = [*train[0], *test[0]], np.array([*train[1], *test[1]])
+    store, names = encoded(folders.work, files, spec), sorted(set(classes.tolist()))
+    records = as_records(store, classes[:, None] == names, names)
+    parts = (records.select((records.rows < len(train[0])) == side) for side in (True, False))
+    return Problem("multiclass", next(parts), next(parts), None, None, store.shape[1], folders.work, 0)
+
+
+@cache
+def _fashion(folders: Folders) -> Problem:
+    def part(name: str) -> _Images:
+        pixels, classes = read_fashion(name, folders.fashion)
+        return list(map(as_file, pixels)), [CLASS_NAMES[one] for one in classes]
+
+    return _images(folders, resnet(112), part("train"), part("t10k"))
+
+
+@cache
+def _cifar(folders: Folders) -> Problem:
+    def part(name: str) -> _Images:
+        files = folders.cifar_files(name)
+        return [file.read_bytes() for file in files], [file.parent.name for file in files]
+
+    return _images(folders, _DINO, part("train"), part("test"))
+
+
+@cache
+def _sst2(folders: Folders) -> Problem:
+    return phrases(folders, _ROBERTA, 0, size=None)
+
+
+def _on_features(problem: Callable[[Folders], Problem], folders: Folders, epsilon: float) -> list[float]:
+    """At δ = 1e-5, or 1/N where that is less."""
+    own = problem(folders)
+    budget = {"privacy.epsilon": epsilon, "privacy.delta": min(1e-5, 1 / len(own.train))}
+    return [100 * replace(own, seed=seed).mixmin(budget)[MODEL] for seed in range(_RUNS)]
 
 
 _ADULT, _ABALONE = (partial(_folds, name=name) for name in ("adult", "abalone"))
@@ -102,11 +140,34 @@ RECORDS = [
         "Heart disease, accuracy", 1, 0.685, "FLamby's federated DP example", "four releases, merged", _hearts
     ),
     *(
-        Record("Fashion-MNIST, accuracy in %", *own, "a head on an ImageNet ResNet-18", _fashion)
-        for own in (
-            (1, 87.8, "DP-KFC, no public data"),
-            (3, 89.7, "ScatterNet (Tramèr and Boneh), no public data"),
+        Record(task, *own, model, partial(_on_features, problem), problem)
+        for task, model, problem, records in (
+            (
+                "Fashion-MNIST, accuracy in %",
+                "a head on an ImageNet ResNet-18 at 112 px",
+                _fashion,
+                [
+                    (1, 87.8, "DP-KFC, no public data"),
+                    (3, 89.7, "ScatterNet (Tramèr and Boneh), no public data"),
+                ],
+            ),
+            (
+                "CIFAR-10, accuracy in %",
+                "a head on DINOv2-S at 112 px",
+                _cifar,
+                [
+                    (1, 96.7, "all of a ViT of up to 300M parameters (Bu et al.)"),
+                    (2, 92.4, "a head on ImageNet features (Tramèr and Boneh)"),
+                ],
+            ),
+            (
+                "SST-2, accuracy in %",
+                "a head on RoBERTa-base, from label words",
+                _sst2,
+                [(3, 91.9, "all of RoBERTa-base, from label words (Li et al.)")],
+            ),
         )
+        for own in records
     ),
 ]
 
@@ -115,14 +176,18 @@ def main(argv: list[str]) -> None:
     parser = study_parser("records", __doc__)
     parser.add_argument("--data", type=Path, help="the folder of data sets; see experiments/README.md")
     parser.add_argument("--tasks", nargs="+", default=[""], help="run only those whose names start so")
+    parser.add_argument("--cifar", type=Path, help="the folder of CIFAR-10, with PART/CLASS/*.png")
     add_fashion_option(parser)
     add_bench_options(parser)
     options = parser.parse_args(argv)
-    folders, found = (
-        Folders(options.data, options.fashion, options.work.absolute()),
-        stored_results("records", options).get("ours", {}),
-    )
+    folders = Folders(options.data, options.fashion, options.work.absolute(), options.cifar)
+    results = {part: stored_results("records", options).get(part, {}) for part in ("ours", "features")}
+    found, features = results.values()
     for record in (one for one in RECORDS if one.task.startswith(tuple(options.tasks))):
+        started = time.process_time()
+        record.features(folders)
+        # They may have come from the cache.
+        features[record.task] = max(features.get(record.task, 0), round(time.process_time() - started))
         started = time.process_time()
         with quietly():
             scores = record.scores(folders, record.epsilon)
@@ -131,8 +196,8 @@ def main(argv: list[str]) -> None:
             "scores": np.round(scores, 4).tolist(),
             "seconds": seconds,
         }
-        write_results("records", options, {"ours": found})
-    print(tables({"ours": found})["records"])
+        write_results("records", options, results)
+    print(tables(results)["records"])
 
 
 def tables(results: Results) -> dict[str, str]:
@@ -140,6 +205,7 @@ def tables(results: Results) -> dict[str, str]:
     for one in RECORDS:
         if own := results["ours"].get(f"{one.task} {one.epsilon}"):
             ours = f"{np.mean(own['scores']):.{1 if one.published > 10 else 3}f}"
+            shared = results["features"].get(one.task)
             lines.append(
                 [
                     one.task,
@@ -147,7 +213,8 @@ def tables(results: Results) -> dict[str, str]:
                     f"{one.published:g}",
                     one.work,
                     ours,
-                    f"{one.model}, {own['seconds']:.0f} s",
+                    f"{one.model}, {own['seconds']:.1f} s"
+                    + (f" after {shared / 60:.0f} min for the features" if shared else ""),
                 ]
             )
     return {
