@@ -21,6 +21,8 @@ class PrivateData(Generic[Store]):
     records: Records[Store]
     """What the keyed hash divides into partitions."""
     fixed_test: Records[Store] | None = None
+    with_charged: Records[Store] | None = None
+    """In an update, all that it was given."""
 
 
 def read_private(

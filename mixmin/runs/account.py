@@ -100,14 +100,29 @@ class Account:
         if not (charge.cohort and charge.released):
             return origin
         charges = self.ledger.charges(data_set.name)
-        began = min(one.id for one in charges if one.cohort == charge.cohort)
-        unknown = {one.run for one in charges if one.queries and not (one.known_since or math.inf) < began}
-        apart = {keyed_id(self.split_key, _name(one)) for one in charges if one.run not in unknown}
+        apart = self.known_before(min(one.id for one in charges if one.cohort == charge.cohort))
         excludes = [one.charge for one in starts if not one.cohort and one.charge in apart]
         earlier = (one for one in charges if one.cohort not in ("", charge.cohort) and one.id < charge.id)
         excludes += [keyed_id(self.split_key, _name(one)) for one in earlier if one.released]
         cohort = keyed_id(self.split_key, "cohort", charge.cohort)
         return replace(origin, cohort=cohort, excludes=tuple(dict.fromkeys(excludes)))
+
+    def known_before(self, began: float = math.inf) -> set[str]:
+        """The entries of a lineage whose units an update leaves out, if its first charge has the id `began`.
+
+        A model's entry covers its run's earlier charges, and weights that may have been learned in any
+        folder.
+        """
+        charges = self.ledger.charges(self.data_set.name)
+        unknown = [one for one in charges if one.queries and not (one.known_since or math.inf) < began]
+        return {
+            keyed_id(self.split_key, _name(own))
+            for own in charges
+            if not any(
+                one.id <= own.id and (one.run == own.run or (one.released and one.stage == LEARN_WEIGHTS))
+                for one in unknown
+            )
+        }
 
     def require_known(self) -> None:
         """An update leaves out those whom its ledger knows, so that must be the last release's ledger."""
@@ -117,7 +132,7 @@ class Account:
         last = stated_lineage(self._folder.previous / LINEAGE, statement, may_be_empty=True)
         makers = last if statement.exists() and read_json(statement).get("merged") else last[:1]
         ours = own_ids(self.ledger, self.data_set.name)
-        if any(one.epsilon for one in makers) and not any(one.data_set in ours for one in makers):
+        if any(one.epsilon for one in last) and not any(one.data_set in ours for one in makers):
             raise PrivacyRefusal(
                 f"the ledger {self.ledger.path} does not know the last release under {self.data_set.name!r}, "
                 "so it cannot tell who is new; restore privacy.ledger or private.name. Another site's "

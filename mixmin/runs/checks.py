@@ -24,6 +24,8 @@ def check_before_stage(run: Run, *, is_charged: bool, scores: Records[Any] | Non
     user's own, where it reads those in place of the private and the public data."""
     config = run.config
     require_public_apart(config)
+    if is_charged and config.not_private_because is None:
+        run.ranks.from_leader(lambda: run.account.require_known())
     if is_charged and config.privacy.epsilon:
         if scores is not None:
             _check_charge(run, scores, lambda: of_records(SCORES, scores))

@@ -25,7 +25,7 @@ PRIVATE_DATA, PUBLIC_DATA, SCORES = "digest.private_data", "digest.public_data",
 TEST_RECORDS, PUBLIC_ORDER = "digest.test_records", "digest.public_order"
 THE_MIXTURE, THE_LINEAGE, THE_BACKBONE = "digest.mixture", "digest.lineage", "digest.backbone"
 THE_MODEL, CANDIDATES, PRIVATE_INPUTS = "digest.model", "digest.candidates", "digest.private_inputs"
-PRIVATE_CODES = "digest.private_codes"
+PRIVATE_CODES, GIVEN_INPUTS = "digest.private_codes", "digest.given_inputs"
 SHARE, CODE, COMMIT = "automatic.share", "version.mixmin", "version.model"
 _IN_WORDS = {
     PRIVATE_DATA: "the private data",
@@ -124,12 +124,12 @@ def of_private(records: Records[Any]) -> Fingerprint:
     return of_records(PRIVATE_DATA, records) | of_inputs(records) | codes
 
 
-def of_inputs(records: Records[Any] | None) -> Fingerprint:
+def of_inputs(records: Records[Any] | None, name: str = PRIVATE_INPUTS) -> Fingerprint:
     """By this the ledger knows the same people under another outcome. `changes` passes over it."""
     if records is None:
         return {}
     inputs = sorted(zip(records.contents.tolist(), records.split_ids.tolist(), strict=True))
-    return {PRIVATE_INPUTS + ANY_ORDER: digest(inputs)}
+    return {name + ANY_ORDER: digest(inputs)}
 
 
 def of_public(public: PublicData[Any]) -> Fingerprint:

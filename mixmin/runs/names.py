@@ -18,14 +18,14 @@ def require_one_name(ledger: Ledger, name: str, digests: Callable[[], Fingerprin
     capped = set() if name in (with_caps := ledger.capped()) else with_caps
     spent = {other: _spent(ledger, other) for other in ledger.data_sets()}
     others = {other: charges for other, charges in spent.items() if charges or other in capped}
-    ours = [one for one in digests().items() if one[0] != PRIVATE_CODES] if others else []
+    ours = {value for key, value in digests().items() if key != PRIVATE_CODES} if others else set()
     for other, charges in others.items():
         if _letters(other) == _letters(name):
             raise PrivacyRefusal(
                 f"the name {name!r} is another spelling of {other!r} in the ledger {ledger.path}, and would "
                 f"start a new total. Write {other!r} or, if these are other people, a name that says so"
             )
-        if any(charge.fingerprint.get(key) == value for charge in charges for key, value in ours):
+        if any(ours.intersection(charge.fingerprint.values()) for charge in charges):
             raise PrivacyRefusal(
                 f"the ledger {ledger.path} has charged these records under the name {other!r}, and {name!r} "
                 f"would start a new total. Write {other!r}"

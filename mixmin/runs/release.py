@@ -41,10 +41,12 @@ def statement_of(run: Run, charges: Sequence[Charge], starts: Iterable[Origin]) 
             ((one.epsilon or 0.0, one.delta) for one in account.inherited(starts) if one.same_data),
             (0.0, 0.0),
         )
-        update = account.origin(charges[0], 0.0, starts) if charges else None
-        starts = tuple(
-            one for one in starts if one.data_set not in ours or (update and update.may_share_units(one))
-        )
+        if charges:
+            may_share = account.origin(charges[0], 0.0, starts).may_share_units
+        else:
+            known = account.known_before()
+            may_share = lambda one: not (one.cohort or one.charge in known)  # noqa: E731
+        starts = tuple(one for one in starts if one.data_set not in ours or may_share(one))
     return Statement(
         stated_epsilon(config, queries),
         config.privacy.delta,

@@ -114,7 +114,7 @@ class Run:
                 f"{(~is_new[owners]).sum():,}",
                 f"{(~is_new).sum():,}",
             )
-        return replace(data, records=data.records.select(is_new[owners]))
+        return replace(data, records=data.records.select(is_new[owners]), with_charged=data.records)
 
     @cached_property
     def account(self) -> Account:

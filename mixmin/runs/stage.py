@@ -240,7 +240,6 @@ class Stage:
             )
         if self.run.account.is_private:
             require_charged(self.run.account.ledger, self.run.config.private.name, self.run.initial.lineage)
-            self.run.account.require_known()
             self._announce(self._quote())
 
     def _announce(self, total: Total) -> None:

@@ -10,7 +10,7 @@ from typing import Any
 from mixmin.data.records import Records
 from mixmin.privacy.plan import FINETUNE, LEARN_WEIGHTS, SELECT, TEST_METRICS
 from mixmin.runs import backbone, fingerprint, folder, trial, upstream, weights_file
-from mixmin.runs.fingerprint import PRETRAIN, Fingerprint, of_public, of_records, settings
+from mixmin.runs.fingerprint import GIVEN_INPUTS, PRETRAIN, Fingerprint, of_public, of_records, settings
 from mixmin.runs.run import Run
 from mixmin.runs.scores import private_records_if_any
 from mixmin.storage import digest_files
@@ -38,7 +38,10 @@ class StageSpec:
 
 
 def _private_data(run: Run) -> Fingerprint:
-    return fingerprint.of_private(run.private_data.records) if run.config.privacy.epsilon else {}
+    if not run.config.privacy.epsilon:
+        return {}
+    data = run.private_data
+    return fingerprint.of_private(data.records) | fingerprint.of_inputs(data.with_charged, GIVEN_INPUTS)
 
 
 SELECTION = StageSpec(

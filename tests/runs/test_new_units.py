@@ -10,14 +10,19 @@ import pytest
 import mixmin
 from mixmin import InputError, PrivacyRefusal
 from mixmin.cli import main
+from mixmin.commands.preflight import preflight
 from mixmin.config.names import import_factory
 from mixmin.evaluate import evaluate
+from mixmin.finetune import finetune
+from mixmin.learn_weights import learn_weights
 from mixmin.models.shipped_code import model_code
+from mixmin.pretrain import pretrain
 from mixmin.privacy.ledger import Ledger
 from mixmin.runs import training
 from mixmin.runs.stage import Stage
 from mixmin.runs.update import as_update
 from mixmin.storage import write_json
+from mixmin.updating import begin_update
 from tests import tiny
 from tests.tables.test_releases import settings, stated
 from tests.tables.wards import stays
@@ -250,3 +255,47 @@ def test_an_update_runs_only_code_that_its_config_names(tmp_path):
     )
     with pytest.raises(InputError, match="built by its own code"):
         as_update(mixmin.load_config(path, {"model.name": "resnet9"}), last)
+
+
+def test_a_release_that_spent_nothing_itself_still_needs_its_ledger(tmp_path):
+    first = mixmin.run(month(tmp_path, 0))
+    free = mixmin.load_config(month(tmp_path, 0), {"output": tmp_path / "free", "privacy.epsilon": 0})
+    free = mixmin.run(
+        mixmin.load_config(free.model_dump(exclude_unset=True), {"public.old.model": str(first)})
+    )
+    lost = mixmin.load_config(month(tmp_path, 1), {"privacy.ledger": tmp_path / "other.sqlite"})
+    for attempt in (lambda: mixmin.update(lost, free), lambda: preflight(lost)):
+        with pytest.raises(PrivacyRefusal, match="cannot tell who is new"):
+            attempt()
+
+
+def test_the_table_of_an_update_is_known_under_another_name(tmp_path):
+    mixmin.update(month(tmp_path, 1), mixmin.run(month(tmp_path, 0)))
+    renamed = {"output": tmp_path / "renamed", "private.name": "cohort"}
+    with pytest.raises(PrivacyRefusal, match="under the name 'stays'"):
+        mixmin.run(mixmin.load_config(month(tmp_path, 1), renamed))
+
+
+def test_weights_from_another_folder_count_against_those_whom_they_may_have_read(tmp_path, capsys):
+    def config(output, number=0):
+        own = {"output": tmp_path / output, "privacy.composition": "sequential", "split.weights": 0.2}
+        public = {name: {"path": stays(400, seed)} for name, seed in (("a", 8), ("b", 9))}
+        return mixmin.load_config(month(tmp_path, number, public=public), own)
+
+    scores = {"patient": pd.concat(MONTHS[:2])["patient"], "septic|a": -1.0, "septic|b": -0.5}
+    pd.DataFrame(scores).to_csv(tmp_path / "scores.csv", index=False)
+    learn_weights(config("weights"), scores=tmp_path / "scores.csv")
+    shutil.copytree(tmp_path / "weights/release", tmp_path / "copy/release")
+    pretrain(config("copy"))
+    finetune(config("copy"))
+    begin_update(config("next", 1), tmp_path / "copy")
+    preflight(config("next", 1))
+    assert "will be (ε = 2," in capsys.readouterr().out
+    assert stated(mixmin.run(config("next", 1)))["epsilon"] == 2
+
+
+def test_metrics_of_the_last_release_leave_an_update_as_it_was(tmp_path):
+    release = mixmin.update(month(tmp_path, 1), mixmin.run(month(tmp_path, 0)))
+    evaluate(mixmin.load_config(month(tmp_path, 0), {"evaluation.release": True}))
+    assert mixmin.run(month(tmp_path, 1)) == release
+    assert stated(release)["epsilon"] == 1
