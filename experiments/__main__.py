@@ -9,6 +9,7 @@ from mixmin.errors import InputError
 STUDIES = {
     "ablation": "what each heuristic of finetuning and of the learner gains, on rows of the league",
     "audits": "the audits of both weight learners, and which planted bugs the audits catch",
+    "body": "when moving the body pays on SST-2, beside Opacus with a tuned step size",
     "budgets": "accuracy and calibration from ε = 0.1 to ∞ with no public set, by backbone and method",
     "e2e": "the perplexity and BLEU of a small model's answers, with and without privacy",
     "enron": "every way of choosing a mixture, on Enron's mail with a guarantee for each sender",

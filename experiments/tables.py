@@ -13,7 +13,7 @@ from experiments.harness.results import RESULTS, ROOT, Results
 from experiments.league.command import stored_rows
 from experiments.league.picture import draw
 from experiments.league.table import further_arms, league_table
-from experiments.studies import ablation, audits, budgets, e2e, enron, records, sites
+from experiments.studies import ablation, audits, body, budgets, e2e, enron, records, sites
 
 PAGES = [
     *(ROOT / f"docs/{name}.md" for name in ("results", "training", "speed", "gpus")),
@@ -50,7 +50,7 @@ def _blocks(studies: Studies) -> Iterator[tuple[str, str]]:
         yield "league", league_table(rows)
         yield "further_arms", further_arms(rows)
     makers = {"enron": enron.tables, "e2e": e2e.tables, "audits": audits.tables, "budgets": budgets.tables}
-    makers |= {"ablation": ablation.tables, "records": records.tables}
+    makers |= {"ablation": ablation.tables, "records": records.tables, "body": body.tables}
     for name, tables in makers.items():
         if name in studies:
             yield from tables(studies[name]).items()

@@ -149,7 +149,9 @@ class DPSGD:
             half_precision=check.half_precision,
         )
         with naming("physical_batch_size", size):
-            dry_run(self._clipper, records, min(1, 2 * settings.sample_rate) * len(self._examples.owners))
+            dry_run(
+                model, self._clipper, records, min(1, 2 * settings.sample_rate) * len(self._examples.owners)
+            )
         self._ranks = Ranks.on(device, autocast=autocast)
         self._buffers: Buffers | None = None
         self._require_ranks_alike()

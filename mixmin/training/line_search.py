@@ -4,7 +4,6 @@ training."""
 from __future__ import annotations
 
 import math
-from functools import partial
 
 import numpy as np
 import torch
@@ -25,6 +24,7 @@ _TRIED = np.array([0.3, 0.55, 0.8, 1.15, 1.7, 2.6])
 _CHOICES, _SCALES = np.linspace(0, 4, 401), np.geomspace(0.2, 20, 21)
 _LEVEL_IN_DOUBT = 0.15
 _SHARES_KEPT, _CLIPPED_AT_DEVIATIONS = (0.0, 0.4, 1.0), 2.0
+_TEMPERED = (1.0, 0.5, 0.25)
 _IDENTITY = nn.Identity()
 
 
@@ -57,28 +57,39 @@ def best_level(steps: PrivateSteps, loss: Loss, records: Batch, curvatures: Tens
 
 
 @torch.no_grad()
-def backtrack(job: Finetuning, initial: list[Tensor], steps: PrivateSteps) -> None:
+def backtrack(job: Finetuning, initial: list[Tensor], steps: PrivateSteps, *, is_tempered: bool) -> None:
     """Keep the share of the way from the `initial` weights with the least private loss, so that training
-    which did more harm than good is taken back."""
+    which did more harm than good is taken back.
+
+    Clipping leaves a better model too sure, and so with a higher loss. Where a temperature will follow, each
+    share is judged at its best one.
+    """
     parameters, ranks = list(trained_parameters(job.module).values()), steps.ranks
     ends, at_once = [parameter.clone() for parameter in parameters], steps.config.compute.physical_batch_size
+    scales = _TEMPERED if is_tempered else (1.0,)
 
     def move_to(share: float) -> None:
         for parameter, first, last in zip(parameters, initial, ends, strict=True):
             torch.lerp(first, last, share, out=parameter)
 
+    def losses(batch: Batch) -> Tensor:
+        if not is_tempered:
+            return job.loss(job.module, batch)[:, None]
+        outputs = job.module(batch["inputs"])
+        return torch.stack([loss_of_outputs(job.loss, batch, scale * outputs) for scale in scales], dim=1)
+
     def rises(batch: Batch) -> Tensor:
         count, batch = count_records(batch), padded(batch, ranks.padding(at_once))
-        batch, losses = {name: value.to(ranks.device) for name, value in batch.items()}, []
+        batch, found = {name: value.to(ranks.device) for name, value in batch.items()}, []
         for share in _SHARES_KEPT:
             move_to(share)
-            losses.append(each_record(job.module, partial(job.loss, job.module), batch)[:count].float().cpu())
-        return torch.stack(losses[1:], dim=1) - losses[0][:, None]
+            found.append(each_record(job.module, losses, batch)[:count].float().cpu())
+        return torch.cat(found[1:], dim=1) - found[0][:, :1]
 
     usual = ranks.from_leader(lambda: float(rises(job.public).square().sum(dim=1).mean().sqrt()))
     size = _CLIPPED_AT_DEVIATIONS * usual if 0 < usual < math.inf else 1.0
-    mean = steps.mean(lambda batch: rises(batch) / size, len(_SHARES_KEPT) - 1)
-    move_to(_SHARES_KEPT[int(torch.cat([torch.zeros(1), mean]).argmin())])
+    mean = steps.mean(lambda batch: rises(batch) / size, len(_SHARES_KEPT[1:]) * len(scales))
+    move_to(_SHARES_KEPT[int(torch.cat([torch.zeros(1), mean.view(-1, len(scales)).amin(dim=1)]).argmin())])
 
 
 def _fitted(derivatives: NDArray[np.float32]) -> NDArray[np.float64]:

@@ -14,8 +14,8 @@ from mixmin.errors import InputError
 from mixmin.privacy.clipping import Batch, Clipper
 from mixmin.privacy.clipping.fallback import is_out_of_memory
 
-# Adam's two moments, the weights at the start and their average, and the noise.
 _LARGE, _MARGIN = 10**7, 2
+# Adam's two moments, the weights at the start and their average, and the noise.
 _COPIES_BESIDE_THE_SUM = 5
 
 
@@ -33,14 +33,14 @@ def naming(key: str, size: int) -> Iterator[None]:
         ) from error
 
 
-def dry_run(clipper: Clipper, records: Batch, num_records: float) -> None:
+def dry_run(module: nn.Module, clipper: Clipper, records: Batch, num_records: float) -> None:
     """Clip the worst physical batches of `num_records` records, beside all else that training holds.
 
     For a large model on a CPU that takes as long as a step, so it is left out where there is ample room.
     """
     if (
         clipper.device.type == "cpu"
-        and clipper.size > _LARGE
+        and sum(one.numel() for one in module.parameters()) > _LARGE
         and _MARGIN * clipper.estimated_bytes(records, num_records) < _free_bytes()
     ):
         return

@@ -43,7 +43,7 @@ def check_job(job: Finetuning, config: Config, ranks: Ranks, num_examples: int) 
             clipper = Clipper(
                 job.module, job.loss, clip_norm=1, physical_batch_size=size, autocast=ranks.autocast
             )
-            dry_run(clipper, job.public, num_examples * config.finetune.augmentations)
+            dry_run(job.module, clipper, job.public, num_examples * config.finetune.augmentations)
     job.finish()
     return check
 
@@ -89,7 +89,7 @@ def train_privately(
                 if head and (first := steps.part(_FOR_THE_HEAD / (2 if job.has_new_body else 1))):
                     _fit_the_head_first(head, first, checkpoint)
                 last = steps.part(_FOR_THE_TEMPERATURE * bool(head and not settings.learning_rate), last=True)
-                _train_the_module(job, steps, checkpoint)
+                _train_the_module(job, steps, checkpoint, is_tempered=bool(last))
                 if head and last:
                     calibrate(head, _features(head, last), last.of_residuals)
     job.finish()
@@ -155,7 +155,9 @@ def _fit_the_head_first(head: LinearHead, steps: PrivateSteps, checkpoint: Check
     head.layer.load_state_dict(_once(fit, steps.ranks, checkpoint, ".head"))
 
 
-def _train_the_module(job: Finetuning, steps: PrivateSteps, checkpoint: Checkpoint | None) -> None:
+def _train_the_module(
+    job: Finetuning, steps: PrivateSteps, checkpoint: Checkpoint | None, *, is_tempered: bool
+) -> None:
     job, config = replace(job, public=cut_to_the_longest(job.public, job.lengths)), steps.config
     steps, settings = replace(steps, examples=cut_by_unit(steps.examples, job.lengths)), config.finetune
     search = steps.part(_FOR_BACKTRACKING * (not settings.learning_rate), last=True)
@@ -181,7 +183,7 @@ def _train_the_module(job: Finetuning, steps: PrivateSteps, checkpoint: Checkpoi
     initial = [one.detach().clone() for one in trained_parameters(job.module).values() if search]
     steps.train(job.module, Gradient(steps.examples, job.module, loss, job.head), schedule, checkpoint)
     if search:
-        backtrack(job, initial, search)
+        backtrack(job, initial, search, is_tempered=is_tempered)
 
 
 def _at_once(head: LinearHead | None, steps: PrivateSteps) -> int:

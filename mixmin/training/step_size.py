@@ -25,6 +25,9 @@ _SEARCH_STEPS, _RECORDS_FOR_THE_SCALE = 6, 8
 # ratio we allow the drift that raises the loss by `_MEASURED_RISE`.
 _BREAK_EVEN_RATIO = 500.0
 _SGD_OVER_ADAM = 30.0
+# In tolerances. A language model's is far looser, since its loss is so high.
+_MOST_DRIFT = 2.5
+_MOST_SCALE_OF_CLASSES = 25.0
 
 
 def plain_learning_rate(job: Job, optimizer: Optimizer) -> float:
@@ -38,7 +41,9 @@ def private_learning_rate(
     if not noise:
         return plain_learning_rate(job, optimizer)
     drift = tolerance * math.sqrt(steps) / noise / _BREAK_EVEN_RATIO
-    adam_rate = min(drift / math.sqrt(steps), job.learning_rate)
+    # Adam divides the signal by the noise, so the best rate is often above the one without privacy.
+    most = max(job.learning_rate, _MOST_DRIFT * bool(job.linear_head) * tolerance / math.sqrt(steps))
+    adam_rate = min(drift / math.sqrt(steps), most)
     if optimizer == "adam":
         return adam_rate
     # Adam divides by the size of a gradient's entries, which is the noise's or, at most, the clip norm's.
@@ -69,11 +74,10 @@ def loss_scale(job: Finetuning) -> float:
         job.loss, {name: value.cpu() for name, value in batch.items()}, outputs.cpu()
     )
     norm = statistics.median(norms)
-    return (
-        (1 + MOST_SCALE * balance(curvatures, is_softmax=job.linear_head.is_softmax) ** 2) / norm
-        if 0 < norm < math.inf
-        else 1.0
-    )
+    # A regression whose residuals were all clipped would fit the median.
+    most = 1 + MOST_SCALE if job.linear_head.is_regression else _MOST_SCALE_OF_CLASSES
+    factor = most ** (balance(curvatures, is_softmax=job.linear_head.is_softmax) ** 2)
+    return factor / norm if 0 < norm < math.inf else 1.0
 
 
 @torch.no_grad()
