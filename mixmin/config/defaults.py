@@ -15,7 +15,8 @@ class Default(NamedTuple):
     follows: tuple[str, ...]
     """The keys that decide it. When one of them changes, a folder takes this default anew."""
     value: Callable[[Keys], object] | None = None
-    """None where it takes the model's files or the public data to tell, and so the task is asked."""
+    """None, or gives None, where it takes the model's files or the public data to tell, and so the task is
+    asked."""
 
 
 def _is_mailbox(config: Keys) -> bool:

@@ -241,7 +241,8 @@ class Pretrain(Section):
 class Finetune(Section):
     method: Literal["full", "head", "lora"] | None = None
     """Train all parameters, only the head (on cached features), or low-rank adapters. Left out, `full`
-    for a language model and for your own module on arrays, and otherwise `head`."""
+    for a language model and for your own module on arrays, `lora` for a text classifier with many
+    `num_units` and the compute for it, and otherwise `head`."""
     steps: Count = 50
     """DP-SGD steps."""
     sample_rate: Annotated[float, Field(gt=0, le=1)] = 0.25

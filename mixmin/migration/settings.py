@@ -92,7 +92,7 @@ def is_blank(key: str) -> bool:
 
 def stored_config(config: Config) -> dict[str, Any]:
     """The defaults that this config had under format 1."""
-    settings = DEFAULTS | {"private.sent_only": False, "model.zero_shot": None}
+    settings = DEFAULTS | {"private.sent_only": False, "model.zero_shot": None, "finetune.method": None}
     if config.input_kind == "table":
         settings["pretrain.batch_size"] = 256
         if config.model.name == "additive":

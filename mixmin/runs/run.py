@@ -64,7 +64,8 @@ class Run:
             log.info("As in this folder's last run: %s", ", ".join(f"{key}: {settled[key]}" for key in kept))
         self.config = self.config.with_defaults(settled)
         for key, default in DEFAULTS.items():
-            if not (default.value or key in settled or self.config.gives(key)):
+            is_open = not default.value or self.config.value_of(key) is None
+            if is_open and not (key in settled or self.config.gives(key)):
                 before, self.config = self.config, self.config.with_defaults(self.task.default_of(key))
                 # The sources are the same without learning, and reading them again takes time.
                 if self.config is not before and key != "mixture.method":

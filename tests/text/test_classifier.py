@@ -214,3 +214,28 @@ def test_long_notes_are_cut_with_a_warning_and_classes_may_be_folders(configure,
 def test_a_wrong_setting_is_named(configure, changes, complaint):
     with pytest.raises(mixmin.InputError, match=complaint):
         mixmin.run(configure(changes))
+
+
+@pytest.mark.parametrize(
+    ("changes", "expected"),
+    [
+        ({}, ("lora", 0.25)),
+        ({"privacy.epsilon": 0.5}, (None, 1)),
+        ({"private.num_units": None}, (None, 1)),
+        ({"finetune.learning_rate": 0.1}, (None, 1)),
+        ({"finetune.method": "head"}, ("head", 1)),
+    ],
+)
+def test_a_small_encoder_gets_adapters_where_the_units_and_the_budget_allow(
+    encoders, tmp_path, changes, expected
+):
+    settings = {
+        "task": "multiclass",
+        "modality": "text",
+        "output": tmp_path / "run",
+        "private": {"name": "notes", "path": "unread.jsonl", "classes": list(TOPICS), "num_units": 50_000},
+        "privacy": {"epsilon": 4, "delta": 1e-6},
+        "model": {"name": encoders["distilbert"]},
+    }
+    with open_run(mixmin.load_config(settings, changes)) as run:
+        assert (run.config.finetune.method, run.config.finetune.sample_rate) == expected

@@ -15,6 +15,7 @@ from torch import nn
 from mixmin.config.data import Data, Private, Public
 from mixmin.config.names import local_folder
 from mixmin.config.schema import Config
+from mixmin.config.sections import Finetune
 from mixmin.data.disk_array import DiskArray, Indices
 from mixmin.data.documents import TEXT_FORMATS
 from mixmin.data.documents.labelled import LOCATION, read_labelled_texts
@@ -23,7 +24,7 @@ from mixmin.data.overlap import Overlap, token_overlaps
 from mixmin.data.records import Strings, string_array
 from mixmin.data.tables.readers import read_rows
 from mixmin.errors import InputError
-from mixmin.models.encoder_defaults import own_max_length, suited_readout
+from mixmin.models.encoder_defaults import own_max_length, suited_readout, suits_adapters
 from mixmin.models.encoders import (
     TextClassifier,
     export_encoder,
@@ -62,9 +63,11 @@ class TextModality(Modality[TextClassifier]):
     def default_of(self, key: str, outputs: tuple[str, ...]) -> dict[str, object]:
         if key == "model.max_length":
             return {key: own_max_length(self.config.model, self.stored)}
-        return (
-            {key: suited_readout(self.config.model, self.stored, outputs)} if key == "model.readout" else {}
-        )
+        if key == "model.readout":
+            return {key: suited_readout(self.config.model, self.stored, outputs)}
+        if key == "finetune.method" and suits_adapters(self.config, self.stored, self.context.ranks.device):
+            return {key: "lora", "finetune.sample_rate": Finetune().sample_rate}
+        return {}
 
     def initial_model(self, outputs: tuple[str, ...]) -> TextClassifier:
         model = initial_encoder(self.config.model, self.stored, outputs)
