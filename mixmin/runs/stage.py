@@ -21,7 +21,7 @@ from mixmin.progress import log
 from mixmin.runs import release
 from mixmin.runs.account import require_charged
 from mixmin.runs.checks import check_before_stage
-from mixmin.runs.fingerprint import has_same_records
+from mixmin.runs.fingerprint import ANY_ORDER, has_same_records
 from mixmin.runs.lineage import Lineage
 from mixmin.runs.names import set_cap
 from mixmin.runs.planning import stated_epsilon
@@ -105,7 +105,10 @@ class Stage:
     def checkpoint(self) -> Checkpoint:
         folder, charge = self.run.folder, self.status.charge
         place = folder.checkpoints_of(charge) if charge else folder.checkpoints / self.spec.name
-        return Checkpoint(place / f"{digest(self.status.fingerprint)}.safetensors", self.run.ranks.leads)
+        name = digest(
+            {key: own for key, own in self.status.fingerprint.items() if not key.endswith(ANY_ORDER)}
+        )
+        return Checkpoint(place / f"{name}.safetensors", self.run.ranks.leads)
 
     def save(self, result: Any, write: Callable[[Stage, Any, Path], None] | None = None) -> None:
         """Write the result under private/, from where it is published. Without `write` it is JSON."""

@@ -125,6 +125,11 @@ def _check_weights(run: Run, charge: Charge | None) -> None:
             "ledger is lost, so is the split key, and finetune cannot keep clear of the units that they "
             "were learned from"
         )
+    if charge.released and charge.queries and charge.cohort != run.account.data_set.cohort:
+        raise PrivacyRefusal(
+            f"the weights in {run.folder.release / WEIGHTS} were learned from other units than this run's, "
+            "and an update reads its new units alone; run learn_weights here"
+        )
     changed, planned = changes_since_learning(run, charge), run.plan.query(LEARN_WEIGHTS)
     same_units = all(
         (query.partition, query.interval) == (planned.partition, planned.interval) for query in charge.queries

@@ -299,3 +299,13 @@ def test_metrics_of_the_last_release_leave_an_update_as_it_was(tmp_path):
     evaluate(mixmin.load_config(month(tmp_path, 0), {"evaluation.release": True}))
     assert mixmin.run(month(tmp_path, 1)) == release
     assert stated(release)["epsilon"] == 1
+
+
+def test_an_update_takes_no_weights_that_read_other_units(tmp_path):
+    first = mixmin.run(month(tmp_path, 0))
+    learn_weights(month(tmp_path, 0, output=tmp_path / "weights", public={"previous": {"model": str(first)}}))
+    begin_update(config := mixmin.load_config(month(tmp_path, 1)), first)
+    shutil.copytree(tmp_path / "weights/release", tmp_path / "1/release", dirs_exist_ok=True)
+    pretrain(config)
+    with pytest.raises(PrivacyRefusal, match="its new units alone"):
+        finetune(config, rerun=True)
