@@ -24,13 +24,18 @@ from mixmin.privacy.ledger import Ledger
 
 _HOSTS = ("mixmin0", "mixmin1")
 _LONGEST = 300
+# Many steps from random weights would amplify any rounding, so the compared runs have few.
+_COMPARED = "--pretrain.steps 3"
+_TIMED = "--pretrain.steps 30 --model.image_size 32 --model.args.width 16 --mixture.method uniform"
 
 
 def main(argv: list[str]) -> None:
     options = study_parser("hosts", __doc__).parse_args(argv)
     with TemporaryDirectory() as name, _two_hosts():
         config = write_digits(Path(name))
-        figures: Results = {"seconds": [_finished(config, f"ranks-{size}", size) for size in (1, 2)]}
+        figures: Results = {"seconds": [_finished(config, f"timed-{size}", size, _TIMED) for size in (1, 2)]}
+        for size in (1, 2):
+            _finished(config, f"ranks-{size}", size)
         for fault in ("killed", "cut off"):
             figures[fault] = _interrupted(config, fault)
         figures["differences"] = [_difference(config, own) for own in ("ranks-2", "killed", "cut off")]
@@ -41,7 +46,7 @@ def main(argv: list[str]) -> None:
 def table(results: Results) -> str:
     lines = [
         [
-            "The run, from the start of Python, on one host and on two",
+            "Finetuning all of a ResNet on 32 × 32 pixels, from the start of Python, on one host and on two",
             "{:.0f} s and {:.0f} s".format(*results["seconds"]),
         ],
         *(
@@ -81,7 +86,7 @@ def _two_hosts() -> Iterator[None]:
         _ip(*(f"netns delete {host}" for host in _HOSTS))
 
 
-def _start(config: Path, output: str, size: int) -> list[subprocess.Popen[bytes]]:
+def _start(config: Path, output: str, size: int, flags: str = _COMPARED) -> list[subprocess.Popen[bytes]]:
     def on(rank: int) -> subprocess.Popen[bytes]:
         disk = config.parent / f"{output} disk {rank}"
         own = {
@@ -93,17 +98,24 @@ def _start(config: Path, output: str, size: int) -> list[subprocess.Popen[bytes]
         launch = f"ip netns exec {_HOSTS[rank]} {sys.executable} -m torch.distributed.run"
         launch += f" --nnodes {size} --node-rank {rank} --master-addr 192.0.2.1"
         run = "-m mixmin run --privacy.insecure_seed 0 --privacy.ledger null --finetune.method full"
-        run += " --pretrain.steps 3"  # Many steps from random weights would amplify any rounding.
         with (config.parent / f"{output} {rank}.log").open("wb") as log:
-            words = [*launch.split(), *run.split(), "--config", config, "--output", config.parent / output]
+            words = [
+                *launch.split(),
+                *run.split(),
+                *flags.split(),
+                "--config",
+                config,
+                "--output",
+                config.parent / output,
+            ]
             return subprocess.Popen(list(map(str, words)), env=os.environ | own, stdout=log, stderr=log)
 
     return [*map(on, range(size))]
 
 
-def _finished(config: Path, output: str, size: int) -> float:
+def _finished(config: Path, output: str, size: int, flags: str = _COMPARED) -> float:
     started = time.monotonic()
-    if any([host.wait(_LONGEST) for host in _start(config, output, size)]):  # noqa: C419
+    if any([host.wait(_LONGEST) for host in _start(config, output, size, flags)]):  # noqa: C419
         raise RuntimeError((config.parent / f"{output} 0.log").read_text())
     return time.monotonic() - started
 

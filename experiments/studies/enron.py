@@ -56,6 +56,8 @@ ARMS = {
     "random search over the ten sets": Arm("search", {**_WHOLE_SETS, "split.weights": 0.04}, seeds=1),
     "in proportion to size": Arm("natural", seeds=1),
     "no pretraining": Arm("none", seeds=1),
+    "two-layer GPT-2: uniform over the ten sets": Arm("uniform", {}, "larger", seeds=1),
+    "two-layer GPT-2: learned over tokens": Arm("learned", {}, "larger", seeds=1),
     "150 busiest: uniform over the ten sets": Arm("uniform", {}, "busiest"),
     "150 busiest: learned over tokens": Arm("learned", {}, "busiest"),
     "150 busiest: learned over clusters": Arm("learned", {"mixture.clusters": 48}, "busiest"),
@@ -140,6 +142,6 @@ def _parser() -> argparse.ArgumentParser:
         nargs="+",
         choices=dict.fromkeys(arm.setting for arm in ARMS.values()),
         default=["all"],
-        help="all senders (the default), the busiest, or distilgpt2; their rows replace the stored ones",
+        help="all senders is the default; their rows replace the stored ones",
     )
     return parser

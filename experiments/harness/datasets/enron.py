@@ -38,6 +38,11 @@ _FOR_FEW_USERS: Changes = {
     "finetune.sample_rate": 1,
     "finetune.max_records_per_unit": 2,
 }
+_LARGER: Changes = {
+    "model.name": "gpt2",
+    "model.args": {"n_layer": 2, "n_embd": 128, "n_head": 4},
+    "pretrain.steps": 1500,
+}
 _PRETRAINED: Changes = {
     "model": {"name": "distilbert/distilgpt2", "max_length": 32},
     "pretrain.steps": 60,
@@ -93,6 +98,7 @@ def enron_configs(options: argparse.Namespace, bench: Bench) -> dict[str, Config
 
     choices = {
         "all": (mail, {}),
+        "larger": (mail, {} if options.quick else _LARGER),
         "busiest": (mail.filter(test | [sender in busiest for sender in senders]), _FOR_FEW_USERS),
         "distilgpt2": (short.filter(~test | is_first), {} if options.quick else _PRETRAINED),
     }
