@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from experiments.harness.bench import Bench, Figures, add_bench_options, model_of, seeded, varied
 from experiments.harness.markdown import plain, table
-from experiments.harness.results import Results, study_parser, write_results
+from experiments.harness.results import Results, stored_results, study_parser, write_results
 from experiments.league.row import DELTA, Folders
 from mixmin.config.schema import Config
 from mixmin.runs.run import Run
@@ -25,18 +25,23 @@ _RATES, _BATCH_SIZE, _AT_ONCE, _TIMED_STEPS = (1e-3, 3e-3, 1e-2), 1000, 125, 2
 def main(argv: list[str]) -> None:
     parser = study_parser("body", __doc__)
     parser.add_argument("--data", type=Path, help="the folder of data sets; see experiments/README.md")
+    parser.add_argument("--keep-opacus", action="store_true", help="take its scores from the stored results")
     add_bench_options(parser)
     options = parser.parse_args(argv)
     bench, rows = Bench(options.work), []
     phrases = _phrases(Folders(options.data, Path(), bench.folder), 200 if options.quick else _PHRASES)
     base = _config(phrases, bench.folder)
+    stored = stored_results("body", options)["rows"] if options.keep_opacus else []
+    kept = {row["epsilon"]: row["opacus"] for row in stored}
     for epsilon in _EPSILONS:
         row: dict[str, Any] = {"epsilon": epsilon}
         for method in _METHODS:
             changes = {"privacy.epsilon": epsilon, "finetune.method": method}
             found = bench.run(varied(base, changes, seeded(0)), _accuracy)
             row[method] = {key: found[key] for key in ("accuracy", "seconds")}
-        row["opacus"] = [_opacus(phrases, epsilon, rate, row["full"]["seconds"]) for rate in _RATES]
+        row["opacus"] = kept.get(epsilon) or [
+            _opacus(phrases, epsilon, rate, row["full"]["seconds"]) for rate in _RATES
+        ]
         rows.append(row)
         print(row, write_results("body", options, {"rows": rows}), flush=True)
     print(*tables({"rows": rows}).values())

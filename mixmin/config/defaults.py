@@ -57,11 +57,30 @@ def _has_cached_features(config: Keys) -> bool:
     )
 
 
+def _adapts_an_encoder(config: Keys) -> bool:
+    """Its body gains from more and smaller steps. Either key of the user's own was meant beside the usual
+    other."""
+    settings = config.finetune
+    is_encoder = config.input_kind == "text" and config.task != "causal_lm"
+    return (
+        is_encoder
+        and settings.method in ("lora", "full")
+        and not {"steps", "sample_rate"} & settings.model_fields_set
+    )
+
+
+def _sample_rate(config: Keys) -> float:
+    if _has_cached_features(config):
+        return 1.0
+    return FOR_AN_ENCODER["finetune.sample_rate"] if _adapts_an_encoder(config) else 0.25
+
+
 def _is_table(config: Keys) -> bool:
     """A row is a few dozen numbers, so many go in a batch."""
     return config.input_kind == "table"
 
 
+FOR_AN_ENCODER = {"finetune.steps": 200, "finetune.sample_rate": 0.05}
 _MODEL = ("task", "modality", "model.name", "model.pretrained")
 _SOURCES = ("task", "public", "model.zero_shot", "mixture.clusters", "proxies.kind")
 
@@ -77,7 +96,11 @@ DEFAULTS = {
     "finetune.method": Default(_MODEL, _finetuning_method),
     "finetune.sample_rate": Default(
         ("task", "finetune.method", "finetune.augmentation"),
-        lambda config: 1.0 if _has_cached_features(config) else 0.25,
+        _sample_rate,
+    ),
+    "finetune.steps": Default(
+        ("task", "finetune.method"),
+        lambda config: FOR_AN_ENCODER["finetune.steps"] if _adapts_an_encoder(config) else 50,
     ),
     "compute.physical_batch_size": Default(
         _MODEL, lambda config: {"table": 8192, "array": 256}.get(config.input_kind, 32)

@@ -244,10 +244,10 @@ class Finetune(Section):
     for a language model and for your own module on arrays, `lora` for a text classifier with many
     `num_units` and the compute for it, and otherwise `head`."""
     steps: Count = 50
-    """DP-SGD steps."""
+    """DP-SGD steps. Left out, 50, but 200 for a text classifier's `lora` or `full`."""
     sample_rate: Annotated[float, Field(gt=0, le=1)] = 0.25
-    """The chance that a unit is in a step's batch. Left out, 1 for a head on cached features, and otherwise
-    0.25."""
+    """The chance that a unit is in a step's batch. Left out, 1 for a head on cached features, 0.05 with those
+    200 steps, and otherwise 0.25."""
     learning_rate: Positive | None = None
     """The step size. Left out, it follows from the noise, and a line search checks the result."""
     optimizer: Optimizer | None = None

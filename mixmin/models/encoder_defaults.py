@@ -15,7 +15,7 @@ from mixmin.privacy.accounting import budget_mu
 
 _WITHOUT_A_LIMIT = 512
 
-_FOR_A_HEAD = ("finetune.learning_rate", "finetune.optimizer", "finetune.sample_rate")
+_FOR_A_HEAD = ("finetune.learning_rate", "finetune.optimizer", "finetune.sample_rate", "finetune.steps")
 # Of units × μ. `python -m experiments body` has a run on each side.
 _LEAST_SIGNAL, _LARGEST_MU = 15_000, 3.0
 _SMALL_BODY = 4 * 256**2

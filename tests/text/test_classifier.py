@@ -219,7 +219,9 @@ def test_a_wrong_setting_is_named(configure, changes, complaint):
 @pytest.mark.parametrize(
     ("changes", "expected"),
     [
-        ({}, ("lora", 0.25)),
+        ({}, ("lora", 0.05)),
+        ({"finetune.method": "full"}, ("full", 0.05)),
+        ({"finetune.method": "full", "finetune.steps": 9}, ("full", 0.25)),
         ({"privacy.epsilon": 0.5}, (None, 1)),
         ({"private.num_units": None}, (None, 1)),
         ({"finetune.learning_rate": 0.1}, (None, 1)),

@@ -13,9 +13,9 @@ import torch
 from torch import nn
 
 from mixmin.config.data import Data, Private, Public
+from mixmin.config.defaults import FOR_AN_ENCODER
 from mixmin.config.names import local_folder
 from mixmin.config.schema import Config
-from mixmin.config.sections import Finetune
 from mixmin.data.disk_array import DiskArray, Indices
 from mixmin.data.documents import TEXT_FORMATS
 from mixmin.data.documents.labelled import LOCATION, read_labelled_texts
@@ -66,7 +66,7 @@ class TextModality(Modality[TextClassifier]):
         if key == "model.readout":
             return {key: suited_readout(self.config.model, self.stored, outputs)}
         if key == "finetune.method" and suits_adapters(self.config, self.stored, self.context.ranks.device):
-            return {key: "lora", "finetune.sample_rate": Finetune().sample_rate}
+            return {key: "lora", **FOR_AN_ENCODER}
         return {}
 
     def initial_model(self, outputs: tuple[str, ...]) -> TextClassifier:
