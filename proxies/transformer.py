@@ -66,10 +66,7 @@ def summed_loss(
 
 
 def window_loss(module: nn.Module, batch: Batch) -> torch.Tensor:
-    """The loss per token of a full window. A short window has fewer tokens, and so counts for less.
-
-    An answer is only a part of its window, so with `targets` it is their mean loss.
-    """
-    if (targets := batch.get("targets")) is not None:
-        return summed_loss(module, batch["tokens"], targets) / (targets[:, 1:] != PAD).sum(dim=1).clamp(min=1)
-    return summed_loss(module, batch["tokens"]) / (batch["tokens"].shape[1] - 1)
+    """The loss per token of a full window, or per `divisor`. A short text has fewer tokens, and so counts
+    for less."""
+    tokens = batch["tokens"]
+    return summed_loss(module, tokens, batch.get("targets")) / batch.get("divisor", tokens.shape[1] - 1)

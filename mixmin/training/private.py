@@ -22,7 +22,7 @@ from mixmin.training.line_search import backtrack
 from mixmin.training.loop import Schedule, trained_parameters
 from mixmin.training.lora import keep_bf16
 from mixmin.training.memory import activation_checkpointing, dry_run, naming
-from mixmin.training.padding import cut_by_unit, cut_to_the_longest
+from mixmin.training.padding import cut_inputs_by_unit, cut_to_the_longest
 from mixmin.training.ranks import Ranks
 from mixmin.training.step_size import loss_scale, noise_tolerance, private_learning_rate
 from mixmin.training.steps import Audit, Gradient, PrivateSteps
@@ -159,7 +159,8 @@ def _train_the_module(
     job: Finetuning, steps: PrivateSteps, checkpoint: Checkpoint | None, *, is_tempered: bool
 ) -> None:
     job, config = replace(job, public=cut_to_the_longest(job.public, job.lengths)), steps.config
-    steps, settings = replace(steps, examples=cut_by_unit(steps.examples, job.lengths)), config.finetune
+    steps = replace(steps, examples=cut_inputs_by_unit(steps.examples, job.lengths))
+    settings = config.finetune
     search = steps.part(_FOR_BACKTRACKING * (not settings.learning_rate), last=True)
     optimizer, noise, rate = settings.optimizer or "adam", steps.noise(1), settings.learning_rate
     if not rate:

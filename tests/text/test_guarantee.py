@@ -90,6 +90,20 @@ def test_an_example_holds_its_owners_text_and_no_other(fresh):
                 assert run.task.public.vocabulary.tokenizer.decode(window[window >= 0].tolist()) in words
 
 
+@torch.no_grad()
+def test_a_short_text_is_computed_at_its_own_width_and_keeps_its_loss(fresh):
+    rows = [{"user": str(count), "text": "gas " * count} for count in (1, 9, 20)]
+    write_lines(fresh.parent / "mail.jsonl", rows)
+    with open_run(configure(fresh, model__max_length=64, mixture__rule="adaptive")) as run:
+        model, records = run.task.initial_model(), run.private_data.records
+        job = run.task.finetuning(model, np.full((1, len(TOPICS)), 1 / len(TOPICS)))
+        examples = job.examples(records)
+        batches = [examples.load(np.array([row]), np.empty((1, 0))) for row in range(3)]
+        losses = [float(job.loss(job.module.eval(), batch)) for batch in batches]
+        assert losses == pytest.approx(run.task.apply(model, records)[:, 0] / 63, rel=1e-4)
+    assert [batch["tokens"].shape[1] for batch in batches] == [8, 12, 24]
+
+
 def test_a_planted_secret_is_in_no_file_of_the_release_or_of_the_public_cache(finished):
     files = [
         file

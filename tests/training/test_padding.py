@@ -3,7 +3,7 @@ import torch
 
 from mixmin.privacy.dp_sgd import UnitExamples
 from mixmin.privacy.keys import tag_units
-from mixmin.training.padding import cut_by_unit
+from mixmin.training.padding import cut_inputs_by_unit
 
 
 def widths(lengths, owners):
@@ -12,7 +12,7 @@ def widths(lengths, owners):
     whole = UnitExamples(
         tag_units(map(str, set(owners))), np.array(owners), lambda rows, _: {"inputs": tokens[rows]}
     )
-    examples, found, total = cut_by_unit(whole, lambda inputs: inputs.sum(1)), {}, 0
+    examples, found, total = cut_inputs_by_unit(whole, lambda inputs: inputs.sum(1)), {}, 0
     for units, load in examples.parts(np.arange(len(owners)), np.empty((len(owners), 0))):
         inputs = load(np.arange(len(units)))["inputs"]
         found |= dict.fromkeys(units.tolist(), inputs.shape[1])
@@ -22,5 +22,5 @@ def widths(lengths, owners):
 
 
 def test_a_units_width_follows_from_its_own_records():
-    assert widths([3, 20, 9], [0, 0, 1]) == {0: 32, 1: 16}
-    assert widths([3, 20, 9, 64, 1], [0, 0, 1, 2, 3]) == {0: 32, 1: 16, 2: 64, 3: 8}
+    assert widths([3, 20, 9], [0, 0, 1]) == {0: 24, 1: 12}
+    assert widths([3, 20, 9, 64, 1], [0, 0, 1, 2, 3]) == {0: 24, 1: 12, 2: 64, 3: 8}

@@ -24,6 +24,7 @@ from mixmin.tasks.modalities.text.models import LanguageModel
 from mixmin.tasks.modalities.text.public import PublicText
 from mixmin.training.jobs import Finetuning, Pretraining
 from mixmin.training.lora import add_adapters
+from mixmin.training.padding import cut_by_unit
 from proxies.text import PAD
 from proxies.transformer import window_loss
 
@@ -119,7 +120,11 @@ class NextTokenJobs:
         windows = RecordWindows.of(records, self.model.max_length)
 
         def load(rows: Indices, _: object) -> Batch:
-            targets = {"targets": torch.from_numpy(windows.targets(rows))} if self.model.is_chat else {}
-            return {"tokens": torch.from_numpy(windows[rows]), **targets}
+            targets = torch.from_numpy(windows.targets(rows))
+            # An answer is only a part of its window, so it gets the mean loss of its own tokens.
+            counted = (targets[:, 1:] != PAD) | (not self.model.is_chat)
+            tokens = torch.from_numpy(windows[rows])
+            return {"tokens": tokens, "targets": targets, "divisor": counted.sum(dim=1).clamp(min=1)}
 
-        return UnitExamples(tag_units(units), owners[windows.records], load)
+        examples = UnitExamples(tag_units(units), owners[windows.records], load)
+        return cut_by_unit(examples, ["tokens", "targets"], windows.stops - windows.starts)
