@@ -15,7 +15,7 @@ from mixmin.runs.folder import STATEMENT
 from mixmin.storage import read_json, replacing, write_json
 
 _WITHOUT_PROMPTS = 10
-_MOST_TEXTS = 10**8
+_MOST_TEXTS, _MOST_BEAMS = 10**8, 64
 
 
 def main(parser: argparse.ArgumentParser, argv: Sequence[str]) -> None:
@@ -37,6 +37,7 @@ def main(parser: argparse.ArgumentParser, argv: Sequence[str]) -> None:
     )
     add("--temperature", type=_within(float, 0, 100), default=1.0, help="0 is greedy (default: 1)")
     add("--top-p", type=_within(float, 1e-6, 1), default=1.0, help="draw from this much of the likeliest (1)")
+    add("--num-beams", type=_within(int, 1, _MOST_BEAMS), default=1, help="of a beam search (default: 1)")
     add(
         "--max-tokens",
         type=_within(int, 1, math.inf),
@@ -66,7 +67,12 @@ def main(parser: argparse.ArgumentParser, argv: Sequence[str]) -> None:
         return
     model = load_model(folder).to(ranks.device)
     sampling = Sampling(
-        options.temperature, options.top_p, options.max_tokens, options.seed, compute.physical_batch_size
+        options.temperature,
+        options.top_p,
+        options.max_tokens,
+        options.seed,
+        compute.physical_batch_size,
+        num_beams=options.num_beams,
     )
     texts = zip(prompts, continuations(model, prompts, sampling), strict=True)
     _write(out, (as_columns(prompt) | {"text": text} for prompt, text in texts), origin)

@@ -62,6 +62,18 @@ def test_tokens_are_drawn_from_the_whole_softmax_at_the_temperature(finished):
     assert chisquare([*likeliest, len(drawn) - sum(likeliest)], expected).pvalue > 1e-3
 
 
+@torch.no_grad()
+def test_a_search_keeps_the_likeliest_beams(finished, generate):
+    model = load_model(folder := finished.parent / "run/release/model")
+    start = model.tokenizer.bos_token_id
+    first, tokens = model.network(input_ids=torch.tensor([[start]])).logits[0, 0].log_softmax(0).topk(8)
+    windows = torch.stack([torch.full_like(tokens, start), tokens], dim=1)
+    both = first[:, None] + model.network(input_ids=windows).logits[:, 1].log_softmax(1)
+    beam, second = divmod(int(both.argmax()), both.shape[1])
+    [found] = generate(folder, "--num", 1, "--temperature", 0, "--num-beams", 8, "--max-tokens", 2)
+    assert found["text"] == model.tokenizer.decode([tokens[beam], second], skip_special_tokens=True)
+
+
 def test_what_would_leak_or_destroy_is_refused(finished, tmp_path, capsys):
     command, out = ["generate", "--config", str(finished), "--out"], tmp_path / "out.jsonl"
     assert main([*command, str(out), "--prompts", str(finished.parent / "mail.jsonl")]) == 3

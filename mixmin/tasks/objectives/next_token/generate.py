@@ -28,6 +28,7 @@ class Sampling:
     seed: int = 0
     batch_size: int = 32
     no_repeat_ngram_size: int = 0
+    num_beams: int = 1
 
 
 def continuations(model: LanguageModel, prompts: Sequence[Document], sampling: Sampling) -> Iterator[str]:
@@ -95,6 +96,7 @@ def _write(
             ).long(),
             max_new_tokens=min(left, length - window.shape[1]),
             no_repeat_ngram_size=sampling.no_repeat_ngram_size,
+            num_beams=sampling.num_beams,
             use_cache=True,
             **(choice if sampling.temperature else {}),
         )
