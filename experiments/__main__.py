@@ -11,7 +11,7 @@ STUDIES = {
     "audits": "the audits of both weight learners, and which planted bugs the audits catch",
     "body": "when moving the body pays on SST-2, beside Opacus with a tuned step size",
     "budgets": "accuracy and calibration from ε = 0.1 to ∞ with no public set, by backbone and method",
-    "e2e": "the perplexity and BLEU of a small model's answers, with and without privacy",
+    "e2e": "the BLEU of GPT-2's answers, with and without privacy",
     "enron": "every way of choosing a mixture, on Enron's mail with a guarantee for each sender",
     "learner": "how close the private weights come to the optimum, on Fashion-MNIST, X-rays and mail",
     "records": "published records beside mixmin, each on its own protocol",

@@ -8,7 +8,7 @@ from dataclasses import replace
 from functools import cache, partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 from sklearn.metrics import roc_auc_score, root_mean_squared_error
@@ -98,7 +98,7 @@ def _images(folders: Folders, spec: Model, train: _Images, test: _Images) -> Pro
 
 @cache
 def _fashion(folders: Folders) -> Problem:
-    def part(name: str) -> _Images:
+    def part(name: Literal["train", "t10k"]) -> _Images:
         pixels, classes = read_fashion(name, folders.fashion)
         return list(map(as_file, pixels)), [CLASS_NAMES[one] for one in classes]
 

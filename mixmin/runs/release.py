@@ -45,7 +45,7 @@ def statement_of(run: Run, charges: Sequence[Charge], starts: Iterable[Origin]) 
             may_share = account.origin(charges[0], 0.0, starts).may_share_units
         else:
             known = account.known_before()
-            may_share = lambda one: not (one.cohort or one.charge in known)  # noqa: E731
+            may_share = lambda other: not (other.cohort or other.charge in known)  # noqa: E731
         starts = tuple(one for one in starts if one.data_set not in ours or may_share(one))
     return Statement(
         stated_epsilon(config, queries),

@@ -35,7 +35,7 @@ def test_the_quick_study_compares_each_arm_with_its_baseline(tmp_path):
     )
 
     options = ["--quick", *(f"--{option}={tmp_path}" for option in ("text", "work", "out"))]
-    enron.main([*options, "--settings", "busiest", "distilgpt2"])
+    enron.main([*options, "--settings", "larger", "busiest", "distilgpt2"])
     enron.main(options)
     results = json.loads((tmp_path / "enron.json").read_text())
     uniform, learned, *_ = rows = results["rows"]
@@ -60,6 +60,6 @@ def test_the_quick_e2e_study_answers_at_each_budget(tmp_path):
     ]
     pq.write_table(pa.Table.from_pylist(rows), tmp_path / "e2e/e2e.parquet")
     e2e.main(["--quick", *(f"--{option}={tmp_path}" for option in ("text", "work", "out"))])
-    rows = json.loads((tmp_path / "e2e.json").read_text())["rows"]
-    assert [row["epsilon"] for row in rows] == ["3", "8", "inf"]
-    assert all(1 < row["perplexity"] < 600 and 0 <= row["bleu"] < 50 for row in rows)
+    rows = json.loads((tmp_path / "e2e.json").read_text())["budgets"]
+    assert list(rows) == ["3", "inf"]
+    assert all(0 <= row["bleu"] < 50 for row in rows.values())
