@@ -20,13 +20,14 @@ from experiments.harness.bench import Bench, Changes, Figures, add_bench_options
 from experiments.harness.datasets.enron import add_text_option, public_sets
 from experiments.harness.results import CONFIGS, Results, stored_results, study_parser, write_results
 from mixmin import load_config
+from mixmin.commands.allocator import keep_freed_memory
 from mixmin.config.schema import Config
 from mixmin.data.documents import Document
 from mixmin.errors import InputError
 from mixmin.runs.run import Run
 from mixmin.tasks.objectives.next_token.generate import Sampling, continuations
 
-_STEPS, _SAMPLE_RATE = 80, 0.005
+_STEPS, _SAMPLE_RATE = 60, 0.003
 _ON_A_CPU: Changes = {
     "finetune": {"method": "lora", "steps": _STEPS, "sample_rate": _SAMPLE_RATE},
     "compute": {"precision": "bf16", "physical_batch_size": 8},
@@ -47,6 +48,7 @@ def main(argv: list[str]) -> None:
     add_bench_options(parser)
     add_text_option(parser)
     options = parser.parse_args(argv)
+    keep_freed_memory()
     bench, config = Bench(options.work), _config(options)
     for epsilon in options.epsilons:
         found = bench.run(varied(config, {"privacy.epsilon": epsilon}, seeded(0)), answers)
