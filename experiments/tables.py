@@ -7,7 +7,7 @@ import json
 import re
 from collections.abc import Iterator
 
-from experiments.benchmarks import hosts, interfaces, scale, table_scale
+from experiments.benchmarks import hosts, interfaces, loop, scale, table_scale
 from experiments.claims import NOT_RUN, Studies, claims
 from experiments.harness.results import RESULTS, ROOT, Results
 from experiments.league.command import stored_rows
@@ -16,7 +16,7 @@ from experiments.league.table import further_arms, league_table
 from experiments.studies import ablation, audits, body, budgets, e2e, enron, records, sites
 
 PAGES = [
-    *(ROOT / f"docs/{name}.md" for name in ("results", "training", "speed", "gpus")),
+    *(ROOT / f"docs/{name}.md" for name in ("results", "speed")),
     ROOT / "experiments/README.md",
 ]
 PICTURE = ROOT / "docs/league.png"
@@ -59,6 +59,7 @@ def _blocks(studies: Studies) -> Iterator[tuple[str, str]]:
         "table_scale": table_scale,
         "sites": sites,
         "hosts": hosts,
+        "loop": loop,
         "interfaces": interfaces,
     }.items():
         if name in studies:

@@ -22,7 +22,7 @@ from torch import nn
 
 import mixmin
 from experiments.harness.markdown import table as markdown_table
-from experiments.harness.results import Results, study_parser, write_results
+from experiments.harness.results import Results, Row, study_parser, write_results
 from mixmin.config.sections import Model
 from mixmin.models.families import initial_classifier
 from mixmin.progress import quietly
@@ -53,17 +53,14 @@ def table(results: Results) -> str:
     def shown(seconds: float) -> str:
         return f"{seconds:.3g} s" if seconds >= 1 else f"{1000 * seconds:.3g} ms"
 
-    lines = (
-        [
-            row["job"],
-            row["size"],
-            shown(row["seconds"]),
-            f"{row['beside']}: {shown(row['its_seconds'])}",
-            f"{row['seconds'] / row['its_seconds']:.2f}",
-        ]
-        for row in results["rows"]
-    )
-    return markdown_table(["Job", "Size", "mixmin", "Beside it", "Ratio"], lines)
+    def cells(row: Row) -> list[str]:
+        return [row["size"], f"{shown(row['seconds'])} ({row['seconds'] / row['its_seconds']:.2f})"]
+
+    by_job = {
+        row["job"]: [one for one in results["rows"] if one["job"] == row["job"]] for row in results["rows"]
+    }
+    lines = ([job, rows[0]["beside"], *cells(rows[0]), *cells(rows[-1])] for job, rows in by_job.items())
+    return markdown_table(["Job", "Beside it", "Small", "Time", "Large", "Time"], lines)
 
 
 def _seconds(work: Callable[[], object], repeats: int = 1) -> float:

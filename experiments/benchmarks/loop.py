@@ -25,8 +25,8 @@ from scipy import stats
 from torch import Tensor, nn
 from torch.utils.data import DataLoader, TensorDataset
 
+from experiments.harness import markdown
 from experiments.harness.datasets.fashion import add_fashion_option, read_fashion
-from experiments.harness.markdown import MISSING, table
 from experiments.harness.results import Results, Row, stored_results, study_parser, write_results
 from mixmin import DPSGD
 from mixmin.privacy.accounting import calibrate
@@ -205,13 +205,13 @@ def _faster(rows: list[Row]) -> str:
     return str(min(first, key=lambda row: row["seconds"])["method"]) if first else "ghost"
 
 
-def as_table(results: Results) -> str:
+def table(results: Results) -> str:
     """Pairs are mixmin's and then Opacus's. Accuracies are means, with their standard errors."""
 
     def line(name: str, case: Results) -> list[str]:
         by_method = {method: [row for row in case["rows"] if row["method"] == method] for method in METHODS}
         times = [
-            f"{median(row['seconds'] for row in rows):.1f} s" if rows else MISSING
+            f"{median(row['seconds'] for row in rows):.1f} s" if rows else markdown.MISSING
             for rows in by_method.values()
         ]
         calibration = "{mixmin:.1f} s, {opacus:.1f} s".format(**case["calibration"])
@@ -219,13 +219,13 @@ def as_table(results: Results) -> str:
         return [_TITLES[name], f"{case['steps']} × {case['batch_size']}", *times, calibration, accuracy]
 
     header = ["Model", "Steps × batch", "mixmin", "Opacus hooks", "Opacus ghost", "Calibration", "Accuracy"]
-    return table(header, (line(*item) for item in results["cases"].items()))
+    return markdown.table(header, (line(*item) for item in results["cases"].items()))
 
 
 def _accuracy(rows: list[Row]) -> str:
     found = [row["accuracy"] for row in rows if "accuracy" in row]
     spread = f" ± {stats.sem(found):.3f} ({len(found)} seeds)" if len(found) > 1 else ""
-    return f"{fmean(found):.3f}{spread}" if found else MISSING
+    return f"{fmean(found):.3f}{spread}" if found else markdown.MISSING
 
 
 def main(argv: list[str]) -> None:
@@ -243,4 +243,4 @@ def main(argv: list[str]) -> None:
     for name in options.cases:
         for _ in _compare(name, cases, options):
             write_results("loop", options, {"cases": cases})
-    print(as_table({"cases": cases}))
+    print(table({"cases": cases}))

@@ -259,7 +259,7 @@ class Finetune(Section):
     """The released weights are the mean over this last share of the steps."""
     class_weights: Literal["none", "public"] | dict[str, Positive] = "none"
     """The weight of each class's positives in the loss: `none`, `public` (from the mixture's rates), or
-    by class."""
+    by class. The outputs remain probabilities."""
     augmentation: Augmentation = "none"
     """As in `pretrain`. With one, `head` cannot use cached features."""
     augmentations: Count = 1

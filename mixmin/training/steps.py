@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
@@ -21,7 +22,7 @@ from mixmin.privacy.clipping.model_loss import select
 from mixmin.privacy.clipping.outer import LEFT, RIGHT, OuterClipper
 from mixmin.privacy.dp_sgd import Rows, UnitExamples, noisy_gradients
 from mixmin.privacy.mechanism import GaussianMechanism, Observer
-from mixmin.progress import Status
+from mixmin.progress import Status, log
 from mixmin.training.checkpoint import Checkpoint
 from mixmin.training.loop import Schedule, train, trained_parameters
 from mixmin.training.ranks import Ranks
@@ -141,8 +142,12 @@ class PrivateSteps:
             left, right = factors(batch)
             return clip_norm * left, right
 
-        sums = islice(self._sums(self.outer(scaled, shape, records), self._take_all()), count)
-        return sum(sums, torch.zeros(())).view(shape) / count / clip_norm
+        sums = islice(self._sums(self.outer(scaled, shape, records), first := self._take_all()), count)
+        mean = sum(sums, torch.zeros(())).view(shape) / count / clip_norm
+        # Training's progress stops short of these last steps.
+        if first + count == self.mechanism.steps and log.isEnabledFor(logging.INFO):
+            log.info("Calibrating: %s", spending(self.mechanism, self.config.privacy.delta)(first + count))
+        return mean
 
     def mean(self, vectors: Callable[[Batch], Tensor], size: int, records: Batch | None = None) -> Tensor:
         """The same for [records, size] vectors."""

@@ -5,7 +5,6 @@ import json
 import numpy as np
 
 from experiments.benchmarks import loop
-from experiments.harness.results import RESULTS, ROOT
 
 
 def test_each_method_trains_and_the_faster_mode_goes_on(tmp_path, capsys, monkeypatch):
@@ -17,10 +16,3 @@ def test_each_method_trains_and_the_faster_mode_goes_on(tmp_path, capsys, monkey
     faster = min(case["rows"][1:3], key=lambda row: row["seconds"])["method"]
     assert [row["method"] for row in case["rows"]] == ["mixmin", "hooks", "ghost", "mixmin", faster]
     assert "| small CNN | 2 × 50 |" in capsys.readouterr().out
-
-
-def test_the_manual_has_the_stored_figures():
-    assert (
-        loop.as_table(json.loads((RESULTS / "loop.json").read_text()))
-        in (ROOT / "docs/python.md").read_text()
-    )
