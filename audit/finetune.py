@@ -111,4 +111,5 @@ def _joined(first: UnitExamples, second: UnitExamples) -> UnitExamples:
         np.concatenate([first.owners, len(first.tags) + second.owners]),
         load,
         first.num_draws,
+        None if first.groups is None or second.groups is None else np.append(first.groups, second.groups),
     )

@@ -87,7 +87,7 @@ def test_gradient_canaries_are_clipped_and_leave_the_models_gradient_as_it_was(s
 
 
 def test_a_repeated_secret_is_found_in_the_final_model_without_noise(text_file, configure):
-    config = configure(text_file, finetune__steps=15, finetune__learning_rate=0.02)
+    config = configure(text_file, model__max_length=64, finetune__steps=15, finetune__learning_rate=0.02)
     results, _ = run_audit("finetune", config, Options(gradient_canaries=0, input_canaries=60, background=5))
     (row,) = results["rows"]
     assert (row["canary"], row["view"], row["verdict"]) == ("repeated secret", "final model", "pass")

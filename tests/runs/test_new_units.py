@@ -22,8 +22,10 @@ from mixmin.runs import training
 from mixmin.runs.stage import Stage
 from mixmin.runs.update import as_update
 from mixmin.storage import write_json
+from mixmin.training import checkpoint, loop
 from mixmin.updating import begin_update
 from tests import tiny
+from tests.runs.test_crashes import fail_at_call
 from tests.tables.test_releases import settings, stated
 from tests.tables.wards import stays
 from tests.text import tiny as text
@@ -307,5 +309,31 @@ def test_an_update_takes_no_weights_that_read_other_units(tmp_path):
     begin_update(config := mixmin.load_config(month(tmp_path, 1)), first)
     shutil.copytree(tmp_path / "weights/release", tmp_path / "1/release", dirs_exist_ok=True)
     pretrain(config)
-    with pytest.raises(PrivacyRefusal, match="its new units alone"):
+    with pytest.raises(PrivacyRefusal, match="from other units"):
         finetune(config, rerun=True)
+    assert stated(mixmin.run(config, rerun=True))["epsilon"] == 1
+
+
+def test_an_update_takes_no_scores(tmp_path):
+    begin_update(config := mixmin.load_config(month(tmp_path, 1)), mixmin.run(month(tmp_path, 0)))
+    (scores := tmp_path / "scores.csv").write_text("patient,a,b\n1,-1,-2\n")
+    with pytest.raises(InputError, match="cannot be used in an update"):
+        learn_weights(config, scores=scores)
+
+
+def test_an_update_keeps_its_checkpoint_when_rows_that_it_leaves_out_change(tmp_path, monkeypatch):
+    path = text.write_run(tmp_path, mixture={"method": "uniform"})
+    first, config = mixmin.run(path), tiny.configure(path, output=tmp_path / "next")
+    old, new = text.mail(), text.mail(seed=2, prefix="new-")
+    text.write_lines(tmp_path / "mail.jsonl", old + new)
+    monkeypatch.setattr(checkpoint.Checkpoint, "is_due", True)
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        fail_at_call(patch, loop._Trainer, "step", 3)
+        mixmin.update(config, first)
+    text.write_lines(tmp_path / "mail.jsonl", old[1:] + new)
+    taken, step = [], loop._Trainer.step
+    monkeypatch.setattr(
+        loop._Trainer, "step", lambda own, at, *rest: (taken.append(at), step(own, at, *rest))
+    )
+    mixmin.update(config, first)
+    assert taken == [2]
