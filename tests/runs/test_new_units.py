@@ -327,9 +327,10 @@ def test_an_update_keeps_its_checkpoint_when_rows_that_it_leaves_out_change(tmp_
     old, new = text.mail(), text.mail(seed=2, prefix="new-")
     text.write_lines(tmp_path / "mail.jsonl", old + new)
     monkeypatch.setattr(checkpoint.Checkpoint, "is_due", True)
-    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+    with monkeypatch.context() as patch:
         fail_at_call(patch, loop._Trainer, "step", 3)
-        mixmin.update(config, first)
+        with pytest.raises(KeyboardInterrupt):
+            mixmin.update(config, first)
     text.write_lines(tmp_path / "mail.jsonl", old[1:] + new)
     taken, step = [], loop._Trainer.step
     monkeypatch.setattr(
