@@ -137,7 +137,7 @@ def encoded(work: Path, images: list[bytes], spec: Model) -> DiskArray:
         model = initial_classifier(spec, locate_classifier(spec), ("any",))
         batches = (images[start : start + _BATCH_SIZE] for start in range(0, len(images), _BATCH_SIZE))
         pixels = (np.stack([decode(image, model.form.shape) for image in batch]) for batch in batches)
-        DiskArray.write(folder, (model.features(torch.from_numpy(batch)).numpy() for batch in pixels))
+        DiskArray.write(folder, (model.features(torch.from_numpy(one)).float().numpy() for one in pixels))
 
     return DiskArray(cached(work / "features" / digest(spec.name, spec.image_size, b"".join(images)), encode))
 

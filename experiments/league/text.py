@@ -138,7 +138,7 @@ def encoded(work: Path, spec: Model, texts: Sequence[str]) -> DiskArray:
             folder / "features.npy",
             torch.cat(
                 [model.features(part[:, : int((part != PAD).sum(dim=1).max())]) for part in tokens.split(32)]
-            ),
+            ).float(),
         )
 
     batches = (texts[start : start + _BATCH_SIZE] for start in range(0, len(texts), _BATCH_SIZE))

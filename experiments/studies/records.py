@@ -11,6 +11,7 @@ from tempfile import TemporaryDirectory
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
+import torch
 from sklearn.metrics import roc_auc_score, root_mean_squared_error
 from sklearn.model_selection import KFold
 
@@ -33,6 +34,8 @@ _S_BDT, _DELTA, _FOLDS = "S-BDT, tuned (Kirschte et al.)", 5e-8, 5
 _RUNS = 3
 _DINO = Model(name="facebook/dinov2-small", image_size=112, readout="stages")
 _ROBERTA = WITH_WORDS.model_copy(update={"name": "FacebookAI/roberta-base"})
+
+_in_bf16 = torch.autocast("cpu", torch.bfloat16)
 
 _Images = tuple[list[bytes], list[str]]
 
@@ -106,6 +109,7 @@ def _fashion(folders: Folders) -> Problem:
 
 
 @cache
+@_in_bf16
 def _cifar(folders: Folders) -> Problem:
     def part(name: str) -> _Images:
         files = folders.cifar_files(name)
@@ -115,6 +119,7 @@ def _cifar(folders: Folders) -> Problem:
 
 
 @cache
+@_in_bf16
 def _sst2(folders: Folders) -> Problem:
     return phrases(folders, _ROBERTA, 0, size=None)
 
@@ -153,7 +158,7 @@ RECORDS = [
             ),
             (
                 "CIFAR-10, accuracy in %",
-                "a head on DINOv2-S at 112 px",
+                "a head on DINOv2-S at 112 px, in bf16",
                 _cifar,
                 [
                     (1, 96.7, "all of a ViT of up to 300M parameters (Bu et al.)"),
@@ -162,7 +167,7 @@ RECORDS = [
             ),
             (
                 "SST-2, accuracy in %",
-                "a head on RoBERTa-base, from label words",
+                "a head on RoBERTa-base in bf16, from label words",
                 _sst2,
                 [(3, 91.9, "all of RoBERTa-base, from label words (Li et al.)")],
             ),

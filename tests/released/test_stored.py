@@ -82,7 +82,9 @@ def stated(run):
 
 
 def guarantee(run):
-    return [stated(run)[key] for key in ("private", "epsilon", "delta", "unit", "mechanisms")]
+    """Earlier versions had no mechanism that can fail, and so did not state that chance."""
+    mechanisms = [{"failure": 0} | one for one in stated(run)["mechanisms"]]
+    return [stated(run)[key] for key in ("private", "epsilon", "delta", "unit")], mechanisms
 
 
 @pytest.mark.parametrize("run", ["image", "text", "warm"])
