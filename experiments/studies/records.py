@@ -35,8 +35,6 @@ _RUNS = 3
 _DINO = Model(name="facebook/dinov2-small", image_size=112, readout="stages")
 _ROBERTA = WITH_WORDS.model_copy(update={"name": "FacebookAI/roberta-base"})
 
-_in_bf16 = torch.autocast("cpu", torch.bfloat16)
-
 _Images = tuple[list[bytes], list[str]]
 
 
@@ -109,19 +107,19 @@ def _fashion(folders: Folders) -> Problem:
 
 
 @cache
-@_in_bf16
 def _cifar(folders: Folders) -> Problem:
     def part(name: str) -> _Images:
         files = folders.cifar_files(name)
         return [file.read_bytes() for file in files], [file.parent.name for file in files]
 
-    return _images(folders, _DINO, part("train"), part("test"))
+    with torch.autocast("cpu", torch.bfloat16):
+        return _images(folders, _DINO, part("train"), part("test"))
 
 
 @cache
-@_in_bf16
 def _sst2(folders: Folders) -> Problem:
-    return phrases(folders, _ROBERTA, 0, size=None)
+    with torch.autocast("cpu", torch.bfloat16):
+        return phrases(folders, _ROBERTA, 0, size=None)
 
 
 def _on_features(problem: Callable[[Folders], Problem], folders: Folders, epsilon: float) -> list[float]:
