@@ -16,6 +16,7 @@ from mixmin.evaluation.measure import Entries, HeldOut, Publish, Scored
 
 _RISK_GROUPS = ("Lowest third", "Middle third", "Highest third")
 _CURVE_POINTS, _MOST_RESAMPLES = 80, 2000
+_AT_A_HORIZON = ("brier", "null_brier", "mean_risk", "observed_risk")
 
 
 @dataclass(frozen=True)
@@ -33,9 +34,7 @@ class Concordance:
         )
         horizons = {
             f"{time:g}": {
-                "metrics": {
-                    name: found[name][at].as_json() for name in ("brier", "mean_risk", "observed_risk")
-                },
+                "metrics": {name: found[name][at].as_json() for name in _AT_A_HORIZON},
                 "decision_curve": decision_curve(
                     scored.outputs[:, at],
                     partial(_risk_of, scored.labels, time),
@@ -173,7 +172,8 @@ def _at_horizons(scored: Scored, horizons: Array) -> Callable[[Array], dict[str,
             squares = ((missed @ counts)[:end] * weights[:end]).sum(axis=0) + (alarmed @ counts)[end:].sum(
                 axis=0
             ) * weights[end]
-            rows.append([squares / at_risk[0], (risks @ counts).sum(axis=0) / at_risk[0], 1 - spared[end]])
-        return dict(zip(("brier", "mean_risk", "observed_risk"), np.swapaxes(rows, 0, 1), strict=True))
+            mean, observed = (risks @ counts).sum(axis=0) / at_risk[0], 1 - spared[end]
+            rows.append([squares / at_risk[0], observed * (1 - observed), mean, observed])
+        return dict(zip(_AT_A_HORIZON, np.swapaxes(rows, 0, 1), strict=True))
 
     return statistic

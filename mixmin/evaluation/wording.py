@@ -45,6 +45,9 @@ METRIC_NAMES = {
         "C-index",
         "The chance that whoever has the event first was given the higher risk. 0.5 is guessing.",
     ),
+    "null_brier": Name(
+        "Null Brier score", "Brier score of one risk for all", "That of giving everybody the observed risk."
+    ),
     "mean_risk": Name("Mean risk", "Mean predicted risk", "What the model expects of everybody together."),
     "observed_risk": Name(
         "Observed risk", "Observed risk", "By Kaplan and Meier, which allows for censoring."

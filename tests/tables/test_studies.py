@@ -148,6 +148,8 @@ def test_the_metrics_agree_with_lifelines():
     assert own["observed_risk"]["value"] == pytest.approx(
         1 - KaplanMeierFitter().fit(rows["days"], rows["died"]).predict(10.5)
     )
+    observed = own["observed_risk"]["value"]
+    assert own["null_brier"]["value"] == pytest.approx(observed * (1 - observed))
     # An event comes before a censoring at the same time.
     followed = KaplanMeierFitter().fit(rows["days"] - 0.1 * rows["died"] + 1, ~rows["died"]).predict
     squares = [
