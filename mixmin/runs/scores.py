@@ -19,10 +19,10 @@ from mixmin.runs.unit_ids import require_same_ids
 def scores_of(run: Run, path: Path) -> tuple[Records[Any], Sources]:
     """Without the units of a fixed test set."""
     private = run.config.private
+    if run.folder.previous.exists():
+        raise InputError("--scores cannot be used in an update, which reads its new units alone")
     if run.config.mixture.method != "learned":
         raise InputError("--scores needs mixture.method: learned")
-    if run.account.data_set.cohort:
-        raise InputError("--scores cannot be used in an update, which reads its new units alone")
     if run.config.chooses_share:
         raise InputError("--scores needs a number as split.weights, since auto rests on the public data")
     if private.unit is None:

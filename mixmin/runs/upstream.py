@@ -128,7 +128,7 @@ def _check_weights(run: Run, charge: Charge | None) -> None:
     if charge.released and charge.queries and charge.cohort != run.account.data_set.cohort:
         raise PrivacyRefusal(
             f"the weights in {run.folder.release / WEIGHTS} were learned from other units than this run's; "
-            "run all stages again with `mixmin run --rerun`"
+            "run learn_weights again with --rerun"
         )
     changed, planned = changes_since_learning(run, charge), run.plan.query(LEARN_WEIGHTS)
     same_units = all(

@@ -309,13 +309,16 @@ def test_an_update_takes_no_weights_that_read_other_units(tmp_path):
     begin_update(config := mixmin.load_config(month(tmp_path, 1)), first)
     shutil.copytree(tmp_path / "weights/release", tmp_path / "1/release", dirs_exist_ok=True)
     pretrain(config)
-    with pytest.raises(PrivacyRefusal, match="from other units"):
+    with pytest.raises(PrivacyRefusal, match="from other units.*learn_weights again"):
         finetune(config, rerun=True)
-    assert stated(mixmin.run(config, rerun=True))["epsilon"] == 1
+    learn_weights(config, rerun=True)
+    assert stated(mixmin.run(config))["epsilon"] == 1
 
 
-def test_an_update_takes_no_scores(tmp_path):
-    begin_update(config := mixmin.load_config(month(tmp_path, 1)), mixmin.run(month(tmp_path, 0)))
+@pytest.mark.parametrize("method", ["learned", "uniform"])
+def test_an_update_takes_no_scores(tmp_path, method):
+    config = mixmin.load_config(month(tmp_path, 1, mixture={"method": method}))
+    begin_update(config, mixmin.run(month(tmp_path, 0)))
     (scores := tmp_path / "scores.csv").write_text("patient,a,b\n1,-1,-2\n")
     with pytest.raises(InputError, match="cannot be used in an update"):
         learn_weights(config, scores=scores)
