@@ -27,10 +27,10 @@ from mixmin.errors import InputError
 from mixmin.runs.run import Run
 from mixmin.tasks.objectives.next_token.generate import Sampling, continuations
 
-_STEPS, _SAMPLE_RATE = 60, 0.003
+_STEPS, _SAMPLE_RATE = 40, 0.003
 _ON_A_CPU: Changes = {
     "finetune": {"method": "lora", "steps": _STEPS, "sample_rate": _SAMPLE_RATE},
-    "compute": {"precision": "bf16", "physical_batch_size": 8},
+    "compute": {"physical_batch_size": 8},
 }
 _LLAMA = {"hidden_size": 16, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
 _QUICK: Changes = {
