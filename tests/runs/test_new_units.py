@@ -309,7 +309,7 @@ def test_an_update_takes_no_weights_that_read_other_units(tmp_path):
     begin_update(config := mixmin.load_config(month(tmp_path, 1)), first)
     shutil.copytree(tmp_path / "weights/release", tmp_path / "1/release", dirs_exist_ok=True)
     pretrain(config)
-    with pytest.raises(PrivacyRefusal, match="from other units.*learn_weights again"):
+    with pytest.raises(PrivacyRefusal, match=r"from other units.*learn_weights again"):
         finetune(config, rerun=True)
     learn_weights(config, rerun=True)
     assert stated(mixmin.run(config))["epsilon"] == 1
