@@ -83,8 +83,8 @@ def _with_centre(
 ) -> Scaling:
     """Move the centre by the records' mean direction from it, again and again: the nearer, the less noise.
 
-    `offset` is the share of the features' squared norm that the centre's error makes up. Along the
-    orthonormal `hints` the mean is believed, and elsewhere it is shrunk as far as it may be noise.
+    `offset` is the share of the features' squared norm that the centre's error makes up. The mean is
+    shrunk as far as it may be noise, and least along the orthonormal `hints`.
     """
     size, count = len(found.centre), steps.count(_FOR_A_QUERY)
     noise, doubt = steps.noise(count) ** 2, _OFFSET_IN_DOUBT**2
@@ -92,7 +92,8 @@ def _with_centre(
         measured = steps.part(_FOR_A_QUERY).mean(partial(_direction_and_log_norm, found), size + 1, records)
         mean, log_norm = measured[:-1], float(measured[-1]) / _WEIGHT_OF_LOG
         norm = found.norm * 2 ** (log_norm * _trust(_LOG_DRIFT**2, noise / _WEIGHT_OF_LOG**2))
-        hinted = hints @ (mean @ hints)
+        # A mean of directions is no longer than 1. Noise that passed for one would shrink the norm each time.
+        hinted = hints @ (mean @ hints) * _trust(1.0, hints.shape[1] * noise)
         expected = max(offset - float(hinted.square().sum()), 0.0)
         seen = float((mean - hinted).square().sum()) - (size - hints.shape[1]) * noise
         belief = _trust(doubt, 2 * size * noise**2 + 4 * noise * expected)

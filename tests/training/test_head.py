@@ -42,14 +42,14 @@ def as_batch(features, labels):
 TRAIN, TEST = records(2000, 0), records(5000, 1)
 
 
-def fitted(epsilon, features=TRAIN[0], start=None, optimizer=None):
+def fitted(epsilon, features=TRAIN[0], start=None, optimizer=None, seed=0, test=TEST[0]):
     """The test records' probabilities. Without a start there are no public records either."""
     private = {"name": "any", "path": "any", "classes": ["yes"]}
     privacy = {"epsilon": epsilon, "delta": 1e-5}
     config = Config(task="binary", output="any", private=private, privacy=privacy, model={"name": "any"})
     query = Query(FINETUNE, "train", Interval(0, 1), full_batch(budget_mu(epsilon, 1e-5), STEPS))
     steps = PrivateSteps(
-        budget=Budget((query,), SecretKey.insecure(0), None),
+        budget=Budget((query,), SecretKey.insecure(seed), None),
         name=FINETUNE,
         expected_units=len(features),
         config=config,
@@ -74,7 +74,7 @@ def fitted(epsilon, features=TRAIN[0], start=None, optimizer=None):
     )
     fit_head(head, batch, sample, steps, config.finetune.filled({"optimizer": optimizer}))
     assert not steps
-    return layer(torch.from_numpy(TEST[0])).sigmoid().detach().numpy()[:, 0]
+    return layer(torch.from_numpy(test)).sigmoid().detach().numpy()[:, 0]
 
 
 def ordinary_fit(features, labels):
@@ -106,6 +106,14 @@ def test_outlying_records_do_no_harm():
 def test_a_good_start_is_kept(epsilon):
     start, before = ordinary_fit(*records(20_000, 3))
     assert log_loss(TEST[1], fitted(epsilon, start=start)) < before + 0.01
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_noise_that_drowns_the_records_leaves_a_head_unsure(seed):
+    """Huge logits would also drown the other sites of a merge."""
+    features, tiny_budget = TRAIN[0] / 400, 0.001
+    predicted = fitted(tiny_budget, features, seed=seed, test=TEST[0] / 400)
+    assert 1e-3 < np.median(predicted) < 1 - 1e-3
 
 
 def test_the_corrected_adam_is_adam_on_the_signal_alone():
