@@ -26,6 +26,8 @@ from mixmin.privacy.accounting import budget_mu, gaussian_epsilon
 from mixmin.storage import read_json
 
 _SITES, _AT_A_SITE, _MONTHS, _IN_A_MONTH, _TURNS_IN = 8, 2000, 12, 1500, 5
+SEEDS = 20
+"""Real noise is new in each run, so it takes more of them for a mean that repeats."""
 _SEPSIS, _TURNED = "sepsis_later", ("site 0", "site 1")
 _HEART_COLUMNS = {
     **{
@@ -179,7 +181,7 @@ def _row(name: str, title: str, metric: str, play: Callable[[Folders, int], dict
     def arms(folders: Folders, seed: int) -> Arms:
         return {arm: partial(float, score) for arm, score in play(folders, seed).items()}
 
-    return Row(name, title, metric, arms)
+    return Row(name, title, metric, arms, seeds=SEEDS)
 
 
 ROWS = [

@@ -22,7 +22,7 @@ from experiments.harness.markdown import table
 from experiments.harness.results import Results, stored_results, study_parser, write_results
 from experiments.league.head_arms import Problem
 from experiments.league.images import as_records, encoded, resnet
-from experiments.league.releases import merged_hearts
+from experiments.league.releases import SEEDS, merged_hearts
 from experiments.league.row import Folders
 from experiments.league.tables import read
 from experiments.league.text import WITH_WORDS, phrases
@@ -86,7 +86,7 @@ def _folds(folders: Folders, epsilon: float, *, name: str) -> list[float]:
 
 
 def _hearts(folders: Folders, epsilon: float) -> list[float]:
-    return [merged_hearts(folders, seed)["mixmin"] for seed in range(_FOLDS)]
+    return [merged_hearts(folders, seed)["mixmin"] for seed in range(SEEDS)]
 
 
 def _images(folders: Folders, spec: Model, train: _Images, test: _Images) -> Problem:
